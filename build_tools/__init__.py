@@ -1,0 +1,1 @@
+"""Helpers that setup.py and the wheel scripts share."""

@@ -1,0 +1,148 @@
+"""Recipes: which FP8 formats to use, and how to choose their scales."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from enum import Enum
+from typing import Any, NamedTuple
+
+__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "Recipe"]
+
+
+class _FormatHelper(NamedTuple):
+    """Stored checkpoints refer to this class by name."""
+
+    max_fwd: float
+    max_bwd: float
+
+
+class Format(Enum):
+    """The FP8 formats of the two passes. ``HYBRID`` is E4M3 forward and E5M2 for gradients."""
+
+    E4M3 = _FormatHelper(448, 448)
+    E5M2 = _FormatHelper(57344, 57344)
+    HYBRID = _FormatHelper(448, 57344)
+
+
+class Recipe:
+    """The base of all recipes."""
+
+    fp8_format: Format
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def delayed(self) -> bool:
+        """Whether scales come from earlier steps."""
+        return isinstance(self, DelayedScaling)
+
+    def float8_current_scaling(self) -> bool:
+        """Whether each scale comes from the tensor being cast."""
+        return isinstance(self, Float8CurrentScaling)
+
+    def float8_per_tensor_scaling(self) -> bool:
+        """Whether a tensor has one scale. True of both recipes here."""
+        return self.delayed() or self.float8_current_scaling()
+
+    def mxfp8(self) -> bool:
+        """False: no recipe here scales by blocks."""
+        return False
+
+    float8_block_scaling = nvfp4 = mxfp8
+
+    def _validate(self) -> None:
+        if not isinstance(self.fp8_format, Format):
+            raise TypeError(f"fp8_format must be a Format, such as Format.HYBRID: got {self!r}.")
+        if self.fp8_format is Format.E5M2:
+            raise ValueError("GPUs cannot multiply E5M2 by E5M2. Use Format.HYBRID or Format.E4M3.")
+        if self.fp8_dpa or self.fp8_mha:
+            raise NotImplementedError(
+                "Attention in FP8 is not supported. Leave fp8_dpa and fp8_mha False."
+            )
+
+
+_FIRST_LAYOUT = (
+    "margin",
+    "interval",
+    "fp8_format",
+    "amax_history_len",
+    "amax_compute_algo",
+    "override_linear_precision",
+    "scaling_factor_compute_algo",
+    "reduce_amax",
+)
+_SENT_BY_MEGATRON = ("params_dtype", "device")  # they mean nothing to a recipe
+
+
+@dataclass(init=False)
+class DelayedScaling(Recipe):
+    """Scales each tensor by the largest magnitudes (amaxes) that it had in earlier steps.
+
+    The 1.x layout, with ``interval`` as second positional argument, works too.
+
+    Args:
+        margin: Powers of two of headroom to leave under the format's largest value.
+        fp8_format: ``Format.HYBRID`` or ``Format.E4M3``.
+        amax_history_len: How many steps to remember.
+        amax_compute_algo: ``"max"``, ``"most_recent"``, or a function from the history,
+            ``[length, tensors]``, to one amax per tensor.
+        scaling_factor_compute_algo: A function ``(amax, old_scale, fp8_max, recipe)`` that
+            gives the new scales.
+        reduce_amax: Whether ranks agree on their amaxes, over the group given to ``fp8_autocast``.
+    """
+
+    margin: int = 0
+    fp8_format: Format = Format.HYBRID
+    amax_history_len: int = 1024
+    amax_compute_algo: str | Callable[..., Any] = "max"
+    scaling_factor_compute_algo: Callable[..., Any] | None = None
+    reduce_amax: bool = True
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        names = tuple(field.name for field in fields(DelayedScaling))
+        layout = _FIRST_LAYOUT if len(args) > 1 and isinstance(args[1], int) else names
+        given = dict(zip(layout, args))
+        if len(args) > len(layout) or given.keys() & kwargs.keys():
+            raise TypeError(f"DelayedScaling takes each of these once: {', '.join(layout)}.")
+        given.update(kwargs)
+        unknown = given.keys() - {*names, *_FIRST_LAYOUT, *_SENT_BY_MEGATRON}
+        if unknown:
+            raise TypeError(f"DelayedScaling has no {sorted(unknown)}. It has {', '.join(names)}.")
+        if given.get("interval", 1) != 1:
+            raise NotImplementedError("Scales are updated on every step. Leave interval at 1.")
+        if any(given.get("override_linear_precision") or ()):
+            raise NotImplementedError(
+                "override_linear_precision is not supported. To keep a module in high precision, "
+                "call it under fp8_autocast(enabled=False)."
+            )
+        for name in names:
+            setattr(self, name, given.get(name, getattr(DelayedScaling, name)))
+        self._validate()
+
+    def _validate(self) -> None:
+        super()._validate()
+        if self.amax_history_len < 1:
+            raise ValueError(f"amax_history_len must be at least 1: got {self.amax_history_len}.")
+        algorithm = self.amax_compute_algo
+        if not callable(algorithm) and algorithm not in ("max", "most_recent"):
+            raise ValueError(
+                f"amax_compute_algo must be 'max', 'most_recent' or a function: got {algorithm!r}."
+            )
+
+
+@dataclass(kw_only=True)
+class Float8CurrentScaling(Recipe):
+    """Scales each tensor by its own largest magnitude. It keeps no state.
+
+    Args:
+        fp8_format: ``Format.HYBRID`` or ``Format.E4M3``.
+        use_power_2_scales: Whether to round each scale down to a power of two.
+    """
+
+    fp8_format: Format = Format.HYBRID
+    use_power_2_scales: bool = False
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __post_init__(self) -> None:
+        self._validate()

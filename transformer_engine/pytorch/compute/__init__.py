@@ -1,0 +1,1 @@
+"""The norm, linear map and activation that the fused modules share. None knows of autograd."""

@@ -1,0 +1,63 @@
+"""A linear map: its GEMMs and the communication that overlaps them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..distributed.layouts import Layout
+from ..quantization.casts import GemmCasts, Operand
+from . import gemm, wgrad
+
+
+class Needs(NamedTuple):
+    """Which gradients backward has to compute."""
+
+    input: bool
+    weight: bool
+    bias: bool
+
+
+@dataclass(frozen=True)
+class LinearOp:
+    """``y = x @ weight.T + bias``, for ``x`` of ``[rows, in]`` and a weight of ``[out, in]``."""
+
+    dtype: torch.dtype
+    layout: Layout
+    casts: GemmCasts
+    needs: Needs
+    parameters: tuple[Tensor, ...]  # the weight, or the pieces that it is split into
+    fuses_wgrad: bool
+    is_first_microbatch: bool
+
+    def forward(self, x: Operand, weight: Operand, bias: Tensor | None) -> Tensor:
+        x = x._replace(data=self.layout.gather_input(x.data).wait())
+        if bias is not None and self.layout.adds_bias_after_reduction:
+            return self.layout.reduce_output(gemm.output(x, weight, None, self.dtype)).add_(bias)
+        return self.layout.reduce_output(gemm.output(x, weight, bias, self.dtype))
+
+    def prepare_gradient(self, dy: Tensor) -> tuple[Operand, Tensor | None]:
+        """Returns ``dy`` ready for the GEMMs, and the gradient of the bias."""
+        dbias = dy.sum(0) if self.needs.bias else None
+        if not (self.needs.input or self.needs.weight):
+            return Operand(dy), dbias
+        whole = self.layout.gather_grad_output(dy.contiguous())
+        return self.casts.grad()(whole, transposed=self.needs.weight), dbias
+
+    def backward(
+        self, dy: Operand, x: Operand | None, weight: Operand | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Returns the gradients of the input and the weight, each if its operand is given."""
+        dx = dweight = None
+        whole_x = None if x is None else self.layout.gather_input(x.data)  # overlaps the next GEMM
+        if weight is not None:  # and this reduction overlaps the one after
+            dx = self.layout.reduce_grad_input(gemm.input_gradient(dy, weight, self.dtype))
+        if x is not None and whole_x is not None:
+            dweight = self._weight_gradient(dy, x._replace(data=whole_x.wait()))
+        return None if dx is None else dx.wait(), dweight
+
+    def _weight_gradient(self, dy: Operand, x: Operand) -> Tensor | None:
+        if self.fuses_wgrad:
+            return wgrad.accumulate(self.parameters[0], dy, x, self.is_first_microbatch)
+        return gemm.weight_gradient(dy, x, self.dtype)

@@ -1,0 +1,222 @@
+"""Moves saved activations and weights off the device. The only bridge to the offload engine."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from os import PathLike
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .offload import arguments, engine
+from .offload.context import ManualOffloadController, OffloadContext
+from .offload.engine import current_layer as current_layer
+from .offload.layer import Layer as Layer
+from .offload.model import attachment, discovery
+from .offload.model.attachment import OffloadHandle
+from .offload.report import OffloadReport
+from .offload.roles import Role as Role
+from .offload.views import has_plain_storage, inner_tensors
+
+__all__ = [
+    "ManualOffloadController",
+    "OffloadContext",
+    "OffloadHandle",
+    "OffloadReport",
+    "enable_offload",
+    "get_cpu_offload_context",
+    "is_cpu_offload_enabled",
+    "mark_activation_offload",
+    "mark_not_offload",
+    "start_offload",
+]
+
+
+def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Handles what depends on how the arguments were passed, which a signature cannot show."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        goals = [
+            name for name in ("activation_budget", "max_slowdown") if kwargs.get(name) is not None
+        ]
+        if goals and not args and "enabled" not in kwargs:
+            raise ValueError(f"{goals[0]} does nothing while offloading is off. Pass enabled=True.")
+        if len(args) < 3 or not isinstance(args[2], bool):
+            return function(*args, **kwargs)
+        if len(args) > 4:
+            raise TypeError(
+                "A bool as third argument means the form (enabled, num_layers, offload_activations, "
+                "offload_weights), which has no more. Put model_layers third, or use keywords."
+            )
+        flags = dict(zip(("offload_activations", "offload_weights"), args[2:]))
+        default = {} if "offload_weights" in (*flags, *kwargs) else {"offload_weights": True}
+        return function(*args[:2], **flags, **default, **kwargs)
+
+    return call
+
+
+@_accepting_older_calls
+def get_cpu_offload_context(
+    enabled: bool = False,
+    num_layers: int | None = None,
+    model_layers: int | None = None,
+    offload_activations: bool = True,
+    offload_weights: bool = False,
+    double_buffering: bool = False,
+    manual_synchronization: bool = False,
+    retain_pinned_cpu_buffers: bool = False,
+    offload_stream: "torch.cuda.Stream | None" = None,
+    *,
+    activation_budget: int | float | str | None = None,
+    max_slowdown: float | str | None = None,
+    recompute: bool = True,
+    host_budget: int | str | None = None,
+    offload_dir: str | PathLike[str] | None = None,
+) -> Any:
+    """Returns ``(context, sync)``, to use around each layer::
+
+        for layer in layers:
+            with context:
+                x = layer(x)
+            x = sync(x)
+
+    Give at most one of ``num_layers``, ``activation_budget`` and ``max_slowdown``.
+
+    Args:
+        enabled: Whether to offload. If not, the other arguments are not looked at.
+        num_layers: Offload the first so many layers, whole. The default is 1.
+        model_layers: How many layers a forward pass has. It makes the choice of layers exact.
+            A bool here, by position, selects the form ``(enabled, num_layers,
+            offload_activations, offload_weights=True)`` of Transformer Engine 1.3.
+        offload_activations: Whether activations may leave.
+        offload_weights: Whether weights may leave between their forward and their backward.
+        double_buffering: A speed hint. Backward always fetches ahead.
+        manual_synchronization: Move nothing unless told to, through a
+            :class:`ManualOffloadController` that is returned as a third item.
+        retain_pinned_cpu_buffers: A speed hint. The pinned pool is always kept.
+        offload_stream: The stream for copies to the host.
+        activation_budget: The most saved bytes that may be on the device: an int, a string such
+            as ``"12GiB"`` or ``"40%"``, a share from 0.0 to 1.0, or ``"auto"``.
+        max_slowdown: Use the least memory within this share of extra time, such as 0.03.
+        recompute: Whether a plan may drop tensors and compute them again.
+        host_budget: The most memory to pin. The rest goes to ``offload_dir``. The default is
+            ``NVTE_OFFLOAD_HOST_BUDGET``, or else half of what this process could still get.
+        offload_dir: Where the temporary file goes. The default is the system's temporary directory.
+    """
+    if isinstance(enabled, str):
+        raise TypeError(f"enabled must be True or False: got {enabled!r}.")
+    offloader = None
+    if enabled:
+        arguments.check_switches(manual_synchronization=manual_synchronization)
+        settings = arguments.make_settings(
+            offload_activations=offload_activations,
+            offload_weights=offload_weights,
+            model_layers=model_layers,
+            offload_dir=offload_dir,
+            host_budget=host_budget,
+            offload_stream=offload_stream,
+        )
+        schedule = arguments.choose_schedule(
+            settings,
+            num_layers=num_layers,
+            activation_budget=activation_budget,
+            max_slowdown=max_slowdown,
+            recompute=recompute,
+            manual=manual_synchronization,
+        )
+        offloader = engine.Engine(settings, schedule)
+    context = OffloadContext(offloader)
+    if manual_synchronization:
+        return context, context._sync, ManualOffloadController(offloader)
+    return context, context._sync
+
+
+def enable_offload(
+    model: nn.Module,
+    *,
+    layers: Iterable[nn.Module] | type[nn.Module] | None = None,
+    activation_budget: int | float | str | None = None,
+    max_slowdown: float | str | None = None,
+    num_layers: int | None = None,
+    offload_activations: bool = True,
+    offload_weights: bool = False,
+    device: torch.device | str | int | None = None,
+    recompute: bool = True,
+    host_budget: int | str | None = None,
+    offload_dir: str | PathLike[str] | None = None,
+) -> OffloadHandle:
+    """Turns offloading on for a whole model, with no change to its forward or its ``state_dict``.
+
+    With no ``activation_budget``, ``max_slowdown`` or ``num_layers``, the budget is ``"auto"``.
+    The arguments that are not listed are :func:`get_cpu_offload_context`'s.
+
+    Args:
+        model: Any module.
+        layers: Its repeated layers, or their class, if they are not found or you want others.
+        device: Moves the model there. With ``offload_weights``, the layers' frozen weights stay
+            in host memory and are streamed in, so the model may be larger than the device.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module: got {type(model).__name__}. Put a list of layers in "
+            "a torch.nn.ModuleList."
+        )
+    found = (
+        discovery.find_layers(model) if layers is None else discovery.checked_layers(model, layers)
+    )
+    settings = arguments.make_settings(
+        offload_activations=offload_activations,
+        offload_weights=offload_weights,
+        model_layers=len(found),
+        offload_dir=offload_dir,
+        host_budget=host_budget,
+    )
+    has_goal = any(goal is not None for goal in (activation_budget, max_slowdown, num_layers))
+    schedule = arguments.choose_schedule(
+        settings,
+        num_layers=num_layers,
+        activation_budget=activation_budget if has_goal else "auto",
+        max_slowdown=max_slowdown,
+        recompute=recompute,
+    )
+    where = None if device is None else torch.device(device)
+    return attachment.attach(model, found, settings, schedule, where)
+
+
+def is_cpu_offload_enabled() -> bool:
+    """Whether this thread is inside an enabled context, or an offloaded model's forward."""
+    return engine.is_active()
+
+
+def mark_not_offload(*tensors: Tensor | None) -> None:
+    """Keeps the tensors' storages on the device for this pass, whichever view of them is saved."""
+    for tensor in _plain_parts(tensors):
+        if layer := engine.open_layer(tensor):
+            layer.mark_to_stay(tensor)
+
+
+def mark_activation_offload(*tensors: Tensor | None) -> None:
+    """Says that the tensors may be offloaded, as every saved activation may already."""
+
+
+def start_offload(*tensors: Tensor | None, offload_base_tensor: bool = False) -> None:
+    """Says that the tensors are filled, so they may leave as soon as they are saved.
+
+    ``offload_base_tensor`` is a speed hint: views of one buffer always move together.
+    """
+    for tensor in _plain_parts(tensors):
+        if layer := current_layer(tensor):
+            layer.mark_ready(tensor)
+
+
+def _plain_parts(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"Expected tensors or None: got {type(tensor).__name__}.")
+        if has_plain_storage(tensor):
+            yield tensor
+        else:
+            yield from _plain_parts((inner_tensors(tensor) or {}).values())

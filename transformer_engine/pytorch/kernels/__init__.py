@@ -1,0 +1,128 @@
+"""The elementwise kernels. Each call goes to Triton where it can, and otherwise to its twin.
+
+Inputs are ``[rows, columns]`` unless a function says otherwise.
+"""
+
+import functools
+import importlib
+import os
+import warnings
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .gemm import has_fp8_hardware
+from .reference import norm_backward
+from .types import Activation, Norm, Quantize
+
+__all__ = ["Activation", "Norm", "Quantize", "norm_backward"]
+
+_failed: set[str] = set()
+
+
+def amax(x: Tensor) -> Tensor:
+    """The largest magnitude, as a float32 scalar."""
+    return _run("amax", x)
+
+
+def cast(x: Tensor, quantize: Quantize, transposed: bool = False) -> tuple[Tensor, Tensor | None]:
+    """Returns ``x`` in FP8 and, if asked, a contiguous transpose of that."""
+    return _run("cast", x, quantize, transposed)
+
+
+def transpose(data: Tensor) -> Tensor:
+    """A contiguous transpose of FP8 data."""
+    return _run("transpose", data)
+
+
+def activation(x: Tensor, kind: Activation, quantize: Quantize | None = None) -> Tensor:
+    """Applies the activation."""
+    return _run("activation", x, kind, quantize)
+
+
+def activation_backward(
+    dy: Tensor, x: Tensor, kind: Activation, quantize: Quantize | None, bias_grad: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradient of ``x`` and, if asked, its sum over the rows."""
+    return _run("activation_backward", dy, x, kind, quantize, bias_grad)
+
+
+def activation_backward_and_replay(
+    dy: Tensor,
+    x: Tensor,
+    kind: Activation,
+    quantize: Quantize | None,
+    bias_grad: bool,
+    replay_quantize: Quantize | None,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """As ``activation_backward``, and repeats the forward's result while ``x`` is being read."""
+    arguments = dy, x, kind, quantize, bias_grad
+    result = _try_triton("activation_backward_and_replay", *arguments, replay_quantize)
+    return result or (*activation_backward(*arguments), activation(x, kind, replay_quantize))
+
+
+def norm(
+    x: Tensor, gamma: Tensor, beta: Tensor | None, kind: Norm, quantize: Quantize | None = None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Returns the result, and each row's mean (None for RMSNorm) and reciprocal deviation."""
+    if quantize is None:  # with nothing to fuse, torch's own kernel is as good
+        return reference.norm(x, gamma, beta, kind, None)
+    return _run("norm", x, gamma, beta, kind, quantize)
+
+
+def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False) -> Tensor:
+    """Rotates ``x``, ``[a, b, heads, d]``, by float32 ``angles``, ``[a or 1, b or 1, 1, <= d]``."""
+    return _run("rope", x, angles, interleaved, backward)
+
+
+def uses_triton(x: Tensor) -> bool:
+    """Whether the kernels for this tensor are Triton's."""
+    return (
+        x.is_cuda
+        and x.numel() > 0
+        and x.dtype != torch.float64
+        and os.environ.get("NVTE_TRITON", "1") != "0"
+        and _launchers() is not None
+    )
+
+
+@functools.cache
+def _launchers() -> ModuleType | None:
+    try:
+        return importlib.import_module(".triton", __name__)
+    except Exception as error:  # a broken install raises more than ImportError
+        _warn("Triton could not be imported", error)
+        return None
+
+
+def _run(name: str, x: Tensor, *rest: Any) -> Any:
+    result = _try_triton(name, x, *rest)
+    return getattr(reference, name)(x, *rest) if result is None else result
+
+
+def _try_triton(name: str, x: Tensor, *rest: Any) -> Any:
+    if name in _failed or not uses_triton(x):
+        return None
+    if any(isinstance(item, Quantize) for item in rest) and not has_fp8_hardware(x.device):
+        return None
+    try:
+        with torch.cuda.device(x.device):
+            return getattr(_launchers(), name)(x, *rest)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the compiler, the linker and the driver each have their own
+        if not _failed:
+            _warn(f"The Triton kernel '{name}' failed", error)
+        _failed.add(name)
+        return None
+
+
+def _warn(what: str, error: Exception) -> None:
+    warnings.warn(
+        f"{what} ({type(error).__name__}: {error}), so slower PyTorch operators take its place. "
+        "Install the Triton that matches your torch, or set NVTE_TRITON=0 to silence this.",
+        stacklevel=2,
+    )

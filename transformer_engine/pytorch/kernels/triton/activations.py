@@ -1,0 +1,142 @@
+"""The activations, fused with the cast and, in backward, the bias gradient and their own replay."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..types import Activation, Quantize
+from .tiles import Pointer, Value, grid, load, output, store, tile_of
+
+_TILE = {"ROWS": 32, "COLUMNS": 128}
+
+
+@triton.jit
+def _value_and_slope(x: Value, FUNCTION: tl.constexpr) -> Value:
+    if FUNCTION == "relu":
+        value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
+    elif FUNCTION == "srelu":
+        positive = tl.where(x < 0, 0.0, x)
+        value, slope = positive * positive, 2 * positive
+    else:  # each of the rest is x * sigmoid(u)
+        if FUNCTION == "gelu":
+            u = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
+            x_du = 1.5957691216057308 * x * (1 + 0.134145 * x * x)
+        elif FUNCTION == "qgelu":
+            u = 1.702 * x
+            x_du = u
+        else:
+            u = x
+            x_du = x
+        gate = tl.sigmoid(u)
+        value, slope = x * gate, gate + x_du * gate * (1 - gate)
+    return value, slope
+
+
+@triton.jit
+def forward_kernel(
+    x: Pointer,
+    y: Pointer,
+    scale: Pointer,
+    amax: Pointer,
+    rows: Value,
+    columns: Value,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = tile_of(rows, columns, ROWS, COLUMNS)
+    at = row * columns * (2 if GATED else 1) + column
+    value, _ = _value_and_slope(load(x + at, inside), FUNCTION)
+    if GATED:
+        value = value * load(x + at + columns, inside)
+    store(y, scale, amax, row * columns + column, value.to(x.dtype.element_ty), inside)
+
+
+@triton.jit
+def _add_rows(sums: Pointer, grad: Value, width: Value, first: Value, columns: Value) -> None:
+    """Each tile writes its own partial sums: atomic adds would not repeat bit for bit."""
+    column = tl.program_id(1) * grad.shape[1] + tl.arange(0, grad.shape[1])
+    at = tl.program_id(0).to(tl.int64) * width + first + column
+    tl.store(sums + at, tl.sum(grad.to(tl.float32), 0), mask=column < columns)
+
+
+@triton.jit
+def backward_kernel(
+    dy: Pointer,
+    x: Pointer,
+    dx: Pointer,
+    dx_scale: Pointer,
+    dx_amax: Pointer,
+    sums: Pointer,
+    y: Pointer,
+    y_scale: Pointer,
+    rows: Value,
+    columns: Value,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column, inside = tile_of(rows, columns, ROWS, COLUMNS)
+    width = columns * (2 if GATED else 1)
+    at = row * width + column
+    grad = load(dy + row * columns + column, inside)
+    value, slope = _value_and_slope(load(x + at, inside), FUNCTION)
+    if GATED:
+        up = load(x + at + columns, inside)
+        dup = (grad * value).to(x.dtype.element_ty)
+        store(dx, dx_scale, dx_amax, at + columns, dup, inside)
+        if sums is not None:
+            _add_rows(sums, dup, width, columns, columns)
+        grad, value = grad * up, value * up
+    dgate = (grad * slope).to(x.dtype.element_ty)
+    store(dx, dx_scale, dx_amax, at, dgate, inside)
+    if sums is not None:
+        _add_rows(sums, dgate, width, 0, columns)
+    if y is not None:
+        store(y, y_scale, None, row * columns + column, value.to(x.dtype.element_ty), inside)
+
+
+def _options(kind: Activation) -> dict[str, Any]:
+    # The compiler would contract multiplies and adds differently in each kernel, and a replay
+    # has to give the forward's bits.
+    return {"FUNCTION": kind.function, "GATED": kind.gated, "enable_fp_fusion": False, **_TILE}
+
+
+def activation(x: Tensor, kind: Activation, quantize: Quantize | None) -> Tensor:
+    shape = len(x), x.size(1) // (2 if kind.gated else 1)
+    y = output(x, shape, quantize)
+    forward_kernel[grid(*shape, _TILE)](x.contiguous(), *y, *shape, **_options(kind))
+    return y[0]
+
+
+def activation_backward(
+    dy: Tensor,
+    x: Tensor,
+    kind: Activation,
+    quantize: Quantize | None,
+    bias_grad: bool,
+    replay: tuple[Tensor | None, ...] = (None, None),
+) -> tuple[Tensor, Tensor | None]:
+    programs = grid(len(dy), dy.size(1), _TILE)
+    dx = output(x, x.shape, quantize)
+    sums = x.new_empty(programs[0], x.size(1), dtype=torch.float32) if bias_grad else None
+    pointers = dy.contiguous(), x.contiguous(), *dx, sums, *replay
+    backward_kernel[programs](*pointers, *dy.shape, **_options(kind))
+    return dx[0], None if sums is None else sums.sum(0).to(x.dtype)
+
+
+def activation_backward_and_replay(
+    dy: Tensor,
+    x: Tensor,
+    kind: Activation,
+    quantize: Quantize | None,
+    bias_grad: bool,
+    replay_quantize: Quantize | None,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    y, scale, _ = output(x, dy.shape, replay_quantize)
+    return *activation_backward(dy, x, kind, quantize, bias_grad, (y, scale)), y

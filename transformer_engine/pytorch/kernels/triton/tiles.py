@@ -1,0 +1,56 @@
+"""What the kernels share: tiles of a matrix, and the store that may cast to FP8."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..types import Quantize
+
+Pointer = Any  # Triton reads annotations, and takes one that it does not know as "infer it"
+Value = Any
+
+
+def grid(rows: int, columns: int, tile: dict[str, int]) -> tuple[int, int]:
+    """Rows go on the first axis, the only one that may exceed 65,535 programs."""
+    return triton.cdiv(rows, tile["ROWS"]), triton.cdiv(columns, tile["COLUMNS"])
+
+
+def output(like: Tensor, shape: tuple[int, ...], quantize: Quantize | None) -> tuple[Any, ...]:
+    """A new result, its scale and its amax: the three pointers that ``store`` takes."""
+    if quantize is None:
+        return like.new_empty(shape), None, None
+    return torch.empty(shape, dtype=quantize.dtype, device=like.device), *quantize[1:]
+
+
+@triton.jit
+def tile_of(rows: Value, columns: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
+    """This program's row and column indices, in 64 bits, and which of them are in bounds."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return row, column, (row < rows) & (column < columns)
+
+
+@triton.jit
+def load(pointer: Pointer, inside: Value) -> Value:
+    return tl.load(pointer, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store(
+    out: Pointer, scale: Pointer, amax: Pointer, at: Value, value: Value, inside: Value
+) -> Value:
+    """Stores ``value``, in FP8 if there is a scale, and returns what was stored."""
+    if scale is not None:
+        value = value.to(tl.float32)
+        if amax is not None:
+            tl.atomic_max(amax, tl.max(tl.where(inside, tl.abs(value), 0.0)), sem="relaxed")
+        largest = 448.0 if out.dtype.element_ty == tl.float8e4nv else 57344.0
+        value = value * tl.load(scale)
+        # Unlike minimum and maximum, these let a NaN through.
+        value = tl.where(value > largest, largest, tl.where(value < -largest, -largest, value))
+    stored = value.to(out.dtype.element_ty)
+    tl.store(out + at, stored, mask=inside)
+    return stored

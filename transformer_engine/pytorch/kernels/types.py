@@ -1,0 +1,33 @@
+"""The arguments that the Triton kernels and their twins share."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Quantize(NamedTuple):
+    """Asks a kernel for an FP8 result: ``value * scale``, saturated and rounded to ``dtype``.
+
+    The value is first rounded to the dtype of the kernel's input, so a fused cast gives the same
+    bits as a separate one.
+    """
+
+    dtype: torch.dtype
+    scale: Tensor
+    amax: Tensor | None = None  # raised in place to the largest magnitude seen
+
+
+class Activation(NamedTuple):
+    """A gated activation applies the function to the first half and multiplies by the second."""
+
+    function: Literal["gelu", "qgelu", "relu", "srelu", "silu"]
+    gated: bool
+
+
+class Norm(NamedTuple):
+    """LayerNorm, or RMSNorm, which does not subtract the mean."""
+
+    rms: bool
+    eps: float
+    zero_centered_gamma: bool

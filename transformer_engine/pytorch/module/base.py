@@ -1,0 +1,268 @@
+"""What all modules share: parameters, dtypes, tensor parallelism and FP8 state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
+from ..compute import wgrad
+from ..compute.linear import LinearOp, Needs
+from ..distributed import layouts
+from ..options import check_choice, divide
+from ..quantization import extra_state, state, tape
+from ..quantization.casts import GemmCasts, Operand
+from ..quantization.selection import choose_casts
+from ..tensor import QuantizedTensor
+from ..utils import get_default_init_method, init_method_constant
+from .function import autocast_dtype
+from .parameters import ParameterSpec, resolve_device, sharded_along, split_sizes
+from .projection import BoundProjection, Projection, joined, weight_operand
+
+__all__ = ["TransformerEngineBaseModule", "get_dummy_wgrad"]
+
+Placement = tuple[torch.dtype | None, DeviceLike]
+_ZEROS = init_method_constant(0.0)
+
+
+def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
+    """A gradient to return in place of one that went to ``main_grad``: garbage, or zeros."""
+    return wgrad.dummy_gradient(shape, dtype, resolve_device(None), zero)
+
+
+class TransformerEngineBaseModule(nn.Module):
+    """The base of the modules that have parameters or an ``_extra_state``."""
+
+    # Tells enable_offload that these modules describe their own replays.
+    declares_saved_tensors = True
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        tp_group: ProcessGroup | None = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: TrackerGetter | None = None,
+        fuse_wgrad_accumulation: bool = False,
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.tp_group = tp_group
+        self.tp_size = tp_size if tp_group is None else dist.get_world_size(tp_group)
+        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.fp8_meta: extra_state.Fp8Meta = {}
+        self._specs: dict[str, ParameterSpec] = {}
+        self._projections: list[Projection] = []
+        self._fp8_weights: dict[Projection, Operand] = {}
+        self._trained_in_fp8 = False
+
+    def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
+        """Gives the group to a module that was built with ``tp_size`` alone."""
+        if tp_group is not None and dist.get_world_size(tp_group) != self.tp_size:
+            raise ValueError(
+                f"This module was built for tp_size={self.tp_size}, but the group has "
+                f"{dist.get_world_size(tp_group)} ranks. Build it with the group's size."
+            )
+        self.tp_group = tp_group
+
+    def reset_parameters(self, defer_init: bool = False) -> None:
+        """Initialises the parameters again. Those on the meta device move to a real one."""
+        for name, spec in {} if defer_init else self._specs.items():
+            parameter = getattr(self, name)
+            if not parameter.is_meta:
+                spec.fill(parameter)
+                continue
+            device = resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+            real = spec.build(parameter.shape, parameter.dtype, device)
+            setattr(self, name, real.requires_grad_(parameter.requires_grad))
+        self._fp8_weights.clear()
+
+    def get_extra_state(self) -> Tensor:
+        """The FP8 scales and their history, as a uint8 tensor."""
+        return extra_state.encode(self.fp8_meta)
+
+    def set_extra_state(self, state: Any) -> None:
+        """Loads what :meth:`get_extra_state` gave, here or in any upstream version."""
+        # Upstream's norms and attention store state too, which has no use here.
+        gemms = len(self._projections)
+        self.fp8_meta = extra_state.decode(state, gemms) if gemms else {}
+        self._fp8_weights.clear()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Upstream's versions disagree about which modules have the key. This dict is a copy.
+        state_dict.pop(f"{prefix}fused_attention._extra_state", None)
+        key = f"{prefix}_extra_state"
+        if key not in state_dict:
+            state_dict[key] = self.get_extra_state()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    # Construction
+
+    def _add_parameter(
+        self, name: str, shape: Sequence[int], spec: ParameterSpec, where: Placement
+    ) -> None:
+        self._specs[name] = spec
+        dtype, device = where[0] or torch.get_default_dtype(), resolve_device(where[1])
+        self.register_parameter(name, spec.build(shape, dtype, device))
+
+    def _add_norm(
+        self, prefix: str, shape: Sequence[int], where: Placement, *, rms: bool, centered: bool
+    ) -> None:
+        tags = {"sequence_parallel": self.sequence_parallel}
+        gamma = ParameterSpec(init_method_constant(0.0 if centered else 1.0), tags)
+        self._add_parameter(f"{prefix}weight", shape, gamma, where)
+        if not rms:
+            self._add_parameter(f"{prefix}bias", shape, ParameterSpec(_ZEROS, tags), where)
+
+    def _add_projection(
+        self,
+        features: tuple[int, int],
+        where: Placement,
+        *,
+        parallel_mode: str | None,
+        init_method: InitMethod | None,
+        bias: bool,
+        return_bias: bool = False,
+        split: Sequence[str] | Mapping[str, int] | None = None,
+        tracker_name: str | None = None,
+    ) -> tuple[int, int]:
+        """Takes the whole map's input and output features, and returns this rank's."""
+        check_choice("parallel_mode", parallel_mode, ("column", "row", None))
+        is_row = parallel_mode == "row"
+        inputs = divide("in_features", features[0], "tp_size", self.tp_size if is_row else 1)
+        sizes = split_sizes(split, features[1], self.tp_size if parallel_mode == "column" else 1)
+        if len(sizes) > 1 and self.fuse_wgrad_accumulation:
+            raise ValueError(
+                "fuse_wgrad_accumulation needs one weight with one main_grad. Leave out "
+                "parameters_split, or pass fuse_qkv_params=True."
+            )
+        tags = sharded_along(int(is_row)) if parallel_mode else {}
+        weight_spec = ParameterSpec(
+            *(init_method or get_default_init_method(), tags),
+            *(self.get_rng_state_tracker, tracker_name),
+            *(state.active.fp8_parameters, state.active.keeps_initial_values),
+        )
+        bias_tags = {"sequence_parallel": self.sequence_parallel} if is_row else tags
+        for prefix, size in sizes.items():
+            self._add_parameter(f"{prefix}weight", (size, inputs), weight_spec, where)
+        for prefix, size in sizes.items():
+            if bias:
+                self._add_parameter(
+                    f"{prefix}bias", [size], ParameterSpec(_ZEROS, bias_tags), where
+                )
+            else:
+                setattr(self, f"{prefix}bias", getattr(self, f"{prefix}weight").new_empty(0))
+        weights = tuple(f"{prefix}weight" for prefix in sizes)
+        biases = tuple(f"{prefix}bias" for prefix in sizes if bias)
+        self._projections.append(Projection(weights, biases, parallel_mode, return_bias))
+        return inputs, sum(sizes.values())
+
+    # One call
+
+    @property
+    def _scope(self) -> str:
+        return self.name or type(self).__name__
+
+    def _as_rows(self, inp: Tensor, features: int) -> Tensor:
+        """The input as ``[rows, features]``, in the dtype that this call computes in."""
+        if inp.dim() == 0 or inp.size(-1) != features:
+            raise ValueError(
+                f"{self._scope} takes {features} features in the last dimension, but the input's "
+                f"shape is {tuple(inp.shape)}."
+            )
+        inp = inp.dequantize() if isinstance(inp, QuantizedTensor) else inp
+        parameter = getattr(self, self._projections[0].weight_names[0])
+        dtype = autocast_dtype(inp) or parameter.dtype
+        if inp.device != parameter.device or not (autocast_dtype(inp) or inp.dtype == dtype):
+            raise TypeError(
+                f"{self._scope} has {parameter.dtype} parameters on {parameter.device}, but the "
+                f"input is {inp.dtype} on {inp.device}. Convert one with .to(), or, for the dtype, "
+                "use torch.autocast."
+            )
+        return inp.reshape(-1, features).to(dtype).contiguous()
+
+    def _bind(
+        self, x: Tensor, input_needs_grad: bool, is_first_microbatch: bool | None
+    ) -> list[BoundProjection]:
+        """Fixes everything about this call's linear maps, so that backward reads no global."""
+        spread = [self._layout(projection) for projection in self._projections]
+        bound = []
+        for projection, layout, casts in zip(self._projections, spread, self._casts(spread, x)):
+            parts = tuple(getattr(self, name) for name in projection.weight_names)
+            weight = joined(parts)
+            bias = None if projection.returns_bias else self._bias(projection, x.dtype)
+            needs = Needs(
+                input_needs_grad, weight.requires_grad, bias is not None and bias.requires_grad
+            )
+            fusion = self.fuse_wgrad_accumulation, is_first_microbatch is True
+            op = LinearOp(x.dtype, layout, casts, needs, parts, *fusion)
+            operand = self._operand(projection, op, weight, is_first_microbatch)
+            bound.append(BoundProjection(op, weight, operand, bias))
+            input_needs_grad = any(needs)
+        return bound
+
+    def _bias(self, projection: Projection, dtype: torch.dtype) -> Tensor | None:
+        parts = [getattr(self, name) for name in projection.bias_names]
+        return joined(parts).to(dtype) if parts else None
+
+    def _operand(
+        self, projection: Projection, op: LinearOp, weight: Tensor, is_first: bool | None
+    ) -> Operand:
+        # Only FP8 casts are cached: without FP8, Megatron passes True just once, ever.
+        caches = (
+            op.casts.is_fp8 and is_first is not None and not isinstance(weight, QuantizedTensor)
+        )
+        cached = self._fp8_weights.pop(projection, None) if caches else None
+        if cached is None or is_first or not _is_usable(cached, weight):
+            cached = weight_operand(weight, op.parameters, op.casts, op.dtype)
+        if caches:
+            self._fp8_weights[projection] = cached
+        return cached
+
+    def _layout(self, projection: Projection) -> layouts.Layout:
+        if projection.parallel_mode is None or self.tp_size == 1:
+            return layouts.LOCAL
+        if self.tp_group is None:
+            raise RuntimeError(
+                f"{self._scope} has tp_size={self.tp_size} but no group. Pass tp_group, or call "
+                "set_tensor_parallel_group() before the first forward."
+            )
+        kind = layouts.Row if projection.parallel_mode == "row" else layouts.Column
+        return kind(self.tp_group, self.sequence_parallel)
+
+    def _casts(self, spread: Sequence[layouts.Layout], x: Tensor) -> tape.Casts:
+        fp8 = state.active.state
+        if torch_internals.backward_id() is None:
+            if self.training:
+                self._trained_in_fp8 = fp8.enabled
+        elif self._trained_in_fp8 and not (fp8.enabled or tape.is_playing()):
+            raise RuntimeError(
+                f"{self._scope} ran in FP8, and is being recomputed without it. Use "
+                "transformer_engine.pytorch.checkpoint in place of torch's, which cannot repeat FP8."
+            )
+        if not (fp8.enabled or fp8.calibrating):
+            return (GemmCasts(),) * len(spread)
+        gatherers = [layout.input_gatherer for layout in spread]
+        return tape.casts_for(self, lambda: choose_casts(fp8, self.fp8_meta, gatherers, x.device))
+
+    def _shaped(self, y: Tensor, inp: Tensor, bound: Sequence[BoundProjection]) -> list[Tensor]:
+        """The output in the input's shape, followed by the bias if the caller adds that."""
+        leading = list(inp.shape[:-1])
+        for projection in bound if leading else ():
+            leading[0] = projection.op.layout.output_rows(leading[0])
+        results = [y.view(*leading, y.size(-1))]
+        if self._projections[-1].returns_bias:
+            bias = self._bias(self._projections[-1], y.dtype)
+            results.append(y.new_empty(0) if bias is None else bias)
+        return results
+
+
+def _is_usable(cached: Operand, weight: Tensor) -> bool:
+    made_for_inference = cached.data.is_inference() and not torch.is_inference_mode_enabled()
+    return cached.data.device == weight.device and not made_for_inference

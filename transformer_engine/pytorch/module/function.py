@@ -1,0 +1,47 @@
+"""What the fused modules' autograd Functions share."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of ``torch.autocast``, if that is on for the tensor's kind of device."""
+    kind = x.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """The ops choose each dtype themselves."""
+    if autocast_dtype(x) is None:
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def fused_forward(forward: Callable[..., Any]) -> Any:
+    @functools.wraps(forward)
+    def run(ctx: Any, x: Tensor, *rest: Any) -> Any:
+        with without_autocast(x):
+            return forward(ctx, x, *rest)
+
+    return staticmethod(run)
+
+
+def fused_backward(backward: Callable[..., Any]) -> Any:
+    @functools.wraps(backward)
+    def run(ctx: Any, dy: Tensor, *rest: Any) -> Any:
+        # once_differentiable would let a gradient penalty lose its graph without a word.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "Transformer Engine modules have no second derivative, so create_graph=True is not "
+                "supported. Use torch.nn modules where you need one; offloading works on those too."
+            )
+        with without_autocast(dy):
+            return backward(ctx, dy, *rest)
+
+    return staticmethod(run)

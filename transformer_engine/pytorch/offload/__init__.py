@@ -1,0 +1,1 @@
+"""The offload engine. It works on any ``nn.Module``, and is private: see ``cpu_offload``."""

@@ -1,0 +1,221 @@
+"""The schedule that carries out a plan, and holds the budget whether or not the plan fits."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+
+from . import residency
+from .goals import Goal, MaxSlowdown
+from .log import Entry
+from .offers import Offers
+from .passes import Pass
+from .planning import Decision, Planning
+from .records import Action, LayerPlan
+from .residency import Residents
+from .roles import Role
+from .schedule import Schedule
+from .sizes import format_bytes
+from .trace import Activity
+
+_UNPLANNED = LayerPlan({}, frozenset(), frozenset())
+_TOLERATED_SURPRISE = 0.2  # the share of a pass's bytes that the profile may never have seen
+_MOST_RESTARTS = 3
+
+
+class _PassState:
+    def __init__(self, is_probe: bool) -> None:
+        self.is_probe = is_probe  # it has no plan: it holds one layer, and tries every replay
+        self.decision: Decision | None = None
+        self.cap = 0
+        self.residents = Residents()
+        self.needed: defaultdict[int, list[Entry]] = defaultdict(list)  # by their last position
+
+
+def _state(current: Pass) -> _PassState:
+    assert isinstance(current.schedule_state, _PassState)
+    return current.schedule_state
+
+
+class BudgetSchedule(Schedule):
+    def __init__(self, goal: Goal, recompute: bool) -> None:
+        self.planning = Planning(goal)
+        self._recompute = recompute
+        self._passes: list[Callable[[], Pass | None]] = []
+        # For each layer, the seconds that each replay took, or None if it gave other bits.
+        self._trials: defaultdict[int, dict[str, float | None]] = defaultdict(dict)
+        self._restarts = 0
+
+    @property
+    def is_settled(self) -> bool:  # type: ignore[override]
+        return self.planning.is_retimed
+
+    # Forward
+
+    def begin_pass(self, current: Pass, others: list[Pass]) -> None:
+        self._passes = [weakref.ref(each) for each in (*others, current)]
+        awaiting_backward = sum(other.backward_id is None for other in others)
+        self.planning.begin_pass(current.depot, awaiting_backward + 1)
+        current.schedule_state = _PassState(is_probe=self.planning.profile is None)
+        current.is_timed = not self.planning.is_retimed
+
+    def admit(self, current: Pass, entry: Entry) -> None:
+        state, profile = _state(current), self.planning.profile
+        if state.is_probe:
+            state.cap = max(state.cap, current.layers[-1].nbytes)
+        elif state.decision is None and profile is not None:
+            is_weight = entry.role is Role.WEIGHT
+            if (
+                is_weight
+                and current.depot.settings.offload_activations
+                and len(current.layers) == 1
+            ):
+                self._make_room(current, entry.nbytes)
+                return  # only an activation tells the size of this batch
+            scale = 1.0 if is_weight else profile.scale_of(len(current.layers) - 1, entry)
+            with current.log.trace.during(Activity.SETUP):
+                state.decision = self.planning.decide(current.depot, scale)
+            state.cap = current.log.budget_bytes = state.decision.cap
+        self._make_room(current, entry.nbytes)
+
+    def should_send(self, current: Pass, entry: Entry, early: bool) -> bool:
+        action = self._plan(current).actions.get(entry.name)
+        if early:
+            return action is Action.OFFLOAD
+        return action is not Action.KEEP  # a replay that fell through is sent in its place
+
+    def wants_offer(self, current: Pass, name: str) -> bool:
+        state = _state(current)
+        if not (self._recompute and current.depot.settings.offload_activations):
+            return False
+        if state.is_probe or state.decision is None:
+            return self._trials[len(current.layers) - 1].get(name, 0.0) is not None
+        plan = self._plan(current)
+        return name in plan.replays or name in plan.steps
+
+    def wants_trial(self, current: Pass, name: str) -> bool:
+        return _state(current).is_probe and name not in self._trials[len(current.layers) - 1]
+
+    def choose_replays(self, current: Pass, offers: Offers) -> None:
+        layer, plan = current.layers[-1], self._plan(current)
+        if not _state(current).is_probe:
+            offers.drop(plan.replays, plan.steps)
+            return
+        offers.describe(self._trials[layer.index])
+        # Dropping all that costs no memory keeps the first step from pinning more than later ones.
+        free = [r for r in layer.replays if layer.unsaved_sources.keys().isdisjoint(r.sources)]
+        steps = frozenset(step for replay in free for step in replay.steps)
+        offers.drop(frozenset(replay.name for replay in free), steps)
+
+    def end_layer(self, current: Pass) -> None:
+        self._make_room(current, 0)
+        _state(current).residents.add(current.layers[-1].entries)
+        self._sample(current)
+
+    # Backward
+
+    def begin_backward(self, current: Pass) -> None:
+        state = _state(current)
+        entries = [e for layer in current.layers for e in layer.entries if e.handle() is not None]
+        own = sum(handle.resident_bytes for e in entries if (handle := e.handle()) is not None)
+        releasable = sum(_state(other).residents.sent_bytes() for other in self._others(current))
+        room = state.cap - (current.depot.gauge.resident - own - releasable)
+        current.to_fetch = residency.fetch_order(entries, room, current.layers[-1].last_position)
+        state.residents.begin_backward(entries)
+        state.needed.clear()
+        for entry in entries:
+            state.needed[entry.last].append(entry)
+
+    def begin_node(self, current: Pass) -> None:
+        state = _state(current)
+        state.residents.advance(current.position)
+        # What this node is about to fetch or replay has the first claim on the room.
+        reserved = sum(
+            entry.nbytes
+            for entry in state.needed.get(current.position, ())
+            if (handle := entry.handle()) is not None and handle.storage is None
+        )
+        self._make_room(current, reserved, in_backward=True)
+        while current.to_fetch and current.to_fetch[0][0] >= current.position:
+            entry = current.to_fetch[0][1]
+            handle = entry.handle()
+            if handle is not None and handle.storage is None and entry.first <= current.position:
+                if entry.last == current.position:
+                    reserved -= entry.nbytes
+                elif not self._make_room(current, reserved + entry.nbytes, True, spare_own=True):
+                    break
+                handle.fetch()
+            current.to_fetch.popleft()
+        if current.is_timed:
+            self._sample(current)
+
+    def end_backward(self, current: Pass) -> None:
+        state = _state(current)
+        if state.is_probe:
+            self.planning.submit(current.log, None)
+        elif self._is_surprised(current):
+            self._restarts += 1
+            self._trials.clear()
+            self.planning.start_over()
+        elif current.is_timed and state.decision is not None:
+            self.planning.submit(current.log, state.decision.scale)
+
+    def why_nothing_moved(self, current: Pass) -> str | None:
+        state, goal = _state(current), self.planning.goal
+        if len(current.layers) == 1:
+            return "only one layer ran, and a budget always holds one. Enter the context for each layer"
+        if state.decision is None or any(
+            action is not Action.KEEP
+            for plan in state.decision.layers
+            for action in plan.actions.values()
+        ):
+            return None
+        if isinstance(goal, MaxSlowdown):
+            return f"nothing can be moved or recomputed within max_slowdown={goal.share:g}"
+        return f"everything fits in the budget, which is {format_bytes(state.cap)}"
+
+    # Shared
+
+    def _plan(self, current: Pass) -> LayerPlan:
+        decision, index = _state(current).decision, len(current.layers) - 1
+        return (
+            _UNPLANNED
+            if decision is None or index >= len(decision.layers)
+            else decision.layers[index]
+        )
+
+    def _others(self, current: Pass) -> list[Pass]:
+        return [each for ref in self._passes if (each := ref()) is not None and each is not current]
+
+    def _make_room(
+        self, current: Pass, nbytes: int, in_backward: bool = False, spare_own: bool = False
+    ) -> bool:
+        state, gauge = _state(current), current.depot.gauge
+        limit = state.cap - nbytes
+        if gauge.resident <= limit or not state.cap:
+            return True
+        own, others = state.residents, [_state(other).residents for other in self._others(current)]
+        queues = [each.spent for each in (own, *others)] + [each.sent for each in others]
+        if not spare_own:  # sending what the plan meant to keep is the last resort
+            queues += [own.sent, *(each.kept for each in reversed(others)), own.kept]
+        for queue in queues:
+            is_running = in_backward and (queue is own.sent or queue is own.kept)
+            residency.evict_until(queue, gauge, limit, current.position if is_running else None)
+        return gauge.resident <= limit
+
+    def _sample(self, current: Pass) -> None:
+        if _state(current).is_probe and self.planning.headroom is not None:
+            self.planning.headroom.sample()
+
+    def _is_surprised(self, current: Pass) -> bool:
+        """Whether the model has changed, as when layers are unfrozen or FP8 is turned on."""
+        decision = _state(current).decision
+        if decision is None or self._restarts >= _MOST_RESTARTS:
+            return False
+        plans = (*decision.layers, *[_UNPLANNED] * len(current.layers))
+        unknown = sum(
+            entry.nbytes
+            for layer, plan in zip(current.layers, plans)
+            for entry in layer.entries
+            if entry.is_saved and entry.note is None and entry.name not in plan.actions
+        )
+        return unknown > _TOLERATED_SURPRISE * sum(layer.nbytes for layer in current.layers)

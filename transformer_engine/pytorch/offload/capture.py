@@ -1,0 +1,237 @@
+"""Sorts each tensor that a layer saves: a weight, an activation with a handle, or one that stays."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import torch_internals
+from .device import Stream
+from .handle import Handle
+from .log import Entry, LayerLog
+from .passes import Pass
+from .roles import Role
+from .saved import Holder, Kept, Saved, Stored, Wrapped
+from .sizes import SMALLEST_MOVED
+from .views import View, has_plain_storage, inner_tensors
+from .weights import WeightHandle, WeightIndex
+
+MARKED = "marked with mark_not_offload"
+_THINNEST_VIEW = 16  # a view with more gaps than this to each byte is not worth its whole span
+_ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
+
+
+class Label(NamedTuple):
+    name: str
+    role: Role
+    is_declared: bool  # by a module that has finished writing it
+
+
+class Weights(NamedTuple):
+    """What the engine knows about weights beyond a single pass."""
+
+    index: WeightIndex | None  # None unless offload_weights
+    streamed: Callable[[torch.UntypedStorage], Holder | None]
+    lasting: "weakref.WeakSet[torch.UntypedStorage]"  # of parameters that do not move
+
+
+class Capturer:
+    def __init__(self, current: Pass, weights: Weights, make_room: Callable[[Entry], None]) -> None:
+        self.current, self._weights, self._make_room = current, weights, make_room
+        self._depot = current.depot
+        self.log: LayerLog = current.layers[-1]
+        self.labels: weakref.WeakKeyDictionary[torch.UntypedStorage, Label]
+        self.labels = weakref.WeakKeyDictionary()
+        self.stream: Stream = None  # that the running node was issued on
+        self.unsent: list[Entry] = []
+        self._uses: Counter[str] = Counter()
+
+    def unique(self, name: str) -> str:
+        self._uses[name] += 1
+        return name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+
+    def is_activation(self, tensor: Tensor | None) -> bool:
+        """Whether it is large enough to matter, on our device, and not a weight."""
+        return (
+            tensor is not None
+            and has_plain_storage(tensor)
+            and tensor.device == self._depot.device.where
+            and tensor.untyped_storage().nbytes() >= SMALLEST_MOVED
+            and not self._is_weight(tensor, tensor.untyped_storage())
+        )
+
+    def capture(self, tensor: Tensor, name: str, wrapper: Tensor | None = None) -> Saved:
+        """``name`` serves if nobody has labelled the storage."""
+        if not has_plain_storage(tensor):
+            return self._capture_wrapper(tensor, name)
+        if tensor.device != self._depot.device.where:
+            return Kept(tensor)
+        storage = tensor.untyped_storage()
+        if wrapper is not None or self._is_weight(tensor, storage):
+            return self._capture_weight(tensor, storage, name, wrapper)
+        nbytes = tensor.nbytes
+        if storage.nbytes() < SMALLEST_MOVED or nbytes == 0:
+            return self._keep(tensor, min(nbytes, storage.nbytes()))
+        view = View.of(tensor)
+        handle = self._handle_for(tensor, storage, view, name)
+        if handle is None:
+            start, end = view.byte_range()
+            return self._keep(tensor, min(nbytes, end - start))
+        return Stored(handle, tensor, view)
+
+    def capture_source(self, tensor: Tensor, name: str, first: int, last: int) -> Saved:
+        """Saves a tensor for a replay whose products backward needs from ``last`` to ``first``."""
+        known = self.current.handle_of(tensor.untyped_storage())
+        before = None if known is None else (known[0], known[0].saved_last, known[0].last)
+        saved = self.capture(tensor, name)
+        known = self.current.handle_of(tensor.untyped_storage())
+        if known is not None and known[0].role is not Role.WEIGHT:
+            entry = known[0]
+            if before is None or before[0] is not entry:
+                entry.is_saved, entry.first, entry.last = False, first, last
+            else:  # reading it for a replay is not saving it here
+                entry.saved_last = before[1]
+                entry.first, entry.last = min(entry.first, first), max(before[2], last)
+        return saved
+
+    def claim_parameter(self, parameter: Tensor, name: str) -> None:
+        """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
+        inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
+        for tensor in [parameter] if inner is None else inner.values():
+            if has_plain_storage(tensor) and tensor.device == self._depot.device.where:
+                self._weight_handle(tensor, name, None if inner is None else parameter)
+
+    def _keep(self, tensor: Tensor, nbytes: int) -> Saved:
+        self.log.small_bytes += nbytes
+        return Kept(tensor, self._depot.gauge, nbytes)
+
+    def _capture_wrapper(self, tensor: Tensor, name: str) -> Saved:
+        inner = inner_tensors(tensor)
+        base = torch_internals.view_base(tensor)
+        is_weight = isinstance(base, nn.Parameter)
+        if inner is None or (is_weight and self._weights.index is None):
+            return Kept(tensor)
+        if is_weight:
+            self.claim_parameter(base, name)
+        wrapper = base if is_weight else None
+        parts = {key: self.capture(part, f"{name}.{key}", wrapper) for key, part in inner.items()}
+        return Wrapped(tensor, parts)
+
+    # Activations
+
+    def _handle_for(
+        self, tensor: Tensor, storage: torch.UntypedStorage, view: View, name: str
+    ) -> Handle | None:
+        is_all = tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
+        start, end = (0, storage.nbytes()) if is_all else view.byte_range()
+        version = torch_internals.version(tensor)
+        known = self.current.handle_of(storage)
+        # Sharing an earlier layer's dropped handle would chain replays through the whole model.
+        was_dropped = (
+            known is not None and known[1].recipe is not None and self._is_earlier(known[0])
+        )
+        is_same = known is not None and known[0].version == version and not was_dropped
+        if known is not None and is_same and self._cover(*known, start, end):
+            known[0].saved_last = known[0].last = self.current.position
+            return known[1]
+        size = min(tensor.nbytes, end - start)
+        if size < SMALLEST_MOVED or size * _THINNEST_VIEW < end - start or end > storage.nbytes():
+            return None
+        handle = Handle(self._depot, storage, _worth_moving(storage, start, end), self.stream)
+        if storage in self.current.marked_to_stay:
+            handle.stays_because = MARKED
+        elif not self._depot.settings.offload_activations:
+            handle.stays_because = "offload_activations=False"
+        entry = self._enter(handle, storage, name, Role.MAY_OFFLOAD, version)
+        self.unsent.append(entry)
+        if known is not None and was_dropped:
+            known[0].is_saved_again = entry.is_duplicate = True
+        return handle
+
+    def _is_earlier(self, entry: Entry) -> bool:
+        return entry.saved_first < self.log.first_position
+
+    def _cover(self, entry: Entry, handle: Handle, start: int, end: int) -> bool:
+        """Whether the handle has these bytes, if need be after widening it."""
+        if handle.start <= start and end <= handle.end:
+            return True
+        if handle.parcel is not None or handle.storage is None:
+            return False
+        hull = min(start, handle.start), max(end, handle.end)
+        handle.start, handle.end = _worth_moving(handle.storage, *hull)
+        entry.nbytes = handle.nbytes
+        self._make_room(entry)
+        handle.count()
+        return True
+
+    def _enter(
+        self, handle: Handle, storage: torch.UntypedStorage, name: str, role: Role, version: int
+    ) -> Entry:
+        label = self.labels.get(storage) or Label(name, role, is_declared=False)
+        role = role if role is Role.WEIGHT else label.role
+        entry = Entry(self.unique(label.name), role, handle, self.current.position, version)
+        entry.ready_with_node = label.is_declared
+        self.current.entries[storage] = entry
+        self.log.entries.append(entry)
+        self._make_room(entry)
+        handle.count()
+        return entry
+
+    # Weights
+
+    def _is_weight(self, tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+        label = self.labels.get(storage)
+        if label is not None and label.is_declared:
+            return label.role is Role.WEIGHT
+        base = torch_internals.view_base(tensor)
+        return (
+            isinstance(base, nn.Parameter)
+            or storage in self._weights.lasting
+            or torch_internals.parameter_cast_into(base) is not None
+            or self._weights.streamed(storage) is not None
+            or (self._weights.index is not None and self._weights.index.find(storage) is not None)
+        )
+
+    def _capture_weight(
+        self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
+    ) -> Saved:
+        holder = self._weights.streamed(storage)
+        if holder is None and self._weights.index is not None:
+            base = torch_internals.view_base(tensor)
+            parameter = torch_internals.parameter_cast_into(base)
+            # The Parameter goes first: its guard is what protects the cast.
+            source = None if parameter is None else self._weight_handle(parameter, name, None)
+            holder = cast = self._weight_handle(base, name, wrapper)
+            if source is not None and cast is not None:
+                source.add_cast(cast)
+        return Kept(tensor) if holder is None else Stored(holder, tensor, View.of(tensor))
+
+    def _weight_handle(
+        self, owner: Tensor, name: str, wrapper: Tensor | None
+    ) -> WeightHandle | None:
+        if self._weights.index is None or owner.nbytes < SMALLEST_MOVED:
+            return None
+        storage = owner.untyped_storage()
+        if self._weights.streamed(storage) is not None:
+            return None
+        handle = self._weights.index.handle_for(storage, self.log.index)
+        handle.add_owner(owner, wrapper)
+        entry = self.current.weight_entries.get(handle)
+        if entry is None:
+            handle.stays_because = MARKED if storage in self.current.marked_to_stay else None
+            entry = self._enter(handle, storage, name, Role.WEIGHT, version=0)
+            self.current.weight_entries[handle] = entry
+            self.current.weights.append((self.log.index, handle))
+        elif entry not in self.log.entries:
+            entry.note = "a later layer uses it too"
+        return handle
+
+
+def _worth_moving(storage: torch.UntypedStorage, start: int, end: int) -> tuple[int, int]:
+    """The whole storage, unless the range is well under half of it."""
+    if 2 * (end - start) >= storage.nbytes():
+        return 0, storage.nbytes()
+    return start // _ALIGNMENT * _ALIGNMENT, end

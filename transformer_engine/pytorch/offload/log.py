@@ -1,0 +1,70 @@
+"""What happened to each tensor of a pass. It holds no memory, so it may outlive the graph."""
+
+import weakref
+from dataclasses import dataclass, field
+
+from .handle import Handle
+from .records import Action, ReplayRecord
+from .roles import Role
+from .trace import Trace
+
+
+class Entry:
+    """One storage in one pass. A position counts the autograd nodes that saved something."""
+
+    action = Action.KEEP
+    is_saved = True  # if not, only a replay holds it
+    is_freed = False
+    is_duplicate = False  # an earlier layer saved the same storage, and dropped it
+    is_saved_again = False  # that earlier layer's entry, which should not be dropped next time
+    note: str | None = None  # why it stayed
+    ready_with_node = False  # it was filled by the time it was saved
+
+    def __init__(self, name: str, role: Role, handle: Handle, position: int, version: int) -> None:
+        self.name, self.role, self.version = name, role, version
+        self.title = name  # for reports: a better name may come after plans have used the first
+        self.handle = weakref.ref(handle)
+        self.nbytes = handle.nbytes
+        self.saved_first = self.saved_last = position
+        # Wider than the above if replays read it: backward needs it from `last` down to `first`.
+        self.first = self.last = position
+
+    def audit(self) -> None:
+        """Notes where the storage is now."""
+        if (handle := self.handle()) is not None:
+            self.nbytes, self.is_freed = handle.nbytes, handle.is_freed
+            self.note = self.note or handle.stays_because
+            if handle.storage is None:
+                self.action = Action.RECOMPUTE if handle.recipe else Action.OFFLOAD
+
+
+@dataclass
+class LayerLog:
+    index: int  # in the pass
+    first_position: int
+    last_position: int = -1
+    entries: list[Entry] = field(default_factory=list)
+    small_bytes: int = 0
+    parameters: dict[str, int] = field(default_factory=dict)  # those that must stay, by name
+    # Filled while the layer is being profiled:
+    replays: list[ReplayRecord] = field(default_factory=list)
+    unsaved_sources: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.small_bytes + sum(entry.nbytes for entry in self.entries)
+
+
+@dataclass
+class PassLog:
+    trace: Trace
+    layers: list[LayerLog] = field(default_factory=list)
+    budget_bytes: int | None = None
+    is_audited: bool = False
+
+    def audit(self) -> None:
+        """Notes the state between forward and backward, when the most is away."""
+        if not self.is_audited:
+            for layer in self.layers:
+                for entry in layer.entries:
+                    entry.audit()

@@ -1,0 +1,1 @@
+"""Offloading for a whole model, through hooks on its modules."""

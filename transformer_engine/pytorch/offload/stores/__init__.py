@@ -1,0 +1,1 @@
+"""Where bytes go when they leave the device."""

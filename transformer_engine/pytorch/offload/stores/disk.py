@@ -1,0 +1,153 @@
+"""The spill file as a store, with background threads doing the I/O."""
+
+import os
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from torch import Tensor
+
+from ..device import CudaDevice, Device, Mark, Stream
+from ..sizes import format_bytes
+from .pinned import Block
+from .ranges import Range, Ranges
+from .spill_file import SpillFile
+
+WORKERS = 2
+Piece = tuple[Tensor, int]  # bytes, and their place in the file
+
+
+class Mover:
+    """Moves CPU tensors straight to and from the file."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def move(
+        self, file: SpillFile, pieces: Iterator[Piece], writes: bool, ready: Mark
+    ) -> tuple[Mark, Mark]:
+        start = self._device.mark()
+        for data, offset in pieces:
+            (file.write if writes else file.read)(data, offset)
+        return start, self._device.mark()
+
+
+class StagedMover(Mover):
+    """Moves GPU tensors through a staging buffer for each worker."""
+
+    _device: CudaDevice
+
+    def __init__(self, device: CudaDevice, buffers: Sequence[Block]) -> None:
+        super().__init__(device)
+        self._lanes: queue.SimpleQueue[tuple[Block, Stream]] = queue.SimpleQueue()
+        for buffer in buffers:
+            self._lanes.put((buffer, device.new_stream()))
+
+    def move(
+        self, file: SpillFile, pieces: Iterator[Piece], writes: bool, ready: Mark
+    ) -> tuple[Mark, Mark]:
+        buffer, stream = lane = self._lanes.get()
+        try:
+            stream.wait_event(ready)
+            start = self._device.mark(stream)
+            for data, offset in pieces:
+                for part in data.split(len(buffer.data)):
+                    staged = buffer.data[: len(part)]
+                    if writes:
+                        self._device.copy([(staged, part)], stream, []).end.synchronize()
+                        file.write(staged, offset)
+                    else:
+                        file.read(staged, offset)
+                        self._device.copy([(part, staged)], stream, []).end.synchronize()
+                    offset += len(part)
+            return start, self._device.mark(stream)
+        finally:
+            self._lanes.put(lane)
+
+
+class DiskTransfer:
+    def __init__(self, future: "Future[tuple[Mark, Mark] | str]", what: str) -> None:
+        self._future, self._what, self._process = future, what, os.getpid()
+
+    def wait(self, stream: Stream) -> None:
+        """Blocks the host: a device cannot wait for a thread."""
+        if os.getpid() != self._process:  # the threads did not come along
+            raise OSError(
+                f"Could not {self._what}: it belongs to the process that forked this one."
+            )
+        outcome = self._future.result()
+        if isinstance(outcome, str):
+            raise OSError(f"Could not {self._what}: {outcome}.")
+        if stream is not None:
+            stream.wait_event(outcome[1])
+
+    def abandon(self, stream: Stream) -> None:
+        """Nothing to wait for: the job holds the memory and the file range until it is done."""
+
+    def span(self) -> tuple[Mark, Mark] | None:
+        outcome = self._future.result() if os.getpid() == self._process else ""
+        return None if isinstance(outcome, str) else outcome
+
+
+class _Extent:
+    """Ranges of the file, given back once neither a parcel nor a job has them."""
+
+    def __init__(self, space: Ranges, nbytes: int) -> None:
+        if shortfall := space.shortfall(nbytes):
+            space.grow(shortfall)
+        self._space, self.ranges = space, space.take(nbytes)
+
+    def __del__(self) -> None:
+        self._space.give_back(self.ranges)
+
+
+class DiskStore:
+    """The file is kept between steps, since overwriting is several times faster than growing."""
+
+    def __init__(self, device: Device, directory: Path, mover: Mover) -> None:
+        self._device, self._directory, self._mover = device, directory, mover
+        self._file = SpillFile(directory)
+        self._space = Ranges()
+        self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="te-offload")
+        self.process = os.getpid()
+
+    @property
+    def size(self) -> int:
+        return self._space.size
+
+    def put(self, source: Tensor, stream: Stream) -> "DiskParcel":
+        extent = _Extent(self._space, len(source))
+        return DiskParcel(self, extent, self.start(source, extent, stream, writes=True))
+
+    def start(self, data: Tensor, extent: _Extent, stream: Stream, writes: bool) -> DiskTransfer:
+        size, place = format_bytes(len(data)), f"the offload file in {self._directory}"
+        what = f"write {size} to {place}" if writes else f"read {size} back from {place}"
+        if os.getpid() != self.process:
+            raise OSError(f"Could not {what}: it belongs to the process that forked this one.")
+        file, mover, ready = self._file, self._mover, self._device.mark(stream)
+        job = [lambda: mover.move(file, _pieces(data, extent.ranges), writes, ready)]
+        return DiskTransfer(self._workers.submit(_run_and_let_go, job), what)
+
+
+def _run_and_let_go(job: list[Callable[[], tuple[Mark, Mark]]]) -> tuple[Mark, Mark] | str:
+    """Drops the job, and so its tensor, before anyone hears that it is done."""
+    try:
+        return job.pop()()
+    except OSError as error:  # as text, because its traceback would hold the tensor
+        return error.strerror or str(error)
+
+
+def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:
+    done = 0
+    for start, end in ranges:
+        yield data[done : done + end - start], start
+        done += end - start
+
+
+class DiskParcel:
+    def __init__(self, store: DiskStore, extent: _Extent, sent: DiskTransfer) -> None:
+        self._store, self._extent, self.sent = store, extent, sent
+
+    def fetch(self, target: Tensor, stream: Stream) -> DiskTransfer:
+        return self._store.start(target, self._extent, stream, writes=False)

@@ -1,0 +1,63 @@
+"""Pinned host memory, counted against the host budget."""
+
+import mmap
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import system
+from ..device import CudaDevice, Pin
+from ..notices import Notices
+from ..sizes import format_bytes
+
+
+class Block(NamedTuple):
+    data: Tensor  # uint8
+    pin: Pin | None  # None if it is pageable
+
+
+class PinnedMemory:
+    def __init__(self, device: CudaDevice, budget: int | None, notices: Notices) -> None:
+        self._device, self._notices = device, notices
+        # The other half is for the rest of the program: pinned pages cannot be swapped out.
+        self.budget = system.available_bytes() // 2 if budget is None else budget
+        self._budget_was_given = budget is not None
+        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(pin.nbytes for pin in self._pins)
+
+    def allocate(self, nbytes: int, pin: bool = True) -> Block:
+        """Whole pages of its own, near the GPU. They stay pageable if they cannot be pinned."""
+        pages = mmap.mmap(-1, nbytes)  # shared, or forking a data loader would copy them all
+        with torch.inference_mode(False):
+            data = torch.frombuffer(pages, dtype=torch.uint8)
+        if self._device.numa_node is not None:
+            system.prefer_node(data.data_ptr(), nbytes, self._device.numa_node)
+        block = Block(data, self.pin(data.untyped_storage()) if pin else None)
+        if pin and block.pin is None:
+            self._notices.warn(
+                "pinning",
+                f"Could not pin {format_bytes(nbytes)} of host memory, so offloading falls back to "
+                "pageable memory, which is several times slower. Raise the limit on locked memory "
+                "(ulimit -l), or lower host_budget.",
+            )
+        return block
+
+    def pin(self, storage: torch.UntypedStorage) -> Pin | None:
+        pin = self._device.pin(storage)
+        if pin is not None:
+            self._pins.add(pin)
+        return pin
+
+    def claim(self, nbytes: int) -> bool:
+        """Takes room from the budget for memory that the process has already, such as weights."""
+        if not self._budget_was_given:  # the default is a share of what was still free
+            return True
+        if nbytes > self.budget:
+            return False
+        self.budget -= nbytes
+        return True

@@ -1,0 +1,68 @@
+"""A temporary file that has no name, so nothing outlives the process."""
+
+import ctypes
+import errno
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+
+def checked_directory(value: Any) -> Path:
+    """Fails now, not in the middle of a step."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"offload_dir must be a str or a Path: got {value!r}.")
+    directory = Path(value).expanduser().absolute()
+    try:
+        tempfile.TemporaryFile(dir=directory).close()
+    except OSError as error:
+        raise type(error)(
+            f"offload_dir={str(directory)!r} cannot hold a file: {error.strerror}. Give a directory "
+            "that exists and that this process may write to."
+        ) from None
+    return directory
+
+
+class SpillFile:
+    """Several threads may read and write different ranges at once. Both calls release the GIL."""
+
+    def __init__(self, directory: Path) -> None:
+        file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        self.descriptor = file.fileno()
+        self._written_to = 0
+        self._was_truncated = False
+
+    def write(self, data: Tensor, offset: int) -> None:
+        self._check_length()
+        rest = _memory_of(data)
+        while rest:  # a full disk first shows as a short write
+            count = os.pwrite(self.descriptor, rest, offset)
+            if count == 0:
+                raise OSError(errno.ENOSPC, "the disk took no bytes")
+            rest, offset = rest[count:], offset + count
+        self._written_to = max(self._written_to, offset)
+
+    def read(self, data: Tensor, offset: int) -> None:
+        self._check_length()
+        rest = _memory_of(data)
+        while rest:
+            count = os.preadv(self.descriptor, [rest], offset)
+            if count == 0:
+                raise OSError(errno.EIO, "the file ended early")
+            rest, offset = rest[count:], offset + count
+
+    def _check_length(self) -> None:
+        """Writing past a cut would leave a hole, and a hole reads as zeros with no error."""
+        expected = self._written_to  # read first: another thread may be extending the file
+        self._was_truncated |= os.fstat(self.descriptor).st_size < expected
+        if self._was_truncated:
+            raise OSError(errno.EIO, "the file was truncated")
+
+
+def _memory_of(data: Tensor) -> memoryview:
+    """``numpy()`` would need NumPy, and would forbid resizing the storage for good."""
+    return memoryview((ctypes.c_char * len(data)).from_address(data.data_ptr()))

@@ -1,0 +1,60 @@
+"""A tensor's geometry, apart from its storage."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import torch_internals
+
+
+class View(NamedTuple):
+    dtype: torch.dtype
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    is_conj: bool
+    is_neg: bool
+
+    @classmethod
+    def of(cls, t: Tensor) -> "View":
+        return cls(t.dtype, t.shape, t.stride(), int(t.storage_offset()), t.is_conj(), t.is_neg())
+
+    def on(self, storage: torch.UntypedStorage, missing_bytes: int = 0) -> Tensor:
+        """The tensor again, on a storage that may lack the first bytes of the original."""
+        offset = self.offset - missing_bytes // self.dtype.itemsize
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor.set_(storage, offset, self.shape, self.stride)
+        tensor = tensor.conj() if self.is_conj else tensor
+        return torch_internals.negated_view(tensor) if self.is_neg else tensor
+
+    def byte_range(self) -> tuple[int, int]:
+        """From the first element to the end of the last. The view must not be empty."""
+        last = self.offset
+        for size, stride in zip(self.shape, self.stride):
+            last += (size - 1) * stride
+        return self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
+
+
+def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
+    """A uint8 vector over the storage, with a version counter of its own."""
+    length = (storage.nbytes() if end is None else end) - start
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (length,))
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    """False for sparse, nested, quantized, fake and wrapper tensors, and the like."""
+    is_ordinary_class = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return (
+        is_ordinary_class
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
+    """What a wrapper subclass holds, by attribute name, if it says."""
+    if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):
+        return None
+    inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: value for name, value in inner.items() if isinstance(value, Tensor)}

@@ -1,0 +1,77 @@
+"""Upstream's options that do nothing here: the speed hints, and those that are refused."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+from torch import nn
+
+# They cannot change a result. So is every name that starts with "ub_".
+SPEED_HINTS = frozenset(
+    {
+        "cp_comm_type",
+        "cp_global_ranks",
+        "cp_stream",
+        "fast_zero_fill",
+        "micro_batch_size",
+        "num_splits",
+        "pad_between_seqs",
+        "save_original_input",
+        "seq_length",
+        "symmetric_ar_type",
+        "thd_attention_policy_dispatch",
+    }
+)
+
+# name -> (the values that mean "off", what to do instead)
+UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "activation_params": ((None, {}), "Use an activation that takes no parameters."),
+    "bf16_backward": ((None, False), "Attention always runs in high precision."),
+    "cp_group": ((None,), "Split long sequences with sequence_parallel, or offload them."),
+    "delay_wgrad_compute": ((None, False), "Weight gradients are computed during backward."),
+    "fp8_grad": ((None, False), "Round gradients yourself, with Float8Tensor.to_float8."),
+    "fp8_output": ((None, False), "Round the result yourself, with Float8Tensor.to_float8."),
+    "return_max_logit": ((None, False), "PyTorch's fused attention does not report its logits."),
+    "softcap": ((None, 0), "PyTorch's fused attention cannot cap its logits."),
+    "softmax_type": ((None, "vanilla"), "Only the 'vanilla' softmax is available."),
+    "thd_attention_policies": ((None,), "Call attention once for each policy."),
+}
+
+
+def check_other_options(owner: object, options: Mapping[str, Any]) -> None:
+    """Lets speed hints and switched-off features through, and raises for all else."""
+    for name, value in options.items():
+        if name in UNSUPPORTED:
+            off, instead = UNSUPPORTED[name]
+            if value not in off:
+                raise NotImplementedError(f"{name}={value!r} is not supported. {instead}")
+        elif name not in SPEED_HINTS and not name.startswith("ub_"):
+            raise TypeError(f"{type(owner).__name__} got an unexpected keyword argument {name!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}: got {value!r}.")
+
+
+def divide(name: str, total: int, parts_name: str, parts: int) -> int:
+    if parts < 1 or total % parts:
+        raise ValueError(f"{name} ({total}) must be a multiple of {parts_name} ({parts}).")
+    return total // parts
+
+
+def unsupported_function(name: str, instead: str) -> Callable[..., NoReturn]:
+    """Stands in for a function that a client must be able to import."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{name} is not supported. {instead}")
+
+    return refuse
+
+
+class UnsupportedModule(nn.Module):
+    """The base of classes that a client must be able to import and subclass."""
+
+    _instead: str
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} is not supported. {self._instead}")

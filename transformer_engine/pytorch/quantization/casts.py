@@ -1,0 +1,124 @@
+"""How an operand reaches a GEMM: as it is, or in FP8 with a scale."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import kernels
+from ..common_types import ProcessGroup
+from ..kernels import Quantize
+
+
+class Operand(NamedTuple):
+    """A matrix on its way to a GEMM. If it has scales, its value is ``data * scale_inv``."""
+
+    data: Tensor
+    scale_inv: Tensor | None = None
+    scale: Tensor | None = None
+    transposed: Tensor | None = None  # a contiguous copy of data.T, if the cast made one
+    parts: tuple[Tensor, ...] = ()  # the split parameters that data joins, saved in its place
+
+
+class Cast:
+    """Leaves operands in high precision. The subclasses turn them into FP8."""
+
+    @property
+    def fused(self) -> Quantize | None:
+        """What to ask of the kernel that produces the operand, if the scale is known by then."""
+        return None
+
+    def __call__(self, x: Tensor, transposed: bool = False) -> Operand:
+        """Takes the producer's result, which is in FP8 already if it was given ``fused``."""
+        return Operand(x)
+
+    def again(self, result: Operand | None = None) -> "Cast":
+        """A cast that repeats this one bit for bit, recording no amax.
+
+        Given this cast's ``result``, it also runs no collective.
+        """
+        return NO_CAST
+
+
+NO_CAST = Cast()
+
+
+@dataclass(frozen=True)
+class Calibration(Cast):
+    """Records the amax, and leaves the operand in high precision."""
+
+    amax: Tensor
+
+    def __call__(self, x: Tensor, transposed: bool = False) -> Operand:
+        self.amax.copy_(torch.maximum(self.amax, kernels.amax(x)))
+        return Operand(x)
+
+
+@dataclass(frozen=True)
+class KnownScale(Cast):
+    """Casts with a scale that was chosen beforehand and is never changed in place."""
+
+    quantize: Quantize
+    scale_inv: Tensor
+    fuses: bool = True
+
+    @property
+    def fused(self) -> Quantize | None:
+        return self.quantize if self.fuses else None
+
+    def __call__(self, x: Tensor, transposed: bool = False) -> Operand:
+        is_cast = x.dtype == self.quantize.dtype
+        data, flipped = (x, None) if is_cast else kernels.cast(x, self.quantize, transposed)
+        return Operand(data, self.scale_inv, self.quantize.scale, flipped)
+
+    def again(self, result: Operand | None = None) -> Cast:
+        return KnownScale(self.quantize._replace(amax=None), self.scale_inv, self.fuses)
+
+
+@dataclass(frozen=True)
+class CurrentScale(Cast):
+    """Casts with the scale that just fits the operand."""
+
+    dtype: torch.dtype
+    power_of_two: bool = False
+    group: ProcessGroup | None = None  # ranks whose shards are gathered later need one scale
+
+    def __call__(self, x: Tensor, transposed: bool = False) -> Operand:
+        amax = kernels.amax(x)
+        if self.group is not None:
+            dist.all_reduce(amax, dist.ReduceOp.MAX, group=self.group)
+        scale = fitting_scale(amax, torch.finfo(self.dtype).max, otherwise=1.0)
+        if self.power_of_two:
+            scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        return KnownScale(Quantize(self.dtype, scale), scale.reciprocal())(x, transposed)
+
+    def again(self, result: Operand | None = None) -> Cast:
+        if result is None:
+            return self
+        assert result.scale is not None and result.scale_inv is not None
+        # The forward was not fused, and a fused producer may round differently.
+        return KnownScale(Quantize(self.dtype, result.scale), result.scale_inv, fuses=False)
+
+
+class GemmCasts(NamedTuple):
+    """The casts of one linear map. The gradient's is chosen when backward gets there."""
+
+    input: Cast = NO_CAST
+    weight: Cast = NO_CAST
+    grad: Callable[[], Cast] = Cast
+
+    @property
+    def is_fp8(self) -> bool:
+        return isinstance(self.weight, KnownScale | CurrentScale)
+
+    def again(self) -> "GemmCasts":
+        return GemmCasts(self.input.again(), self.weight.again(), self.grad)
+
+
+def fitting_scale(amax: Tensor, largest: float, otherwise: Tensor | float) -> Tensor:
+    """The scale that takes ``amax`` to ``largest``, where amax is positive and finite."""
+    scale = (largest / amax).clamp_(max=2.0**126)  # its reciprocal stays a normal number
+    return torch.where((amax > 0) & (scale > 0), scale, otherwise)

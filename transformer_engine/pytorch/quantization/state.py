@@ -1,0 +1,182 @@
+"""The contexts that turn FP8 on, and the state that they set for this thread."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from ...common.recipe import DelayedScaling, Recipe
+from ..common_types import ProcessGroup
+from .scaling import ScaleHistory, UpdateRule, update_scales
+
+_DEFAULT_RECIPE = DelayedScaling()
+
+
+@dataclass(frozen=True)
+class Fp8State:
+    """What the innermost ``fp8_autocast`` asked for."""
+
+    enabled: bool = False
+    calibrating: bool = False
+    recipe: Recipe = field(default_factory=lambda: _DEFAULT_RECIPE)
+    group: ProcessGroup | None = None
+    records_amax: bool = False
+    # The forward scales to update when the outermost context ends. None outside any.
+    due: dict[ScaleHistory, UpdateRule] | None = None
+
+
+class _Thread(threading.local):
+    state = Fp8State()
+    fp8_parameters = False
+    keeps_initial_values = False
+
+
+active = _Thread()
+
+
+@contextlib.contextmanager
+def using(state: Fp8State) -> Iterator[None]:
+    """Sets the state, and updates no scale afterwards."""
+    outer, active.state = active.state, state
+    try:
+        yield
+    finally:
+        active.state = outer
+
+
+def _checked(recipe: Recipe | None) -> Recipe:
+    if recipe is None:
+        return _DEFAULT_RECIPE
+    if not (isinstance(recipe, Recipe) and recipe.float8_per_tensor_scaling()):
+        raise TypeError(
+            f"The recipe must be a DelayedScaling or a Float8CurrentScaling: got {recipe!r}."
+        )
+    return recipe
+
+
+@contextlib.contextmanager
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: ProcessGroup | None = None,
+) -> Iterator[None]:
+    """Runs the GEMMs of the modules called inside, and of their backward passes, in FP8.
+
+    Delayed scales are updated when the outermost context ends. One that is entered with
+    gradients off leaves them alone, so evaluation does not change training.
+
+    Args:
+        enabled: Whether to use FP8.
+        calibrating: Whether to learn delayed scales even with FP8 or gradients off.
+        fp8_recipe: How to scale. The default is ``DelayedScaling()``.
+        fp8_group: The ranks that agree on their amaxes. The default is all of them.
+    """
+    recipe = _checked(fp8_recipe) if enabled or calibrating else _DEFAULT_RECIPE
+    outer = active.state
+    due = {} if outer.due is None else outer.due
+    records_amax = calibrating or torch.is_grad_enabled()
+    with using(Fp8State(enabled, calibrating, recipe, fp8_group, records_amax, due)):
+        yield
+    if outer.due is None:
+        update_scales(due.items())
+
+
+def autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    recipe: Recipe | None = None,
+    amax_reduction_group: ProcessGroup | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """:func:`fp8_autocast`, under its newer names."""
+    return fp8_autocast(enabled, calibrating, recipe, amax_reduction_group)
+
+
+@contextlib.contextmanager
+def fp8_model_init(
+    enabled: bool = True,
+    recipe: Recipe | None = None,
+    preserve_high_precision_init_val: bool = False,
+) -> Iterator[None]:
+    """Modules built inside hold their weights only in FP8, as :class:`Float8Tensor` parameters.
+
+    Args:
+        enabled: Whether to do so.
+        recipe: Checked only: under both recipes a weight is E4M3, scaled to its own amax.
+        preserve_high_precision_init_val: Whether each weight keeps its unrounded initial value
+            on the CPU, behind ``get_high_precision_init_val()`` and
+            ``clear_high_precision_init_val()``.
+    """
+    if enabled:
+        _checked(recipe)
+    outer = active.fp8_parameters, active.keeps_initial_values
+    active.fp8_parameters, active.keeps_initial_values = enabled, preserve_high_precision_init_val
+    try:
+        yield
+    finally:
+        active.fp8_parameters, active.keeps_initial_values = outer
+
+
+def check_fp8_support() -> tuple[bool, str]:
+    """Always ``(True, "")``: a device without FP8 hardware gets an emulation."""
+    return True, ""
+
+
+def _lacking(recipe: str) -> tuple[bool, str]:
+    return False, f"{recipe} is not supported. Use DelayedScaling or Float8CurrentScaling."
+
+
+def check_mxfp8_support() -> tuple[bool, str]:
+    """``(False, reason)``."""
+    return _lacking("MXFP8")
+
+
+def check_fp8_block_scaling_support() -> tuple[bool, str]:
+    """``(False, reason)``."""
+    return _lacking("FP8 block scaling")
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    """``(False, reason)``."""
+    return _lacking("NVFP4")
+
+
+class FP8GlobalStateManager:
+    """Answers questions about the FP8 contexts that are open on this thread."""
+
+    is_fp8_available = staticmethod(check_fp8_support)
+    is_mxfp8_available = staticmethod(check_mxfp8_support)
+    is_fp8_block_scaling_available = staticmethod(check_fp8_block_scaling_support)
+    is_nvfp4_available = staticmethod(check_nvfp4_support)
+
+    @staticmethod
+    def is_fp8_enabled() -> bool:
+        """Whether GEMMs run in FP8."""
+        return active.state.enabled
+
+    @staticmethod
+    def is_fp8_calibration() -> bool:
+        """Whether scales are being calibrated."""
+        return active.state.calibrating
+
+    @staticmethod
+    def with_fp8_parameters() -> bool:
+        """Whether new modules get FP8 weights."""
+        return active.fp8_parameters
+
+    @staticmethod
+    def get_fp8_recipe() -> Recipe:
+        """The recipe in force, or the default one."""
+        return active.state.recipe
+
+    @staticmethod
+    def get_fp8_group() -> ProcessGroup | None:
+        """The ranks that agree on their amaxes."""
+        return active.state.group
+
+    @staticmethod
+    def reset() -> None:
+        """Forgets the open contexts. Modules keep their scales."""
+        vars(active).clear()
