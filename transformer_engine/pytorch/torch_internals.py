@@ -23,12 +23,19 @@ def never_compiled(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def never_intercepted(function: _Function) -> _Function:
+    """For a hook that C++ calls, maybe from compiled code. Unlike the above it costs no time."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 # Autograd
 
 
-def node_count() -> int:
-    """How many autograd nodes this thread has made: it changes when the next operator starts."""
-    return torch.autograd._get_sequence_nr()
+# How many autograd nodes this thread has made: it changes when the next operator starts.
+node_count = torch.autograd._get_sequence_nr
 
 
 def backward_id() -> int | None:
@@ -79,7 +86,10 @@ def parameter_cast_into(tensor: Tensor) -> Tensor | None:
 
 def version(tensor: Tensor) -> int:
     """Counts the in-place changes that autograd knows of. Inference tensors keep no count."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def set_version(tensor: Tensor, value: int) -> None:

@@ -264,6 +264,12 @@ class DotProductAttention(TransformerEngineBaseModule):
         excluded = None if is_causal else _excluded(pattern, padding, mask, distance)
         additive, blind = masks.additive(excluded, added, q.dtype)
 
+        repeats = q.size(2) // k.size(2)
+        if repeats > 1 and q.is_cuda and (additive is not None or q.itemsize > 2):
+            # The one fused CUDA kernel that takes a mask or float32 does not take grouped heads.
+            k, v = replayable(
+                f"{self._scope}.ungrouped", functools.partial(_ungrouped, repeats), k, v
+            )
         dropout = self.attention_dropout if self.training else 0.0
         sdpa = functools.partial(
             _sdpa, dropout=dropout, is_causal=is_causal, scale=self.softmax_scale
@@ -344,6 +350,10 @@ def _excluded(pattern: Pattern, padding: _Padding, mask: Mask, distance: Any) ->
     return functools.reduce(torch.logical_or, parts) if parts else None
 
 
+def _ungrouped(repeats: int, *tensors: Tensor) -> list[Tensor]:
+    return [x[:, :, :, None].expand(-1, -1, -1, repeats, -1).flatten(2, 3) for x in tensors]
+
+
 def _sdpa(
     q: Tensor,
     k: Tensor,
@@ -355,10 +365,6 @@ def _sdpa(
     scale: float,
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    repeats = q.size(1) // k.size(1)
-    if repeats > 1 and q.is_cuda and (mask is not None or q.itemsize > 2):
-        # The one fused CUDA kernel that takes a mask or float32 does not take grouped heads.
-        k, v = (x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
     out = F.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=q.size(1) != k.size(1)
     )

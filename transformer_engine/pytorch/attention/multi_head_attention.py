@@ -26,6 +26,10 @@ class CompositeModule(nn.Module):
 
     declares_saved_tensors = True
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.pop(f"{prefix}_extra_state", None)  # this dict is a copy
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         """Gives the group to a module that was built with ``tp_size`` alone."""
         for module in self.modules():

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from .. import kernels
 from ..kernels.gemm import fp8_matmul
-from ..quantization.casts import Operand
+from ..quantization.casts import FORWARD_DTYPE, KnownScale, Operand
 
 
 def output(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """``x @ weight.T + bias``."""
     if x.scale_inv is not None:
-        return fp8_matmul(x.data, weight.data, _scales(x, weight), dtype, bias)
+        return fp8_matmul(x.data, _in_fp8(weight).data, _scales(x, weight), dtype, bias)
     return x.data @ weight.data.t() if bias is None else bias.addmm(x.data, weight.data.t())
 
 
@@ -54,4 +54,14 @@ def _aligned(scale: Tensor) -> Tensor:
 
 def _transposed(operand: Operand) -> Tensor:
     """FP8 hardware wants the summed dimension contiguous in both operands."""
+    operand = _in_fp8(operand, transposed=True)
     return kernels.transpose(operand.data) if operand.transposed is None else operand.transposed
+
+
+def _in_fp8(operand: Operand, transposed: bool = False) -> Operand:
+    """Casts a weight again if it was saved as its parameter, with the forward's scale."""
+    if operand.data.itemsize == 1:
+        return operand
+    assert operand.scale is not None and operand.scale_inv is not None
+    again = KnownScale(kernels.Quantize(FORWARD_DTYPE, operand.scale), operand.scale_inv)
+    return again(operand.data, transposed)

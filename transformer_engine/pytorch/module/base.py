@@ -222,7 +222,7 @@ class TransformerEngineBaseModule(nn.Module):
         if cached is None or is_first or not _is_usable(cached, weight):
             cached = weight_operand(weight, op.parameters, op.casts, op.dtype)
         if caches:
-            self._fp8_weights[projection] = cached
+            cached = self._fp8_weights[projection] = cached._replace(parts=())
         return cached
 
     def _layout(self, projection: Projection) -> layouts.Layout:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..compute.linear import LinearOp
-from ..quantization.casts import Cast, GemmCasts, Operand
+from ..quantization.casts import GemmCasts, Operand
 from ..tensor import Float8Tensor
 
 
@@ -42,15 +42,10 @@ def weight_operand(
         if casts.is_fp8:
             return weight._operand()
         return Operand(weight._values(dtype))
-    if casts.is_fp8:
-        return _cast(weight, casts.weight)
-    _cast(weight, casts.weight)  # calibration, if any
-    if weight.dtype != dtype:
-        return Operand(weight.detach().to(dtype))
-    is_plain_join = len(parts) > 1 and not isinstance(parts[0], Float8Tensor)
-    return Operand(weight, parts=parts if is_plain_join else ())
-
-
-def _cast(weight: Tensor, cast: Cast) -> Operand:
     with torch.no_grad():
-        return cast(weight)
+        operand = casts.weight(weight)
+    if not casts.is_fp8 and weight.dtype != dtype:
+        return Operand(weight.detach().to(dtype))
+    is_derived = casts.is_fp8 or len(parts) > 1
+    is_from_plain_parts = is_derived and not isinstance(parts[0], Float8Tensor)
+    return operand._replace(parts=parts) if is_from_plain_parts else operand

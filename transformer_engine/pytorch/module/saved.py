@@ -108,7 +108,7 @@ def _declare(layer: cpu_offload.Layer, name: str, entry: Entry, table: dict[str,
         return
     if entry.value is None:
         return
-    tensors = [entry.value] if isinstance(entry.value, Tensor) else _flatten(entry.value)[:-1]
+    tensors = [entry.value] if isinstance(entry.value, Tensor) else _flatten(entry.value)[:-2]
     for tensor in tensors:
         assert tensor is not None
         layer.declare(name, tensor, entry.role)
@@ -136,15 +136,17 @@ def _form(value: Value) -> int:
 
 
 def _flatten(value: Value) -> list[Tensor | None]:
-    return (
-        [*(value.parts or [value.data]), value.scale_inv] if isinstance(value, Operand) else [value]
-    )
+    if not isinstance(value, Operand):
+        return [value]
+    if value.parts:
+        return [*value.parts, value.scale_inv, value.scale]
+    return [value.data, value.scale_inv, None]
 
 
 def _unflatten(form: int, tensors: Iterator[Any]) -> Value:
     if form == 0:
         return next(tensors)
-    *parts, scale_inv = (next(tensors) for _ in range(form + 1))
+    *parts, scale_inv, scale = (next(tensors) for _ in range(form + 2))
     if parts[0].dim() == 0:  # the engine's placeholder: operands are matrices
         return DROPPED
-    return Operand(parts[0] if form == 1 else torch.cat(parts), scale_inv)
+    return Operand(parts[0] if form == 1 else torch.cat(parts), scale_inv, scale)

@@ -60,6 +60,8 @@ class BudgetSchedule(Schedule):
 
     def admit(self, current: Pass, entry: Entry) -> None:
         state, profile = _state(current), self.planning.profile
+        if current.depot.gauge.resident + entry.nbytes <= state.cap and not state.is_probe:
+            return
         if state.is_probe:
             state.cap = max(state.cap, current.layers[-1].nbytes)
         elif state.decision is None and profile is not None:
@@ -77,11 +79,17 @@ class BudgetSchedule(Schedule):
             state.cap = current.log.budget_bytes = state.decision.cap
         self._make_room(current, entry.nbytes)
 
-    def should_send(self, current: Pass, entry: Entry, early: bool) -> bool:
-        action = self._plan(current).actions.get(entry.name)
+    def may_send_early(self, current: Pass) -> bool:
+        state = _state(current)
+        is_undecided = state.decision is None and not state.is_probe
+        return is_undecided or Action.OFFLOAD in self._plan(current).actions.values()
+
+    def to_send(self, current: Pass, entries: list[Entry], early: bool) -> list[Entry]:
+        action = self._plan(current).actions.get
         if early:
-            return action is Action.OFFLOAD
-        return action is not Action.KEEP  # a replay that fell through is sent in its place
+            return [entry for entry in entries if action(entry.name) is Action.OFFLOAD]
+        # That includes what the plan does not know, and what a failed replay was to drop.
+        return [entry for entry in entries if action(entry.name) is not Action.KEEP]
 
     def wants_offer(self, current: Pass, name: str) -> bool:
         state = _state(current)

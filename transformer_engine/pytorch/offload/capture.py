@@ -1,20 +1,20 @@
 """Sorts each tensor that a layer saves: a weight, an activation with a handle, or one that stays."""
 
-import weakref
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .. import torch_internals
+from .by_storage import ByStorage
 from .device import Stream
 from .handle import Handle
 from .log import Entry, LayerLog
 from .passes import Pass
 from .roles import Role
-from .saved import Holder, Kept, Saved, Stored, Wrapped
+from .saved import Attached, Holder, Kept, Saved, Stored, Wrapped
+from .schedule import Schedule
 from .sizes import SMALLEST_MOVED
 from .views import View, has_plain_storage, inner_tensors
 from .weights import WeightHandle, WeightIndex
@@ -34,17 +34,17 @@ class Weights(NamedTuple):
     """What the engine knows about weights beyond a single pass."""
 
     index: WeightIndex | None  # None unless offload_weights
-    streamed: Callable[[torch.UntypedStorage], Holder | None]
-    lasting: "weakref.WeakSet[torch.UntypedStorage]"  # of parameters that do not move
+    streamed: ByStorage[Holder]
+    lasting: ByStorage[bool]  # parameters that do not move
 
 
 class Capturer:
-    def __init__(self, current: Pass, weights: Weights, make_room: Callable[[Entry], None]) -> None:
-        self.current, self._weights, self._make_room = current, weights, make_room
-        self._depot = current.depot
+    def __init__(self, current: Pass, weights: Weights, schedule: Schedule) -> None:
+        self.current, self._weights, self._schedule = current, weights, schedule
+        self._depot, self._where = current.depot, current.depot.device.where
+        self._sends_early = schedule.may_send_early(current)
         self.log: LayerLog = current.layers[-1]
-        self.labels: weakref.WeakKeyDictionary[torch.UntypedStorage, Label]
-        self.labels = weakref.WeakKeyDictionary()
+        self.labels: ByStorage[Label] = ByStorage()
         self.stream: Stream = None  # that the running node was issued on
         self.unsent: list[Entry] = []
         self._uses: Counter[str] = Counter()
@@ -67,20 +67,27 @@ class Capturer:
         """``name`` serves if nobody has labelled the storage."""
         if not has_plain_storage(tensor):
             return self._capture_wrapper(tensor, name)
-        if tensor.device != self._depot.device.where:
+        if tensor.device != self._where:
             return Kept(tensor)
-        storage = tensor.untyped_storage()
+        storage, nbytes = tensor.untyped_storage(), tensor.nbytes
         if wrapper is not None or self._is_weight(tensor, storage):
             return self._capture_weight(tensor, storage, name, wrapper)
-        nbytes = tensor.nbytes
-        if storage.nbytes() < SMALLEST_MOVED or nbytes == 0:
-            return self._keep(tensor, min(nbytes, storage.nbytes()))
-        view = View.of(tensor)
-        handle = self._handle_for(tensor, storage, view, name)
-        if handle is None:
-            start, end = view.byte_range()
-            return self._keep(tensor, min(nbytes, end - start))
-        return Stored(handle, tensor, view)
+        room = storage.nbytes()
+        if room < SMALLEST_MOVED or nbytes == 0:
+            return self._keep(tensor, min(nbytes, room))
+        is_all = nbytes == room and tensor.is_contiguous()
+        start, end = (0, room) if is_all else View.of(tensor).byte_range()
+        version, size = torch_internals.version(tensor), min(nbytes, end - start)
+        known = self.current.handle_of(storage) if id(storage) in self.current.entries else None
+        if known is not None and self._share(*known, version, start, end):
+            return Attached(known[1], tensor, version)
+        if size < SMALLEST_MOVED or size * _THINNEST_VIEW < end - start or end > room:
+            return self._keep(tensor, size)
+        span = (start, end) if is_all else _worth_moving(storage, start, end)
+        handle, entry = self._add_activation(storage, span, name, version)
+        if known is not None and self._was_dropped_earlier(*known):
+            known[0].is_saved_again = entry.is_duplicate = True
+        return Attached(handle, tensor, version)
 
     def capture_source(self, tensor: Tensor, name: str, first: int, last: int) -> Saved:
         """Saves a tensor for a replay whose products backward needs from ``last`` to ``first``."""
@@ -122,37 +129,29 @@ class Capturer:
 
     # Activations
 
-    def _handle_for(
-        self, tensor: Tensor, storage: torch.UntypedStorage, view: View, name: str
-    ) -> Handle | None:
-        is_all = tensor.nbytes == storage.nbytes() and tensor.is_contiguous()
-        start, end = (0, storage.nbytes()) if is_all else view.byte_range()
-        version = torch_internals.version(tensor)
-        known = self.current.handle_of(storage)
-        # Sharing an earlier layer's dropped handle would chain replays through the whole model.
-        was_dropped = (
-            known is not None and known[1].recipe is not None and self._is_earlier(known[0])
-        )
-        is_same = known is not None and known[0].version == version and not was_dropped
-        if known is not None and is_same and self._cover(*known, start, end):
-            known[0].saved_last = known[0].last = self.current.position
-            return known[1]
-        size = min(tensor.nbytes, end - start)
-        if size < SMALLEST_MOVED or size * _THINNEST_VIEW < end - start or end > storage.nbytes():
-            return None
-        handle = Handle(self._depot, storage, _worth_moving(storage, start, end), self.stream)
-        if storage in self.current.marked_to_stay:
-            handle.stays_because = MARKED
-        elif not self._depot.settings.offload_activations:
+    def _add_activation(
+        self, storage: torch.UntypedStorage, span: tuple[int, int], name: str, version: int
+    ) -> tuple[Handle, Entry]:
+        handle = Handle(self._depot, storage, span, self.stream)
+        if not self._depot.settings.offload_activations:
             handle.stays_because = "offload_activations=False"
         entry = self._enter(handle, storage, name, Role.MAY_OFFLOAD, version)
-        self.unsent.append(entry)
-        if known is not None and was_dropped:
-            known[0].is_saved_again = entry.is_duplicate = True
-        return handle
+        if self._sends_early:
+            self.unsent.append(entry)
+        return handle, entry
 
-    def _is_earlier(self, entry: Entry) -> bool:
-        return entry.saved_first < self.log.first_position
+    def _was_dropped_earlier(self, entry: Entry, handle: Handle) -> bool:
+        return handle.recipe is not None and entry.saved_first < self.log.first_position
+
+    def _share(self, entry: Entry, handle: Handle, version: int, start: int, end: int) -> bool:
+        """Whether this use can join the handle of an earlier one."""
+        # Joining an earlier layer's dropped handle would chain replays through the whole model.
+        if entry.version != version or self._was_dropped_earlier(entry, handle):
+            return False
+        if not self._cover(entry, handle, start, end):
+            return False
+        entry.saved_last = entry.last = self.current.position
+        return True
 
     def _cover(self, entry: Entry, handle: Handle, start: int, end: int) -> bool:
         """Whether the handle has these bytes, if need be after widening it."""
@@ -161,44 +160,51 @@ class Capturer:
         if handle.parcel is not None or handle.storage is None:
             return False
         hull = min(start, handle.start), max(end, handle.end)
-        handle.start, handle.end = _worth_moving(handle.storage, *hull)
+        handle.widen(_worth_moving(handle.storage, *hull))
         entry.nbytes = handle.nbytes
-        self._make_room(entry)
+        self._schedule.admit(self.current, entry)
         handle.count()
         return True
 
     def _enter(
         self, handle: Handle, storage: torch.UntypedStorage, name: str, role: Role, version: int
     ) -> Entry:
-        label = self.labels.get(storage) or Label(name, role, is_declared=False)
-        role = role if role is Role.WEIGHT else label.role
-        entry = Entry(self.unique(label.name), role, handle, self.current.position, version)
-        entry.ready_with_node = label.is_declared
-        self.current.entries[storage] = entry
+        label = self.labels.find(storage) if self.labels else None
+        if label is not None:
+            name, role = self.unique(label.name), role if role is Role.WEIGHT else label.role
+        elif role is Role.WEIGHT:
+            name = self.unique(name)
+        entry = Entry(name, role, handle, self.current.position, version)
+        entry.ready_with_node = label is not None and label.is_declared
+        if self.current.marked_to_stay and self.current.marked_to_stay.find(storage):
+            handle.stays_because = MARKED
+        self.current.entries.put(storage, entry)
         self.log.entries.append(entry)
-        self._make_room(entry)
+        self._schedule.admit(self.current, entry)
         handle.count()
         return entry
 
     # Weights
 
     def _is_weight(self, tensor: Tensor, storage: torch.UntypedStorage) -> bool:
-        label = self.labels.get(storage)
+        label = self.labels.find(storage) if self.labels else None
         if label is not None and label.is_declared:
             return label.role is Role.WEIGHT
         base = torch_internals.view_base(tensor)
-        return (
-            isinstance(base, nn.Parameter)
-            or storage in self._weights.lasting
-            or torch_internals.parameter_cast_into(base) is not None
-            or self._weights.streamed(storage) is not None
-            or (self._weights.index is not None and self._weights.index.find(storage) is not None)
+        if base.grad_fn is not None:
+            return torch_internals.parameter_cast_into(base) is not None
+        index, streamed, lasting = self._weights
+        return bool(
+            issubclass(type(base), nn.Parameter)
+            or (lasting and lasting.find(storage))
+            or (streamed and streamed.find(storage))
+            or (index and index.find(storage))
         )
 
     def _capture_weight(
         self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
     ) -> Saved:
-        holder = self._weights.streamed(storage)
+        holder: Holder | None = self._weights.streamed.find(storage)
         if holder is None and self._weights.index is not None:
             base = torch_internals.view_base(tensor)
             parameter = torch_internals.parameter_cast_into(base)
@@ -207,7 +213,7 @@ class Capturer:
             holder = cast = self._weight_handle(base, name, wrapper)
             if source is not None and cast is not None:
                 source.add_cast(cast)
-        return Kept(tensor) if holder is None else Stored(holder, tensor, View.of(tensor))
+        return Kept(tensor) if holder is None else Stored(holder, tensor)
 
     def _weight_handle(
         self, owner: Tensor, name: str, wrapper: Tensor | None
@@ -215,13 +221,13 @@ class Capturer:
         if self._weights.index is None or owner.nbytes < SMALLEST_MOVED:
             return None
         storage = owner.untyped_storage()
-        if self._weights.streamed(storage) is not None:
+        if self._weights.streamed.find(storage) is not None:
             return None
         handle = self._weights.index.handle_for(storage, self.log.index)
         handle.add_owner(owner, wrapper)
         entry = self.current.weight_entries.get(handle)
         if entry is None:
-            handle.stays_because = MARKED if storage in self.current.marked_to_stay else None
+            handle.stays_because = None  # the reasons of an earlier pass may have gone
             entry = self._enter(handle, storage, name, Role.WEIGHT, version=0)
             self.current.weight_entries[handle] = entry
             self.current.weights.append((self.log.index, handle))

@@ -59,6 +59,10 @@ class Device:
             self._lean_size = system.resident_bytes()
         self._lean_size = min(self._lean_size, size)
 
+    def toll(self, send_speed: float, fetch_speed: float) -> float:
+        """Seconds lost for each offloaded byte: the I/O takes a core, and each pass new pages."""
+        return 1 / send_speed + 1 / fetch_speed + 2 * system.seconds_per_new_byte()
+
     def hand_over(self, tensor: Tensor, allocated_on: Stream) -> None:
         """Tells the allocator that the current stream uses memory that came from another."""
 
@@ -127,6 +131,9 @@ class CudaDevice(Device):
 
     def tidy(self, layer_bytes: int) -> None:
         pass
+
+    def toll(self, send_speed: float, fetch_speed: float) -> float:
+        return 0.0
 
     def hand_over(self, tensor: Tensor, allocated_on: Stream) -> None:
         if (current := self.stream()) != allocated_on:

@@ -4,23 +4,22 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..torch_internals import never_compiled
+from ..torch_internals import never_intercepted
+from .by_storage import ByStorage
 from .capture import Weights
 from .depot import Depot
 from .device import device_for, is_capturing_a_graph
 from .diagnosis import warn_if_nothing_freed
-from .handle import State
 from .layer import Layer
 from .log import LayerLog, PassLog
 from .notices import Notices
 from .passes import Pass
-from .saved import Holder, Kept, Saved, Stored
+from .saved import Attached, Holder, Kept, Saved
 from .schedule import Schedule
 from .settings import Settings
 from .stores.tiers import warn_if_in_memory
@@ -31,11 +30,7 @@ from .weights import WeightIndex
 _CPU = torch.device("cpu")
 
 
-class _Packed(NamedTuple):
-    saved: Saved
-    owner: Pass | None = None
-    layer: int = -1
-    position: int = -1
+_Packed = tuple[Saved, Pass | None, int, int]  # with its pass, layer and position
 
 
 class Engine:
@@ -49,8 +44,8 @@ class Engine:
         self.finished_steps = self.streamed_bytes = 0
         if settings.offload_dir is not None:
             warn_if_in_memory(settings.offload_dir, self.notices)
-        self.streamed: Callable[[torch.UntypedStorage], Holder | None] = lambda storage: None
-        self.lasting: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.streamed: ByStorage[Holder] = ByStorage()
+        self.lasting: ByStorage[bool] = ByStorage()
         self._passes: list[weakref.ref[Pass]] = []
         self._open: Callable[[], Pass | None] = lambda: None  # the pass that the next layer joins
         self._is_bound = False
@@ -156,19 +151,19 @@ class Engine:
         self.schedule.begin_pass(current, others)
         return current
 
-    @never_compiled
+    @never_intercepted
     def pack(self, tensor: Tensor) -> _Packed:
         if self.layer is None or torch_internals.backward_id() is not None:
-            return _Packed(Kept(tensor))
-        self.notice_device(tensor)
-        layer = self.layer
-        saved = layer.pack(tensor)
-        self.latest = layer.current.log
-        return _Packed(saved, layer.current, layer.log.index, layer.current.position)
+            return Kept(tensor), None, -1, -1
+        if tensor.device != self.depot.device.where:
+            self.notice_device(tensor)
+        layer, current = self.layer, self.layer.current
+        self.latest = current.log
+        return layer.pack(tensor), current, layer.log.index, current.position
 
     # Backward
 
-    @never_compiled
+    @never_intercepted
     def unpack(self, packed: _Packed) -> Tensor:
         saved, current, layer, position = packed
         backward_id = torch_internals.backward_id()
@@ -176,11 +171,12 @@ class Engine:
             return saved.load()
         if current.backward_id != backward_id:
             self._begin_backward(current, backward_id)
+        if current.is_all_here and current.layer == layer:
+            return saved.load()
         if current.position != position or self.depot.trace is not current.log.trace:
             self._begin_node(current, layer, position)
-        if isinstance(saved, Stored) and saved.backward_can_replay:
-            if getattr(saved.holder, "state", None) is State.DROPPED:
-                return torch.empty((), device=self.depot.device.where)
+        if type(saved) is Attached and saved.is_left_to_backward:
+            return torch.empty((), device=self.depot.device.where)
         return saved.load()
 
     def _begin_backward(self, current: Pass, backward_id: int) -> None:
@@ -193,7 +189,9 @@ class Engine:
             current.log.is_audited = self.schedule.backward_ends_pass
             warn_if_nothing_freed(current, self.schedule, self.notices)
         current.backward_id, current.layer, current.position = backward_id, -1, -1
-        self.schedule.begin_backward(current)
+        current.is_all_here = not (current.is_timed or current.log.has_absences())
+        if not current.is_all_here:
+            self.schedule.begin_backward(current)
         torch_internals.after_backward(functools.partial(self._end_backward, current))
 
     def _begin_node(self, current: Pass, layer: int, position: int) -> None:
@@ -206,7 +204,8 @@ class Engine:
         if is_new_layer:
             self._tidy(current, layer)
             trace.tick(Activity.BACKWARD, layer)
-        self.schedule.begin_node(current)
+        if not current.is_all_here:
+            self.schedule.begin_node(current)
         if is_new_layer:
             current.bring_weights_home(layer)
 
@@ -217,7 +216,7 @@ class Engine:
         self.schedule.end_backward(current)
 
     def _tidy(self, current: Pass, layer: int) -> None:
-        if layer >= 0 and not self.depot.device.is_accelerator:
+        if layer >= 0 and current.log.trace.has_transfers and not self.depot.device.is_accelerator:
             with current.log.trace.during(Activity.SETUP):
                 self.depot.device.tidy(current.layers[layer].nbytes)
 

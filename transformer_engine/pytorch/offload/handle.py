@@ -12,7 +12,7 @@ from .depot import Depot
 from .device import Stream
 from .stores.protocol import Parcel, Transfer
 from .trace import Activity
-from .views import View, bytes_of
+from .views import View, bytes_of, hollow_out
 
 
 class State(Enum):
@@ -43,6 +43,7 @@ class Handle:
     _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
     _released: Callable[[], torch.UntypedStorage | None] | None = None
     _counted = 0
+    views: tuple[View, ...] = ()  # of the aliases that have been hollowed out
 
     def __init__(
         self, depot: Depot, storage: torch.UntypedStorage, span: tuple[int, int], stream: Stream
@@ -50,15 +51,13 @@ class Handle:
         self._depot, self._stream = depot, stream
         self.storage: torch.UntypedStorage | None = storage
         self.start, self.end = span
+        self.nbytes = span[1] - span[0]
+        self._aliases: list[Tensor] = []
 
     def __del__(self) -> None:
         if self._transfer is not None:
             self._transfer.abandon(self._stream)
-        self.uncount()
-
-    @property
-    def nbytes(self) -> int:
-        return self.end - self.start
+        self._depot.gauge.resident -= self._counted
 
     @property
     def resident_bytes(self) -> int:
@@ -74,9 +73,20 @@ class Handle:
         """Whether the memory is really gone, and not held by someone else."""
         return self.storage is None and (self._released is None or self._released() is None)
 
+    def attach(self, alias: Tensor) -> int:
+        """Takes an alias to hollow out when the storage goes. Returns its place in ``views``."""
+        self._aliases.append(alias)
+        if self._released is not None:  # it has gone already, so this must not hold it back
+            self._hollow_aliases()
+        return len(self.views) + len(self._aliases) - 1
+
+    def widen(self, span: tuple[int, int]) -> None:
+        self.start, self.end = span
+        self.nbytes = span[1] - span[0]
+
     def count(self) -> None:
-        self._depot.gauge.add(self.end - self.start - self._counted)
-        self._counted = self.end - self.start
+        self._depot.gauge.add(self.nbytes - self._counted)
+        self._counted = self.nbytes
 
     def uncount(self) -> None:
         self._depot.gauge.resident -= self._counted
@@ -136,8 +146,7 @@ class Handle:
                 "before backward needed it."
             )
         tensor = view.on(self.storage, self._missing_bytes)
-        if self._released is not None:  # the storage may be one of our own
-            self._depot.device.hand_over(tensor, self._stream)
+        self._depot.device.hand_over(tensor, self._stream)
         return tensor
 
     def refill(self, storage: torch.UntypedStorage) -> None:
@@ -162,7 +171,13 @@ class Handle:
             self._stay_after(error)
         self.state, self._transfer = State.RESIDENT, None
 
+    def _hollow_aliases(self) -> None:
+        self.views += tuple(map(View.of, self._aliases))
+        while self._aliases:
+            hollow_out(self._aliases.pop())
+
     def _let_go(self) -> None:
+        self._hollow_aliases()
         self._released, self.storage = weakref.ref(self.storage), None
 
     def _begin(self, transfer: Transfer, state: State) -> None:

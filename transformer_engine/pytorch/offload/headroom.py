@@ -27,8 +27,7 @@ class Headroom:
         peak = self._depot.device.memory().peak
         if peak <= self._at_start.peak:
             peak = min(peak, self._most_seen + int(_UNSEEN_SHARE * self._capacity))
-        # The first step's few saved tensors are counted in too, which errs on the safe side.
-        self._working = max(0, peak - self._standing)
+        self._working = max(0, peak - self._standing - self._depot.gauge.peak)
 
     def look_again(self) -> None:
         """Before each pass. Optimizer state appears between steps, when no activations are held."""

@@ -14,7 +14,7 @@ from .offers import Offers
 from .passes import Pass
 from .replay import Function
 from .roles import Role
-from .saved import Saved, Stored
+from .saved import Attached, Saved
 from .schedule import Schedule
 from .trace import Activity
 from .views import has_plain_storage
@@ -23,13 +23,13 @@ from .views import has_plain_storage
 class Layer:
     def __init__(self, current: Pass, schedule: Schedule, weights: Weights) -> None:
         self.current, self._schedule = current, schedule
-        self._capturer = Capturer(current, weights, lambda entry: schedule.admit(current, entry))
+        self._capturer = Capturer(current, weights, schedule)
         self._offers = Offers(self._capturer)
         self.log = self._capturer.log
         self.scope = ""  # the child module that is running, as a prefix for names
         self.collected: list[Tensor] | None = None  # what that child saves, if someone asks
         self._node = -1
-        self._saves: Counter[str] = Counter()
+        self._saves: dict[str, int] = {}
         self._offer_names: Counter[str] = Counter()
 
     # What modules tell it
@@ -38,9 +38,9 @@ class Layer:
         """Says what a tensor is, and that it has been filled."""
         if has_plain_storage(tensor):
             storage = tensor.untyped_storage()
-            earlier = self._capturer.labels.get(storage)
+            earlier = self._capturer.labels.find(storage)
             if earlier is None or not earlier.is_declared:
-                self._capturer.labels[storage] = Label(name, role, is_declared=True)
+                self._capturer.labels.put(storage, Label(name, role, is_declared=True))
 
     def declare_parameters(self, name: str, parameters: Sequence[Tensor]) -> None:
         """Names Parameter objects that backward holds, with their ``main_grad``."""
@@ -79,9 +79,11 @@ class Layer:
         self._offer_names[name] += 1
         for result in filter(has_plain_storage, results):
             storage = result.untyped_storage()
-            if storage not in self._capturer.labels:
-                self._capturer.labels[storage] = Label(name, Role.RECOMPUTABLE, is_declared=False)
-                entry = self.current.entries.get(storage)
+            if self._capturer.labels.find(storage) is None:
+                self._capturer.labels.put(
+                    storage, Label(name, Role.RECOMPUTABLE, is_declared=False)
+                )
+                entry = self.current.entries.find(storage)
                 if entry is not None and entry.saved_first == self.current.position:
                     entry.title = self._capturer.unique(name)
 
@@ -90,17 +92,17 @@ class Layer:
 
     def mark_to_stay(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        self.current.marked_to_stay.add(storage)
+        self.current.marked_to_stay.put(storage, True)
         if known := self.current.handle_of(storage):
             known[1].stays_because = MARKED
 
     def mark_ready(self, tensor: Tensor) -> None:
         """Lets a tensor leave as soon as it is saved, or now if it has been."""
         storage = tensor.untyped_storage()
-        label = self._capturer.labels.get(storage)
+        label = self._capturer.labels.find(storage)
         if label is not None or not self._capturer.is_activation(tensor):
             return
-        self._capturer.labels[storage] = Label(self.scope + "marked", Role.MAY_OFFLOAD, True)
+        self._capturer.labels.put(storage, Label(self.scope + "marked", Role.MAY_OFFLOAD, True))
         if known := self.current.handle_of(storage):
             known[0].ready_with_node = True
             self._send_ready()
@@ -113,11 +115,11 @@ class Layer:
             self._begin_node(node)
         if self.collected is not None:
             self.collected.append(tensor)
-        self._saves[self.scope] += 1
-        saved = self._capturer.capture(tensor, f"{self.scope}saved_{self._saves[self.scope]}")
-        if isinstance(saved, Stored):
-            offer = self._offers.note_use(tensor.untyped_storage())
-            saved.backward_can_replay = offer is not None and offer.fused_share is not None
+        count = self._saves[self.scope] = self._saves.get(self.scope, 0) + 1
+        saved = self._capturer.capture(tensor, f"{self.scope}saved_{count}")
+        if type(saved) is Attached:
+            if self._offers.has_any and (offer := self._offers.note_use(tensor.untyped_storage())):
+                saved.backward_can_replay = offer.fused_share is not None
             if self._capturer.unsent and self._capturer.unsent[-1].ready_with_node:
                 self._send_ready()
         return saved
@@ -127,9 +129,10 @@ class Layer:
         self.current.log.trace.tick(Activity.ELSEWHERE)
         self._schedule.choose_replays(self.current, self._offers)
         del self._offers  # it holds aliases of weights, which would look like foreign owners
-        for entry in self.log.entries:
+        for entry in self.log.entries if self.current.weights else ():
             if entry.role is Role.WEIGHT:  # any part of the layer's backward may read it
                 entry.first, entry.last = self.log.first_position, self.log.last_position
+        for entry in self._schedule.to_send(self.current, self.log.entries, early=False):
             self._send(entry)
         self._schedule.end_layer(self.current)
 
@@ -144,22 +147,19 @@ class Layer:
             self._send_ready()
 
     def _send_ready(self) -> None:
-        waiting = []
-        for entry in self._capturer.unsent:
-            if entry.ready_with_node or entry.saved_first < self.current.position:
-                handle = entry.handle()
-                if handle is not None and handle.is_whole:  # a range may yet be widened
-                    self._send(entry, early=True)
-            else:
-                waiting.append(entry)
-        self._capturer.unsent = waiting
-
-    def _send(self, entry: Entry, early: bool = False) -> None:
-        if self._schedule.should_send(self.current, entry, early):
+        unsent, position = self._capturer.unsent, self.current.position
+        ready = [entry for entry in unsent if entry.ready_with_node or entry.saved_first < position]
+        unsent[:] = [entry for entry in unsent if entry not in ready]
+        for entry in self._schedule.to_send(self.current, ready, early=True):
             handle = entry.handle()
-            if handle is not None and handle.parcel is None:
-                with self._untimed():
-                    handle.send()
+            if handle is not None and handle.is_whole:  # a range may yet be widened
+                self._send(entry)
+
+    def _send(self, entry: Entry) -> None:
+        handle = entry.handle()
+        if handle is not None and handle.parcel is None and handle.storage is not None:
+            with self._untimed():
+                handle.send()
 
     def _untimed(self) -> contextlib.AbstractContextManager[Any]:
         """Growing the pool blocks the host, which must not count as the layer's time."""

@@ -32,9 +32,9 @@ class Entry:
     def audit(self) -> None:
         """Notes where the storage is now."""
         if (handle := self.handle()) is not None:
-            self.nbytes, self.is_freed = handle.nbytes, handle.is_freed
             self.note = self.note or handle.stays_because
             if handle.storage is None:
+                self.is_freed = handle.is_freed
                 self.action = Action.RECOMPUTE if handle.recipe else Action.OFFLOAD
 
 
@@ -61,6 +61,10 @@ class PassLog:
     layers: list[LayerLog] = field(default_factory=list)
     budget_bytes: int | None = None
     is_audited: bool = False
+
+    def has_absences(self) -> bool:
+        handles = (entry.handle() for layer in self.layers for entry in layer.entries)
+        return any(handle is not None and handle.storage is None for handle in handles)
 
     def audit(self) -> None:
         """Notes the state between forward and backward, when the most is away."""

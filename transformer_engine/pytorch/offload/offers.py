@@ -29,6 +29,7 @@ class Offers:
     def __init__(self, capturer: "Capturer") -> None:
         self._capturer, self._pass = capturer, capturer.current
         self._offers: list[Offer] = []
+        self.has_any = False
         self._makers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Offer, int]]
         self._makers = weakref.WeakKeyDictionary()
 
@@ -59,6 +60,7 @@ class Offers:
             self.note_use(tensor.untyped_storage())
         if computation.products:
             self._offers.append(offer)
+            self.has_any = True
         return offer if computation.products else None
 
     def try_out(self, offer: Offer) -> None:
@@ -67,7 +69,7 @@ class Offers:
 
     def note_use(self, storage: torch.UntypedStorage) -> Offer | None:
         """Returns the offer that makes this storage, if any."""
-        made = self._makers.get(storage) if self._offers else None
+        made = self._makers.get(storage)
         if made is not None:
             made[0].note_use()
         return None if made is None else made[0]

@@ -5,6 +5,7 @@ from collections import deque
 
 import torch
 
+from .by_storage import ByStorage
 from .depot import Depot
 from .handle import Handle
 from .log import Entry, LayerLog, PassLog
@@ -17,12 +18,12 @@ class Pass:
         self.depot = depot
         self.log = PassLog(Trace(depot.device, depot.gauge))
         self.is_timed = False
+        self.is_all_here = False  # nothing was away when backward began, so it needs no schedule
         self.position = -1  # forward counts it up; backward sets it to the running node's
         self.layer = -1  # that backward is in
         self.backward_id: int | None = None
-        self.entries: weakref.WeakKeyDictionary[torch.UntypedStorage, Entry]
-        self.entries = weakref.WeakKeyDictionary()
-        self.marked_to_stay: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.entries: ByStorage[Entry] = ByStorage()
+        self.marked_to_stay: ByStorage[bool] = ByStorage()
         self.weights: list[tuple[int, WeightHandle]] = []  # with their layers, in order
         self.weight_entries: weakref.WeakKeyDictionary[WeightHandle, Entry]
         self.weight_entries = weakref.WeakKeyDictionary()
@@ -34,7 +35,7 @@ class Pass:
         return self.log.layers
 
     def handle_of(self, storage: torch.UntypedStorage) -> tuple[Entry, Handle] | None:
-        entry = self.entries.get(storage)
+        entry = self.entries.find(storage)
         handle = None if entry is None else entry.handle()
         return None if entry is None or handle is None else (entry, handle)
 

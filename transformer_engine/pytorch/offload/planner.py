@@ -72,10 +72,12 @@ class _Mix:
         self._layers, self._choices, self._link = layers, choices, link
         self.forward: list[Flow] = [choice.forward for choice in choices]
         self._backward = [choice.backward for choice in choices]
+        self._unaided_peak = cost_model.unaided_peak(self.forward)
         self._replay_seconds = sum(choice.replay_seconds for choice in choices)
 
     def extra_seconds(self, cap: int, give_up_at: float = math.inf) -> float:
-        extra = self._replay_seconds + cost_model.stall_seconds(self.forward, cap, self._link.send)
+        extra = self._replay_seconds + self._link.toll * max(0, self._unaided_peak - cap)
+        extra += cost_model.stall_seconds(self.forward, cap, self._link.send)
         if extra > give_up_at:
             return extra
         return extra + cost_model.stall_seconds(self._backward, cap, self._link.fetch)
@@ -95,8 +97,7 @@ class _Mix:
         return high
 
     def plan(self, cap: int) -> Plan:
-        unaided = cost_model.unaided_peak(self.forward)
-        to_send = unaided - cap
+        to_send = self._unaided_peak - cap
         plans = []
         for layer, choice in zip(self._layers, self._choices):
             actions = dict.fromkeys((tensor.name for tensor in layer.tensors), Action.KEEP)
@@ -109,7 +110,7 @@ class _Mix:
             names = frozenset(replay.name for replay in choice.replays)
             steps = frozenset(step for replay in choice.replays for step in replay.steps)
             plans.append(LayerPlan(actions, names, steps))
-        return Plan(tuple(plans), min(cap, unaided), self.extra_seconds(cap))
+        return Plan(tuple(plans), min(cap, self._unaided_peak), self.extra_seconds(cap))
 
 
 class _Rung(NamedTuple):

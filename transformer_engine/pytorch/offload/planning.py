@@ -74,7 +74,7 @@ class Planning:
         step = math.ceil(math.log(scale, _SCALE_STEP) - 1e-9)
         planned_scale = _SCALE_STEP**step
         budget = self._budget(planned_scale, passes)
-        plan = self._plan(step, None if budget is None else budget // passes)
+        plan = self._plan(depot, step, None if budget is None else budget // passes)
         least = planner.least_bytes(self.profile.scaled(scale))
         if budget is None:
             return Decision(
@@ -102,13 +102,14 @@ class Planning:
             return int(self.goal.share * self.profile.saved_bytes(scale) * passes)
         return None if self.headroom is None else self.headroom.budget(scale)
 
-    def _plan(self, step: int, budget: int | None) -> Plan:
+    def _plan(self, depot: Depot, step: int, budget: int | None) -> Plan:
         assert self.profile is not None
         if (step, budget) not in self._plans:
             if len(self._plans) >= _PLANS_REMEMBERED:
                 self._plans.clear()
             layers = self.profile.scaled(_SCALE_STEP**step)
             link = self._link_left(sum(layer.backward_seconds for layer in layers))
+            link = link._replace(toll=depot.device.toll(link.send, link.fetch))
             if isinstance(self.goal, MaxSlowdown):
                 self._plans[step, budget] = planner.smallest_within(layers, link, self.goal.share)
             else:
@@ -118,8 +119,13 @@ class Planning:
     def _link_left(self, backward_seconds: float) -> Link:
         assert self.profile is not None
         link = self.profile.link
-        taken = self.streamed_bytes / backward_seconds if backward_seconds else 0.0
-        return replace(link, fetch=max(link.fetch - taken, link.fetch * _LEAST_FETCH_SHARE))
+        if not (self.streamed_bytes and backward_seconds):
+            return link
+        whole = max(
+            link.send, link.fetch
+        )  # the fetches were timed while the weights shared their link
+        taken = self.streamed_bytes / backward_seconds
+        return link._replace(fetch=max(whole - taken, whole * _LEAST_FETCH_SHARE))
 
 
 def _keeping_nothing(plan: Plan) -> tuple[LayerPlan, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 
 class Action(Enum):
@@ -49,12 +50,12 @@ class LayerRecord:
         return self.fixed_bytes + sum(tensor.nbytes for tensor in self.tensors if tensor.saved)
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     """Bytes per second, to the host and back."""
 
     send: float
     fetch: float
+    toll: float = 0.0  # seconds of compute that each byte costs, even when it is not waited for
 
 
 @dataclass(frozen=True)

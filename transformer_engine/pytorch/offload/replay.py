@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import torch_internals
 from .depot import Depot
@@ -62,7 +62,8 @@ class Offer:
     ) -> None:
         self.computation, self.fused_share = computation, fused_share
         self.name = computation.name
-        self.sources = list(sources)
+        # Streaming and FSDP may point a Parameter at other memory before the layer is closed.
+        self.sources = [s.detach() if isinstance(s, nn.Parameter) else s for s in sources]
         self._versions = self._source_versions()
         self._was_emptied = False
         self._trial: tuple[Mark, Mark] | None = None

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from .. import torch_internals
+from .handle import Handle, State
 from .trace import Gauge
-from .views import View
+from .views import View, hollow_out
 
 
 class Saved(Protocol):
@@ -54,21 +55,39 @@ class Kept:
         return self._tensor
 
 
-class Stored:
-    """A view of a storage that may be elsewhere."""
+class Attached:
+    """An activation. Until its handle lets go of the storage, it costs no more than keeping it."""
 
-    __slots__ = ("_version", "_view", "_witness", "backward_can_replay", "holder")
+    __slots__ = ("_alias", "_handle", "_slot", "_version", "backward_can_replay")
 
-    def __init__(self, holder: Holder, tensor: Tensor, view: View) -> None:
-        self.holder, self._view = holder, view
+    def __init__(self, handle: Handle, tensor: Tensor, version: int) -> None:
+        self._handle, self._version = handle, version
+        self._alias = tensor.detach()
+        self._slot = handle.attach(self._alias)
         self.backward_can_replay = False
-        self._version = torch_internals.version(tensor)
-        # It shares the tensor's version counter, but not its memory.
-        self._witness = tensor.detach()
-        self._witness.data = tensor.new_empty(0)
+
+    @property
+    def is_left_to_backward(self) -> bool:
+        return self.backward_can_replay and self._handle.state is State.DROPPED
 
     def load(self) -> Tensor:
-        tensor = self.holder.tensor(self._view)
+        views = self._handle.views
+        view = views[self._slot] if self._slot < len(views) else None
+        _check_version(self._alias, self._version, view or self._alias)
+        return self._alias if view is None else self._handle.tensor(view)
+
+
+class Stored:
+    """A view of a weight that may be elsewhere. An alias would look like a foreign owner."""
+
+    def __init__(self, holder: Holder, tensor: Tensor) -> None:
+        self._holder, self._view = holder, View.of(tensor)
+        self._version = torch_internals.version(tensor)
+        self._witness = tensor.detach()
+        hollow_out(self._witness)
+
+    def load(self) -> Tensor:
+        tensor = self._holder.tensor(self._view)
         _check_version(self._witness, self._version, self._view)
         return tensor
 

@@ -25,9 +25,13 @@ class Schedule:
     def admit(self, current: Pass, entry: Entry) -> None:
         """The entry's bytes are about to count as resident."""
 
-    def should_send(self, current: Pass, entry: Entry, early: bool) -> bool:
-        """Asked when the layer ends, and once before that if the tensor is ready earlier."""
+    def may_send_early(self, current: Pass) -> bool:
+        """Whether this layer might send anything before it ends."""
         return False
+
+    def to_send(self, current: Pass, entries: list[Entry], early: bool) -> list[Entry]:
+        """Asked when the layer ends, and once before that for those that are ready earlier."""
+        return []
 
     def wants_offer(self, current: Pass, name: str) -> bool:
         return False
@@ -74,8 +78,11 @@ class LayerCount(Schedule):
         # With the depth unknown, two layers are the least that lets a copy overlap with compute.
         self._window = 2 if model_layers is None else model_layers - num_layers
 
-    def should_send(self, current: Pass, entry: Entry, early: bool) -> bool:
+    def may_send_early(self, current: Pass) -> bool:
         return len(current.layers) <= self._offloaded
+
+    def to_send(self, current: Pass, entries: list[Entry], early: bool) -> list[Entry]:
+        return entries if self.may_send_early(current) else []
 
     def begin_layer(self, current: Pass) -> None:
         oldest = len(current.layers) - 1 - self._window

@@ -6,8 +6,10 @@ Elsewhere these fall back to cautious answers.
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import platform
+import time
 from pathlib import Path
 
 from .sizes import GIB, KIB
@@ -33,7 +35,8 @@ def _field(path: str | Path, name: str) -> int | None:
 
 
 def resident_bytes() -> int:
-    return (_field("proc/self/status", "VmRSS:") or 0) * KIB
+    pages = _read("proc/self/statm").split()
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0
 
 
 def peak_resident_bytes() -> int:
@@ -88,6 +91,16 @@ def return_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MiB, so without this the process would not shrink."""
     with contextlib.suppress(AttributeError):  # only glibc has it
         _libc().malloc_trim(0)  # type: ignore[union-attr]
+
+
+@functools.cache
+def seconds_per_new_byte() -> float:
+    """What it costs to touch memory that the system has to supply."""
+    nbytes = 1024 * mmap.PAGESIZE
+    with mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY) as pages:
+        start = time.perf_counter()
+        pages[:: mmap.PAGESIZE] = bytes(1024)
+        return (time.perf_counter() - start) / nbytes
 
 
 def numa_node(pci_address: str) -> int | None:

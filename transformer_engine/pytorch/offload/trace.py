@@ -88,6 +88,10 @@ class Trace:
         finally:
             self.tick(outer, layer, position)
 
+    @property
+    def has_transfers(self) -> bool:
+        return bool(self._transfers)
+
     def add_transfer(self, transfer: Transfer, nbytes: int, outbound: bool) -> None:
         self._transfers.append((outbound, nbytes, transfer))
 

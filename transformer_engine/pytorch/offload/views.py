@@ -42,11 +42,16 @@ def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (length,))
 
 
+def hollow_out(alias: Tensor) -> None:
+    """Leaves an alias sharing its tensor's version counter, but not its memory."""
+    alias.data = alias.new_empty(0)
+
+
 def has_plain_storage(tensor: Tensor) -> bool:
     """False for sparse, nested, quantized, fake and wrapper tensors, and the like."""
-    is_ordinary_class = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    kind = type(tensor)
     return (
-        is_ordinary_class
+        (kind is Tensor or kind.__torch_dispatch__ is Tensor.__torch_dispatch__)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized)
     )

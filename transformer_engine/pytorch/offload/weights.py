@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from .by_storage import ByStorage
 from .depot import Depot
 from .guard import is_guarded, lower_guard, raise_guard
 from .handle import Handle, State
@@ -122,16 +123,15 @@ class WeightIndex:
 
     def __init__(self, depot: Depot) -> None:
         self._depot = depot
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.ref[WeightHandle]]
-        self._by_storage = weakref.WeakKeyDictionary()
+        self._by_storage: ByStorage[weakref.ref[WeightHandle]] = ByStorage()
         self._by_layer: dict[int, weakref.WeakSet[WeightHandle]] = {}
 
     def register(self, handle: WeightHandle) -> None:
         assert handle.storage is not None
-        self._by_storage[handle.storage] = weakref.ref(handle)
+        self._by_storage.put(handle.storage, weakref.ref(handle))
 
     def find(self, storage: torch.UntypedStorage) -> WeightHandle | None:
-        known = self._by_storage.get(storage)
+        known = self._by_storage.find(storage)
         return None if known is None else known()
 
     def handle_for(self, storage: torch.UntypedStorage, layer: int) -> WeightHandle:

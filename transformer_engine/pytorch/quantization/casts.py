@@ -12,6 +12,8 @@ from .. import kernels
 from ..common_types import ProcessGroup
 from ..kernels import Quantize
 
+FORWARD_DTYPE = torch.float8_e4m3fn
+
 
 class Operand(NamedTuple):
     """A matrix on its way to a GEMM. If it has scales, its value is ``data * scale_inv``."""
@@ -20,7 +22,9 @@ class Operand(NamedTuple):
     scale_inv: Tensor | None = None
     scale: Tensor | None = None
     transposed: Tensor | None = None  # a contiguous copy of data.T, if the cast made one
-    parts: tuple[Tensor, ...] = ()  # the split parameters that data joins, saved in its place
+    # The parameters that data is a join or a cast of. They are saved in its place, since they
+    # take up no more memory. Restored from them, data is in high precision even if it has a scale.
+    parts: tuple[Tensor, ...] = ()
 
 
 class Cast:

@@ -88,7 +88,26 @@ def _next_scale(amaxes: Tensor, old_scale: Tensor, rule: UpdateRule) -> Tensor:
     return fitting_scale(amax, largest / 2**recipe.margin, otherwise=old_scale)
 
 
-_due_after_backward: dict[ScaleHistory, UpdateRule] = {}
+class _DueAfterBackward:
+    """The gradient scales that the running backward has used."""
+
+    def __init__(self) -> None:
+        self._due: dict[ScaleHistory, UpdateRule] = {}
+        self._backward_id: int | None = None
+
+    def add(self, history: ScaleHistory, rule: UpdateRule) -> None:
+        self._due[history] = rule
+        # By id, and not by being empty, because a backward that raises drops its callback.
+        if self._backward_id != torch_internals.backward_id():
+            self._backward_id = torch_internals.backward_id()
+            torch_internals.after_backward(self._update)
+
+    def _update(self) -> None:
+        due, self._due = self._due, {}
+        update_scales(due.items())
+
+
+_due_after_backward = _DueAfterBackward()
 
 
 @dataclass(frozen=True)
@@ -100,14 +119,5 @@ class DelayedGradientCast:
     rule: UpdateRule
 
     def __call__(self) -> KnownScale:
-        _due_after_backward[self.history] = self.rule
-        # Queued every time, because a backward that raised drops its callbacks.
-        torch_internals.after_backward(_update_gradient_scales)
+        _due_after_backward.add(self.history, self.rule)
         return self.history.cast(self.slot, self.rule.dtype, records_amax=True)
-
-
-def _update_gradient_scales() -> None:
-    due = list(_due_after_backward.items())
-    _due_after_backward.clear()
-    if due:
-        update_scales(due)

@@ -7,13 +7,11 @@ import torch.distributed as dist
 
 from ...common.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
 from ..common_types import ProcessGroup
-from .casts import Calibration, CurrentScale, GemmCasts
+from .casts import FORWARD_DTYPE, Calibration, CurrentScale, GemmCasts
 from .extra_state import BACKWARD_SLOTS, FORWARD_SLOTS, Fp8Meta
 from .scaling import DelayedGradientCast, ScaleHistory, UpdateRule
 from .state import Fp8State
 from .tape import Casts
-
-_FORWARD_DTYPE = torch.float8_e4m3fn
 
 
 def choose_casts(
@@ -29,10 +27,10 @@ def choose_casts(
     if not state.enabled:  # there is nothing to calibrate
         return (GemmCasts(),) * len(gathered_over)
     rounds = state.recipe.use_power_2_scales
-    weight = CurrentScale(_FORWARD_DTYPE, rounds)
+    weight = CurrentScale(FORWARD_DTYPE, rounds)
     grad = CurrentScale(_gradient_dtype(state.recipe), rounds)
     return tuple(
-        GemmCasts(CurrentScale(_FORWARD_DTYPE, rounds, group), weight, lambda: grad)
+        GemmCasts(CurrentScale(FORWARD_DTYPE, rounds, group), weight, lambda: grad)
         for group in gathered_over
     )
 
@@ -60,7 +58,7 @@ def _delayed(
     shared = (state.group,) if recipe.reduce_amax and dist.is_initialized() else ()
     if state.records_amax and state.due is not None:
         gatherers = (group for group in gathered_over if group not in (None, *shared))
-        state.due[forward] = UpdateRule(recipe, _FORWARD_DTYPE, (*shared, *gatherers))
+        state.due[forward] = UpdateRule(recipe, FORWARD_DTYPE, (*shared, *gatherers))
     gradient_rule = UpdateRule(recipe, _gradient_dtype(recipe), shared)
 
     def casts(gemm: int) -> GemmCasts:
@@ -69,8 +67,8 @@ def _delayed(
             x, weight = (Calibration(forward.amax_history[0, slot]) for slot in slots)
             return GemmCasts(x, weight)
         return GemmCasts(
-            forward.cast(slots[0], _FORWARD_DTYPE, state.records_amax),
-            forward.cast(slots[1], _FORWARD_DTYPE, state.records_amax),
+            forward.cast(slots[0], FORWARD_DTYPE, state.records_amax),
+            forward.cast(slots[1], FORWARD_DTYPE, state.records_amax),
             DelayedGradientCast(backward, BACKWARD_SLOTS * gemm, gradient_rule),
         )
 

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..types import Activation, Quantize
-from .tiles import Pointer, Value, grid, load, output, store, tile_of
+from .tiles import grid, load, output, store, tile_of
 
 _TILE = {"ROWS": 32, "COLUMNS": 128}
 
 
 @triton.jit
-def _value_and_slope(x: Value, FUNCTION: tl.constexpr) -> Value:
+def _value_and_slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
     elif FUNCTION == "srelu":
@@ -37,12 +37,12 @@ def _value_and_slope(x: Value, FUNCTION: tl.constexpr) -> Value:
 
 @triton.jit
 def forward_kernel(
-    x: Pointer,
-    y: Pointer,
-    scale: Pointer,
-    amax: Pointer,
-    rows: Value,
-    columns: Value,
+    x: tl.tensor,
+    y: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -57,7 +57,9 @@ def forward_kernel(
 
 
 @triton.jit
-def _add_rows(sums: Pointer, grad: Value, width: Value, first: Value, columns: Value) -> None:
+def _add_rows(
+    sums: tl.tensor, grad: tl.tensor, width: tl.tensor, first: tl.tensor, columns: tl.tensor
+) -> None:
     """Each tile writes its own partial sums: atomic adds would not repeat bit for bit."""
     column = tl.program_id(1) * grad.shape[1] + tl.arange(0, grad.shape[1])
     at = tl.program_id(0).to(tl.int64) * width + first + column
@@ -66,16 +68,16 @@ def _add_rows(sums: Pointer, grad: Value, width: Value, first: Value, columns: V
 
 @triton.jit
 def backward_kernel(
-    dy: Pointer,
-    x: Pointer,
-    dx: Pointer,
-    dx_scale: Pointer,
-    dx_amax: Pointer,
-    sums: Pointer,
-    y: Pointer,
-    y_scale: Pointer,
-    rows: Value,
-    columns: Value,
+    dy: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    dx_scale: tl.tensor,
+    dx_amax: tl.tensor,
+    sums: tl.tensor,
+    y: tl.tensor,
+    y_scale: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,

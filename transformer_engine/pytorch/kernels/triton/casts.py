@@ -6,17 +6,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..types import Quantize
-from .tiles import Pointer, Value, grid, load, output, store, tile_of
+from .tiles import grid, load, output, store, tile_of
 
 _TILE = {"ROWS": 64, "COLUMNS": 64}  # square, so that both layouts are written in long runs
+_OPTIONS = {"enable_fp_fusion": False, **_TILE}
 
 
 @triton.jit
 def amax_kernel(
-    x: Pointer,
-    amax: Pointer,
-    rows: Value,
-    columns: Value,
+    x: tl.tensor,
+    amax: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -26,13 +27,13 @@ def amax_kernel(
 
 @triton.jit
 def cast_kernel(
-    x: Pointer,
-    out: Pointer,
-    scale: Pointer,
-    amax: Pointer,
-    transposed: Pointer,
-    rows: Value,
-    columns: Value,
+    x: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    transposed: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -45,7 +46,12 @@ def cast_kernel(
 
 @triton.jit
 def transpose_kernel(
-    x: Pointer, out: Pointer, rows: Value, columns: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row, column, inside = tile_of(rows, columns, ROWS, COLUMNS)
     values = tl.load(x + row * columns + column, mask=inside)
@@ -55,7 +61,7 @@ def transpose_kernel(
 def amax(x: Tensor) -> Tensor:
     result = x.new_zeros((), dtype=torch.float32)
     rows, columns = x.shape
-    amax_kernel[grid(rows, columns, _TILE)](x.contiguous(), result, rows, columns, **_TILE)
+    amax_kernel[grid(rows, columns, _TILE)](x.contiguous(), result, rows, columns, **_OPTIONS)
     return result
 
 
@@ -63,7 +69,9 @@ def cast(x: Tensor, quantize: Quantize, transposed: bool) -> tuple[Tensor, Tenso
     rows, columns = x.shape
     out = output(x, (rows, columns), quantize)
     flipped = out[0].new_empty(columns, rows) if transposed else None
-    cast_kernel[grid(rows, columns, _TILE)](x.contiguous(), *out, flipped, rows, columns, **_TILE)
+    cast_kernel[grid(rows, columns, _TILE)](
+        x.contiguous(), *out, flipped, rows, columns, **_OPTIONS
+    )
     return out[0], flipped
 
 
@@ -71,5 +79,5 @@ def transpose(data: Tensor) -> Tensor:
     rows, columns = data.shape
     source = data.view(torch.uint8).contiguous()
     out = source.new_empty(columns, rows)
-    transpose_kernel[grid(rows, columns, _TILE)](source, out, rows, columns, **_TILE)
+    transpose_kernel[grid(rows, columns, _TILE)](source, out, rows, columns, **_OPTIONS)
     return out.view(data.dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import reference
 from ..types import Norm, Quantize
-from .tiles import Pointer, Value, load, output, store, tile_of
+from .tiles import load, output, store, tile_of
 
 _WIDEST_ROW = 2**15  # a row has to fit in one program's registers
 _TILE_ELEMENTS = 4096
@@ -15,17 +15,17 @@ _TILE_ELEMENTS = 4096
 
 @triton.jit
 def norm_kernel(
-    x: Pointer,
-    gamma: Pointer,
-    beta: Pointer,
-    y: Pointer,
-    scale: Pointer,
-    amax: Pointer,
-    means: Pointer,
-    rstds: Pointer,
-    rows: Value,
-    columns: Value,
-    eps: Value,
+    x: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    y: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    means: tl.tensor,
+    rstds: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    eps: tl.tensor,
     ZERO_CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,

@@ -4,23 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .tiles import Pointer, Value, load
+from .tiles import load
 
 
 @triton.jit
 def rope_kernel(
-    x: Pointer,
-    angles: Pointer,
-    out: Pointer,
-    inner: Value,
-    heads: Value,
-    width: Value,
-    turned: Value,
-    x_outer_stride: Value,
-    x_inner_stride: Value,
-    x_head_stride: Value,
-    angle_outer_stride: Value,
-    angle_inner_stride: Value,
+    x: tl.tensor,
+    angles: tl.tensor,
+    out: tl.tensor,
+    inner: tl.tensor,
+    heads: tl.tensor,
+    width: tl.tensor,
+    turned: tl.tensor,
+    x_outer_stride: tl.tensor,
+    x_inner_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    angle_outer_stride: tl.tensor,
+    angle_inner_stride: tl.tensor,
     INTERLEAVED: tl.constexpr,
     BACKWARD: tl.constexpr,
     HEADS: tl.constexpr,
@@ -66,5 +66,6 @@ def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor
         BACKWARD=backward,
         HEADS=block,
         WIDTH=triton.next_power_of_2(width),
+        enable_fp_fusion=False,
     )
     return out

@@ -9,9 +9,6 @@ from torch import Tensor
 
 from ..types import Quantize
 
-Pointer = Any  # Triton reads annotations, and takes one that it does not know as "infer it"
-Value = Any
-
 
 def grid(rows: int, columns: int, tile: dict[str, int]) -> tuple[int, int]:
     """Rows go on the first axis, the only one that may exceed 65,535 programs."""
@@ -26,7 +23,9 @@ def output(like: Tensor, shape: tuple[int, ...], quantize: Quantize | None) -> t
 
 
 @triton.jit
-def tile_of(rows: Value, columns: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Value:
+def tile_of(
+    rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """This program's row and column indices, in 64 bits, and which of them are in bounds."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -34,14 +33,19 @@ def tile_of(rows: Value, columns: Value, ROWS: tl.constexpr, COLUMNS: tl.constex
 
 
 @triton.jit
-def load(pointer: Pointer, inside: Value) -> Value:
+def load(pointer: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask=inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def store(
-    out: Pointer, scale: Pointer, amax: Pointer, at: Value, value: Value, inside: Value
-) -> Value:
+    out: tl.tensor,
+    scale: tl.tensor,
+    amax: tl.tensor,
+    at: tl.tensor,
+    value: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
     """Stores ``value``, in FP8 if there is a scale, and returns what was stored."""
     if scale is not None:
         value = value.to(tl.float32)

@@ -79,7 +79,7 @@ def attach(
         engine.notice_device(torch.empty(0, device=device))
         if settings.offload_weights:
             streamer = Streamer(model, layers, engine.depot)
-            engine.streamed, engine.streamed_bytes = streamer.holder, streamer.nbytes
+            engine.streamed, engine.streamed_bytes = streamer.holders, streamer.nbytes
     if device is not None and streamer is None:
         move_all_but(model, set(), device)
         if settings.offload_weights:

@@ -151,8 +151,8 @@ class Driver:
             for tensor in (*tensors_in(arguments), *layer.parameters()):
                 self.engine.notice_device(tensor)
             if not self.engine.settings.offload_weights:  # so that `weight.detach()` is known too
-                plain = filter(has_plain_storage, layer.parameters())
-                self.engine.lasting.update(parameter.untyped_storage() for parameter in plain)
+                for parameter in filter(has_plain_storage, layer.parameters()):
+                    self.engine.lasting.put(parameter.untyped_storage(), True)
         self.engine.begin_layer()
 
     @never_compiled

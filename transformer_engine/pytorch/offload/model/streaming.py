@@ -3,7 +3,6 @@
 Between visits a Parameter is an ordinary CPU tensor, so reading and writing it need no guard.
 """
 
-import weakref
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
+from ..by_storage import ByStorage
 from ..depot import Depot
 from ..device import Copy, CudaDevice, Pin
+from ..saved import Holder
 from ..sizes import SMALLEST_MOVED
 from ..trace import Activity
 from ..views import View, has_plain_storage
@@ -43,8 +44,7 @@ class Streamer:
         self._visiting: int | None = None
         self._last_copy: Copy | None = None
         self._ends_with_backward: int | None = None
-        self._holders: weakref.WeakKeyDictionary[torch.UntypedStorage, _Weight]
-        self._holders = weakref.WeakKeyDictionary()
+        self.holders: ByStorage[Holder] = ByStorage()
         for index, parameters in enumerate(_streamable(model, layers)):
             if parameters:
                 self._layers[index] = [self._adopt(parameter, index) for parameter in parameters]
@@ -54,9 +54,6 @@ class Streamer:
     @property
     def nbytes(self) -> int:
         return sum(map(self._layer_bytes, self._layers))
-
-    def holder(self, storage: torch.UntypedStorage) -> _Weight | None:
-        return self._holders.get(storage)
 
     def visit(self, layer: int) -> None:
         """Puts the layer's weights on the device, and starts fetching the next layer's."""
@@ -155,7 +152,7 @@ class Streamer:
             if weight.on_device is not None:
                 weight.on_host, weight.parameter.data = weight.parameter.data, weight.on_device
                 weight.version = torch_internals.version(weight.parameter)
-                self._holders[weight.on_device.untyped_storage()] = weight
+                self.holders.put(weight.on_device.untyped_storage(), weight)
 
     def _discard(self, keeping: tuple[int | None, ...]) -> None:
         for layer in [index for index in self._fetched if index not in keeping]:

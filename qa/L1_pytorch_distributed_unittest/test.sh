@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+source "$(dirname "$0")/../suite.sh"
+on_each_device tests/distributed

@@ -1,0 +1,59 @@
+# Sourced by the scripts here: activates .venv, making it if need be, and defines their tools.
+set -euo pipefail
+root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+cd "$root"
+
+install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
+
+# On Linux the default build is usually the CUDA one: gigabytes, and the simulator refuses it.
+install_cpu_torch() {
+    if [ "$(uname)" != Linux ]; then
+        install "$1"
+    elif python -m pip install --dry-run --no-deps --ignore-installed "$1" 2>/dev/null |
+        grep 'Would install.*+cpu' >/dev/null; then
+        install "$1"
+    else
+        install "$1+cpu" --extra-index-url https://download.pytorch.org/whl/cpu
+    fi
+}
+
+[ -f .venv/bin/activate ] || "${PYTHON:-python3}" -m venv .venv
+source .venv/bin/activate
+
+install_package() {
+    if has_gpu; then
+        install 'torch>=2.11'
+    elif ! python -m pip freeze 2>/dev/null | grep -E '^torch==2\.13\.0\+cpu$' >/dev/null; then
+        echo "Installing the CPU build of torch..."
+        install_cpu_torch torch==2.13.0
+    fi
+    install numpy --editable '.[plot]'
+}
+
+install_test_tools() {
+    install_package
+    install --requirement qa/requirements.txt
+    # Their own requirements would bring in CUDA's libraries, which nothing here needs.
+    has_gpu || install --no-deps triton==3.9.0
+    install --no-deps megatron-core==0.16.1
+}
+
+# Runs pytest on a real GPU if there is one, and otherwise on the simulator.
+on_cuda() {
+    if has_gpu; then
+        echo "== GPU"
+        python -m pytest -q "$@"
+    else
+        echo "== simulated CUDA"
+        PYTHONPATH="$root/qa/simcuda" python -m pytest -q -p simcuda "$@"
+    fi
+}
+
+on_each_device() {
+    local status=0
+    echo "== CPU"
+    CUDA_VISIBLE_DEVICES="" python -m pytest -q "$@" || status=1
+    on_cuda "$@" || status=1
+    return $status
+}

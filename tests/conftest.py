@@ -1,0 +1,42 @@
+"""One suite for three devices: the CPU, simulated CUDA (``-p simcuda``), and a real GPU."""
+
+import gc
+import os
+
+import pytest
+import torch
+
+from tests.support import DEVICE, simcuda
+
+torch.set_num_threads(1)
+if simcuda:  # Triton's interpreter is too slow for more than the tests that ask for it
+    os.environ["NVTE_TRITON"] = "0"
+elif DEVICE == "cuda":
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.allow_tf32 = False
+
+_APPLIES = {
+    "cuda": DEVICE == "cuda",
+    "simulated": simcuda is not None,
+    "cpu": DEVICE == "cpu",
+    "anywhere": DEVICE == "cpu",
+}
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        return all(_APPLIES.get(mark.name, True) for mark in item.iter_markers())
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+    gc.freeze()  # tests collect garbage often, and the imported modules are none
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_free_of_races():
+    torch.manual_seed(0)
+    yield
+    if simcuda:
+        simcuda.configure(simcuda.PROFILES["h100"], compute=True)
+        assert simcuda.take_races() == []

@@ -1,0 +1,134 @@
+import io
+import os
+import pickle
+
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+from tests.support import DEVICE, ROOT, assert_same, gpt_layer, randn
+from transformer_engine.common.recipe import DelayedScaling
+
+
+def as_tensor(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def as_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return file
+
+
+def upstream_state(**changes):
+    return {
+        "scale_fwd": torch.tensor([2.0, 4.0, 1.0]),
+        "amax_history_fwd": torch.arange(12.0).view(4, 3),
+        "scale_bwd": torch.tensor([8.0, 1.0]),
+        "amax_history_bwd": torch.ones(4, 2),
+        "extra_fp8_variables": {"num_gemms": 1, "fp8_max_fwd": 448.0},
+    } | changes
+
+
+def test_what_is_written_is_upstreams_pickled_dict():
+    module = te.LayerNormMLP(16, 16)
+    assert_same(module.get_extra_state(), torch.empty(0, dtype=torch.uint8))
+    with te.fp8_autocast(
+        fp8_recipe=DelayedScaling(amax_history_len=5, amax_compute_algo=lambda h: h[0])
+    ):
+        module(randn(16, 16))
+    state = pickle.loads(bytes(module.get_extra_state().tolist()))
+    assert state.keys() == upstream_state(recipe=None).keys()
+    assert state["recipe"].amax_history_len == 5
+    assert (state["amax_history_fwd"].shape, state["scale_bwd"].shape) == ((5, 6), (4,))
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        as_file(
+            upstream_state(scale_inv_fwd=torch.ones(3), global_fp8_buffer={"key": [torch.ones(3)]})
+        ),
+        as_tensor(pickle.dumps(upstream_state(recipe=DelayedScaling()))),
+    ],
+    ids=["1.x", "2.x"],
+)
+def test_upstreams_scales_load_and_adapt_to_the_recipe(payload):
+    module = te.Linear(16, 16)
+    module.load_state_dict(module.state_dict() | {"_extra_state": payload})
+    assert module.fp8_meta["scaling_fwd"].scale.tolist() == [2, 4, 1]
+    with te.fp8_autocast(fp8_recipe=DelayedScaling(amax_history_len=2)):
+        module(torch.zeros(16, 16, device=DEVICE))
+    assert module.fp8_meta["scaling_fwd"].scale[0].item() == pytest.approx(448 / 9)
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [None, as_file(None), as_tensor(pickle.dumps(None)), torch.empty(0, dtype=torch.uint8)],
+)
+def test_every_form_of_no_state_resets_the_scales(payload):
+    module = te.Linear(16, 16)
+    with te.fp8_autocast():
+        module(randn(16, 16))
+    module.set_extra_state(payload)
+    assert module.fp8_meta == {}
+
+
+def test_missing_and_surplus_keys_pass_a_strict_load():
+    source, target = gpt_layer(16), gpt_layer(16)
+    state = {key: value for key, value in source.state_dict().items() if "_extra" not in key}
+    state["self_attention.core_attention.fused_attention._extra_state"] = as_file(None)
+    state["self_attention._extra_state"] = None
+    target.load_state_dict(state, strict=True)
+    assert_same(target.state_dict(), source.state_dict())
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda s: as_tensor(pickle.dumps(s)), as_file], ids=["2.x", "1.x"]
+)
+def test_a_payload_runs_no_code(wrap, tmp_path):
+    class MakesADirectory:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    class LoadsItFromBytes:
+        def __reduce__(self):
+            return torch.storage._load_from_bytes, (as_file(MakesADirectory()).getvalue(),)
+
+    for value in (MakesADirectory(), LoadsItFromBytes()):
+        with pytest.raises(ValueError, match="damaged"):
+            te.Linear(4, 4).set_extra_state(wrap(upstream_state(recipe=value)))
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        as_tensor(pickle.dumps(upstream_state())[:-40]),
+        as_tensor(pickle.dumps(upstream_state(scale_fwd=torch.ones(6)))),
+        as_tensor(pickle.dumps(upstream_state(scale_bwd=torch.zeros(2)))),
+        as_tensor(pickle.dumps({"something": "else"})),
+        torch.ones(4),
+        "text",
+    ],
+)
+def test_a_damaged_payload_is_named_and_loses_nothing(payload):
+    module = te.Linear(4, 4)
+    module.set_extra_state(as_file(upstream_state()))
+    with pytest.raises(ValueError, match="delete the keys"):
+        module.set_extra_state(payload)
+    assert module.fp8_meta["scaling_fwd"].scale.tolist() == [2, 4, 1]
+
+
+def test_a_checkpoint_from_release_0_1_keeps_loading():
+    """Never regenerate this file: it stands for what users have stored."""
+    stored = torch.load(ROOT / "tests/data/fp8_checkpoint_0.1.pt", map_location=DEVICE)
+    with te.fp8_model_init():
+        module = te.LayerNormMLP(16, 32)
+    module.load_state_dict(stored["state_dict"])
+    assert_same(module.fc1_weight.dequantize(), stored["fc1_weight"])
+    for name, tensors in stored["scaling"].items():
+        history = module.fp8_meta[name]
+        assert_same([history.scale.to(DEVICE), history.amax_history.to(DEVICE)], tensors)
+    with te.fp8_autocast(fp8_recipe=DelayedScaling(amax_history_len=4)):
+        torch.testing.assert_close(module(stored["x"]), stored["y"], atol=1e-3, rtol=1e-2)

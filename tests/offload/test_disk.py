@@ -1,0 +1,191 @@
+"""A disk that is slow, full, cut short or shared."""
+
+import errno
+import os
+import signal
+import subprocess
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import transformer_engine.pytorch as te
+from tests.support import (
+    Offloaded,
+    check_offloading,
+    check_program,
+    environment,
+    loss_of,
+    python_command,
+    randn,
+    run_python,
+    stack,
+    write_script,
+)
+from transformer_engine.pytorch.offload import system
+from transformer_engine.pytorch.offload.stores import spill_file
+
+TO_DISK = {"num_layers": 3, "host_budget": 0}
+
+
+def one_step(runner):
+    loss_of(runner(randn())).backward()
+
+
+def open_spill_file(directory):
+    links = [Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd")]
+    return next(
+        link for link in links if link.exists() and os.readlink(link).startswith(str(directory))
+    )
+
+
+def test_short_reads_and_writes(monkeypatch):
+    pwrite, preadv = os.pwrite, os.preadv
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: pwrite(fd, data[:30001], at))
+    monkeypatch.setattr(os, "preadv", lambda fd, buffers, at: preadv(fd, [buffers[0][:20001]], at))
+    check_offloading(stack(), randn(), **TO_DISK)
+
+
+def test_writes_that_are_held_back_keep_their_source_and_range(monkeypatch):
+    go, pwrite = threading.Event(), os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *arguments: go.wait(30) and pwrite(*arguments))
+
+    def program(runner):
+        go.clear()
+        runner(randn(), runner.layers[:1])  # dropped while its writes wait
+        pending = loss_of(runner(randn(), runner.layers[:2]))
+        pending.backward()  # needs none of them
+        threading.Timer(0.1, go.set).start()
+        one_step(runner)
+
+    check_program(program, num_layers=2, host_budget=0)
+
+
+@pytest.mark.parametrize("failure", ["ENOSPC", "no progress", "no file"])
+@pytest.mark.parametrize(
+    "options", [TO_DISK, {"activation_budget": "40%", "host_budget": 0}], ids=str
+)
+def test_a_full_disk_keeps_tensors_in_memory_with_one_warning(
+    failure, options, monkeypatch, tmp_path
+):
+    def full(*arguments):
+        if failure == "no progress":
+            return 0
+        raise OSError(errno.ENOSPC, "No space left on device", str(tmp_path))
+
+    model, x = stack(), randn()
+    expected = torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+    runner = Offloaded(model, offload_dir=tmp_path, **options)
+    monkeypatch.setattr(
+        *((spill_file.SpillFile, "__init__") if failure == "no file" else (os, "pwrite")), full
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            grads = torch.autograd.grad(loss_of(runner(x)), list(model.parameters()))
+            assert all(map(torch.equal, grads, expected))
+    about_the_disk = [
+        str(warning.message) for warning in caught if "stay in memory" in str(warning.message)
+    ]
+    assert len(about_the_disk) == 1 and str(tmp_path) in about_the_disk[0]
+    assert runner.report()["freed_bytes"] == 0
+
+
+def test_a_file_size_limit_below_one_layer(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import pytest, resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+        with pytest.warns(UserWarning, match="KiB to the offload file in .*File too large"):
+            check_program(lambda run: loss_of(run(randn())).backward(), num_layers=3, host_budget=0)
+        """,
+    )
+    run_python(script)
+
+
+@pytest.mark.parametrize("written_past", [False, True])
+def test_a_truncated_file_gives_an_error_and_never_zeros(written_past, tmp_path):
+    runner = Offloaded(stack(), offload_dir=tmp_path, **TO_DISK)
+    loss = loss_of(runner(randn()))
+    os.truncate(open_spill_file(tmp_path), 1000)
+    if written_past:
+        with pytest.warns(UserWarning, match="truncated"):
+            runner(randn())
+    with pytest.raises(OSError, match=f"KiB back from the offload file in {tmp_path}"):
+        loss.backward()
+
+
+def test_a_read_past_the_end_is_an_error(tmp_path):
+    with pytest.raises(OSError, match="ended early"):
+        spill_file.SpillFile(tmp_path).read(torch.empty(8, dtype=torch.uint8), 0)
+
+
+def test_processes_share_a_directory_and_leave_no_file_even_when_killed(tmp_path):
+    (directory := tmp_path / "with spaces").mkdir()
+    script = write_script(
+        tmp_path,
+        """
+        y = Offloaded(stack(), num_layers=3, host_budget=0, offload_dir=sys.argv[1])(randn())
+        print("mid-step", flush=True)
+        sys.stdin.read()
+        """,
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment()}
+    with subprocess.Popen([*python_command(), script, directory], **pipes) as other:
+        assert other.stdout.readline() == b"mid-step\n"
+        check_offloading(stack(), randn(), offload_dir=str(directory), **TO_DISK)
+        other.send_signal(signal.SIGKILL)
+    assert list(directory.iterdir()) == []
+
+
+def test_a_directory_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    runner = Offloaded(stack(), offload_dir="~", **TO_DISK)
+    one_step(runner)
+    assert open_spill_file(tmp_path)
+
+
+@pytest.mark.anywhere
+def test_a_directory_that_cannot_be_written_is_refused_up_front():
+    with pytest.raises(OSError, match="offload_dir='/proc'"):
+        te.get_cpu_offload_context(True, offload_dir="/proc")
+
+
+@pytest.mark.skipif(not system.is_in_memory(Path("/dev/shm")), reason="needs a tmpfs")
+def test_a_tmpfs_gets_one_warning():
+    with pytest.warns(UserWarning, match="still takes up memory") as caught:
+        one_step(Offloaded(stack(), offload_dir="/dev/shm", **TO_DISK))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("host_budget", [None, 0])
+def test_data_loader_workers_may_be_forked_mid_step(host_budget):
+    def program(runner):
+        loss = loss_of(runner(randn()))
+        loader = torch.utils.data.DataLoader(
+            range(4), num_workers=1, multiprocessing_context="fork", timeout=60
+        )
+        assert sum(loader).item() == 6
+        loss.backward()
+
+    check_program(program, num_layers=3, host_budget=host_budget)
+
+
+@pytest.mark.cpu
+def test_a_forked_child_neither_hangs_nor_touches_its_parents_file(monkeypatch):
+    def program(runner):
+        loss, other = (loss_of(runner(randn())) for _ in range(2))
+        with monkeypatch.context() as child:
+            child.setattr(os, "getpid", lambda: -1)
+            if runner.report()["disk_bytes"]:
+                with pytest.raises(OSError, match="forked"):
+                    torch.autograd.grad(other, runner.layers[0].norm.weight)
+            del other
+            one_step(runner)
+        loss.backward()
+
+    check_program(program, **TO_DISK)

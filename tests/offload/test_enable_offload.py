@@ -1,0 +1,319 @@
+"""``enable_offload``: finding layers, and recomputing plain modules without side effects."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import transformer_engine.pytorch as te
+from tests.support import (
+    DEVICE,
+    KIB,
+    WIDTH,
+    Block,
+    Hooked,
+    Lambda,
+    assert_same,
+    check_offloading,
+    gradients,
+    loss_of,
+    randn,
+    stack,
+)
+from transformer_engine.pytorch.offload.model.discovery import find_layers
+
+pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget")
+TIGHT = {"via": Hooked, "activation_budget": "30%"}
+
+
+class Model(nn.Module):
+    def __init__(self, make=Block, call=lambda layer, x: layer(x), count=4):
+        super().__init__()
+        self.heads = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+        self.embed = nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList(make() for _ in range(count))
+        self.call = call
+        self.to(DEVICE)
+
+    def forward(self, x):
+        x = self.embed(x)
+        for block in self.blocks:
+            x = self.call(block, x)
+        return x
+
+
+def recomputed(report):
+    return {row["name"].split(".")[0] for row in report["tensors"] if row["action"] == "recompute"}
+
+
+@pytest.mark.anywhere
+def test_layers_are_found():
+    model, other = Model(), Model()
+    assert find_layers(model) == list(model.blocks)
+    assert find_layers(nn.ModuleList([model, other])) == [*model.blocks, *other.blocks]
+    assert find_layers(nn.Sequential(nn.Embedding(9999, 8), *model.blocks, nn.ReLU())) == list(
+        model.blocks
+    )
+    assert find_layers(nn.ModuleDict({"a": model.blocks, "b": other.blocks})) == [
+        *model.blocks,
+        *other.blocks,
+    ]
+    transformer = nn.Transformer(8, 2, 2, 2, 8, batch_first=True)
+    assert find_layers(transformer) == [*transformer.encoder.layers, *transformer.decoder.layers]
+
+
+@pytest.mark.parametrize("layers", [Block, "list", None])
+def test_one_line_turns_it_on_and_off(layers):
+    model = Model()
+    keys, x = list(model.state_dict()), randn()
+    expected = model(x)
+    with te.enable_offload(
+        model, layers=model.blocks[1:] if layers == "list" else layers
+    ) as handle:
+        y = model(x)
+        assert list(model.state_dict()) == keys and handle.report().to_dict()["freed_bytes"] > 0
+        with pytest.raises(RuntimeError, match="already on"):
+            te.enable_offload(model)
+    handle.remove()
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert_same(*(torch.autograd.grad(loss_of(out), model.embed.weight) for out in (y, expected)))
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda m: te.enable_offload([m]), TypeError, "ModuleList"),
+        (lambda m: te.enable_offload(m.embed), ValueError, "no repeated layers"),
+        (lambda m: te.enable_offload(m, layers="blocks"), TypeError, "list of modules"),
+        (lambda m: te.enable_offload(m, layers=[Block()]), ValueError, "part of the model"),
+        (
+            lambda m: te.enable_offload(m, layers=[m.blocks[0], m.blocks[0].mlp]),
+            ValueError,
+            "contains",
+        ),
+        (lambda m: te.enable_offload(m, num_layers=5), ValueError, "4 layers"),
+        (lambda m: te.enable_offload(m, device="cuda"), ValueError, "not a GPU"),
+    ],
+)
+def test_mistakes_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(Model())
+
+
+def test_a_copy_of_the_model_is_an_ordinary_model():
+    model = stack()
+    handle = te.enable_offload(model)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        loss_of(twin(randn())).backward()
+        assert handle.report().to_dict()["tensors"] == []
+        te.enable_offload(twin)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_children_are_recomputed_with_the_same_random_numbers(autocast, steps):
+    def around(runner, x):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            y = runner(x)
+        runner.layers.eval()  # as a validation pass between forward and backward would
+        runner.layers.embed.weight.register_hook(lambda grad: runner.layers.train() and None)
+        return y
+
+    report = check_offloading(
+        Model(lambda: Block(dropout=0.3)), randn(), steps=steps, around=around, **TIGHT
+    )
+    assert steps > 1 or "mlp" in recomputed(report)
+
+
+class Stateful(nn.Module):
+    """Has one side effect, and shows the state that it leaves in a buffer."""
+
+    def __init__(self, effect):
+        super().__init__()
+        self.effect, self.count, self.history = effect, 0, []
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.norm = (
+            nn.InstanceNorm1d(WIDTH, track_running_stats=True) if effect == "buffer" else None
+        )
+        self.generator = torch.Generator().manual_seed(0) if effect == "generator" else None
+        if effect == "hook":
+            self.linear.register_forward_hook(lambda *_: CALLS.append(0))
+
+    def forward(self, x, cache=None):
+        self.count += self.effect == "counter"
+        if self.effect == "list":
+            self.history.append(0)
+        elif self.effect == "cache":
+            (cache if isinstance(cache, list) else cache.history).append(0)
+        elif self.effect == "input":
+            x.mul_(2)
+        elif self.effect == "generator":
+            x = x * torch.rand((), generator=self.generator).item()
+        elif self.effect == "random":
+            x = x * random.random()
+        elif self.effect == "buffer":
+            x = self.norm(x.T[None])[0].T
+        return self.linear(x.sin().cos())
+
+
+CALLS = []
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        None,
+        "counter",
+        "list",
+        "cache",
+        "cache object",
+        "input",
+        "generator",
+        "random",
+        "buffer",
+        "hook",
+    ],
+)
+def test_a_child_with_a_side_effect_is_not_run_twice(effect):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = Stateful(effect and effect.split()[0])
+
+        def forward(self, x):
+            cache = {"cache": [], "cache object": Stateful(None)}.get(effect)
+            return x + self.child(x + 1, cache=cache)
+
+    def around(runner, x):
+        random.seed(0)
+        return runner(x)
+
+    report = check_offloading(Model(Layer), randn(), steps=1, around=around, **TIGHT)
+    assert recomputed(report) == (set() if effect else {"child"})
+
+
+def test_a_child_that_gives_other_bits_or_shapes_is_not_recomputed():
+    def drifting(x):
+        CALLS.append(0)
+        return (x + len(CALLS)).sin() if len(CALLS) % 4 else (x + 1).t().contiguous().sin().t()
+
+    model = stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Lambda(drifting)))
+    CALLS.clear()
+    runner = Hooked(model, activation_budget="30%")
+    loss_of(runner(randn())).backward()
+    assert "1" not in recomputed(runner.report())
+
+
+@pytest.mark.parametrize("change", ["parameter", "shapes", "freed"])
+def test_a_replay_that_can_no_longer_be_trusted_raises(change):
+    shape = [1]
+    child = (
+        (lambda: te.LayerNormLinear(WIDTH, WIDTH))
+        if change == "freed"
+        else lambda: nn.Sequential(
+            nn.Linear(WIDTH, WIDTH), Lambda(lambda x: x.repeat(*shape, 1).sin())
+        )
+    )
+    model = stack(
+        lambda: nn.Sequential(nn.LayerNorm(WIDTH), child(), Lambda(lambda x: x.sin() + 1))
+    )
+    te.enable_offload(model)
+    loss = loss_of(model(randn()))
+    if change == "parameter":
+        model[1][1][0].bias = nn.Parameter(randn(WIDTH))
+    elif change == "shapes":
+        shape[0] = 2
+    else:
+        model[1][1].weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="Could not recompute .*recompute=False"):
+        loss.backward()
+
+
+def test_layers_whose_output_is_saved_by_both_neighbours():
+    model = stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()), 8)
+    report = check_offloading(model, randn(), steps=4, via=Hooked, activation_budget="50%")
+    assert (
+        report["saved_bytes"] == 9 * 256 * KIB
+        and report["peak_resident_bytes"] <= report["saved_bytes"] / 2
+    )
+
+
+def test_a_source_that_nobody_saved_is_held_only_for_its_replay():
+    def layer():
+        widen = Lambda(lambda x: x.repeat(1, 8).sin().view(-1, 8, WIDTH).sum(1))
+        return nn.Sequential(
+            nn.Linear(WIDTH, WIDTH).requires_grad_(False), Lambda(lambda x: x + CALLS[0]), widen
+        )
+
+    CALLS[:] = [1]
+    model = stack(layer, 6)
+    for block in model:
+        block[1].register_forward_hook(lambda *_: None)  # so that this step cannot be replayed
+    report = check_offloading(
+        model, randn(grad=True), via=Hooked, activation_budget="25%", host_budget=0
+    )
+    names = {row["name"] for row in report["tensors"]}
+    assert ("2.inside.input_0" in names) == (report["recomputed_bytes"] > 0)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_beside_gradient_checkpointing_the_inputs_move(reentrant):
+    model = Model(call=lambda layer, x: checkpoint(layer, x, use_reentrant=reentrant), count=6)
+    report = check_offloading(model, randn(), **TIGHT)
+    assert report["saved_bytes"] == 5 * 256 * KIB
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [0, 2], [1, 1, 2, 3, 3]])
+@pytest.mark.parametrize("through_the_model", [True, False])
+def test_layers_may_be_skipped_repeated_or_called_directly(order, through_the_model):
+    class Reordered(Model):
+        def forward(self, x):
+            for index in order:
+                x = self.blocks[index](x)
+            return x
+
+    around = None if through_the_model else lambda runner, x: runner.layers.forward(x)
+    check_offloading(Reordered(), randn(), around=around, **TIGHT)
+
+
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_an_error_in_a_child_leaves_the_next_step_whole(error):
+    def fail(*_):
+        raise error
+
+    model, x = Model(), randn()
+    loss_of(model(x)).backward()
+    expected, handle = gradients(model), te.enable_offload(model)
+    hook = model.blocks[2].mlp[1].register_forward_hook(fail)
+    with pytest.raises(error):
+        model(x)
+    hook.remove()
+    model.zero_grad()
+    loss_of(model(x)).backward()
+    assert_same(gradients(model), expected)
+    assert "mlp" in recomputed(handle.report().to_dict())
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+@pytest.mark.parametrize("what", ["model", "layers", "wrapped layers"])
+def test_compiled_models(what):
+    torch._dynamo.reset()
+
+    def prepare(model):
+        for index, block in enumerate(model.blocks if what != "model" else ()):
+            if what == "layers":
+                block.compile(backend="aot_eager")
+            else:
+                model.blocks[index] = torch.compile(block, backend="aot_eager")
+
+    around = (
+        (lambda runner, x: torch.compile(runner.layers, backend="eager")(x))
+        if what == "model"
+        else None
+    )
+    check_offloading(Model(), randn(), prepare=prepare, around=around, **TIGHT)

@@ -1,0 +1,154 @@
+"""The planner against brute force, and against a tensor-by-tensor simulation of its plans."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import pytest
+
+from transformer_engine.pytorch.offload import cost_model, planner, profile
+from transformer_engine.pytorch.offload.records import (
+    Action,
+    LayerRecord,
+    Link,
+    ReplayRecord,
+    TensorRecord,
+)
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+pytestmark = pytest.mark.anywhere
+repeatable = hypothesis.settings(max_examples=150, deadline=None, derandomize=True, database=None)
+
+
+@st.composite
+def problems(draw):
+    sizes = draw(st.lists(st.integers(1, 8), min_size=2, max_size=4))
+    times = sorted(draw(st.floats(0, 1)) for _ in sizes)
+    tensors = tuple(
+        TensorRecord(str(i), n * 1000, at, at, at) for i, (n, at) in enumerate(zip(sizes, times))
+    )
+    replays = tuple(
+        ReplayRecord(f"r{i}", (str(i),), (str(i - 1),), draw(st.floats(0.01, 1)))
+        for i in range(1, len(sizes))
+    )
+    speed = draw(st.floats(500, 30000))
+    return [LayerRecord(tensors, replays, 1.0, 2.0)] * draw(st.integers(2, 4)), Link(speed, speed)
+
+
+def least_seconds(layers, link, cap):
+    """Over every subset of the replays of every layer."""
+    replays = layers[0].replays
+    subsets = [
+        subset for n in range(len(replays) + 1) for subset in itertools.combinations(replays, n)
+    ]
+    choices = [cost_model.choose(layers[0], subset, link) for subset in subsets]
+    return min(
+        sum(choice.replay_seconds for choice in mix)
+        + cost_model.stall_seconds([choice.forward for choice in mix], cap, link.send)
+        + cost_model.stall_seconds([choice.backward for choice in mix], cap, link.fetch)
+        for mix in (
+            some + (choices[0],) for some in itertools.product(choices, repeat=len(layers) - 1)
+        )
+    )
+
+
+def simulated_forward(layers, plan, link):
+    """The peak and the stall, one tensor at a time."""
+    clock = link_free_at = stalled = resident = peak = 0
+    leaving = []
+    for layer, chosen in zip(layers, plan.layers):
+        sent = []
+        for tensor in layer.tensors:
+            now = clock + stalled + tensor.saved_at * layer.forward_seconds
+            while resident + tensor.nbytes > plan.peak_bytes:
+                nbytes, done = leaving.pop(0)
+                stalled, now, resident = (
+                    stalled + max(0, done - now),
+                    max(now, done),
+                    resident - nbytes,
+                )
+            resident += tensor.nbytes
+            peak = max(peak, resident)
+            if chosen.actions[tensor.name] is Action.OFFLOAD:
+                link_free_at = max(link_free_at, now) + tensor.nbytes / link.send
+                sent.append((tensor.nbytes, link_free_at))
+        resident -= sum(
+            t.nbytes for t in layer.tensors if chosen.actions[t.name] is Action.RECOMPUTE
+        )
+        leaving += sent
+        clock += layer.forward_seconds
+    return peak, stalled
+
+
+def one_choice(layers):
+    """Greedy on indivisible items can miss the optimum by about one item."""
+    return max(replay.seconds for replay in layers[0].replays)
+
+
+@repeatable
+@hypothesis.given(problems(), st.floats(0, 1))
+def test_a_budget_is_met_nearly_as_fast_as_brute_force(problem, share):
+    layers, link = problem
+    budget = max(layers[0].saved_bytes, int(share * len(layers) * layers[0].saved_bytes))
+    plan = planner.fastest_within(layers, link, budget)
+    assert simulated_forward(layers, plan, link)[0] <= plan.peak_bytes <= budget
+    best = least_seconds(layers, link, budget)
+    assert best - 1e-9 <= plan.extra_seconds <= best + one_choice(layers)
+
+
+@repeatable
+@hypothesis.given(problems(), st.floats(0, 0.5))
+def test_a_slowdown_is_kept_with_nearly_the_least_memory(problem, slowdown):
+    layers, link = problem
+    plan, allowed = planner.smallest_within(layers, link, slowdown), slowdown * 3 * len(layers)
+    assert plan.extra_seconds <= allowed + 1e-9
+    assert least_seconds(layers, link, plan.peak_bytes - 1000) > allowed - one_choice(layers)
+
+
+LAYER = LayerRecord(
+    (TensorRecord("x", 100, 0.1, 0.1, 0.1), TensorRecord("big", 400, 0.9, 0.9, 0.9)),
+    (ReplayRecord("big", ("big",), ("x",), 0.05),),
+    forward_seconds=1.0,
+    backward_seconds=2.0,
+)
+
+
+@pytest.mark.parametrize("budget", [600, 2000, 6000])
+def test_the_predicted_stall_is_the_simulated_one(budget):
+    layers, link = [replace(LAYER, replays=())] * 16, Link(200, 1e9)
+    plan = planner.fastest_within(layers, link, budget)
+    assert plan.extra_seconds == pytest.approx(simulated_forward(layers, plan, link)[1], rel=0.1)
+
+
+def test_a_partial_choice_is_spread_over_the_layers():
+    plan = planner.smallest_within([LAYER] * 17, Link(1e-3, 1e-3), 4.1 * 0.05 / 51)
+    assert [index for index, layer in enumerate(plan.layers) if layer.replays] == [0, 4, 8, 12]
+
+
+def test_a_replay_that_would_hold_more_than_it_frees_is_never_chosen():
+    def chosen(source_bytes):
+        tensors = (*LAYER.tensors, TensorRecord("source", source_bytes, saved=False))
+        layer = replace(
+            LAYER, tensors=tensors, replays=(ReplayRecord("big", ("big",), ("source",), 0.01),)
+        )
+        return planner.smallest_within([layer] * 8, Link(1e-3, 1e-3), 1.0).layers[0].replays
+
+    assert chosen(100) == {"big"} and chosen(500) == set()
+
+
+def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
+    def plan(seed):
+        noise = random.Random(seed).uniform
+        layers = [
+            replace(
+                LAYER,
+                forward_seconds=noise(0.9, 1.1) + 50 * (index == 0),
+                backward_seconds=noise(1.8, 2.2),
+            )
+            for index in range(32)
+        ]
+        return planner.smallest_within(profile._pooled(layers), Link(100, 100), 0.005).peak_bytes
+
+    peaks = [plan(seed) for seed in range(10)]
+    assert max(peaks) - min(peaks) <= LAYER.saved_bytes

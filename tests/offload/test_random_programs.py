@@ -1,0 +1,218 @@
+"""Random training programs, each run on two copies of a model: offloading off and on."""
+
+import copy
+import gc
+import os
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import transformer_engine.pytorch as te
+from tests.support import (
+    DEVICE,
+    MIB,
+    Block,
+    Hooked,
+    Lambda,
+    Offloaded,
+    assert_same,
+    gradients,
+    live_bytes,
+    loss_of,
+    randn,
+    simcuda,
+)
+
+hypothesis = pytest.importorskip("hypothesis")
+stateful = pytest.importorskip("hypothesis.stateful")
+st = hypothesis.strategies
+WIDE = 192
+LARGEST_LAYER = 7 * MIB  # what any kind below saves at the most rows, weights included
+
+
+class Checkpointed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = Block(WIDE, WIDE, dropout=0.1)
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=False)
+
+
+def aliasing(x):
+    packed = torch.cat([x, x * 2, x + 1], 1)
+    a, b, c = packed.chunk(3, 1)
+    top, bottom = packed.chunk(2)
+    return a * b.sigmoid() + c.t().sin().t() + (top * bottom).mean()
+
+
+KINDS = {
+    "plain": lambda: Block(WIDE, WIDE, dropout=0.1),
+    "fused": lambda: te.LayerNormMLP(WIDE, WIDE, activation="swiglu", normalization="RMSNorm"),
+    "aliasing": lambda: nn.Sequential(nn.Linear(WIDE, WIDE), Lambda(aliasing)),
+    "saves its output": lambda: nn.Sequential(nn.Linear(WIDE, WIDE), nn.ReLU(inplace=True)),
+    "statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDE), nn.RReLU(), nn.Linear(WIDE, WIDE)),
+    "checkpointed": Checkpointed,
+    "frozen": lambda: te.LayerNormLinear(WIDE, WIDE).requires_grad_(False),
+}
+GOALS = [
+    *({"num_layers": count} for count in (1, 2)),
+    *({"activation_budget": budget} for budget in (0, 2 * MIB, LARGEST_LAYER, "50%", "auto")),
+    {"max_slowdown": 0.3},
+]
+ROWS = st.sampled_from([8, 176, 256, 400])
+
+
+class Failure(Exception):
+    pass
+
+
+def fail(*_):
+    raise Failure
+
+
+def resources():
+    gc.collect()
+    workers = [thread for thread in threading.enumerate() if thread.name.startswith("te-offload")]
+    return set(workers), len(os.listdir("/proc/self/fd")), live_bytes()
+
+
+class Training(stateful.RuleBasedStateMachine):
+    runners = ()
+
+    @stateful.initialize(
+        kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=2, max_size=5),
+        goal=st.sampled_from(GOALS),
+        via=st.sampled_from(["context", "context of unknown depth", "enable_offload"]),
+        weights=st.booleans(),
+        host_budget=st.sampled_from([None, 0, MIB]),
+    )
+    def build(self, kinds, goal, via, weights, host_budget):
+        self.baseline, self.goal, self.seed = resources(), goal, 0
+        model = nn.Sequential(*(KINDS[kind]() for kind in kinds)).to(DEVICE)
+        options = goal | {"offload_weights": weights, "host_budget": host_budget}
+        if via == "enable_offload":
+            on = Hooked(model, layers=list(model), **options)
+        else:
+            on = Offloaded(model, model_layers=None if "unknown" in via else len(model), **options)
+        self.runners = Offloaded(copy.deepcopy(model)), on
+        self.losses = [], []
+
+    def on_both(self, action):
+        self.seed += 1
+        results = []
+        for runner, losses in zip(self.runners, self.losses):
+            torch.manual_seed(self.seed)
+            results.append(action(runner, losses))
+        assert_same(results[1], results[0])
+
+    @stateful.precondition(lambda self: len(self.losses[0]) < 3)
+    @stateful.rule(rows=ROWS)
+    def forward(self, rows):
+        def action(runner, losses):
+            losses.append(loss_of(runner(randn(rows, WIDE, grad=True))))
+            return losses[-1].detach()
+
+        self.on_both(action)
+
+    @stateful.precondition(lambda self: self.losses[0])
+    @stateful.rule(index=st.integers(0, 2), retain=st.booleans())
+    def backward(self, index, retain):
+        def action(runner, losses):
+            (losses.__getitem__ if retain else losses.pop)(index % len(losses)).backward(
+                retain_graph=retain
+            )
+            return gradients(runner.layers)
+
+        self.on_both(action)
+
+    @stateful.rule(rows=ROWS, count=st.integers(1, 3))
+    def steps(self, rows, count):
+        for _ in range(count):
+            self.forward(rows)
+            self.backward(-1, retain=False)
+
+    @stateful.precondition(lambda self: self.losses[0])
+    @stateful.rule(index=st.integers(0, 2))
+    def drop_a_graph(self, index):
+        self.on_both(lambda runner, losses: losses.pop(index % len(losses)).detach())
+
+    @stateful.rule(rows=ROWS, mode=st.sampled_from([torch.no_grad, torch.inference_mode]))
+    def evaluate(self, rows, mode):
+        def action(runner, losses):
+            with mode():
+                return runner(randn(rows, WIDE))
+
+        self.on_both(action)
+
+    @stateful.rule(rows=ROWS, index=st.integers(0, 4), in_backward=st.booleans())
+    def raise_an_error(self, rows, index, in_backward):
+        def action(runner, losses):
+            layer = runner.layers[index % len(runner.layers)]
+            hook = layer.register_forward_hook(
+                (lambda m, a, y: y.register_hook(fail) and None) if in_backward else fail
+            )
+            with pytest.raises(Failure):
+                loss_of(runner(randn(rows, WIDE, grad=True))).backward()
+            hook.remove()
+            runner.layers.zero_grad()
+
+        self.on_both(action)
+
+    @stateful.rule()
+    def update(self):
+        def action(runner, losses):
+            losses.clear()
+            torch.optim.SGD(runner.layers.parameters(), lr=0.1).step()
+            runner.layers.zero_grad()
+            return copy.deepcopy(runner.layers.state_dict())
+
+        self.on_both(action)
+
+    @stateful.invariant()
+    def no_race_and_within_budget(self):
+        assert not (simcuda and simcuda.take_races())
+        if self.runners and self.goal.get("activation_budget") == LARGEST_LAYER:
+            runner = self.runners[1]
+            engine = (
+                runner.handle._driver.engine
+                if isinstance(runner, Hooked)
+                else runner.context._engine
+            )
+            assert engine.depot.gauge.peak <= LARGEST_LAYER  # report() would wait, and hide races
+
+    def teardown(self):
+        if not self.runners:
+            return
+        self.runners = self.losses = ()
+        loss_of(
+            randn(1, grad=True)
+        ).backward()  # autograd's thread holds its last task until the next
+        for thread in resources()[0] - self.baseline[0]:
+            thread.join(20)
+        threads, descriptors, nbytes = resources()
+        assert threads <= self.baseline[0] and descriptors <= self.baseline[1]
+        # On the CPU the same allocator also serves torch's caches and Hypothesis.
+        assert nbytes <= self.baseline[2] + (0 if DEVICE == "cuda" else 2 * MIB)
+
+
+def test_random_programs():
+    for make in KINDS.values():  # libraries allocate on their first use
+        loss_of(make().to(DEVICE)(randn(400, WIDE, grad=True))).backward()
+    torch.optim.SGD([randn(1)]).step()
+    settings = hypothesis.settings(
+        max_examples=int(os.environ.get("TE_RANDOM_PROGRAMS", 40)),
+        stateful_step_count=14,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    machine = hypothesis.seed(int(os.environ.get("TE_RANDOM_SEED", 0)))(Training)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        gc.freeze()
+        stateful.run_state_machine_as_test(machine, settings=settings)

@@ -1,0 +1,217 @@
+"""What the tests share: the device, small models, and training with offloading off and on."""
+
+import copy
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import transformer_engine.pytorch as te
+
+simcuda = sys.modules.get("simcuda")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ROOT = Path(__file__).parent.parent
+KIB, MIB = 2**10, 2**20
+WIDTH, ROWS = 64, 1024  # a float32 activation of 256 KiB: twice the smallest that moves
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped f g in_use i j".split()]
+
+
+def live_bytes():
+    """What the allocator has handed out. The engine's own counters would be no evidence."""
+    if DEVICE == "cuda":
+        return torch.cuda.memory_allocated()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocInfo
+    info = mallinfo()
+    return info.mapped + info.in_use
+
+
+def randn(*shape, grad=False, dtype=torch.float32):
+    return torch.randn(shape or (ROWS, WIDTH), dtype=dtype, device=DEVICE).requires_grad_(grad)
+
+
+class Block(nn.Module):
+    """A plain layer."""
+
+    def __init__(self, width=WIDTH, inner=2 * WIDTH, dropout=0.0):
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, inner), nn.GELU(), nn.Dropout(dropout), nn.Linear(inner, width)
+        )
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def stack(make=Block, count=4):
+    return nn.Sequential(*(make() for _ in range(count))).to(DEVICE)
+
+
+def gpt_layer(hidden=WIDTH, **options):
+    defaults = {"attention_dropout": 0.0, "hidden_dropout": 0.0, "device": DEVICE}
+    return te.TransformerLayer(hidden, 2 * hidden, 4, **defaults | options)
+
+
+class Offloaded:
+    """Calls layers in turn inside an offloading context, which is off if there are no options."""
+
+    def __init__(self, layers, **options):
+        self.layers = layers
+        enabled = bool(options)
+        options.setdefault("model_layers", len(layers))
+        self.context, self.sync = te.get_cpu_offload_context(enabled, **options)
+
+    def __call__(self, x, layers=None):
+        for layer in self.layers if layers is None else layers:
+            with self.context:
+                x = layer(x)
+            x = self.sync(x)
+        return x
+
+    def report(self):
+        return self.context.report().to_dict()
+
+
+class Hooked:
+    """The same, through ``enable_offload``."""
+
+    def __init__(self, model, **options):
+        self.layers = model
+        self.handle = te.enable_offload(model, **options) if options else None
+
+    def __call__(self, x):
+        return self.layers(x)
+
+    def report(self):
+        return self.handle.report().to_dict()
+
+
+def loss_of(y):
+    return y.float().square().mean()
+
+
+def gradients(model):
+    found = {f"{name}.grad": p.grad for name, p in model.named_parameters()}
+    found |= {f"{n}.main_grad": getattr(p, "main_grad", None) for n, p in model.named_parameters()}
+    return {name: grad.clone() for name, grad in found.items() if grad is not None}
+
+
+def assert_same(actual, expected):
+    """Bit for bit, through any nesting, and never NaN."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Run(NamedTuple):
+    results: list
+    held_bytes: int  # between the last forward and its backward
+    runner: object
+
+
+def train(runner, x, steps=1, optimizer=None, around=None):
+    torch.manual_seed(1)
+    model, results = runner.layers, []
+    for _ in range(steps):
+        inp = x.detach().clone().requires_grad_(x.requires_grad)
+        gc.collect()
+        before = live_bytes()
+        loss = loss_of(runner(inp) if around is None else around(runner, inp))
+        held = live_bytes() - before
+        loss.backward()
+        results.append([loss.detach(), gradients(model), inp.grad])
+        if optimizer is not None:
+            optimizer.step()
+            results.append([p.detach().float() * 1 for p in model.parameters()])
+        model.zero_grad()
+    return Run([*results, dict(model.named_buffers())], held, runner)
+
+
+def check_offloading(
+    model, x, *, via=Offloaded, steps=None, optimizer=None, prepare=None, around=None, **options
+):
+    """Trains copies of the model with offloading off and on: same bits, and less memory."""
+    steps = steps or (1 if "num_layers" in options else 3)
+
+    def run(**chosen):
+        twin = copy.deepcopy(model)
+        if prepare is not None:
+            prepare(twin)
+        optimize = None if optimizer is None else optimizer(twin.parameters())
+        return train(via(twin, **chosen), x, steps, optimize, around)
+
+    off, on = run(), run(**options)
+    assert_same(on.results, off.results)
+    assert on.held_bytes <= off.held_bytes - 96 * KIB, "no memory was freed"
+    return on.runner.report()
+
+
+def check_program(program, model=None, **options):
+    """As above, for a function of the runner that returns anything to compare."""
+    model = stack() if model is None else model
+    outcomes = []
+    for chosen in ({}, options):
+        runner = Offloaded(copy.deepcopy(model), **chosen)
+        torch.manual_seed(1)
+        outcomes.append([program(runner), gradients(runner.layers)])
+    assert_same(outcomes[1], outcomes[0])
+    report = runner.report()
+    assert report["host_bytes"] + report["disk_bytes"] > 0, "nothing was ever moved"
+    return report
+
+
+def give_main_grads(model):
+    """Views of one flat buffer, as Megatron makes them."""
+    weights = [p for p in model.parameters() if p.dim() == 2]
+    flat = torch.zeros(sum(p.numel() for p in weights), device=DEVICE)
+    for weight, piece in zip(weights, flat.split([p.numel() for p in weights])):
+        weight.main_grad, weight.grad_added_to_main_grad = piece.view(weight.shape), False
+        weight.zero_out_wgrad = True
+    return flat
+
+
+def python_command():
+    """Starts Python on the device that this process has."""
+    return [sys.executable, *(["-m", "simcuda"] if simcuda else [])]
+
+
+def environment(**variables):
+    paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"} | variables
+
+
+def run_python(*arguments, cwd=None, **variables):
+    done = subprocess.run(
+        [*python_command(), *map(str, arguments)],
+        env=environment(**variables),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done.stdout
+
+
+def write_script(folder, source):
+    path = folder / "script.py"
+    path.write_text("import torch\nfrom tests.support import *\n" + textwrap.dedent(source))
+    return path

@@ -1,0 +1,67 @@
+"""Parses the command line, and turns a user's mistakes into one-line messages."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._version import __version__
+from ..pytorch.offload.goals import parse_budget
+from ..pytorch.offload.stores.spill_file import checked_directory
+from . import demo, doctor, text
+
+
+def _positive(value: str) -> int:
+    if not value.strip().isdecimal() or int(value) < 1:
+        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number of 1 or more")
+    return int(value)
+
+
+def _path(value: str) -> Path:
+    return Path(value).expanduser()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("te-offload", description="Try offloading on this machine.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser("demo", help="train a small GPT with offloading off and on")
+    train.add_argument("--text", type=_path, metavar="FILE", help="default: Python's own help")
+    train.add_argument("--steps", type=_positive, default=20, help="default: %(default)s")
+    train.add_argument("--budget", default="25%", help="for the third run; default: %(default)s")
+    train.add_argument("--fp8", action="store_true", help="train in FP8")
+    train.add_argument(
+        "--picture",
+        type=_path,
+        default=Path("offload-timeline.png"),
+        metavar="FILE",
+        help="where to draw the third run's last step; default: %(default)s",
+    )
+    check = commands.add_parser("doctor", help="measure the link, pinning and the disk")
+    for command in (train, check):
+        command.add_argument(
+            "--offload-dir", type=_path, metavar="DIR", help="default: the temporary directory"
+        )
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    directory = None if args.offload_dir is None else checked_directory(args.offload_dir)
+    if args.command == "doctor":
+        print(doctor.examine(directory))
+        return 0
+    parse_budget(args.budget)
+    demo.check_picture_path(args.picture)
+    corpus = text.bundled() if args.text is None else text.read(args.text)
+    return demo.run(demo.Job(corpus, args.steps, args.fp8, args.budget, directory, args.picture))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return _run(args)
+    except (OSError, ValueError) as error:
+        print(f"te-offload: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
