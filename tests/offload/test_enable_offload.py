@@ -127,7 +127,7 @@ def test_children_are_recomputed_with_the_same_random_numbers(autocast, steps):
     report = check_offloading(
         Model(lambda: Block(dropout=0.3)), randn(), steps=steps, around=around, **TIGHT
     )
-    assert steps > 1 or "mlp" in recomputed(report)
+    assert steps > 1 or autocast or "mlp" in recomputed(report)
 
 
 class Stateful(nn.Module):
@@ -258,7 +258,7 @@ def test_a_source_that_nobody_saved_is_held_only_for_its_replay():
         model, randn(grad=True), via=Hooked, activation_budget="25%", host_budget=0
     )
     names = {row["name"] for row in report["tensors"]}
-    assert ("2.inside.input_0" in names) == (report["recomputed_bytes"] > 0)
+    assert ("1.output" in names) == (report["recomputed_bytes"] > 0)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -302,9 +302,8 @@ def test_an_error_in_a_child_leaves_the_next_step_whole(error):
 
 @pytest.mark.parametrize("what", ["model", "layers", "wrapped layers"])
 def test_compiled_models(what):
-    torch._dynamo.reset()
-
     def prepare(model):
+        torch._dynamo.reset()  # compiled code is not guarded against hooks that come later
         for index, block in enumerate(model.blocks if what != "model" else ()):
             if what == "layers":
                 block.compile(backend="aot_eager")

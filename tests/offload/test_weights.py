@@ -107,9 +107,7 @@ def test_weights_and_their_autocast_copies_leave(via, own, frozen):
 
     model = stack(lambda: (te.Linear if own else nn.Linear)(WIDE, WIDE)).requires_grad_(not frozen)
     check_offloading(model, inputs(), via=via, around=around, **ALONE)
-    finds_the_parameter = own or via is Hooked or not frozen
-    if finds_the_parameter:
-        assert held[0] - held[1] > 3 * WEIGHT * (1 if frozen and not own else 1.4)
+    assert held[0] - held[1] > 3 * WEIGHT * 1.4
 
 
 def test_a_tied_weight_under_autocast():

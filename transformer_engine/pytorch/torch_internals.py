@@ -19,14 +19,10 @@ tree_map_only = _pytree.tree_map_only
 
 
 def never_compiled(function: _Function) -> _Function:
-    """As ``torch.compiler.disable``, but the compiler is not imported until the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
-
-
-def never_intercepted(function: _Function) -> _Function:
-    """For a hook that C++ calls, maybe from compiled code. Unlike the above it costs no time."""
+    """As ``torch.compiler.disable``, without importing the compiler or costing time per call."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]  # no tracing into it
     frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
+    skip = frames._FrameAction.SKIP  # and no compiling it, or what it calls, from the top
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 

@@ -55,29 +55,31 @@ class BudgetSchedule(Schedule):
         self._passes = [weakref.ref(each) for each in (*others, current)]
         awaiting_backward = sum(other.backward_id is None for other in others)
         self.planning.begin_pass(current.depot, awaiting_backward + 1)
-        current.schedule_state = _PassState(is_probe=self.planning.profile is None)
+        current.schedule_state = state = _PassState(is_probe=self.planning.profile is None)
+        current.cap = 0  # so that every tensor is admitted, until there is a decision
+        if not state.is_probe:  # meanwhile, what is already resident sets the limit
+            state.cap = max((_state(other).cap for other in others), default=0)
         current.is_timed = not self.planning.is_retimed
 
-    def admit(self, current: Pass, entry: Entry) -> None:
-        state, profile = _state(current), self.planning.profile
-        if current.depot.gauge.resident + entry.nbytes <= state.cap and not state.is_probe:
-            return
+    def admit(self, current: Pass, nbytes: int, entry: Entry | None) -> None:
+        state = _state(current)
         if state.is_probe:
             state.cap = max(state.cap, current.layers[-1].nbytes)
-        elif state.decision is None and profile is not None:
-            is_weight = entry.role is Role.WEIGHT
-            if (
-                is_weight
-                and current.depot.settings.offload_activations
-                and len(current.layers) == 1
-            ):
-                self._make_room(current, entry.nbytes)
-                return  # only an activation tells the size of this batch
-            scale = 1.0 if is_weight else profile.scale_of(len(current.layers) - 1, entry)
-            with current.log.trace.during(Activity.SETUP):
-                state.decision = self.planning.decide(current.depot, scale)
-            state.cap = current.log.budget_bytes = state.decision.cap
-        self._make_room(current, entry.nbytes)
+        elif state.decision is None and entry is not None:
+            self._decide(current, entry)
+        self._make_room(current, nbytes)
+
+    def _decide(self, current: Pass, entry: Entry) -> None:
+        """Picks the plan once an activation has told the size of this batch."""
+        state, profile = _state(current), self.planning.profile
+        is_weight = entry.role is Role.WEIGHT
+        assert profile is not None
+        if is_weight and current.depot.settings.offload_activations and len(current.layers) == 1:
+            return
+        scale = 1.0 if is_weight else profile.scale_of(len(current.layers) - 1, entry)
+        with current.log.trace.during(Activity.SETUP):
+            state.decision = self.planning.decide(current.depot, scale)
+        current.cap = current.log.budget_bytes = state.cap = state.decision.cap
 
     def may_send_early(self, current: Pass) -> bool:
         state = _state(current)

@@ -47,6 +47,7 @@ class Capturer:
         self.labels: ByStorage[Label] = ByStorage()
         self.stream: Stream = None  # that the running node was issued on
         self.unsent: list[Entry] = []
+        self._frozen_dtypes: dict[torch.Size, torch.dtype] = {}  # of parameters, by their shapes
         self._uses: Counter[str] = Counter()
 
     def unique(self, name: str) -> str:
@@ -98,7 +99,7 @@ class Capturer:
         if known is not None and known[0].role is not Role.WEIGHT:
             entry = known[0]
             if before is None or before[0] is not entry:
-                entry.is_saved, entry.first, entry.last = False, first, last
+                entry.name, entry.is_saved, entry.first, entry.last = name, False, first, last
             else:  # reading it for a replay is not saving it here
                 entry.saved_last = before[1]
                 entry.first, entry.last = min(entry.first, first), max(before[2], last)
@@ -106,6 +107,8 @@ class Capturer:
 
     def claim_parameter(self, parameter: Tensor, name: str) -> None:
         """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
+        if not parameter.requires_grad and torch.is_autocast_enabled(self._where.type):
+            self._frozen_dtypes[parameter.shape] = parameter.dtype
         inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
         for tensor in [parameter] if inner is None else inner.values():
             if has_plain_storage(tensor) and tensor.device == self._depot.device.where:
@@ -113,6 +116,8 @@ class Capturer:
 
     def _keep(self, tensor: Tensor, nbytes: int) -> Saved:
         self.log.small_bytes += nbytes
+        if self._depot.gauge.resident + nbytes > self.current.cap:
+            self._schedule.admit(self.current, nbytes, None)
         return Kept(tensor, self._depot.gauge, nbytes)
 
     def _capture_wrapper(self, tensor: Tensor, name: str) -> Saved:
@@ -162,7 +167,7 @@ class Capturer:
         hull = min(start, handle.start), max(end, handle.end)
         handle.widen(_worth_moving(handle.storage, *hull))
         entry.nbytes = handle.nbytes
-        self._schedule.admit(self.current, entry)
+        self._schedule.admit(self.current, handle.nbytes - handle.resident_bytes, entry)
         handle.count()
         return True
 
@@ -180,7 +185,8 @@ class Capturer:
             handle.stays_because = MARKED
         self.current.entries.put(storage, entry)
         self.log.entries.append(entry)
-        self._schedule.admit(self.current, entry)
+        if self._depot.gauge.resident + handle.nbytes > self.current.cap:
+            self._schedule.admit(self.current, handle.nbytes, entry)
         handle.count()
         return entry
 
@@ -198,8 +204,13 @@ class Capturer:
             issubclass(type(base), nn.Parameter)
             or (lasting and lasting.find(storage))
             or (streamed and streamed.find(storage))
-            or (index and index.find(storage))
+            or (index and (index.find(storage) or self._looks_like_a_frozen_cast(base)))
         )
+
+    def _looks_like_a_frozen_cast(self, base: Tensor) -> bool:
+        """Autocast's copy of a frozen weight has no link to it. A wrong guess costs only a label."""
+        dtype = self._frozen_dtypes.get(base.shape, base.dtype)
+        return dtype != base.dtype and not base.requires_grad
 
     def _capture_weight(
         self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None

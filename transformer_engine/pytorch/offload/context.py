@@ -3,8 +3,13 @@
 from types import TracebackType
 from typing import Any, TypeVar
 
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
+
 from ..torch_internals import never_compiled
-from .engine import Activation, Engine
+from .engine import Activation, Engine, open_layer
 from .report import OffloadReport, make_report
 from .schedule import Manual
 
@@ -17,6 +22,7 @@ class OffloadContext:
     def __init__(self, engine: Engine | None = None) -> None:
         self._engine = engine
         self._activation: Activation | None = None
+        self._weight_finder: RemovableHandle | None = None
         self._depth = 0
         self._synced_inside = False
 
@@ -51,6 +57,8 @@ class OffloadContext:
         if self._depth == 1 and self._activation is not None and self._activation.records:
             try:
                 engine.begin_layer()
+                if engine.settings.offload_weights:
+                    self._weight_finder = register_module_forward_pre_hook(_claim_weights)
             except BaseException:
                 self._exit(engine, failed=True)
                 raise
@@ -62,6 +70,8 @@ class OffloadContext:
             return
         activation, self._activation = self._activation, None
         activation.end()
+        if self._weight_finder is not None:
+            self._weight_finder.remove()
         if not activation.records:
             return
         if failed:
@@ -90,6 +100,19 @@ class OffloadContext:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OffloadContext, ()
+
+
+def _claim_weights(module: nn.Module, args: Any) -> None:
+    """The context is never told its layer, and autograd does not save every weight."""
+    if not torch.compiler.is_compiling():
+        _claim_own_weights(module)
+
+
+@never_compiled
+def _claim_own_weights(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        if layer := open_layer(parameter):
+            layer.claim_parameter(f"{type(module).__name__}.{name}", parameter)
 
 
 class ManualOffloadController:

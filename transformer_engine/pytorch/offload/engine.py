@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
-from ..torch_internals import never_intercepted
+from ..torch_internals import never_compiled
 from .by_storage import ByStorage
 from .capture import Weights
 from .depot import Depot
@@ -45,6 +45,7 @@ class Engine:
         if settings.offload_dir is not None:
             warn_if_in_memory(settings.offload_dir, self.notices)
         self.streamed: ByStorage[Holder] = ByStorage()
+        self.before_node: Callable[[LayerLog, int], None] | None = None
         self.lasting: ByStorage[bool] = ByStorage()
         self._passes: list[weakref.ref[Pass]] = []
         self._open: Callable[[], Pass | None] = lambda: None  # the pass that the next layer joins
@@ -151,7 +152,7 @@ class Engine:
         self.schedule.begin_pass(current, others)
         return current
 
-    @never_intercepted
+    @never_compiled
     def pack(self, tensor: Tensor) -> _Packed:
         if self.layer is None or torch_internals.backward_id() is not None:
             return Kept(tensor), None, -1, -1
@@ -163,7 +164,7 @@ class Engine:
 
     # Backward
 
-    @never_intercepted
+    @never_compiled
     def unpack(self, packed: _Packed) -> Tensor:
         saved, current, layer, position = packed
         backward_id = torch_internals.backward_id()
@@ -189,7 +190,9 @@ class Engine:
             current.log.is_audited = self.schedule.backward_ends_pass
             warn_if_nothing_freed(current, self.schedule, self.notices)
         current.backward_id, current.layer, current.position = backward_id, -1, -1
-        current.is_all_here = not (current.is_timed or current.log.has_absences())
+        current.is_all_here = not (
+            current.is_timed or self.before_node or current.log.has_absences()
+        )
         if not current.is_all_here:
             self.schedule.begin_backward(current)
         torch_internals.after_backward(functools.partial(self._end_backward, current))
@@ -204,6 +207,8 @@ class Engine:
         if is_new_layer:
             self._tidy(current, layer)
             trace.tick(Activity.BACKWARD, layer)
+        if self.before_node is not None:
+            self.before_node(current.layers[layer], position)
         if not current.is_all_here:
             self.schedule.begin_node(current)
         if is_new_layer:

@@ -65,10 +65,11 @@ class Layer:
         sources: Sequence[Tensor | None],
         results: Sequence[Tensor],
         fused_share: float | None = None,
+        names_results: bool = True,
     ) -> None:
         """Says that ``function(*sources)`` gives ``results`` again, bit for bit."""
         unique = self._next_offer_name(name)
-        self.skip_offer(name, results)
+        self.skip_offer(name, results if names_results else ())
         if self._schedule.wants_offer(self.current, unique):
             offer = self._offers.add(unique, function, sources, results, fused_share)
             if offer is not None and self._schedule.wants_trial(self.current, unique):

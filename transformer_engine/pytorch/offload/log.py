@@ -44,6 +44,8 @@ class LayerLog:
     first_position: int
     last_position: int = -1
     entries: list[Entry] = field(default_factory=list)
+    module: int | None = None  # its place among the layers of enable_offload...
+    module_ends_at: int = -1  # ...and the position at which its forward returned
     small_bytes: int = 0
     parameters: dict[str, int] = field(default_factory=dict)  # those that must stay, by name
     # Filled while the layer is being profiled:

@@ -1,5 +1,6 @@
 """One forward pass and its backward. Its saved tensors keep it alive, and nothing else does."""
 
+import math
 import weakref
 from collections import deque
 
@@ -18,6 +19,7 @@ class Pass:
         self.depot = depot
         self.log = PassLog(Trace(depot.device, depot.gauge))
         self.is_timed = False
+        self.cap: float = math.inf  # on the resident bytes of all passes, while this one runs
         self.is_all_here = False  # nothing was away when backward began, so it needs no schedule
         self.position = -1  # forward counts it up; backward sets it to the running node's
         self.layer = -1  # that backward is in

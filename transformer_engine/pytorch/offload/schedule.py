@@ -22,8 +22,8 @@ class Schedule:
     def begin_layer(self, current: Pass) -> None:
         pass
 
-    def admit(self, current: Pass, entry: Entry) -> None:
-        """The entry's bytes are about to count as resident."""
+    def admit(self, current: Pass, nbytes: int, entry: Entry | None) -> None:
+        """These bytes, of this entry or of a small tensor, are about to pass ``current.cap``."""
 
     def may_send_early(self, current: Pass) -> bool:
         """Whether this layer might send anything before it ends."""

@@ -50,7 +50,12 @@ class WeightHandle(Handle):
     def send(self) -> None:
         if self.storage is None or self.parcel or self.stays_because:
             return
-        owners = list(self._known.values())
+        # One may have been given other memory since it was noted.
+        owners = [
+            t
+            for t in self._known.values()
+            if not is_guarded(t) and t.untyped_storage() is self.storage
+        ]
         self.stays_because = self._reason_to_stay(owners)
         self._stream = self._depot.device.stream()
         super().send()
@@ -59,7 +64,9 @@ class WeightHandle(Handle):
         # From here on, since a write after the copy has begun would make the copy stale.
         self._owners = [_Owner(t, View.of(t), torch_internals.version(t)) for t in owners]
         wrapper = None if self._wrapper is None else self._wrapper()
-        self._guarded = owners if wrapper is None or is_guarded(wrapper) else [*owners, wrapper]
+        self._guarded = (
+            owners if not owners or wrapper is None or is_guarded(wrapper) else [*owners, wrapper]
+        )
         for tensor in self._guarded:
             raise_guard(tensor, self.come_home)
 

@@ -80,6 +80,7 @@ def attach(
         if settings.offload_weights:
             streamer = Streamer(model, layers, engine.depot)
             engine.streamed, engine.streamed_bytes = streamer.holders, streamer.nbytes
+            engine.before_node = streamer.follow_backward
     if device is not None and streamer is None:
         move_all_but(model, set(), device)
         if settings.offload_weights:

@@ -159,6 +159,8 @@ class Driver:
     def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> None:
         if not (self._running and self._running[-1] is layer):
             return
+        if (current := self.engine.layer) is not None and self._records:
+            current.log.module, current.log.module_ends_at = index, current.current.position
         is_last = index == len(self._layers) - 1
         try:
             self._exit(ends_layer=is_last, ends_pass=is_last, failed=output is None)

@@ -124,9 +124,8 @@ class ModuleCall:
             layer.skip_offer(self._names[1], outputs)
             return
         inputs = tensors_in(self._leaves)
-        layer.offer(
-            self._names[0], functools.partial(self._rerun.saved_tensors, len(saved)), inputs, saved
-        )
+        save_again = functools.partial(self._rerun.saved_tensors, len(saved))
+        layer.offer(self._names[0], save_again, inputs, saved, names_results=False)
         layer.offer(self._names[1], self._rerun.outputs, inputs, outputs)
 
     def _input_versions(self) -> list[int]:

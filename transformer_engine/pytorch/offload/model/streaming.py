@@ -13,6 +13,7 @@ from ... import torch_internals
 from ..by_storage import ByStorage
 from ..depot import Depot
 from ..device import Copy, CudaDevice, Pin
+from ..log import LayerLog
 from ..saved import Holder
 from ..sizes import SMALLEST_MOVED
 from ..trace import Activity
@@ -78,6 +79,11 @@ class Streamer:
         if layer in self._layers:
             self._bind(layer)
 
+    def follow_backward(self, layer: LayerLog, position: int) -> None:
+        """Whatever a node of this layer reruns, such as a checkpoint, finds its weights."""
+        if layer.module is not None and position <= layer.module_ends_at:
+            self.visit(layer.module)
+
     def leave(self) -> None:
         """Points the Parameters back at the host."""
         for weight in self._layers.get(self._visiting, ()):  # type: ignore[arg-type]
@@ -104,7 +110,11 @@ class Streamer:
             if owed >= self._layer_bytes(index):
                 owed -= self._layer_bytes(index)
                 for weight in self._layers.pop(index):
-                    weight.parameter.data = weight.parameter.detach().to(self._device.where)
+                    self._move_for_good(weight.parameter)
+
+    def _move_for_good(self, parameter: nn.Parameter) -> None:
+        with torch.inference_mode(False):
+            parameter.data = parameter.detach().to(self._device.where)
 
     def _layer_bytes(self, layer: int) -> int:
         return sum(weight.parameter.nbytes for weight in self._layers[layer])
@@ -134,7 +144,7 @@ class Streamer:
         for weight in self._layers[layer]:
             parameter = weight.parameter
             if parameter.requires_grad:  # unfrozen since: its gradient and optimizer need it there
-                parameter.data = parameter.detach().to(self._device.where)
+                self._move_for_good(parameter)
             if parameter.device != self._device.where:
                 with torch.inference_mode(False):
                     weight.on_device = torch.empty_like(parameter, device=self._device.where)
@@ -150,7 +160,8 @@ class Streamer:
             self._fetched[layer].wait(self._device.stream())
         for weight in self._layers[layer]:
             if weight.on_device is not None:
-                weight.on_host, weight.parameter.data = weight.parameter.data, weight.on_device
+                with torch.inference_mode(False):
+                    weight.on_host, weight.parameter.data = weight.parameter.data, weight.on_device
                 weight.version = torch_internals.version(weight.parameter)
                 self.holders.put(weight.on_device.untyped_storage(), weight)
 

@@ -1,0 +1,7 @@
+from tests import ranks
+from tests.support import ROOT
+
+
+def test_fsdp2_with_tensor_parallelism_on_four_ranks():
+    output = ranks.torchrun(4, ROOT / "examples/fsdp2_tensor_parallel.py")
+    assert "layernorm_mlp.fc1_out" in output and " 0 B freed" not in output

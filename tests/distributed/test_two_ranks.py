@@ -1,0 +1,403 @@
+"""Each parallel layout equals one process, and is unchanged by offloading."""
+
+import copy
+import functools
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import transformer_engine.pytorch as te
+from tests import ranks
+from tests.modules.reference import randomized
+from tests.support import (
+    DEVICE,
+    MIB,
+    Block,
+    Hooked,
+    Lambda,
+    Offloaded,
+    assert_same,
+    check_offloading,
+    gpt_layer,
+    gradients,
+    live_bytes,
+    loss_of,
+    randn,
+    stack,
+)
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+
+WIDE = 192
+BY_COUNT, BY_BUDGET = {"num_layers": 2}, {"activation_budget": "45%"}
+close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
+SCENARIOS = {}
+
+
+def scenario(*cases):
+    def register(function):
+        for case in cases or [{}]:
+            SCENARIOS[f"{function.__name__} {case or ''}".strip()] = functools.partial(
+                function, **case
+            )
+
+    return register
+
+
+def own(tensor, dim=0):
+    return tensor.chunk(dist.get_world_size(), dim)[dist.get_rank()]
+
+
+def shard_of(whole, like):
+    return (
+        own(whole, like.partition_dim) if getattr(like, "tensor_model_parallel", False) else whole
+    )
+
+
+def sharded_copy(whole, make, **options):
+    parallel = make(tp_size=2, **options)
+    parallel.set_tensor_parallel_group(dist.group.WORLD)
+    for mine, theirs in zip(parallel.parameters(), whole.parameters(), strict=True):
+        mine.data.copy_(shard_of(theirs, mine))
+    return parallel
+
+
+def assert_gradients_match(parallel, whole):
+    for mine, theirs in zip(parallel.parameters(), whole.parameters()):
+        if getattr(mine, "sequence_parallel", False) and mine.numel() == 16:  # Megatron's part
+            dist.all_reduce(mine.grad)
+        close(mine.grad, shard_of(theirs.grad, mine))
+
+
+BOTH = {"sequence_parallel": False}, {"sequence_parallel": True}
+
+
+@scenario(*BOTH, {"sequence_parallel": True, "layer_type": "decoder", "qk_norm_type": "RMSNorm"})
+def transformer_layer_equals_one_process(sequence_parallel, **options):
+    make = functools.partial(gpt_layer, 16, num_gqa_groups=2, fuse_qkv_params=True, **options)
+    whole = randomized(make())
+    parallel = sharded_copy(
+        whole, make, set_parallel_mode=True, sequence_parallel=sequence_parallel
+    )
+    part = own if sequence_parallel else lambda tensor: tensor
+    x, memory, dy = randn(8, 2, 16, grad=True), randn(4, 2, 16), randn(8, 2, 16)
+    mine = part(x).detach().requires_grad_()
+    extra = {
+        "core_attention_bias_type": "alibi",
+        "rotary_pos_emb": te.RotaryPositionEmbedding(4)(8),
+    }
+    expected = whole(x, encoder_output=memory, **extra)
+    y = parallel(mine, encoder_output=part(memory), **extra)
+    expected.backward(dy)
+    y.backward(part(dy))
+    close([y, mine.grad], [part(expected), part(x.grad)])
+    assert_gradients_match(parallel, whole)
+
+
+@scenario()
+def the_norms_output_may_be_returned_gathered():
+    make = functools.partial(te.LayerNormLinear, 16, 8, return_layernorm_output=True)
+    whole, x = randomized(make()), randn(4, 16, grad=True)
+    options = {
+        "parallel_mode": "column",
+        "sequence_parallel": True,
+        "return_layernorm_output_gathered": True,
+    }
+    parallel, mine = sharded_copy(whole, make, **options), own(x).detach().requires_grad_()
+    (y, normed), (expected, expected_normed) = parallel(mine), whole(x)
+    (y.sum() + normed.square().sum() / 2).backward()
+    (expected.sum() + expected_normed.square().sum()).backward()
+    close([y, normed, mine.grad], [own(expected, 1), expected_normed, own(x.grad)])
+
+
+@scenario({"delayed": True}, {"delayed": False})
+def fp8_with_sequence_parallelism_equals_one_process(delayed):
+    recipe = DelayedScaling() if delayed else Float8CurrentScaling()
+    make = functools.partial(
+        te.Linear, 16, 32, init_method=lambda w: w.uniform_(-1, 1).fill_diagonal_(1)
+    )
+    whole = make()
+    whole.weight.data[16, 0] = 1  # so that each shard has the same amax
+    parallel = sharded_copy(whole, make, parallel_mode="column", sequence_parallel=True)
+    x = randn(32, 16) * torch.arange(1, 33, device=DEVICE)[:, None]
+    for _ in range(2):
+        with te.fp8_autocast(fp8_recipe=recipe):
+            expected, y = whole(x), parallel(own(x))
+    close(y, own(expected, 1))
+
+
+@scenario()
+def sequence_parallelism_saves_only_the_shard_and_overlaps_its_collectives():
+    module = te.LayerNormLinear(
+        16, 8, tp_group=dist.group.WORLD, parallel_mode="column", sequence_parallel=True
+    )
+    rows, events = set(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: rows.add(len(t)) or t, lambda t: t):
+        y = module(randn(5, 16, grad=True))
+    assert len(y) == 10 and 10 not in rows
+    collectives, gemm = te.distributed.collectives, te.module.base.wgrad.gemm
+    spied = [
+        (collectives, "all_gather"),
+        (collectives, "reduce_scatter"),
+        (collectives.Pending, "wait"),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in (*spied, (gemm, "input_gradient"), (gemm, "weight_gradient")):
+            real = getattr(owner, name)
+            patch.setattr(owner, name, lambda *args, f=real, n=name: events.append(n) or f(*args))
+        y.sum().backward()
+    assert events == [
+        "all_gather",
+        "input_gradient",
+        "reduce_scatter",
+        "wait",
+        "weight_gradient",
+        "wait",
+    ]
+
+
+@scenario()
+def a_checkpoint_shards_its_input_and_repeats_the_trackers_stream():
+    tracker, sizes, results = te.CudaRNGStatesTracker(), [], []
+    tracker.add("model-parallel-rng", 1 + dist.get_rank())
+    options = {"tp_group": dist.group.WORLD, "get_rng_state_tracker": lambda: tracker}
+    layer, x = (
+        gpt_layer(16, attention_dropout=0.5, set_parallel_mode=True, **options),
+        randn(8, 2, 16, grad=True),
+    )
+    weights = [torch.empty_like(layer.layernorm_mlp.fc1_weight) for _ in range(2)]
+    dist.all_gather(weights, layer.layernorm_mlp.fc1_weight.detach())
+    assert not torch.equal(*weights)
+    states = tracker.get_states()
+    for forward in (
+        layer,
+        functools.partial(te.checkpoint, layer, distribute_saved_activations=True, **options),
+    ):
+        tracker.set_states(states)
+        sizes.clear()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()) or t, lambda t: t
+        ):
+            y = forward(x)
+        results.append(
+            [torch.autograd.grad(loss_of(y), [x, *layer.parameters()]), tracker.get_states()]
+        )
+    assert_same(*results)
+    assert sum(sizes) == x.numel() // 2
+
+
+class WithoutCopy(nn.Module):
+    """Process groups cannot be copied, so a copy is built again from the same seed."""
+
+    def __init__(self, build):
+        super().__init__()
+        self.build = build
+
+    def __deepcopy__(self, memo):
+        torch.manual_seed(2)
+        return self.build()
+
+
+@scenario(
+    *(
+        sequence | {"goal": goal, "fp8": fp8}
+        for sequence in BOTH
+        for goal, fp8 in ((BY_COUNT, False), (BY_BUDGET, False), (BY_BUDGET, True))
+    )
+)
+def tensor_parallel_offloading(sequence_parallel, goal, fp8):
+    def around(runner, x):
+        with te.fp8_autocast(fp8):
+            return runner(x)
+
+    options = {
+        "tp_group": dist.group.WORLD,
+        "set_parallel_mode": True,
+        "sequence_parallel": sequence_parallel,
+    }
+    model = WithoutCopy(lambda: stack(lambda: gpt_layer(128, **options), 3))
+    check_offloading(model, randn(16, 32, 128, grad=True), around=around, **goal)
+
+
+@scenario({"style": "ours"}, {"style": "by hand"}, {"style": "DTensor"})
+def ranks_with_different_plans_do_not_deadlock(style):
+    def summed(x):
+        total = x.detach().clone()
+        dist.all_reduce(total)
+        return (x + total).sin()
+
+    def layer():
+        if style == "ours":
+            return te.LayerNormMLP(
+                WIDE, 512, tp_group=dist.group.WORLD, set_parallel_mode=True, sequence_parallel=True
+            )
+        if style == "by hand":
+            return nn.Sequential(nn.Linear(WIDE, WIDE), Lambda(summed), nn.Linear(WIDE, WIDE))
+        plan = {"mlp.0": ColwiseParallel(), "mlp.3": RowwiseParallel()}
+        return parallelize_module(Block(WIDE, 512).to(DEVICE), init_device_mesh(DEVICE, (2,)), plan)
+
+    def around(runner, x):
+        time.sleep(0.02 * dist.get_rank())
+        return runner(x)
+
+    goal = (
+        {"activation_budget": "30%"}
+        if dist.get_rank()
+        else {"activation_budget": "50%", "recompute": False}
+    )
+    check_offloading(
+        WithoutCopy(lambda: stack(layer, 5)), randn(256, WIDE), via=Hooked, around=around, **goal
+    )
+
+
+class Looped(nn.Module):
+    """A model that enters the context in its own forward, as a wrapper expects."""
+
+    def __init__(self, layers, **options):
+        super().__init__()
+        self.layers, self.runner = layers, Offloaded(layers, **options)
+
+    def forward(self, x):
+        return self.runner(x)
+
+
+def data_parallel_run(wrap, layers, batches, hooked, **options):
+    """Returns the whole weights after each step, the bytes held before backward, and the report."""
+    model = Looped(copy.deepcopy(layers), **({} if hooked else options))
+    wrapped, weights = wrap(model), []
+    runner = Hooked(wrapped, **options) if hooked else model.runner
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        before = live_bytes()
+        loss = loss_of(wrapped(batch))
+        held = live_bytes() - before
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        whole = (
+            p.to(DEVICE).full_tensor() if hasattr(p, "full_tensor") else p
+            for p in model.parameters()
+        )
+        weights.append([p.detach().cpu().clone() for p in whole])
+    return weights, held, runner.report() if options else None
+
+
+def check_data_parallel(wrap, hooked, goal, make=None):
+    kinds = iter([lambda: te.LayerNormMLP(WIDE, WIDE), lambda: Block(WIDE, WIDE)] * 2)
+    layers, batches = stack(make or (lambda: next(kinds)())), [randn(512, WIDE) for _ in range(4)]
+    single, *_ = data_parallel_run(lambda model: model, layers, batches, hooked)
+    off, held_off, _ = data_parallel_run(wrap, layers, map(own, batches), hooked)
+    on, held_on, report = data_parallel_run(wrap, layers, map(own, batches), hooked, **goal)
+    close(off, single)
+    assert_same(on, off)
+    assert held_on < held_off - MIB
+    return report
+
+
+WAYS = [
+    {"hooked": hooked, "goal": goal} for hooked in (False, True) for goal in (BY_COUNT, BY_BUDGET)
+]
+
+
+@scenario(*WAYS)
+def ddp_with_weights_offloaded(hooked, goal):
+    report = check_data_parallel(
+        nn.parallel.DistributedDataParallel, hooked, goal | {"offload_weights": True}
+    )
+    assert any(row["role"] == "weight" and row["freed"] for row in report["tensors"])
+
+
+@scenario(*WAYS, *([WAYS[3] | {"cpu_offload": True}] if DEVICE == "cuda" else []))
+def fsdp2(hooked, goal, cpu_offload=False):
+    def wrap(model):
+        policy = {"offload_policy": CPUOffloadPolicy()} if cpu_offload else {}
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)), **policy)
+        return model
+
+    report = check_data_parallel(wrap, hooked, goal | {"offload_weights": goal is BY_COUNT})
+    notes = {
+        row["note"] for row in report["tensors"] if row["role"] == "weight" and row["layer"] < 2
+    }
+    assert notes == ({"another system owns or shares its memory"} if goal is BY_COUNT else set())
+
+
+@scenario()
+def fsdp2_around_each_part_of_a_layer():
+    def wrap(model):
+        for module in (*(part for layer in model.layers for part in layer), model):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+        return model
+
+    def layer():  # the second part saves the first's output, when the first's weights have gone
+        return nn.Sequential(te.LayerNormLinear(WIDE, WIDE), te.LayerNormMLP(WIDE, WIDE))
+
+    check_data_parallel(wrap, False, BY_BUDGET, layer)
+
+
+@scenario(
+    *(
+        {"name": name, "goal": goal}
+        for name in ("GPipe", "1F1B", "Interleaved1F1B")
+        for goal in ("count", "budget")
+    )
+)
+def pipeline(name, goal):
+    per_rank = 2 if "Interleaved" in name else 1
+    whole = stack(lambda: te.LayerNormMLP(64, 64), 12)
+    x, depth = randn(8 * 512, 64), 6 // per_rank
+    sum(loss_of(whole(part)) for part in x.chunk(8)).div(8).backward()
+    indices = range(dist.get_rank(), 2 * per_rank, 2)
+    expected = gradients(nn.ModuleList(nn.Sequential(*whole[i * depth :][:depth]) for i in indices))
+    whole.zero_grad()
+
+    def run(**options):
+        parts = nn.ModuleList(
+            nn.Sequential(*copy.deepcopy(whole[i * depth :][:depth])) for i in indices
+        )
+        runner, held = Hooked(parts, **options), []
+        for part in parts:
+            part.register_forward_hook(lambda *_: held.append(live_bytes()))
+        stages = [
+            pipelining.PipelineStage(part, i, 2 * per_rank, torch.device(DEVICE))
+            for part, i in zip(parts, indices)
+        ]
+        kind = getattr(pipelining, f"Schedule{name}")
+        schedule = kind(stages if per_rank > 1 else stages[0], 8, loss_fn=lambda y, _: loss_of(y))
+        for _ in range(3):
+            parts.zero_grad()
+            held.clear()
+            before = live_bytes()
+            schedule.step(x) if dist.get_rank() == 0 else schedule.step(target=x)
+        return gradients(parts), max(held) - before, runner.report() if options else None
+
+    off, held_off, _ = run()
+    _, _, unlimited = run(num_layers=0)
+    budget = unlimited["peak_resident_bytes"] // 3
+    on, held_on, report = run(
+        **{"num_layers": depth - 1} if goal == "count" else {"activation_budget": budget}
+    )
+    close(off, expected)
+    assert_same(on, off)
+    assert held_on < held_off - MIB
+    assert goal == "count" or report["peak_resident_bytes"] <= budget
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return ranks.failures(__name__, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name, failures):
+    assert not failures[name], failures[name]
+
+
+if __name__ == "__main__":
+    ranks.serve(SCENARIOS)

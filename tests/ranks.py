@@ -1,0 +1,60 @@
+"""Runs a module's scenarios in real processes on loopback, and reports each as a test."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support import DEVICE, environment, python_command, simcuda
+
+
+def torchrun(count, *arguments):
+    if DEVICE == "cuda" and not simcuda and torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*launcher, *loopback, "--no-python", *python_command(), *map(str, arguments)],
+        env=environment(GLOO_SOCKET_IFNAME="lo"),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def failures(module, folder, count=2):
+    """Maps each scenario to what went wrong in it on any rank: nothing, one hopes."""
+    torchrun(count, "-m", module, folder)
+    ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(count)]
+    return {name: "".join(rank.get(name, "did not run") for rank in ranks) for name in ranks[0]}
+
+
+def serve(scenarios):
+    """The other side of ``failures``, in each rank."""
+    import tests.conftest  # noqa: F401 (it sets the threads and determinism)
+
+    warnings.simplefilter("ignore")
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(seconds=90))
+    outcomes = {}
+    for name, scenario in scenarios.items():
+        torch.manual_seed(0)
+        try:
+            scenario()
+            outcomes[name] = "\n".join(simcuda.take_races()) if simcuda else ""
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+    Path(sys.argv[1], f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
