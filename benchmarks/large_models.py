@@ -1,8 +1,8 @@
 """Models that do not fit the device, and what offloading weights frees."""
 
 import argparse
-import dataclasses
 import gc
+import itertools
 import warnings
 
 import frontier
@@ -24,7 +24,7 @@ def timed_steps(model, x, steps: int, after_each=lambda: None) -> list[float]:
         after_each()
         event.record()
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) / 1e3 for start, end in zip(events, events[1:])]
+    return [start.elapsed_time(end) / 1e3 for start, end in itertools.pairwise(events)]
 
 
 def with_unlimited_memory(measure):

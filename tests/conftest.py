@@ -33,6 +33,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # tests collect garbage often, and the imported modules are none
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_free_of_races():
     torch.manual_seed(0)

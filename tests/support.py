@@ -23,7 +23,10 @@ WIDTH, ROWS = 64, 1024  # a float32 activation of 256 KiB: twice the smallest th
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped f g in_use i j".split()]
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in ["a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j"]
+    ]
 
 
 def live_bytes():

@@ -48,7 +48,7 @@ def least_seconds(layers, link, cap):
         + cost_model.stall_seconds([choice.forward for choice in mix], cap, link.send)
         + cost_model.stall_seconds([choice.backward for choice in mix], cap, link.fetch)
         for mix in (
-            some + (choices[0],) for some in itertools.product(choices, repeat=len(layers) - 1)
+            (*some, choices[0]) for some in itertools.product(choices, repeat=len(layers) - 1)
         )
     )
 

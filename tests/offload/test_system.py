@@ -87,7 +87,8 @@ def test_ranges_are_split_when_needed_and_join_again():
     first, second, third = (space.take(1) for _ in range(3))
     space.give_back([*third, *first])
     assert space.shortfall(2 * ALIGNMENT) == 0
-    assert (pieces := space.take(2 * ALIGNMENT)) == first + third
+    pieces = space.take(2 * ALIGNMENT)
+    assert pieces == first + third
     space.give_back([*pieces, *second])
     assert space.shortfall(4 * ALIGNMENT) == ALIGNMENT and space.take(3 * ALIGNMENT) == [
         (0, 3 * ALIGNMENT)

@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistakes into one-line messages."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ def _positive(value: str) -> int:
 
 
 def _path(value: str) -> Path:
-    return Path(value).expanduser()
+    return Path(os.path.expanduser(value))
 
 
 def _parser() -> argparse.ArgumentParser:

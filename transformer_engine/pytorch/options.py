@@ -53,6 +53,11 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}: got {value!r}.")
 
 
+def check_probability(name: str, value: float) -> None:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{name} is a probability, from 0 to 1: got {value}.")
+
+
 def divide(name: str, total: int, parts_name: str, parts: int) -> int:
     if parts < 1 or total % parts:
         raise ValueError(f"{name} ({total}) must be a multiple of {parts_name} ({parts}).")

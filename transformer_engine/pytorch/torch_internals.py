@@ -47,7 +47,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def active_pack_hook() -> Callable[[Tensor], Any] | None:
     """The innermost saved-tensor pack hook, which is the only one that runs."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks[0] if hooks else None
 
 
@@ -166,7 +166,7 @@ def collective_count() -> int:
     """How many collectives this process has issued, over all its groups."""
     if not (dist.is_available() and dist.is_initialized()):
         return 0
-    groups = dist.distributed_c10d._world.pg_map
+    groups: Any = dist.distributed_c10d._world.pg_map
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

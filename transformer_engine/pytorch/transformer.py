@@ -8,13 +8,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention.dot_product_attention import Mask, check_probability
+from .attention.masks import Mask
 from .attention.multi_head_attention import CompositeModule, MultiheadAttention
 from .common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from .module import LayerNorm, LayerNormMLP, RMSNorm
 from .module.function import autocast_dtype
 from .module.saved import replayable
-from .options import check_choice, check_other_options
+from .options import check_choice, check_other_options, check_probability
 from .torch_internals import never_compiled
 
 __all__ = ["TransformerLayer"]
@@ -105,7 +105,7 @@ class TransformerLayer(CompositeModule):
             "zero_centered_gamma": zero_centered_gamma,
             "device": device,
         }
-        shared = norm | {
+        shared: dict[str, Any] = norm | {
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
             "tp_group": tp_group,

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,30 +15,14 @@ from ..distributed.rng import forked
 from ..module.base import TransformerEngineBaseModule
 from ..module.function import autocast_dtype
 from ..module.saved import replayable
-from ..options import check_choice, check_other_options, divide
+from ..options import check_choice, check_other_options, check_probability, divide
 from ..torch_internals import never_compiled
 from . import masks
 from .inference import InferenceParams
-from .masks import Pattern
+from .masks import Bias, Mask, Padding, Pattern
 from .packing import Packing
 
 FORMATS = "sbhd", "bshd", "thd"
-Mask = Tensor | tuple[Tensor, Tensor] | None
-
-
-class _Padding(NamedTuple):
-    """True marks padding. Each is ``[batch, length]``."""
-
-    queries: Tensor | None = None
-    keys: Tensor | None = None
-    diagonal: Tensor | int | None = None  # set while decoding: each first query's position
-    causality_hides_it: bool = False
-
-
-class _Bias(NamedTuple):
-    kind: str
-    values: Tensor | None
-    slopes: Tensor | None
 
 
 class DotProductAttention(TransformerEngineBaseModule):
@@ -158,7 +143,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             window_size or self.window_size,
             self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
         )
-        bias = _Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
+        bias = Bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         dtype = autocast_dtype(query_layer)
         q, k, v = (x.to(dtype or x.dtype) for x in (query_layer, key_layer, value_layer))
         attend = self._attend
@@ -175,20 +160,23 @@ class DotProductAttention(TransformerEngineBaseModule):
                 )
             rows = Packing(cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q, q)
             columns = Packing(cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv, k)
-            padding = _Padding(
-                *(_past(each.lengths, each.longest) for each in (rows, columns)),
-                causality_hides_it=self.attention_type == "self",
-            )
+            padding = Padding.past(rows.lengths, rows.longest, columns.lengths, columns.longest)
+            padding = padding._replace(is_trimmed_later=self.attention_type == "self")
             q, k, v = rows.unpack(q), columns.unpack(k), columns.unpack(v)
             return rows.pack(attend(q, k, v, attention_mask, pattern, padding, bias)).flatten(1)
         if layout == "sbhd":
             q, k, v = (x.transpose(0, 1) for x in (q, k, v))
         if inference_params is not None and self.attention_type == "self":
-            k, v, padding = self._through_cache(inference_params, k, v)
+            k, v, padding = _through_cache(inference_params, self.layer_number or self, k, v)
+        elif not pattern.is_padded:
+            padding = Padding()
+        elif cu_seqlens_q is not None and cu_seqlens_kv is not None:
+            lengths = [bounds.to(q.device).diff() for bounds in (cu_seqlens_q, cu_seqlens_kv)]
+            padding = Padding.past(lengths[0], q.size(1), lengths[1], k.size(1))
         else:
-            padding = self._padding(pattern, attention_mask, cu_seqlens_q, cu_seqlens_kv, q, k)
+            padding = Padding.from_mask(attention_mask, q, k, self.attention_type == "self")
         out = attend(q, k, v, attention_mask, pattern, padding, bias)
-        return replayable(f"{self._scope}.flat", _FLATTEN[layout], out)
+        return replayable(f"{self._scope}.flat", functools.partial(_flattened, layout), out)
 
     def _check_shapes(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
         check_choice("qkv_format", layout, FORMATS)
@@ -204,42 +192,6 @@ class DotProductAttention(TransformerEngineBaseModule):
                     f"in (heads, size) = {tail}: got {tuple(x.shape)}."
                 )
 
-    def _through_cache(
-        self, cache: InferenceParams, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, _Padding]:
-        k, v = cache._extend(self.layer_number or self, k, v)
-        lengths = cache._lengths(k.device)
-        keys = None if lengths is None else _past(lengths, k.size(1))
-        return k, v, _Padding(None, keys, cache._starts(k.device))
-
-    def _padding(
-        self,
-        pattern: Pattern,
-        mask: Mask,
-        cu_q: Tensor | None,
-        cu_kv: Tensor | None,
-        q: Tensor,
-        k: Tensor,
-    ) -> _Padding:
-        if not pattern.is_padded:
-            return _Padding()
-        if cu_q is not None and cu_kv is not None:
-            return _Padding(
-                *(_past(cu.to(q.device).diff(), x.size(1)) for cu, x in ((cu_q, q), (cu_kv, k)))
-            )
-        is_self = self.attention_type == "self" and q.size(1) == k.size(1)
-        pair = (mask if is_self else None, mask) if isinstance(mask, Tensor) else mask
-        if pair is None or any(
-            m is not None and (m.dtype != torch.bool or m.numel() != x.size(0) * x.size(1))
-            for m, x in zip(pair, (q, k))
-        ):
-            raise ValueError(
-                f"attn_mask_type={pattern.mask_type!r} needs cu_seqlens_q and cu_seqlens_kv, or a bool "
-                "attention_mask of [batch, 1, 1, length] in which True marks padding. For a full "
-                "[batch, 1, queries, keys] mask, use 'arbitrary'."
-            )
-        return _Padding(*(None if m is None else m.reshape(len(q), -1) for m in pair))
-
     def _attend(
         self,
         q: Tensor,
@@ -247,107 +199,40 @@ class DotProductAttention(TransformerEngineBaseModule):
         v: Tensor,
         mask: Mask,
         pattern: Pattern,
-        padding: _Padding,
-        bias: _Bias,
+        padding: Padding,
+        bias: Bias,
     ) -> Tensor:
         """Takes and returns ``[batch, length, heads, size]``."""
-        diagonal = _diagonal(pattern, padding, q.size(1), k.size(1))
-        distance = functools.cache(
-            lambda: masks.distances(q.size(1), k.size(1), diagonal, q.device)
-        )
-        added = self._added_bias(bias, distance, q)
-        is_aligned = isinstance(diagonal, int) and diagonal == 0
-        is_causal = pattern.is_plain_causal and is_aligned and added is None
-        is_causal &= pattern.mask_type != "arbitrary" and (
-            padding.keys is None or padding.causality_hides_it
-        )
-        excluded = None if is_causal else _excluded(pattern, padding, mask, distance)
-        additive, blind = masks.additive(excluded, added, q.dtype)
-
+        if bias.kind == "alibi" and bias.slopes is None:
+            rank = 0 if self.tp_group is None else self.tp_group.rank()
+            slopes = masks.alibi_slopes(self.num_attention_heads, q.device)
+            bias = bias._replace(slopes=slopes.chunk(self.tp_size)[rank])
+        combined = masks.combine(pattern, padding, mask, bias, self.softmax_scale, q, k)
         repeats = q.size(2) // k.size(2)
-        if repeats > 1 and q.is_cuda and (additive is not None or q.itemsize > 2):
+        if repeats > 1 and q.is_cuda and (combined.additive is not None or q.itemsize > 2):
             # The one fused CUDA kernel that takes a mask or float32 does not take grouped heads.
             k, v = replayable(
                 f"{self._scope}.ungrouped", functools.partial(_ungrouped, repeats), k, v
             )
         dropout = self.attention_dropout if self.training else 0.0
-        sdpa = functools.partial(
-            _sdpa, dropout=dropout, is_causal=is_causal, scale=self.softmax_scale
-        )
+        sdpa = functools.partial(_sdpa, dropout, combined.is_causal, self.softmax_scale)
         if dropout:
             with forked(None if self.sequence_parallel else self.get_rng_state_tracker):
-                out = sdpa(q, k, v, additive)
+                out = sdpa(q, k, v, combined.additive)
         else:
-            out = replayable(f"{self._scope}.out", sdpa, q, k, v, additive)
-        if blind is not None and (
-            padding.keys is not None or pattern.mask_type == "arbitrary" or q.size(1) > k.size(1)
-        ):
-            out = out.masked_fill(blind.transpose(1, 2), 0)
-        if padding.queries is not None and not padding.causality_hides_it:
-            out = out.masked_fill(padding.queries[..., None, None], 0)
-        return out
-
-    def _added_bias(self, bias: _Bias, distance: Any, q: Tensor) -> Tensor | None:
-        check_choice("core_attention_bias_type", bias.kind, masks.BIAS_TYPES)
-        takes_values = bias.kind.endswith("scale_bias")
-        if (bias.values is not None) != takes_values or (
-            bias.slopes is not None and bias.kind != "alibi"
-        ):
-            raise ValueError(
-                f"core_attention_bias_type is {bias.kind!r}. Give core_attention_bias exactly when it "
-                "is 'pre_scale_bias' or 'post_scale_bias', and alibi_slopes only when it is 'alibi'."
-            )
-        if bias.values is not None:
-            return (
-                bias.values * self.softmax_scale if bias.kind == "pre_scale_bias" else bias.values
-            )
-        if bias.kind == "no_bias":
-            return None
-        slopes = bias.slopes
-        if slopes is None:
-            rank = 0 if self.tp_group is None else self.tp_group.rank()
-            slopes = masks.alibi_slopes(self.num_attention_heads, q.device).chunk(self.tp_size)[
-                rank
-            ]
-        return distance().abs() * -slopes.to(q.device).view(-1, q.size(2), 1, 1)
+            out = replayable(f"{self._scope}.out", sdpa, q, k, v, combined.additive)
+        if combined.zeroed is None:
+            return out
+        return replayable(f"{self._scope}.masked", _zeroed, out, combined.zeroed)
 
 
-_FLATTEN = {
-    "bshd": lambda out: out.flatten(2),
-    "sbhd": lambda out: out.transpose(0, 1).flatten(2).contiguous(),
-}
-
-
-def check_probability(name: str, value: float) -> None:
-    if not 0 <= value <= 1:
-        raise ValueError(f"{name} is a probability, from 0 to 1: got {value}.")
-
-
-def _past(lengths: Tensor, longest: int) -> Tensor:
-    return torch.arange(longest, device=lengths.device) >= lengths[:, None]
-
-
-def _diagonal(pattern: Pattern, padding: _Padding, queries: int, keys: int) -> Tensor | int:
-    """The key that lines up with the first query."""
-    if padding.diagonal is not None:
-        return padding.diagonal
-    if not pattern.bottom_right:
-        return 0
-    rows, columns = (0 if pad is None else pad.sum(-1) for pad in (padding.queries, padding.keys))
-    return (keys - columns) - (queries - rows)
-
-
-def _excluded(pattern: Pattern, padding: _Padding, mask: Mask, distance: Any) -> Tensor | None:
-    parts = [pattern.outside_band(distance())] if pattern.is_banded else []
-    if padding.keys is not None:
-        parts.append(padding.keys[:, None, None])
-    if pattern.mask_type == "arbitrary":
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            raise ValueError(
-                "attn_mask_type='arbitrary' needs a bool attention_mask: True excludes."
-            )
-        parts.append(mask[(None,) * (4 - mask.dim())])
-    return functools.reduce(torch.logical_or, parts) if parts else None
+def _through_cache(
+    cache: InferenceParams, layer: Hashable, k: Tensor, v: Tensor
+) -> tuple[Tensor, Tensor, Padding]:
+    k, v = cache._extend(layer, k, v)
+    lengths = cache._lengths(k.device)
+    keys = None if lengths is None else masks.beyond(lengths, k.size(1))
+    return k, v, Padding(None, keys, cache._starts(k.device))
 
 
 def _ungrouped(repeats: int, *tensors: Tensor) -> list[Tensor]:
@@ -355,17 +240,24 @@ def _ungrouped(repeats: int, *tensors: Tensor) -> list[Tensor]:
 
 
 def _sdpa(
+    dropout: float,
+    is_causal: bool,
+    scale: float,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
-    *,
-    dropout: float,
-    is_causal: bool,
-    scale: float,
 ) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     out = F.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=q.size(1) != k.size(1)
     )
     return out.transpose(1, 2)
+
+
+def _zeroed(out: Tensor, queries: Tensor) -> Tensor:
+    return out.masked_fill(queries.transpose(1, 2), 0)
+
+
+def _flattened(layout: str, out: Tensor) -> Tensor:
+    return (out.transpose(0, 1) if layout == "sbhd" else out).flatten(2).contiguous()

@@ -15,8 +15,9 @@ from ..module.saved import replayable
 from ..options import check_choice, check_other_options, divide
 from ..torch_internals import never_compiled
 from . import rope
-from .dot_product_attention import DotProductAttention, Mask
+from .dot_product_attention import DotProductAttention
 from .heads import HeadLayout, L2Normalization
+from .masks import Mask
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
 
@@ -133,7 +134,7 @@ class MultiheadAttention(CompositeModule):
             interleaved=qkv_weight_interleaved and fuse_qkv_params,
             rotary_interleaved=rotary_pos_interleaved,
         )
-        common = parallel | {
+        common: dict[str, Any] = parallel | {
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "params_dtype": params_dtype,
             "bias": bias,
@@ -174,7 +175,9 @@ class MultiheadAttention(CompositeModule):
         def add(name: str, parts: list[str], normed: bool) -> None:
             split = None if fused or len(parts) == 1 else {part: widths[part] for part in parts}
             kind, extra = (LayerNormLinear, norm) if normed else (Linear, {})
-            options = column | extra | {"parameters_split": split, "name": f"{self._scope}.{name}"}
+            options: dict[str, Any] = (
+                column | extra | {"parameters_split": split, "name": f"{self._scope}.{name}"}
+            )
             self.add_module(name, kind(hidden, sum(widths[part] for part in parts), **options))
 
         if self.attention_type == "self":

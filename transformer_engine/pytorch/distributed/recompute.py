@@ -93,7 +93,7 @@ def checkpoint(
         return function(*inputs, **kwargs)
 
     if distribute_saved_activations:
-        run, args = _with_first_input_sharded(run, args, tp_group)  # type: ignore[assignment]
+        run, args = _with_first_input_sharded(run, args, tp_group)
     repeatable = _Repeatable(run, get_rng_state_tracker)
     return torch.utils.checkpoint.checkpoint(repeatable, *args, use_reentrant=False, **options)
 

@@ -108,9 +108,9 @@ def _declare(layer: cpu_offload.Layer, name: str, entry: Entry, table: dict[str,
         return
     if entry.value is None:
         return
-    tensors = [entry.value] if isinstance(entry.value, Tensor) else _flatten(entry.value)[:-2]
+    value = entry.value
+    tensors = [value] if isinstance(value, Tensor) else value.parts or [value.data]
     for tensor in tensors:
-        assert tensor is not None
         layer.declare(name, tensor, entry.role)
     if entry.replay is not None:
         sources = [table[source].value for source in entry.sources]

@@ -33,7 +33,7 @@ class Label(NamedTuple):
 class Weights(NamedTuple):
     """What the engine knows about weights beyond a single pass."""
 
-    index: WeightIndex | None  # None unless offload_weights
+    movable: WeightIndex | None  # None unless offload_weights
     streamed: ByStorage[Holder]
     lasting: ByStorage[bool]  # parameters that do not move
 
@@ -124,7 +124,7 @@ class Capturer:
         inner = inner_tensors(tensor)
         base = torch_internals.view_base(tensor)
         is_weight = isinstance(base, nn.Parameter)
-        if inner is None or (is_weight and self._weights.index is None):
+        if inner is None or (is_weight and self._weights.movable is None):
             return Kept(tensor)
         if is_weight:
             self.claim_parameter(base, name)
@@ -199,12 +199,12 @@ class Capturer:
         base = torch_internals.view_base(tensor)
         if base.grad_fn is not None:
             return torch_internals.parameter_cast_into(base) is not None
-        index, streamed, lasting = self._weights
+        movable, streamed, lasting = self._weights
         return bool(
             issubclass(type(base), nn.Parameter)
             or (lasting and lasting.find(storage))
             or (streamed and streamed.find(storage))
-            or (index and (index.find(storage) or self._looks_like_a_frozen_cast(base)))
+            or (movable and (movable.find(storage) or self._looks_like_a_frozen_cast(base)))
         )
 
     def _looks_like_a_frozen_cast(self, base: Tensor) -> bool:
@@ -216,7 +216,7 @@ class Capturer:
         self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
     ) -> Saved:
         holder: Holder | None = self._weights.streamed.find(storage)
-        if holder is None and self._weights.index is not None:
+        if holder is None and self._weights.movable is not None:
             base = torch_internals.view_base(tensor)
             parameter = torch_internals.parameter_cast_into(base)
             # The Parameter goes first: its guard is what protects the cast.
@@ -229,12 +229,12 @@ class Capturer:
     def _weight_handle(
         self, owner: Tensor, name: str, wrapper: Tensor | None
     ) -> WeightHandle | None:
-        if self._weights.index is None or owner.nbytes < SMALLEST_MOVED:
+        if self._weights.movable is None or owner.nbytes < SMALLEST_MOVED:
             return None
         storage = owner.untyped_storage()
         if self._weights.streamed.find(storage) is not None:
             return None
-        handle = self._weights.index.handle_for(storage, self.log.index)
+        handle = self._weights.movable.handle_for(storage, self.log.index)
         handle.add_owner(owner, wrapper)
         entry = self.current.weight_entries.get(handle)
         if entry is None:

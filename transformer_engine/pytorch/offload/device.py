@@ -83,7 +83,8 @@ class Copy(NamedTuple):
         """Makes the stream, not the host, wait."""
         stream.wait_event(self.end)
 
-    abandon = wait  # the memory is about to go back to the stream's allocator
+    def abandon(self, stream: Stream) -> None:
+        self.wait(stream)  # the memory is about to go back to this stream's allocator
 
     def span(self) -> tuple[Mark, Mark]:
         return self.start, self.end
@@ -149,7 +150,9 @@ class CudaDevice(Device):
     @functools.cached_property
     def numa_node(self) -> int | None:
         properties = torch.cuda.get_device_properties(self.where)
-        ids = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+        ids: Any = [
+            getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")
+        ]
         return None if None in ids else system.numa_node("{:04x}:{:02x}:{:02x}.0".format(*ids))
 
     def pin(self, storage: torch.UntypedStorage) -> "Pin | None":

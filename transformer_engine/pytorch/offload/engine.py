@@ -139,6 +139,11 @@ class Engine:
             current.log.trace.tick(Activity.ELSEWHERE)
         self.end_layer()
 
+    def end_forward(self) -> None:
+        if (current := self._open()) is not None and current.layers:
+            self.schedule.end_forward(current)
+        self.end_pass()
+
     def end_pass(self) -> None:
         self.layer, self._open = None, lambda: None
 

@@ -13,7 +13,7 @@ _PROPERTIES = ("device", "dtype", "grad", "grad_fn", "is_cuda", "is_leaf", "ndim
 # These never read the values, and zero_grad() uses them between forward and backward.
 _HARMLESS = {
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, "shape")),
-    *(Tensor.grad.__set__, Tensor.dim, Tensor.numel, Tensor.size),  # type: ignore[attr-defined]
+    *(Tensor.grad.__set__, Tensor.dim, Tensor.numel, Tensor.size),  # type: ignore[union-attr]
 }
 
 
@@ -54,7 +54,7 @@ def _bring_back(tensor: Any) -> Any:
 
 @functools.cache
 def _guarded(cls: type) -> type:
-    return type(cls)(cls.__name__, (_Guard, cls), {"__module__": cls.__module__})  # type: ignore[misc]
+    return type(cls)(cls.__name__, (_Guard, cls), {"__module__": cls.__module__})
 
 
 def raise_guard(tensor: Tensor, bring_back: Callable[[], None]) -> None:

@@ -45,6 +45,9 @@ class Schedule:
     def end_layer(self, current: Pass) -> None:
         pass
 
+    def end_forward(self, current: Pass) -> None:
+        """No more layers will come. Only a model's hooks can tell."""
+
     def begin_backward(self, current: Pass) -> None:
         pass
 
@@ -95,6 +98,10 @@ class LayerCount(Schedule):
         elif not self._knows_depth and len(current.layers) == self._offloaded:
             for layer in current.layers[-self._window :]:  # no later layer may come
                 release(layer)
+
+    def end_forward(self, current: Pass) -> None:
+        for layer in current.layers[: self._offloaded]:  # a short pass has not released them all
+            release(layer)
 
     def begin_backward(self, current: Pass) -> None:
         ahead = max(0, self._window - 1)

@@ -39,7 +39,9 @@ class View(NamedTuple):
 def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
     """A uint8 vector over the storage, with a version counter of its own."""
     length = (storage.nbytes() if end is None else end) - start
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage, start, (length,))
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
+        storage, start, (length,), (1,)
+    )
 
 
 def hollow_out(alias: Tensor) -> None:

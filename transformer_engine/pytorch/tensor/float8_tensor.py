@@ -132,13 +132,13 @@ class Float8Tensor(QuantizedTensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, dtypes: Any, size: Any, stride: Any) -> "Float8Tensor":
-        return _rebuild(inner["_data"], inner["_scale_inv"], *dtypes, False, False)
+        return _rebuild(inner["_data"], inner["_scale_inv"], dtypes[0], dtypes[1], False, False)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         flags = self.requires_grad, isinstance(self, nn.Parameter)
         return _rebuild, (self._data, self._scale_inv, self._fp8_dtype, self.dtype, *flags)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Float8Tensor({self._fp8_dtype}, {self._values()})"
 
     def tolist(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-_CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_LISTS = nn.ModuleList, nn.ModuleDict
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
@@ -51,7 +51,7 @@ def ancestors(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
 
 def callable_children(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in layer.named_children():
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if isinstance(child, _LISTS):
             yield from callable_children(child, f"{prefix}{name}.")
         else:
             yield prefix + name, child
@@ -60,18 +60,15 @@ def callable_children(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 def _stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The outermost containers that are mostly made of like modules."""
     children = [child for child in module.children() if _size([child])]
-    if isinstance(module, _CONTAINERS) and children:
-        sizes: Counter[type] = Counter()
-        for child in children:
-            sizes[type(child)] += _size([child])
-        if not isinstance(module, nn.Sequential):  # hybrids mix several kinds of layer
-            if not any(isinstance(child, nn.ModuleList | nn.ModuleDict) for child in children):
-                return [children]
-        else:
-            for kind, size in sizes.most_common():
-                alike = [child for child in children if type(child) is kind]
-                if len(alike) > 1 and 4 * size >= sizes.total():
-                    return [alike]
+    if isinstance(module, nn.Sequential):  # it may hold the embedding and the head as well
+        kinds = Counter(map(type, children))
+        repeated = [child for child in children if kinds[type(child)] > 1]
+        if repeated and 4 * _size(repeated) >= _size(children):
+            return [repeated]
+    elif (
+        isinstance(module, _LISTS) and children and not any(isinstance(c, _LISTS) for c in children)
+    ):
+        return [children]
     return [stack for child in children for stack in _stacks(child)]
 
 

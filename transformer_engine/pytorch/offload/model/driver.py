@@ -117,6 +117,8 @@ class Driver:
             self.engine.end_pass()
         elif records and (ends_layer or is_outermost):
             self.engine.end_layer()
+            if is_outermost and ends_pass:
+                self.engine.end_forward()
         if is_outermost and self.streamer is not None and (ends_pass or failed):
             self.streamer.finish()
 

@@ -15,7 +15,7 @@ def checked_directory(value: Any) -> Path:
     """Fails now, not in the middle of a step."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"offload_dir must be a str or a Path: got {value!r}.")
-    directory = Path(value).expanduser().absolute()
+    directory = Path(os.path.expanduser(value)).absolute()
     try:
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:

@@ -1,0 +1,158 @@
+"""The public surface, the direction of imports, and what importing costs."""
+
+import ast
+import importlib
+import importlib.metadata
+import inspect
+import re
+
+import pytest
+
+import transformer_engine
+from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.anywhere
+PACKAGE = ROOT / "transformer_engine"
+PUBLIC_MODULES = [
+    "common.recipe",
+    "pytorch",
+    "pytorch.apex_substitute",
+    "pytorch.attention",
+    "pytorch.attention.rope",
+    "pytorch.cpu_offload",
+    "pytorch.distributed",
+    "pytorch.float8_tensor",
+    "pytorch.fp8",
+    "pytorch.module",
+    "pytorch.module.base",
+    "pytorch.ops",
+    "pytorch.quantization",
+    "pytorch.tensor",
+    "pytorch.tensor.utils",
+    "pytorch.transformer",
+    "pytorch.utils",
+]
+MADE_BY_US = "OffloadContext", "OffloadHandle", "OffloadReport", "ManualOffloadController"
+
+
+def signature(function):
+    """Without annotations, which vary with the version of Python."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield name + signature(value)
+        return
+    if value.__name__ not in (*MADE_BY_US, "Format", "QuantizedTensor"):
+        yield name + signature(value.__new__ if "__new__" in vars(value) else value.__init__)
+    ours = [base for base in value.__mro__ if base.__module__.startswith("transformer_engine")]
+    for member in sorted({member for base in ours for member in vars(base) if member[0] != "_"}):
+        if inspect.isroutine(method := getattr(value, member)):
+            yield f"{name}.{member}{signature(method)}"
+
+
+def public_surface():
+    described = set()
+    for path in PUBLIC_MODULES:
+        module = importlib.import_module(f"transformer_engine.{path}")
+        for name in module.__all__:
+            value = getattr(module, name)
+            if inspect.ismodule(value) or id(value) in described:
+                yield f"{path}.{name}"
+            else:
+                described.add(id(value))
+                yield from describe(f"{path}.{name}", value)
+
+
+def test_public_names_and_signatures_are_as_released():
+    """A line of this file may gain an optional argument. It may never lose anything."""
+    assert list(public_surface()) == (ROOT / "tests/data/public_api.txt").read_text().splitlines()
+
+
+def test_the_version_is_the_interfaces_with_ours_as_a_suffix():
+    assert re.fullmatch(r"2\.5\.0\+offload\.\d+\.\d+\.\d+", transformer_engine.__version__)
+    assert importlib.metadata.version("transformer-engine") == transformer_engine.__version__
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["optimizers", "permutation", "cross_entropy", "graph", "cpu_offload_v1", "cpp_extensions"],
+)
+def test_names_that_would_switch_a_clients_feature_on_are_absent(name):
+    with pytest.raises(ImportError):
+        importlib.import_module(f"transformer_engine.pytorch.{name}")
+
+
+def test_importing_needs_only_torch_and_starts_nothing():
+    run_python(
+        "-c",
+        """
+import sys, threading, torch
+before = set(sys.modules)
+import transformer_engine
+added = {name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+assert added <= {"transformer_engine", "torch"}, added
+assert "torch._dynamo" not in sys.modules and "triton" not in sys.modules
+assert threading.active_count() == 1 and not torch.cuda.is_initialized()
+assert transformer_engine.pytorch.distributed and transformer_engine.common.recipe
+""",
+    )
+
+
+def imports():
+    """Pairs of an importing module and an imported one, as tuples of names inside the package."""
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = (*parts[: -node.level], *filter(None, (node.module or "").split(".")))
+                yield from ((parts, (*base, alias.name)) for alias in node.names)
+
+
+LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
+compute distributed fp8 quantization kernels ops utils options common_types torch_internals"""
+ENGINE = """arguments model context report timeline engine diagnosis layer budget_schedule offers capture
+planning profile headroom planner cost_model residency schedule replay passes log saved weights guard
+handle views depot trace stores settings device goals system sizes notices by_storage records roles"""
+
+
+@pytest.mark.parametrize(
+    ("prefix", "order"), [(("pytorch",), LAYERS), (("pytorch", "offload"), ENGINE)]
+)
+def test_imports_point_one_way(prefix, order):
+    order, depth = ["__init__", *order.split()], len(prefix)
+    inside = [(a[depth], b[depth]) for a, b in imports() if a[:depth] == b[:depth] == prefix]
+    assert len(inside) > 50
+    assert [(a, b) for a, b in inside if order.index(a) > order.index(b)] == []
+
+
+def test_the_engine_has_one_bridge_and_needs_nothing_of_ours():
+    edges = {(a[1], b[1]) for a, b in imports() if a[0] == b[0] == "pytorch" and a[1] != b[1]}
+    assert {edge for edge in edges if "offload" in edge} == {
+        ("cpu_offload", "offload"),
+        ("offload", "torch_internals"),
+    }
+
+
+def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
+    sources = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+    private = re.compile(
+        r"(?<![\"\w])torch(\.\w+)*\._[A-Za-z]|\._(version|base|cdata)\b(?! ?[=,)])"
+    )
+    assert [
+        name
+        for name, code in sources.items()
+        if private.search(code.replace("from ._version", "").replace("from .._version", ""))
+    ] == ["pytorch/torch_internals.py"]
+    in_engine = [
+        name
+        for name, code in sources.items()
+        if "/offload/" in name and re.search(r"torch\.cuda\.\w+\(", code)
+    ]
+    assert in_engine == ["pytorch/offload/device.py"]
+
+
+if __name__ == "__main__":
+    print(*public_surface(), sep="\n")

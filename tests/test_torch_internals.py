@@ -1,0 +1,189 @@
+"""Each private interface of torch that the package uses, so that an upgrade fails here first."""
+
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.support import DEVICE, randn
+from transformer_engine.pytorch import torch_internals as internals
+from transformer_engine.pytorch.kernels.gemm import has_fp8_hardware
+
+
+def test_never_compiled_is_neither_traced_nor_compiled_from_the_top():
+    seen = []
+
+    def inner(x):
+        seen.append(torch.compiler.is_compiling())
+        return x + 1
+
+    opaque = internals.never_compiled(lambda x: inner(x))
+    torch._dynamo.reset()
+    assert torch.compile(lambda x: opaque(x * 2) * 3, backend="eager")(torch.ones(())) == 9
+    assert seen == [False]
+
+
+def test_node_count():
+    before = internals.node_count()
+    randn(1, grad=True).sin()
+    assert internals.node_count() == before + 1
+
+
+def test_backward_id_and_after_backward():
+    events, x = [], randn(1, grad=True)
+
+    def hook(grad):
+        internals.after_backward(lambda: events.append(x.grad is not None))
+        events.append(internals.backward_id())
+
+    x.register_hook(hook)
+    for _ in range(2):
+        x.sin().backward()
+    assert events[1::2] == [True, True] and len({None, *events[::2]}) == 3
+    assert internals.backward_id() is None
+
+
+def test_active_pack_hook_and_inside_checkpoint():
+    def pack(tensor):
+        return tensor
+
+    assert internals.active_pack_hook() is None
+    with torch.autograd.graph.saved_tensors_hooks(pack, pack):
+        assert internals.active_pack_hook() is pack and not internals.inside_checkpoint()
+        assert checkpoint(internals.inside_checkpoint, use_reentrant=False)
+
+
+def test_is_recording_and_take_saved_tensors():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.is_recording(ctx))
+            ctx.save_for_backward(x + 1)
+            return x + 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            storage = weakref.ref(internals.take_saved_tensors(ctx)[0].untyped_storage())
+            seen.append(storage() is None)
+            return grad
+
+    with torch.no_grad():
+        Probe.apply(randn(1, grad=True))
+    y = Probe.apply(randn(1, grad=True))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert seen == [False, True, False, True]
+
+
+def test_parameter_cast_into():
+    parameter = nn.Parameter(randn(2))
+    assert internals.parameter_cast_into(parameter.half()) is parameter
+    assert not any(
+        map(internals.parameter_cast_into, (parameter, parameter + 1, (parameter + 1).half()))
+    )
+
+
+def test_versions():
+    x = randn(2).add_(1)
+    assert internals.version(x) == 1
+    internals.set_version(x.detach(), 7)
+    assert internals.version(x) == 7
+    with torch.inference_mode():
+        assert internals.version(randn(2).add_(1)) == 0
+
+
+def test_views_and_sharing():
+    x = randn(2, 2)
+    assert internals.tensors_sharing(x.untyped_storage()) == 1
+    view = internals.negated_view(x)
+    assert internals.view_base(view) is x is internals.view_base(x) and torch.equal(view, -x)
+    assert internals.tensors_sharing(x.untyped_storage()) == 2
+
+
+def test_wrappers_and_written_arguments():
+    class Wrapper(torch.Tensor):
+        __torch_function__ = internals.default_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
+            raise KeyError(internals.written_arguments(operator, args, kwargs))
+
+    wrapper = internals.make_wrapper(Wrapper, randn(2, 3).t(), torch.half, False)
+    assert (wrapper.stride(), wrapper.dtype) == ((1, 3), torch.half)
+    with pytest.raises(KeyError) as caught:
+        torch._foreach_add_([wrapper], [randn(3, 2)])
+    assert [id(tensor) for tensor in caught.value.args[0]] == [id(wrapper)]
+
+
+def test_no_torch_function():
+    class Loud(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *arguments, **keywords):
+            raise KeyError
+
+    with internals.no_torch_function():
+        assert torch.ones(2).as_subclass(Loud).sum() == 2
+
+
+def test_trees():
+    leaves, spec = internals.tree_flatten(([1], {"a": "b"}))
+    assert internals.tree_unflatten(leaves[::-1], spec) == (["b"], {"a": 1})
+    assert internals.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]
+
+
+def test_modules():
+    module = nn.BatchNorm1d(2)
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(repr)
+    assert internals.forward_hooks(module) == [print, repr]
+    plain = nn.Identity()
+    plain.register_buffer("table", torch.ones(1), persistent=False)
+    assert internals.has_stored_buffers(module) and not internals.has_stored_buffers(plain)
+    internals.convert_tensors(module, torch.Tensor.double)
+    assert module.weight.dtype == module.running_mean.dtype == torch.float64
+    assert internals.is_compiled(torch.compile(plain)) and not internals.is_compiled(module)
+    module.compile()
+    assert internals.is_compiled(module)
+
+
+@pytest.mark.cpu
+def test_collective_count():
+    assert internals.collective_count() == 0
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        before = internals.collective_count()
+        dist.all_reduce(torch.ones(1), group=dist.new_group())
+        assert internals.collective_count() > before
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.cpu
+def test_assert_on_device():
+    with pytest.raises(RuntimeError, match="the reason"):
+        internals.assert_on_device(torch.tensor(False), "the reason")
+
+
+@pytest.mark.skipif(not has_fp8_hardware(torch.device(DEVICE)), reason="needs FP8 hardware")
+def test_scaled_mm():
+    ones, two = (
+        torch.ones(16, 16, device=DEVICE).to(torch.float8_e4m3fn),
+        torch.tensor(2.0, device=DEVICE),
+    )
+    assert (internals.scaled_mm(ones, ones.t(), (two, two), None, torch.float32) == 64).all()
+
+
+@pytest.mark.cuda
+def test_fused_rms_norm():
+    x, gain, dy = randn(4, 8, grad=True), randn(8, grad=True), randn(4, 8)
+    expected = x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
+    y, rstd = internals.fused_rms_norm(x.detach(), gain.detach(), 1e-5)
+    grads = internals.fused_rms_norm_backward(dy, x.detach(), rstd, gain.detach(), [True, True])
+    torch.testing.assert_close(
+        [y, *grads], [expected, *torch.autograd.grad(expected, [x, gain], dy)]
+    )
