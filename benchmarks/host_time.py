@@ -86,7 +86,8 @@ def main() -> None:
     torch.set_num_threads(1)
     time_planner()
     print(
-        "\n| µs per saved tensor that stays | 16 layers of 20 | 160 of 20 | 16 of 200 |\n|---|---|---|---|"
+        "\n| µs per saved tensor that stays | 16 layers of 20 | 160 of 20 | 16 of 200 |"
+        "\n|---|---|---|---|"
     )
     for name, elements, options in (
         ("small", 256, {"num_layers": 0}),

@@ -189,9 +189,6 @@ class Training(stateful.RuleBasedStateMachine):
         if not self.runners:
             return
         self.runners = self.losses = ()
-        loss_of(
-            randn(1, grad=True)
-        ).backward()  # autograd's thread holds its last task until the next
         for thread in resources()[0] - self.baseline[0]:
             thread.join(20)
         threads, descriptors, nbytes = resources()

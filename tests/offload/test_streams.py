@@ -157,6 +157,48 @@ def test_layers_on_different_streams(num_layers):
     check_program(program, num_layers=num_layers)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("host_budget", [None, 0])
+def test_a_layer_may_be_reloaded_on_a_stream_of_its_own(host_budget):
+    options = {"manual_synchronization": True, "host_budget": host_budget}
+    context, _, controller = te.get_cpu_offload_context(True, 1, 1, **options)
+    x, loader = randn(grad=True), torch.cuda.Stream()
+    with context:
+        y = (x + 1).sin().sum()
+    controller.start_offload_layer(0)
+    controller.release_activation_forward_gpu_memory(0)
+    with torch.cuda.stream(loader):
+        controller.start_reload_layer(0)
+    y.backward()
+    with torch.cuda.stream(loader):
+        torch.full_like(x, 7)  # would take the fetched memory, if it were free to
+    assert_same(x.grad, (x + 1).cos())
+
+
+@pytest.mark.cuda
+def test_unrelated_streams_may_share_a_context():
+    runner, inputs = Offloaded([lambda x: (x + 1).sin()], num_layers=1), []
+    for stream in (torch.cuda.Stream() for _ in range(3)):
+        with torch.cuda.stream(stream):
+            inputs.append(randn(grad=True))
+            runner(inputs[-1]).sum().backward()
+    torch.cuda.synchronize()
+    assert_same([x.grad for x in inputs], [(x + 1).cos() for x in inputs])
+
+
+@pytest.mark.cuda
+def test_memory_is_unpinned_only_once_the_device_is_idle(monkeypatch):
+    gc.collect()
+    runner, waits = Offloaded(stack(), num_layers=3), []
+    loss_of(runner(randn())).backward()
+    synchronize = torch.cuda.synchronize
+    monkeypatch.setattr(
+        torch.cuda, "synchronize", lambda *device: waits.append(synchronize(*device))
+    )
+    del runner
+    assert waits
+
+
 @pytest.mark.simulated
 def test_copies_go_on_the_given_stream_and_overlap_compute():
     side = torch.cuda.Stream()
@@ -198,7 +240,6 @@ def test_pinned_memory_is_given_back():
     loss_of(runner(randn())).backward()
     assert pinned()["allocated_bytes.current"] > before
     del runner
-    loss_of(randn(1, grad=True)).backward()  # autograd's thread holds its last task until the next
     assert pinned()["allocated_bytes.current"] == before
 
 

@@ -401,6 +401,22 @@ class TestStreaming:
         expected = list(program(copy.deepcopy(model).cuda(), lambda: None))
         assert_same(list(program(model, stream(model).remove)), expected)
 
+    def test_the_hosts_copy_may_be_written_straight_after_a_pass(self):
+        def program(model):
+            for _ in range(2):
+                y = model(inputs())
+                model[-1].frozen.mlp[0].weight.data.mul_(2)
+                yield y
+                model[1](inputs())  # it stops with the next layer on its way
+                model[1](inputs())
+                yield [torch.full((WIDE, WIDE), 7.0, device="cuda") for _ in range(4)]
+
+        model = frozen_model(3)
+        twin = copy.deepcopy(model).cuda()
+        stream(model, num_layers=1)
+        results = [list(program(each)) for each in (model, twin) if torch.manual_seed(1)]
+        assert_same(*results)
+
     def test_without_offload_weights_the_model_is_just_moved(self):
         model = frozen_model(2)
         te.enable_offload(model, device="cuda")

@@ -29,7 +29,7 @@ def examine(directory: Path | None) -> str:
     name = torch.cuda.get_device_name() if device.is_accelerator else "the CPU (no GPU was found)"
     lines = [
         f"device    {name}, {flops / 1e12:.3g} TFLOP/s in {str(dtype).removeprefix('torch.')}",
-        f"memory    {format_bytes(system.available_bytes())} of host memory is free for this process",
+        f"memory    {format_bytes(system.available_bytes())} of host memory is free",
     ]
     disk_lines, speed = _examine_disk(directory or Path(tempfile.gettempdir()))
     if isinstance(device, CudaDevice):
@@ -45,9 +45,10 @@ def _verdict(hidden: float, device: Device) -> str:
     if hidden >= 1:
         return f"{start} all that it saves.\nOffloading alone hides nearly all activations here."
     return (
-        f"{start} about {hidden:.0%} of what it saves.\nThat much can be hidden for free, and more for "
-        "wider models or longer sequences. Beyond it, give\nactivation_budget or max_slowdown: "
-        "recomputing is cheaper than the waiting that num_layers would do."
+        f"{start} about {hidden:.0%} of what it saves.\n"
+        "That much can be hidden for free, and more for wider models or longer sequences.\n"
+        "Beyond it, give activation_budget or max_slowdown: recomputing is cheaper than\n"
+        "the waiting that num_layers would do."
     )
 
 
@@ -83,7 +84,7 @@ def _examine_link(device: CudaDevice) -> tuple[list[str], float]:
     pinned = f"{_rate(pinning)}, paid once{node}; by default up to {format_bytes(memory.budget)}"
     return [
         f"link      {_rate(out)} to the host, {_rate(back)} back",
-        f"pinning   {'FAILED, so copies are slow: raise ulimit -l' if block.pin is None else pinned}",
+        f"pinning   {pinned if block.pin else 'FAILED, so copies are slow: raise ulimit -l'}",
     ], _SAMPLE_BYTES / out
 
 
@@ -103,9 +104,8 @@ def _examine_disk(directory: Path) -> tuple[list[str], float]:
         raise OSError(
             f"cannot use {directory}: {error.strerror}. Try another --offload-dir."
         ) from None
-    lines = [
-        f"disk      {_rate(writing)} writing, {_rate(time.perf_counter() - start)} reading, in {directory}"
-    ]
+    reading = time.perf_counter() - start
+    lines = [f"disk      {_rate(writing)} writing, {_rate(reading)} reading, in {directory}"]
     if system.is_in_memory(directory):
         lines.append(
             "          That is a tmpfs, so it saves no memory. Choose an offload_dir on a disk."

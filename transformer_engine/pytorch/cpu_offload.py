@@ -46,7 +46,7 @@ def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         if len(args) > 4:
             raise TypeError(
-                "A bool as third argument means the form (enabled, num_layers, offload_activations, "
+                "A bool in third place means the form (enabled, num_layers, offload_activations, "
                 "offload_weights), which has no more. Put model_layers third, or use keywords."
             )
         flags = dict(zip(("offload_activations", "offload_weights"), args[2:]))

@@ -42,7 +42,10 @@ def backward_id() -> int | None:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls back when the running backward pass ends, unless it raises."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    # Autograd's thread lets go of what it is given a moment after backward has returned. If that
+    # ran finalizers while the interpreter was exiting, the process would abort.
+    once = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: once.pop()())
 
 
 def active_pack_hook() -> Callable[[Tensor], Any] | None:

@@ -34,7 +34,7 @@ class TransformerLayer(CompositeModule):
         apply_residual_connection_post_layernorm: Whether residuals start from the norms' outputs.
         output_layernorm: Whether the first norm moves to the end of the layer, as in BERT.
         parallel_attention_mlp: Whether attention and the MLP both read the layer's input.
-        layer_type: ``"encoder"``, which is also right for GPT, or ``"decoder"`` for cross attention.
+        layer_type: ``"encoder"``, which also suits GPT, or ``"decoder"`` for cross attention.
         drop_path_rate: How often a sample skips the self-attention, or the MLP.
         attn_input_format: ``"sbhd"``, ``"bshd"`` or ``"thd"``.
     """
@@ -171,8 +171,8 @@ class TransformerLayer(CompositeModule):
         moves_a_norm = self.apply_residual_connection_post_layernorm or self.output_layernorm
         if self.parallel_attention_mlp and (moves_a_norm or self.layer_type == "decoder"):
             raise ValueError(
-                "parallel_attention_mlp needs layer_type='encoder', and neither output_layernorm nor "
-                "apply_residual_connection_post_layernorm."
+                "parallel_attention_mlp needs layer_type='encoder', and neither output_layernorm "
+                "nor apply_residual_connection_post_layernorm."
             )
 
     @never_compiled

@@ -188,8 +188,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         for name, x, tail in zip(("query", "key", "value"), (q, k, v), expected):
             if x.dim() != len(layout) or x.shape[-2:] != tail:
                 raise ValueError(
-                    f"In the format {layout!r}, {name}_layer needs {len(layout)} dimensions that end "
-                    f"in (heads, size) = {tail}: got {tuple(x.shape)}."
+                    f"In the format {layout!r}, {name}_layer needs {len(layout)} dimensions "
+                    f"that end in (heads, size) = {tail}: got {tuple(x.shape)}."
                 )
 
     def _attend(

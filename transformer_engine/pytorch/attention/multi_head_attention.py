@@ -39,9 +39,10 @@ class CompositeModule(nn.Module):
 
 
 class MultiheadAttention(CompositeModule):
-    """Projections to queries, keys and values, :class:`DotProductAttention`, and one more projection.
+    """Projects to queries, keys and values, attends, and projects the result.
 
-    The arguments that are not listed are that class's or :class:`LayerNormLinear`'s.
+    The arguments that are not listed are :class:`DotProductAttention`'s or
+    :class:`LayerNormLinear`'s.
 
     Args:
         hidden_size: The features of the input and the output.

@@ -111,8 +111,8 @@ def angles_for(
 def check_width(angles: Tensor, head_size: int) -> None:
     if angles.size(-1) > head_size or angles.size(-1) % 2:
         raise ValueError(
-            f"The rotary embedding turns {angles.size(-1)} features, which must be even and at most "
-            f"the size of a head, {head_size}."
+            f"The rotary embedding turns {angles.size(-1)} features, which must be even and "
+            f"at most the size of a head, {head_size}."
         )
 
 

@@ -244,7 +244,7 @@ class TransformerEngineBaseModule(nn.Module):
         elif self._trained_in_fp8 and not (fp8.enabled or tape.is_playing()):
             raise RuntimeError(
                 f"{self._scope} ran in FP8, and is being recomputed without it. Use "
-                "transformer_engine.pytorch.checkpoint in place of torch's, which cannot repeat FP8."
+                "transformer_engine.pytorch.checkpoint in place of torch's."
             )
         if not (fp8.enabled or fp8.calibrating):
             return (GemmCasts(),) * len(spread)

@@ -172,7 +172,7 @@ class BudgetSchedule(Schedule):
     def why_nothing_moved(self, current: Pass) -> str | None:
         state, goal = _state(current), self.planning.goal
         if len(current.layers) == 1:
-            return "only one layer ran, and a budget always holds one. Enter the context for each layer"
+            return "only one layer ran, and a budget holds one. Enter the context for each layer"
         if state.decision is None or any(
             action is not Action.KEEP
             for plan in state.decision.layers

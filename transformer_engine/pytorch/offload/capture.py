@@ -1,4 +1,4 @@
-"""Sorts each tensor that a layer saves: a weight, an activation with a handle, or one that stays."""
+"""Sorts each saved tensor: a weight, an activation with a handle, or one that stays."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -208,7 +208,7 @@ class Capturer:
         )
 
     def _looks_like_a_frozen_cast(self, base: Tensor) -> bool:
-        """Autocast's copy of a frozen weight has no link to it. A wrong guess costs only a label."""
+        """Autocast's copy of a frozen weight has no link to it. A wrong guess is harmless."""
         dtype = self._frozen_dtypes.get(base.shape, base.dtype)
         return dtype != base.dtype and not base.requires_grad
 

@@ -82,7 +82,7 @@ class OffloadContext:
             engine.end_layer()
 
     def _sync(self, outputs: _Anything) -> _Anything:
-        """Returns its argument. Called inside the context, it ends one layer and begins the next."""
+        """Returns its argument. Inside the context, it ends one layer and begins the next."""
         if self._engine is not None and self._activation is not None and self._activation.records:
             self._next_layer(self._engine)
         return outputs

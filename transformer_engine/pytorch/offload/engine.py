@@ -1,4 +1,4 @@
-"""The saved-tensor hooks. They divide what is saved into passes and layers, and tell the schedule."""
+"""The saved-tensor hooks. They divide a run into passes and layers, and tell the schedule."""
 
 import functools
 import threading

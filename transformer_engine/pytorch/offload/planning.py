@@ -129,7 +129,7 @@ class Planning:
 
 
 def _keeping_nothing(plan: Plan) -> tuple[LayerPlan, ...]:
-    """With less than a layer for each pass, even a pass's last layer makes way for the next pass."""
+    """With less than a layer for each pass, even its last layer makes way for the next pass."""
     sends = {Action.KEEP: Action.OFFLOAD}
     return tuple(
         replace(layer, actions={name: sends.get(a, a) for name, a in layer.actions.items()})

@@ -80,14 +80,14 @@ class Offer:
         return not self._was_emptied and self._versions == self._source_versions()
 
     def note_use(self) -> None:
-        """Backward replays where a product is used. A weight freed by then will be missing again."""
+        """A weight that is freed by the time of this use will be missing when it is replayed."""
         self._was_emptied |= any(
             source is not None and source.numel() > 0 and source.untyped_storage().nbytes() == 0
             for source in self.sources
         )
 
     def try_out(self, depot: Depot, watched: Sequence[torch.UntypedStorage]) -> None:
-        """Times one replay, and keeps fingerprints of its results and of the ``watched`` sources."""
+        """Times one replay, and fingerprints its results and the ``watched`` sources."""
         with depot.trace.during(Activity.SETUP):
             start = depot.device.mark()
             storages = self.computation.run(self.sources)

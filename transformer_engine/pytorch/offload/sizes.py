@@ -56,7 +56,7 @@ def parse_bytes(name: str, value: Any, examples: str = "'12GiB' or '500 MB'") ->
     count = int(value)
     if count != 0 and count < MIB:
         raise ValueError(
-            f"{name}={count} counts bytes, and under 1 MiB is probably a mistake. Give the unit, as "
-            f"in {examples}."
+            f"{name}={count} counts bytes, and under 1 MiB is probably a mistake. Give the "
+            f"unit, as in {examples}."
         )
     return count

@@ -40,7 +40,7 @@ class Hook:
 
 class ChildHook(Hook):
     def __call__(self, module: nn.Module, *call: Any) -> None:
-        # Inside compiled code it would break the graph, and there the compiler decides what is saved.
+        # In compiled code it would break the graph, and the compiler decides what is saved.
         if not torch.compiler.is_compiling():
             super().__call__(module, *call)
 

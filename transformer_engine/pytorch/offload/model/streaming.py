@@ -3,6 +3,7 @@
 Between visits a Parameter is an ordinary CPU tensor, so reading and writing it need no guard.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -153,10 +154,8 @@ class Streamer:
         self._fetched[layer] = self._last_copy = copy
 
     def _bind(self, layer: int) -> None:
-        if torch.is_grad_enabled() or torch_internals.backward_id() is not None:
-            with self._depot.trace.during(Activity.STALL):
-                self._fetched[layer].wait(self._device.stream())
-        else:  # evaluation is no part of the latest pass's trace
+        is_training = torch.is_grad_enabled() or torch_internals.backward_id() is not None
+        with self._depot.trace.during(Activity.STALL) if is_training else contextlib.nullcontext():
             self._fetched[layer].wait(self._device.stream())
         for weight in self._layers[layer]:
             if weight.on_device is not None:

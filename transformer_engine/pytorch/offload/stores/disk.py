@@ -71,7 +71,7 @@ class DiskTransfer:
         self._future, self._what, self._process = future, what, os.getpid()
 
     def wait(self, stream: Stream) -> None:
-        """Blocks the host: a device cannot wait for a thread."""
+        """Blocks the host, since a device cannot wait for a thread. That orders every stream."""
         if os.getpid() != self._process:  # the threads did not come along
             raise OSError(
                 f"Could not {self._what}: it belongs to the process that forked this one."
@@ -79,8 +79,6 @@ class DiskTransfer:
         outcome = self._future.result()
         if isinstance(outcome, str):
             raise OSError(f"Could not {self._what}: {outcome}.")
-        if stream is not None:
-            stream.wait_event(outcome[1])
 
     def abandon(self, stream: Stream) -> None:
         """Nothing to wait for: the job holds the memory and the file range until it is done."""

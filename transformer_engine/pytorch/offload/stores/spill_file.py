@@ -20,8 +20,8 @@ def checked_directory(value: Any) -> Path:
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
         raise type(error)(
-            f"offload_dir={str(directory)!r} cannot hold a file: {error.strerror}. Give a directory "
-            "that exists and that this process may write to."
+            f"offload_dir={str(directory)!r} cannot hold a file: {error.strerror}. Give a "
+            "directory that exists and that this process may write to."
         ) from None
     return directory
 
