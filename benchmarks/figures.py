@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 import transformer_engine.pytorch as te
 
-DOCS = Path(__file__).parent.parent / "docs"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
 OURS = {"product": "our layers", "product, plain layers": "enable_offload, plain layers"}
 PEERS = {"upstream TE": "Transformer Engine 2.20.2", "checkpoint": "checkpointing"}
 MOST_SLOWDOWN = 26

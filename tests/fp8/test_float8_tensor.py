@@ -97,3 +97,11 @@ def test_the_initial_value_can_be_kept():
     assert_rounded(weight, weight.get_high_precision_init_val().to(DEVICE))
     weight.clear_high_precision_init_val()
     assert weight.get_high_precision_init_val() is None
+
+
+@pytest.mark.parametrize("emptied", [False, True])
+def test_fp8_weights_may_be_deferred(emptied):
+    with te.fp8_model_init():
+        module = te.Linear(16, 16, device="meta")
+    (module.to_empty(device=DEVICE) if emptied else module).reset_parameters()
+    assert isinstance(module.weight, Float8Tensor) and module.weight.device.type == DEVICE

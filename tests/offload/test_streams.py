@@ -176,6 +176,18 @@ def test_a_layer_may_be_reloaded_on_a_stream_of_its_own(host_budget):
 
 
 @pytest.mark.cuda
+def test_memory_goes_back_to_its_own_stream_only_after_the_copy():
+    runner, inner = Offloaded([], num_layers=1, model_layers=1), torch.cuda.Stream()
+    with runner.context, torch.cuda.stream(inner):
+        x = randn(grad=True)
+        y = (x + 1).sin().sum()
+    with torch.cuda.stream(inner):
+        scribbles = [torch.full_like(x, 7) for _ in range(4)]
+        y.backward()
+        assert_same([x.grad, scribbles[0]], [(x + 1).cos(), scribbles[-1]])
+
+
+@pytest.mark.cuda
 def test_unrelated_streams_may_share_a_context():
     runner, inputs = Offloaded([lambda x: (x + 1).sin()], num_layers=1), []
     for stream in (torch.cuda.Stream() for _ in range(3)):

@@ -407,15 +407,19 @@ class TestStreaming:
                 y = model(inputs())
                 model[-1].frozen.mlp[0].weight.data.mul_(2)
                 yield y
-                model[1](inputs())  # it stops with the next layer on its way
-                model[1](inputs())
-                yield [torch.full((WIDE, WIDE), 7.0, device="cuda") for _ in range(4)]
 
         model = frozen_model(3)
         twin = copy.deepcopy(model).cuda()
         stream(model, num_layers=1)
         results = [list(program(each)) for each in (model, twin) if torch.manual_seed(1)]
         assert_same(*results)
+
+    def test_a_layer_may_be_skipped_while_its_weights_are_on_their_way(self):
+        model, x = frozen_model(3), inputs(WIDE)
+        model[3].requires_grad_()
+        twin = copy.deepcopy(model).cuda()
+        stream(model, num_layers=0)
+        assert_same(model[3](model[1](x)), twin[3](twin[1](x)))
 
     def test_without_offload_weights_the_model_is_just_moved(self):
         model = frozen_model(2)

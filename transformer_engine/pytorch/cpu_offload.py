@@ -32,6 +32,13 @@ __all__ = [
 ]
 
 
+class _Default(int):
+    """Upstream's default, in a form that tells it from the same number given on purpose."""
+
+
+_ONE_LAYER = _Default(1)
+
+
 def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
     """Handles what depends on how the arguments were passed, which a signature cannot show."""
 
@@ -59,7 +66,7 @@ def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
 @_accepting_older_calls
 def get_cpu_offload_context(
     enabled: bool = False,
-    num_layers: int | None = None,
+    num_layers: int | None = _ONE_LAYER,
     model_layers: int | None = None,
     offload_activations: bool = True,
     offload_weights: bool = False,
@@ -85,7 +92,7 @@ def get_cpu_offload_context(
 
     Args:
         enabled: Whether to offload. If not, the other arguments are not looked at.
-        num_layers: Offload the first so many layers, whole. The default is 1.
+        num_layers: Offload the first so many layers, whole.
         model_layers: How many layers a forward pass has. It makes the choice of layers exact.
             A bool here, by position, selects the form ``(enabled, num_layers,
             offload_activations, offload_weights=True)`` of Transformer Engine 1.3.
@@ -119,7 +126,7 @@ def get_cpu_offload_context(
         )
         schedule = arguments.choose_schedule(
             settings,
-            num_layers=num_layers,
+            num_layers=None if num_layers is _ONE_LAYER else num_layers,
             activation_budget=activation_budget,
             max_slowdown=max_slowdown,
             recompute=recompute,

@@ -75,10 +75,12 @@ class TransformerEngineBaseModule(nn.Module):
         """Initialises the parameters again. Those on the meta device move to a real one."""
         for name, spec in {} if defer_init else self._specs.items():
             parameter = getattr(self, name)
-            if not parameter.is_meta:
+            # to_empty() takes a parameter off the meta device, but does not make it FP8.
+            if not (parameter.is_meta or (spec.fp8 and type(parameter) is nn.Parameter)):
                 spec.fill(parameter)
                 continue
-            device = resolve_device("cuda" if torch.cuda.is_available() else "cpu")
+            fallback = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+            device = fallback if parameter.is_meta else parameter.device
             real = spec.build(parameter.shape, parameter.dtype, device)
             setattr(self, name, real.requires_grad_(parameter.requires_grad))
         self._fp8_weights.clear()

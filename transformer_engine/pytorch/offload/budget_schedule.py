@@ -73,7 +73,8 @@ class BudgetSchedule(Schedule):
         """Picks the plan once an activation has told the size of this batch."""
         state, profile = _state(current), self.planning.profile
         is_weight = entry.role is Role.WEIGHT
-        assert profile is not None
+        if profile is None:  # another graph's backward has made planning start over
+            return
         if is_weight and current.depot.settings.offload_activations and len(current.layers) == 1:
             return
         scale = 1.0 if is_weight else profile.scale_of(len(current.layers) - 1, entry)
