@@ -115,8 +115,8 @@ LAYERS = """apex_substitute transformer attention module cpu_offload offload flo
 compute distributed fp8 quantization kernels ops utils options common_types torch_internals"""
 ENGINE = """arguments model context report timeline engine diagnosis layer budget_schedule offers
 capture planning profile headroom planner cost_model residency schedule replay passes log saved
-weights guard handle views depot trace stores settings device goals system sizes notices by_storage
-records roles"""
+weights guard handle depot checksums views trace stores settings device goals system sizes notices
+by_storage records roles"""
 
 
 @pytest.mark.parametrize(

@@ -130,6 +130,13 @@ def test_no_torch_function():
         assert torch.ones(2).as_subclass(Loud).sum() == 2
 
 
+def test_attention_kernels():
+    backend = torch.nn.attention.SDPBackend
+    chosen = [backend.MATH, backend.FLASH_ATTENTION]
+    with torch.nn.attention.sdpa_kernel(chosen, set_priority=True):
+        assert internals.attention_kernels() == chosen
+
+
 def test_trees():
     leaves, spec = internals.tree_flatten(([1], {"a": "b"}))
     assert internals.tree_unflatten(leaves[::-1], spec) == (["b"], {"a": 1})

@@ -65,6 +65,26 @@ def test_a_share_holds_as_the_length_changes_without_starting_over(monkeypatch):
     assert not trials
 
 
+def test_bytes_hold_when_tensors_do_not_grow_in_proportion():
+    def layer(x):
+        return x.sin() + (fixed + x.mean()).sin().mean()
+
+    fixed, runner = randn(8192, WIDTH), Offloaded([layer] * 6, activation_budget=5 * MIB)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for rows in (512, 512, 512, 4096):
+            runner(randn(rows, WIDTH, grad=True)).sum().backward()
+            assert runner.report()["peak_resident_bytes"] <= 5 * MIB
+
+
+def test_graphs_that_were_dropped_do_not_inflate_a_share():
+    runner = Offloaded(mlps(), activation_budget="30%")
+    for _ in range(3):
+        assert len([runner(randn()) for _ in range(4)]) == 4
+        loss_of(runner(randn())).backward()
+    assert runner.report()["budget_bytes"] <= 0.3 * runner.report()["saved_bytes"]
+
+
 def test_the_plan_settles_in_three_steps(monkeypatch):
     runner, seen = Offloaded(mlps(), activation_budget="30%"), []
     for step in range(6):

@@ -26,6 +26,7 @@ from tests.support import (
 )
 from transformer_engine.pytorch.offload.model.discovery import find_layers
 
+numpy = pytest.importorskip("numpy")
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget")
 TIGHT = {"via": Hooked, "activation_budget": "30%"}
 
@@ -156,6 +157,8 @@ class Stateful(nn.Module):
             x = x * torch.rand((), generator=self.generator).item()
         elif self.effect == "random":
             x = x * random.random()
+        elif self.effect == "numpy":
+            x = x.roll(numpy.random.randint(WIDTH), 1)
         elif self.effect == "buffer":
             x = self.norm(x.T[None])[0].T
         return self.linear(x.sin().cos())
@@ -175,6 +178,7 @@ CALLS = []
         "input",
         "generator",
         "random",
+        "numpy",
         "buffer",
         "hook",
     ],
@@ -191,6 +195,7 @@ def test_a_child_with_a_side_effect_is_not_run_twice(effect):
 
     def around(runner, x):
         random.seed(0)
+        numpy.random.seed(0)
         return runner(x)
 
     report = check_offloading(Model(Layer), randn(), steps=1, around=around, **TIGHT)
@@ -225,13 +230,71 @@ def test_a_replay_that_can_no_longer_be_trusted_raises(change):
     te.enable_offload(model)
     loss = loss_of(model(randn()))
     if change == "parameter":
-        model[1][1][0].bias = nn.Parameter(randn(WIDTH))
+        model[1][1][0].bias.detach().add_(1)
     elif change == "shapes":
         shape[0] = 2
     else:
         model[1][1].weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="Could not recompute .*recompute=False"):
         loss.backward()
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(WIDTH, WIDTH), nn.Dropout(0.1)
+        self.shift, self.options = 0.0, {"gains": [1.0]}
+
+    def forward(self, x):
+        hidden = self.dropout(self.linear(x + self.shift).sin()) * self.options["gains"][0]
+        heads = (hidden + OUTSIDE[0]).view(16, 1, -1, WIDTH)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads).view_as(x)
+
+
+OUTSIDE = [0.0]
+
+
+def conditioned():
+    return stack(lambda: nn.Sequential(nn.LayerNorm(WIDTH), Conditioned(), nn.Linear(WIDTH, WIDTH)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda child: setattr(child, "shift", randn(WIDTH)),
+        lambda child: setattr(child.dropout, "p", 0.6),
+        lambda child: child.options["gains"].insert(0, 2.0),
+        lambda child: child.linear.register_forward_hook(lambda module, args, y: y * 2),
+        lambda child: setattr(child.linear, "bias", nn.Parameter(randn(WIDTH))),
+        lambda child: setattr(child, "linear", nn.Identity()),
+        lambda child: child.requires_grad_(True),
+    ],
+    ids=["attribute", "dropout", "nested list", "hook", "parameter", "submodule", "thawed"],
+)
+def test_a_replay_sees_the_module_as_its_forward_did(change):
+    def around(runner, x):
+        for layer in runner.layers:
+            layer[1].linear.weight.requires_grad_(False)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            y = runner(x)
+        for layer in runner.layers:
+            change(layer[1])
+        return y
+
+    report = check_offloading(conditioned(), randn(), steps=1, around=around, **TIGHT)
+    assert "1" in recomputed(report)
+
+
+def test_a_replay_that_outside_state_has_changed_is_an_error(monkeypatch):
+    model = conditioned()
+    te.enable_offload(model)
+    loss = loss_of(model(randn()))
+    monkeypatch.setitem(globals(), "OUTSIDE", [1.0])
+    with pytest.raises(RuntimeError, match="gradients are wrong.*recompute=False"):
+        loss.backward()
+        assert loss.item() and DEVICE == "cuda"  # there it is told by the next pass
+        randn().sum().item()
+        model(randn())
 
 
 def test_layers_whose_output_is_saved_by_both_neighbours():

@@ -188,6 +188,11 @@ def scaled_mm(
     return torch._scaled_mm(left, right, *scales, bias=bias, out_dtype=out)
 
 
+def attention_kernels() -> list[Any]:
+    """The SDPA backends that are allowed now, in order of priority."""
+    return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
+
+
 def fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns the result and the reciprocal root mean square. One kernel on CUDA."""
     return torch.ops.aten._fused_rms_norm(x, gain.shape, gain, eps)

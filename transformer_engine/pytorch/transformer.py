@@ -119,7 +119,11 @@ class TransformerLayer(CompositeModule):
         }
         attention = functools.partial(
             MultiheadAttention,
-            *(hidden_size, num_attention_heads, kv_channels, attention_dropout, layernorm_epsilon),
+            hidden_size,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
             layer_number=layer_number,
             num_gqa_groups=num_gqa_groups,
             fuse_qkv_params=fuse_qkv_params,
@@ -200,7 +204,11 @@ class TransformerLayer(CompositeModule):
         x = hidden_states.to(autocast_dtype(hidden_states) or hidden_states.dtype)
         options["is_first_microbatch"] = is_first_microbatch
         attended = self.self_attention(
-            *(x, attention_mask, None, self_attn_mask_type, window_size),
+            x,
+            attention_mask,
+            None,
+            self_attn_mask_type,
+            window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             **{name: value for name, value in options.items() if name not in _KEY_OPTIONS},
         )
@@ -210,13 +218,11 @@ class TransformerLayer(CompositeModule):
         del attended
         if self.layer_type == "decoder":
             attended = self.inter_attention(
-                *(
-                    x,
-                    enc_dec_attn_mask,
-                    encoder_output,
-                    enc_dec_attn_mask_type,
-                    enc_dec_window_size,
-                ),
+                x,
+                enc_dec_attn_mask,
+                encoder_output,
+                enc_dec_attn_mask_type,
+                enc_dec_window_size,
                 bottom_right_diagonal=enc_dec_bottom_right_diagonal,
                 **options,
             )

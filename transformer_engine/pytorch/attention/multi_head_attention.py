@@ -122,8 +122,13 @@ class MultiheadAttention(CompositeModule):
             "get_rng_state_tracker": get_rng_state_tracker,
         }
         core = DotProductAttention(
-            *(num_attention_heads, size, groups, attention_dropout),
-            *(qkv_format, attn_mask_type, window_size),
+            num_attention_heads,
+            size,
+            groups,
+            attention_dropout,
+            qkv_format,
+            attn_mask_type,
+            window_size,
             bottom_right_diagonal=bottom_right_diagonal,
             layer_number=layer_number,
             attention_type=attention_type,
@@ -131,7 +136,9 @@ class MultiheadAttention(CompositeModule):
             **parallel,
         )
         self._heads = HeadLayout(
-            *(num_attention_heads // tp_size, groups // tp_size, size),
+            num_attention_heads // tp_size,
+            groups // tp_size,
+            size,
             interleaved=qkv_weight_interleaved and fuse_qkv_params,
             rotary_interleaved=rotary_pos_interleaved,
         )

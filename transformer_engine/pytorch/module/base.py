@@ -146,9 +146,12 @@ class TransformerEngineBaseModule(nn.Module):
             )
         tags = sharded_along(int(is_row)) if parallel_mode else {}
         weight_spec = ParameterSpec(
-            *(init_method or get_default_init_method(), tags),
-            *(self.get_rng_state_tracker, tracker_name),
-            *(state.active.fp8_parameters, state.active.keeps_initial_values),
+            init_method or get_default_init_method(),
+            tags,
+            self.get_rng_state_tracker,
+            tracker_name,
+            state.active.fp8_parameters,
+            state.active.keeps_initial_values,
         )
         bias_tags = {"sequence_parallel": self.sequence_parallel} if is_row else tags
         for prefix, size in sizes.items():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from . import residency
 from .goals import Goal, MaxSlowdown
-from .log import Entry
+from .log import Entry, LayerLog
 from .offers import Offers
 from .passes import Pass
 from .planning import Decision, Planning
@@ -27,8 +27,14 @@ class _PassState:
         self.is_probe = is_probe  # it has no plan: it holds one layer, and tries every replay
         self.decision: Decision | None = None
         self.cap = 0
+        self.least = self.fixed = 0  # the lowest cap that would do so far, and what cannot move
         self.residents = Residents()
         self.needed: defaultdict[int, list[Entry]] = defaultdict(list)  # by their last position
+
+    def make_way_for(self, layer: LayerLog) -> None:
+        """No cap can be less than one whole layer, on top of what earlier ones could not move."""
+        self.least = max(self.least, self.fixed + layer.nbytes)
+        self.cap = max(self.cap, self.least)
 
 
 def _state(current: Pass) -> _PassState:
@@ -63,10 +69,9 @@ class BudgetSchedule(Schedule):
 
     def admit(self, current: Pass, nbytes: int, entry: Entry | None) -> None:
         state = _state(current)
-        if state.is_probe:
-            state.cap = max(state.cap, current.layers[-1].nbytes)
-        elif state.decision is None and entry is not None:
+        if not state.is_probe and state.decision is None and entry is not None:
             self._decide(current, entry)
+        state.make_way_for(current.layers[-1])
         self._make_room(current, nbytes)
 
     def _decide(self, current: Pass, entry: Entry) -> None:
@@ -118,11 +123,17 @@ class BudgetSchedule(Schedule):
         offers.drop(frozenset(replay.name for replay in free), steps)
 
     def end_layer(self, current: Pass) -> None:
+        state, layer = _state(current), current.layers[-1]
+        state.make_way_for(layer)
         self._make_room(current, 0)
-        _state(current).residents.add(current.layers[-1].entries)
+        state.fixed += layer.small_bytes + state.residents.add(layer.entries)
         self._sample(current)
 
     # Backward
+
+    def note_backward(self, current: Pass) -> None:
+        awaiting = sum(other.backward_id is None for other in self._others(current))
+        self.planning.note_backward(awaiting + 1)
 
     def begin_backward(self, current: Pass) -> None:
         state = _state(current)
@@ -161,12 +172,14 @@ class BudgetSchedule(Schedule):
 
     def end_backward(self, current: Pass) -> None:
         state = _state(current)
-        if state.is_probe:
-            self.planning.submit(current.log, None)
-        elif self._is_surprised(current):
+        if self._is_surprised(current):
             self._restarts += 1
             self._trials.clear()
             self.planning.start_over()
+            return
+        self.planning.warn_if_too_low(current.depot, current.log, state.least)
+        if state.is_probe:
+            self.planning.submit(current.log, None)
         elif current.is_timed and state.decision is not None:
             self.planning.submit(current.log, state.decision.scale)
 
@@ -202,7 +215,7 @@ class BudgetSchedule(Schedule):
     ) -> bool:
         state, gauge = _state(current), current.depot.gauge
         limit = state.cap - nbytes
-        if gauge.resident <= limit or not state.cap:
+        if gauge.resident <= limit:
             return True
         own, others = state.residents, [_state(other).residents for other in self._others(current)]
         queues = [each.spent for each in (own, *others)] + [each.sent for each in others]

@@ -100,6 +100,7 @@ class Capturer:
             entry = known[0]
             if before is None or before[0] is not entry:
                 entry.name, entry.is_saved, entry.first, entry.last = name, False, first, last
+                self.log.nbytes -= entry.nbytes
             else:  # reading it for a replay is not saving it here
                 entry.saved_last = before[1]
                 entry.first, entry.last = min(entry.first, first), max(before[2], last)
@@ -116,6 +117,7 @@ class Capturer:
 
     def _keep(self, tensor: Tensor, nbytes: int) -> Saved:
         self.log.small_bytes += nbytes
+        self.log.nbytes += nbytes
         if self._depot.gauge.resident + nbytes > self.current.cap:
             self._schedule.admit(self.current, nbytes, None)
         return Kept(tensor, self._depot.gauge, nbytes)
@@ -166,6 +168,7 @@ class Capturer:
             return False
         hull = min(start, handle.start), max(end, handle.end)
         handle.widen(_worth_moving(handle.storage, *hull))
+        self.log.nbytes += handle.nbytes - entry.nbytes
         entry.nbytes = handle.nbytes
         self._schedule.admit(self.current, handle.nbytes - handle.resident_bytes, entry)
         handle.count()
@@ -185,6 +188,7 @@ class Capturer:
             handle.stays_because = MARKED
         self.current.entries.put(storage, entry)
         self.log.entries.append(entry)
+        self.log.nbytes += entry.nbytes
         if self._depot.gauge.resident + handle.nbytes > self.current.cap:
             self._schedule.admit(self.current, handle.nbytes, entry)
         handle.count()

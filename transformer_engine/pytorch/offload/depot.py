@@ -2,6 +2,7 @@
 
 import functools
 
+from .checksums import ReplayWatch
 from .device import Device
 from .notices import Notices
 from .settings import Settings
@@ -12,6 +13,7 @@ from .trace import Gauge, Trace
 class Depot:
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
         self.device, self.settings, self.notices = device, settings, notices
+        self.replay_watch = ReplayWatch(device)
         self.gauge = Gauge()
         self.trace = Trace(device, self.gauge)  # replaced by that of whichever pass is running
 

@@ -44,6 +44,10 @@ class Device:
     def seconds(self, start: Mark, end: Mark) -> float:
         return end - start
 
+    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
+        """The values, if they can be had without waiting."""
+        return tensor.tolist()
+
     def memory(self) -> Memory:
         used = system.resident_bytes()
         return Memory(used, system.peak_resident_bytes(), used + system.available_bytes())
@@ -120,6 +124,16 @@ class CudaDevice(Device):
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         return Copy(start, self.mark(on))
+
+    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
+        if not written_by.query():
+            return None
+        with torch.cuda.stream(self._idle_stream):  # the current one may have a step queued
+            return tensor.tolist()
+
+    @functools.cached_property
+    def _idle_stream(self) -> Stream:
+        return self.new_stream()
 
     def memory(self) -> Memory:
         stats = torch.cuda.memory_stats(self.where)

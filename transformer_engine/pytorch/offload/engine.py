@@ -148,6 +148,7 @@ class Engine:
         self.layer, self._open = None, lambda: None
 
     def _begin_pass(self) -> Pass:
+        self.depot.replay_watch.raise_if_any_differed()
         others = [each for ref in self._passes if (each := ref()) is not None]
         if all(other.backward_id is not None for other in others):
             self.depot.gauge.peak = self.depot.gauge.resident
@@ -191,6 +192,7 @@ class Engine:
         if self._open() is current and self.schedule.backward_ends_pass:
             self.end_pass()
         if current.backward_id is None:
+            self.schedule.note_backward(current)
             current.log.audit()
             current.log.is_audited = self.schedule.backward_ends_pass
             warn_if_nothing_freed(current, self.schedule, self.notices)
@@ -222,6 +224,7 @@ class Engine:
     def _end_backward(self, current: Pass) -> None:
         current.bring_weights_home(0)
         current.log.trace.tick(Activity.ELSEWHERE)
+        self.depot.replay_watch.submit()
         self.finished_steps += 1
         self.schedule.end_backward(current)
 

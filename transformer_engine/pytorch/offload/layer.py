@@ -65,13 +65,17 @@ class Layer:
         sources: Sequence[Tensor | None],
         results: Sequence[Tensor],
         fused_share: float | None = None,
+        *,
         names_results: bool = True,
+        is_trusted: bool = True,
     ) -> None:
         """Says that ``function(*sources)`` gives ``results`` again, bit for bit."""
         unique = self._next_offer_name(name)
         self.skip_offer(name, results if names_results else ())
         if self._schedule.wants_offer(self.current, unique):
             offer = self._offers.add(unique, function, sources, results, fused_share)
+            if offer is not None and not is_trusted:
+                offer.computation.take_sample()
             if offer is not None and self._schedule.wants_trial(self.current, unique):
                 self._offers.try_out(offer)
 

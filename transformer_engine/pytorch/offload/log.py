@@ -46,15 +46,12 @@ class LayerLog:
     entries: list[Entry] = field(default_factory=list)
     module: int | None = None  # its place among the layers of enable_offload...
     module_ends_at: int = -1  # ...and the position at which its forward returned
+    nbytes: int = 0  # all that it saved
     small_bytes: int = 0
     parameters: dict[str, int] = field(default_factory=dict)  # those that must stay, by name
     # Filled while the layer is being profiled:
     replays: list[ReplayRecord] = field(default_factory=list)
     unsaved_sources: dict[str, int] = field(default_factory=dict)
-
-    @property
-    def nbytes(self) -> int:
-        return self.small_bytes + sum(entry.nbytes for entry in self.entries)
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """Gets from a goal and the first steps' measurements to the plan for each pass."""
 
 import math
-from collections import deque
 from dataclasses import dataclass, replace
 
 from . import planner
@@ -14,7 +13,6 @@ from .records import Action, LayerPlan, Link, Plan
 from .sizes import MIB, format_bytes
 
 _SCALE_STEP = 1.05  # batches within this ratio of each other share a plan
-_PASSES_REMEMBERED = 64
 _PLANS_REMEMBERED = 128
 _LEAST_FETCH_SHARE = 0.05
 
@@ -36,7 +34,8 @@ class Planning:
         self.headroom: Headroom | None = None
         self.streamed_bytes = 0  # frozen weights that backward fetches over the same link
         self._finished: tuple[PassLog, float | None] | None = None
-        self._in_flight: deque[int] = deque(maxlen=_PASSES_REMEMBERED)
+        # The most passes in flight at a backward, in the last step and in this one; and just now.
+        self._in_flight_before = self._in_flight_lately = self._in_flight_now = 0
         self._plans: dict[tuple[int, int | None], Plan] = {}
 
     def start_over(self) -> None:
@@ -55,7 +54,9 @@ class Planning:
                 self.headroom.finish_first_step()
 
     def begin_pass(self, depot: Depot, in_flight: int) -> None:
-        self._in_flight.append(in_flight)
+        self._in_flight_now = in_flight
+        if in_flight == 1 and self._in_flight_lately:
+            self._in_flight_before, self._in_flight_lately = self._in_flight_lately, 0
         if self._finished is not None:  # read only now, because reading waits for the device
             (log, scale), self._finished = self._finished, None
             if self.profile is None or scale is None:
@@ -68,9 +69,16 @@ class Planning:
             if self.profile is not None and in_flight == 1:
                 self.headroom.look_again()
 
+    def note_backward(self, in_flight: int) -> None:
+        self._in_flight_lately = max(self._in_flight_lately, in_flight)
+
+    @property
+    def _passes(self) -> int:
+        return max(self._in_flight_before, self._in_flight_lately, self._in_flight_now)
+
     def decide(self, depot: Depot, scale: float) -> Decision:
         assert self.profile is not None
-        passes = max(self._in_flight)
+        passes = self._passes
         step = math.ceil(math.log(scale, _SCALE_STEP) - 1e-9)
         planned_scale = _SCALE_STEP**step
         budget = self._budget(planned_scale, passes)
@@ -81,11 +89,17 @@ class Planning:
                 plan.layers, int(plan.peak_bytes * scale / planned_scale) * passes, scale
             )
         cap = self._budget(scale, passes) or 0
-        self.warn_if_below(depot, cap, least)
         layers = plan.layers if cap // passes >= least or passes == 1 else _keeping_nothing(plan)
-        return Decision(layers, max(cap, least), scale)
+        return Decision(layers, cap, scale)
 
-    def warn_if_below(self, depot: Depot, budget: int, least: int) -> None:
+    def warn_if_too_low(self, depot: Depot, log: PassLog, least: int) -> None:
+        """Goes by what a pass really saved, and not by the plan's estimate."""
+        budget = self.goal.nbytes if isinstance(self.goal, ByteBudget) else log.budget_bytes
+        if isinstance(self.goal, ShareBudget):
+            saved = sum(layer.nbytes for layer in log.layers) * self._passes
+            budget = None if budget is None else math.ceil(self.goal.share * saved)
+        if isinstance(self.goal, MaxSlowdown) or budget is None:
+            return
         if budget < least:
             what = "The room on the device" if self.headroom else "activation_budget"
             depot.notices.warn(

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from .. import torch_internals
+from .checksums import checksum, sample
 from .depot import Depot
 from .device import Mark
 from .handle import Handle
 from .saved import Saved
 from .trace import Activity
-from .views import View, bytes_of
+from .views import View
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -27,7 +29,7 @@ class Product(NamedTuple):
 
 
 class Computation:
-    """A function, with the autocast state that it first ran under."""
+    """A function, with the autocast state and attention kernels that it first ran under."""
 
     def __init__(self, name: str, function: Function, device_type: str) -> None:
         self.name, self._function, self._device_type = name, function, device_type
@@ -36,13 +38,19 @@ class Computation:
             torch.is_autocast_enabled(device_type),
         )
         self.products: dict[int, Product] = {}  # by their index among the function's results
+        self.sample: tuple[int, Tensor] | None = None
+        self._attention_kernels = torch_internals.attention_kernels()
+
+    def take_sample(self) -> None:
+        """Has every replay compared with a sample of the last product, as it is now."""
+        index = max(self.products)
+        if (storage := self.products[index].storage()) is not None:
+            self.sample = index, sample(storage)
 
     def run(self, sources: Sequence[Tensor | None]) -> dict[int, torch.UntypedStorage] | None:
         """None if the results are not laid out as they were the first time."""
-        with (
-            torch.no_grad(),
-            torch.autocast(self._device_type, *self._autocast, cache_enabled=False),
-        ):
+        autocast = torch.autocast(self._device_type, *self._autocast, cache_enabled=False)
+        with torch.no_grad(), autocast, self._with_the_same_attention():
             results = self._function(*sources)
         if any(
             index >= len(results)
@@ -52,6 +60,11 @@ class Computation:
         ):
             return None
         return {index: results[index].untyped_storage() for index in self.products}
+
+    def _with_the_same_attention(self) -> contextlib.AbstractContextManager[object]:
+        if torch_internals.attention_kernels() == self._attention_kernels:
+            return contextlib.nullcontext()
+        return sdpa_kernel(self._attention_kernels, set_priority=True)
 
 
 class Offer:
@@ -87,7 +100,7 @@ class Offer:
         )
 
     def try_out(self, depot: Depot, watched: Sequence[torch.UntypedStorage]) -> None:
-        """Times one replay, and fingerprints its results and the ``watched`` sources."""
+        """Times one replay, and takes checksums of its results and the ``watched`` sources."""
         with depot.trace.during(Activity.SETUP):
             start = depot.device.mark()
             storages = self.computation.run(self.sources)
@@ -96,8 +109,8 @@ class Offer:
                 self._trial = start, end
                 originals = [product.storage for product in self.computation.products.values()]
                 self._witnessed = [
-                    *zip(originals, map(_fingerprint, storages.values())),
-                    *((weakref.ref(storage), _fingerprint(storage)) for storage in watched),
+                    *zip(originals, map(checksum, storages.values())),
+                    *((weakref.ref(storage), checksum(storage)) for storage in watched),
                 ]
 
     def proven_seconds(self, depot: Depot) -> float | None:
@@ -110,14 +123,9 @@ class Offer:
             return None
         for original, expected in self._witnessed:
             storage = original()
-            if storage is not None and not torch.equal(_fingerprint(storage), expected):
+            if storage is not None and not torch.equal(checksum(storage), expected):
                 return None
         return depot.device.seconds(*self._trial)
-
-
-def _fingerprint(storage: torch.UntypedStorage) -> Tensor:
-    words = bytes_of(storage, 0, storage.nbytes() // 8 * 8).view(torch.int64)
-    return torch.sum(words, 0, out=words.new_zeros(()))
 
 
 class Recipe:
@@ -143,6 +151,9 @@ class Recipe:
                 storages = self._computation.run(sources)
             if storages is None:
                 raise RuntimeError("it gave other shapes than in forward")
+        if self._computation.sample is not None:
+            index, expected = self._computation.sample
+            self._depot.replay_watch.compare(self._computation.name, expected, storages[index])
         return storages
 
     @contextlib.contextmanager

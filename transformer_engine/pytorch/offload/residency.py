@@ -21,11 +21,16 @@ class Residents:
         self.kept: deque[Entry] = deque()
         self._unspent: list[Entry] = []
 
-    def add(self, entries: Sequence[Entry]) -> None:
-        present = [(entry, handle) for entry in entries if (handle := entry.handle()) is not None]
-        for entry, handle in present:
-            if handle.resident_bytes and not handle.stays_because:
+    def add(self, entries: Sequence[Entry]) -> int:
+        """Returns the bytes that have to stay."""
+        staying = 0
+        for entry in entries:
+            handle = entry.handle()
+            if handle is not None and handle.stays_because:
+                staying += handle.resident_bytes
+            elif handle is not None and handle.resident_bytes:
                 (self.sent if handle.parcel else self.kept).append(entry)
+        return staying
 
     def sent_bytes(self) -> int:
         return sum(_resident_bytes(entry) for entry in self.sent)

@@ -48,8 +48,11 @@ class Schedule:
     def end_forward(self, current: Pass) -> None:
         """No more layers will come. Only a model's hooks can tell."""
 
+    def note_backward(self, current: Pass) -> None:
+        """The pass has not been dropped: its first backward begins."""
+
     def begin_backward(self, current: Pass) -> None:
-        pass
+        """Called only if there may be something to fetch."""
 
     def begin_node(self, current: Pass) -> None:
         """Backward has reached ``current.position``, in ``current.layer``."""

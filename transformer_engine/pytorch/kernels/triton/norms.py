@@ -60,8 +60,15 @@ def norm(
     rstd = x.new_empty(rows, 1, dtype=torch.float32)
     mean = None if kind.rms else torch.empty_like(rstd)
     norm_kernel[triton.cdiv(rows, height), 1](
-        *(x.contiguous(), gamma.contiguous(), None if beta is None else beta.contiguous()),
-        *(*y, mean, rstd, rows, columns, kind.eps),
+        x.contiguous(),
+        gamma.contiguous(),
+        None if beta is None else beta.contiguous(),
+        *y,
+        mean,
+        rstd,
+        rows,
+        columns,
+        kind.eps,
         ZERO_CENTERED=kind.zero_centered_gamma,
         ROWS=height,
         COLUMNS=width,

@@ -60,8 +60,15 @@ def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor
     out = x.new_empty(x.shape)
     block = min(32, triton.next_power_of_2(heads))
     rope_kernel[outer * inner, triton.cdiv(heads, block)](
-        *(x, angles, out, inner, heads, width, angles.size(-1)),
-        *(*x.stride()[:3], *angles.stride()[:2]),
+        x,
+        angles,
+        out,
+        inner,
+        heads,
+        width,
+        angles.size(-1),
+        *x.stride()[:3],
+        *angles.stride()[:2],
         INTERLEAVED=interleaved,
         BACKWARD=backward,
         HEADS=block,

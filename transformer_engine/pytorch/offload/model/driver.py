@@ -14,13 +14,10 @@ from ... import torch_internals
 from ...torch_internals import never_compiled
 from ..budget_schedule import BudgetSchedule
 from ..engine import Activation, Engine, current_layer
-from ..headroom import USABLE_SHARE
 from ..views import has_plain_storage
 from . import discovery
 from .module_call import ModuleCall, tensors_in
 from .streaming import Streamer
-
-_OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
 
 
 class Hook:
@@ -56,7 +53,7 @@ class Driver:
         self._call: ModuleCall | None = None
         self._index = -1  # of the latest layer
         self._seen: set[int] = set()
-        self._settles_after: int | None = None
+        self._steps_unsettled: int | None = None
 
     def attach(self, model: nn.Module) -> list[Any]:
         """Returns the hooks' removable handles."""
@@ -104,7 +101,7 @@ class Driver:
             self.engine.end_pass()
         if self.streamer is not None:
             self.streamer.finish()
-            self._settle_weights(self.streamer)
+            self._update_streaming(self.streamer)
 
     def _exit(self, ends_layer: bool, ends_pass: bool, failed: bool) -> None:
         self._running.pop()
@@ -186,20 +183,13 @@ class Driver:
 
     # Streamed weights
 
-    def _settle_weights(self, streamer: Streamer) -> None:
+    def _update_streaming(self, streamer: Streamer) -> None:
         """Once a whole step has run with its final plan, its peak says how much room is spare."""
         engine = self.engine
-        if self._settles_after is None and engine.schedule.is_settled:
-            self._settles_after = engine.finished_steps + 1
-        if self._settles_after is not None and 0 < self._settles_after <= engine.finished_steps:
-            self._settles_after = 0
-            memory = engine.depot.device.memory()
-            trained = sum(
-                p.numel() for layer in self._layers for p in layer.parameters() if p.requires_grad
-            )
-            streamer.settle(
-                USABLE_SHARE * memory.capacity - memory.peak - _OPTIMIZER_BYTES * trained
-            )
+        if self._steps_unsettled is None and engine.schedule.is_settled:
+            self._steps_unsettled = engine.finished_steps
+        elif self._steps_unsettled is not None and engine.finished_steps > self._steps_unsettled:
+            streamer.fill_spare_room(self._layers)
         engine.streamed_bytes = streamer.nbytes
         if isinstance(engine.schedule, BudgetSchedule):
             engine.schedule.planning.streamed_bytes = streamer.nbytes

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ... import torch_internals
 from ..device import Device
 from ..layer import Layer
 from . import purity
+from .snapshot import Snapshot, are_identical
 
 
 class _EnoughSaved(Exception):
@@ -37,11 +38,7 @@ class _Rerun:
             if isinstance(leaf, Tensor)
         }
         self._random_state = device.random_state()
-        self._modes = [(inner, inner.training) for inner in module.modules()]
-        self._parameters = self._current_parameters()
-
-    def _current_parameters(self) -> list[tuple[int, int]]:
-        return [(id(p), torch_internals.version(p)) for p in self._module.parameters()]
+        self.snapshot = Snapshot(module)
 
     def saved_tensors(self, count: int, *inputs: Tensor) -> list[Tensor]:
         saved: list[Tensor] = []
@@ -61,30 +58,18 @@ class _Rerun:
     def _run(self, inputs: Sequence[Tensor], pack: Callable[[Tensor], None]) -> Any:
         """With gradients on, as the first time: some operators pick their kernel by that."""
         self._prepare()
-        if self._current_parameters() != self._parameters:
-            raise RuntimeError("its parameters were replaced, or modified by an inplace operation")
         leaves = list(self._constants)
         for (index, needs_grad), tensor in zip(self._needs_grad.items(), inputs):
             leaves[index] = tensor.detach().requires_grad_(needs_grad)
         args, kwargs = torch_internals.tree_unflatten(leaves, self._spec)
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda nothing: nothing)
-        with self._as_the_first_time(), torch.enable_grad(), hooks:
-            return self._module.forward(*args, **kwargs)
-
-    @contextlib.contextmanager
-    def _as_the_first_time(self) -> Iterator[None]:
-        random_state, modes = self._device.random_state(), [(m, m.training) for m, _ in self._modes]
+        random_state = self._device.random_state()
         try:
-            self._restore(self._random_state, self._modes)
-            yield
+            self._device.set_random_state(self._random_state)
+            with self.snapshot.restored(), torch.enable_grad(), hooks:
+                return self._module.forward(*args, **kwargs)
         finally:
-            self._restore(random_state, modes)
-
-    def _restore(self, random_state: list[Tensor], modes: list[tuple[nn.Module, bool]]) -> None:
-        self._device.set_random_state(random_state)
-        for module, training in modes:
-            if module.training != training:
-                module.training = training
+            self._device.set_random_state(random_state)
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
@@ -111,7 +96,7 @@ class ModuleCall:
         self._leaves, self._spec = torch_internals.tree_flatten(arguments)
         if all(map(purity.is_plain_argument, self._leaves)):
             self._versions = self._input_versions()
-            self._snapshot = purity.Snapshot(module)
+            self._process_state = purity.process_state()
             device = layer.current.depot.device
             self._rerun = _Rerun(module, self._leaves, self._spec, device, prepare)
             layer.collected = []
@@ -125,8 +110,10 @@ class ModuleCall:
             return
         inputs = tensors_in(self._leaves)
         save_again = functools.partial(self._rerun.saved_tensors, len(saved))
-        layer.offer(self._names[0], save_again, inputs, saved, names_results=False)
-        layer.offer(self._names[1], self._rerun.outputs, inputs, outputs)
+        layer.offer(
+            self._names[0], save_again, inputs, saved, names_results=False, is_trusted=False
+        )
+        layer.offer(self._names[1], self._rerun.outputs, inputs, outputs, is_trusted=False)
 
     def _input_versions(self) -> list[int]:
         return [torch_internals.version(tensor) for tensor in tensors_in(self._leaves)]
@@ -135,8 +122,10 @@ class ModuleCall:
         leaves, spec = torch_internals.tree_flatten(self._arguments)
         return (
             spec == self._spec
-            and purity.are_identical(leaves, self._leaves)
+            and are_identical(leaves, self._leaves)
             and self._versions == self._input_versions()
-            and self._snapshot.is_unchanged()
+            and self._process_state == purity.process_state()
+            and self._rerun is not None
+            and self._rerun.snapshot.is_unchanged()
             and purity.may_be_repeated(self.module, own_hook_type)
         )

@@ -14,11 +14,14 @@ from ... import torch_internals
 from ..by_storage import ByStorage
 from ..depot import Depot
 from ..device import Copy, CudaDevice, Pin
+from ..headroom import USABLE_SHARE
 from ..log import LayerLog
 from ..saved import Holder
 from ..sizes import SMALLEST_MOVED
 from ..trace import Activity
 from ..views import View, has_plain_storage
+
+_OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
 
 
 class _Weight:
@@ -43,6 +46,7 @@ class Streamer:
         self._stream = self._device.new_stream()
         self._layers: dict[int, list[_Weight]] = {}
         self._fetched: dict[int, Copy] = {}
+        self._has_filled_room = False
         self._visiting: int | None = None
         self._last_copy: Copy | None = None
         self._ends_with_backward: int | None = None
@@ -101,6 +105,15 @@ class Streamer:
         self._ends_with_backward = None
         if self._last_copy is not None:
             self._last_copy.end.synchronize()
+
+    def fill_spare_room(self, layers: Sequence[nn.Module]) -> None:
+        """Acts only once, going by the peak so far."""
+        if not self._has_filled_room:
+            self._has_filled_room = True
+            memory = self._device.memory()
+            parameters = (parameter for layer in layers for parameter in layer.parameters())
+            trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+            self.settle(USABLE_SHARE * memory.capacity - memory.peak - _OPTIMIZER_BYTES * trained)
 
     def settle(self, room_bytes: float) -> None:
         """Leaves as many layers on the device for good as there is room for, evenly spread."""

@@ -1,0 +1,109 @@
+"""A module's state at one call: to see that the call left it alone, and to put it back later."""
+
+import contextlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ... import torch_internals
+from ..views import has_plain_storage
+
+Container = dict[Any, Any] | list[Any] | set[Any]
+_DEPTH = 2  # how far to look into a module's attributes, such as its config
+
+
+class Snapshot:
+    """Shallow copies of the containers that make up the module, and its tensors' versions."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._containers: dict[int, tuple[Container, Container]] = {}
+        self._tensors: list[tuple[Tensor, int, bool]] = []
+        for inner in module.modules():
+            self._note(vars(inner), _DEPTH)
+
+    def _note(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            self._tensors.append((value, torch_internals.version(value), value.requires_grad))
+        elif isinstance(value, dict | list | set):
+            if depth >= 0 and id(value) not in self._containers:
+                self._containers[id(value)] = value, _copy(value)
+                for item in value.values() if isinstance(value, dict) else value:
+                    self._note(item, depth - 1)
+        elif isinstance(value, tuple):
+            for item in value:
+                self._note(item, depth - 1)
+        elif not isinstance(value, nn.Module | type | ModuleType):
+            self._note_attributes(value, depth)
+
+    def _note_attributes(self, value: Any, depth: int) -> None:
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            self._note(attributes, depth)
+
+    def is_unchanged(self) -> bool:
+        return not self._changed_containers() and self._has_its_values()
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Adapters, dropout rates, modes and frozen flags may all change before backward."""
+        if not self._has_its_values():
+            raise RuntimeError("one of its tensors was freed, or modified by an inplace operation")
+        changed = [(live, then, _copy(live)) for live, then in self._changed_containers()]
+        flipped = [tensor for tensor, _, flag in self._tensors if tensor.requires_grad != flag]
+        flipped = list({id(tensor): tensor for tensor in flipped}.values())
+        try:
+            for live, then, _ in changed:
+                _refill(live, then)
+            _flip(flipped)
+            yield
+        finally:
+            _flip(flipped)
+            for live, _, now in changed:
+                _refill(live, now)
+
+    def _changed_containers(self) -> list[tuple[Container, Container]]:
+        pairs = self._containers.values()
+        return [(live, then) for live, then in pairs if not _hold_the_same(live, then)]
+
+    def _has_its_values(self) -> bool:
+        return all(
+            torch_internals.version(tensor) == version and not _is_emptied(tensor)
+            for tensor, version, _ in self._tensors
+        )
+
+
+def are_identical(left: Any, right: Any) -> bool:
+    return len(left) == len(right) and all(a is b for a, b in zip(left, right))
+
+
+def _hold_the_same(live: Any, then: Any) -> bool:
+    if isinstance(live, set):
+        return live == then
+    if isinstance(live, dict):
+        return are_identical(live.keys(), then.keys()) and are_identical(
+            live.values(), then.values()
+        )
+    return are_identical(live, then)
+
+
+def _copy(container: Container) -> Container:
+    if isinstance(container, dict):
+        return dict(container.items())
+    return list(container) if isinstance(container, list) else set(container)
+
+
+def _refill(container: Any, contents: Container) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _flip(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.requires_grad_(not tensor.requires_grad)
+
+
+def _is_emptied(tensor: Tensor) -> bool:
+    return (
+        has_plain_storage(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+    )
