@@ -4,7 +4,6 @@ Written in Transformer Engine 2.4's format: a uint8 tensor, empty or holding a p
 Read from that, from 2.0's (a pickled None in place of empty) and from 1.x's (a ``BytesIO``).
 """
 
-import collections
 import copy
 import io
 import pickle
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...common.recipe import DelayedScaling
+from . import safe_pickle
 from .scaling import ScaleHistory
 
 FORWARD_SLOTS = 3  # for each GEMM: input, weight, output
@@ -21,7 +21,6 @@ BACKWARD_SLOTS = 2  # gradient of the output, and of the input
 Fp8Meta = dict[str, Any]  # empty, or "recipe", "scaling_fwd" and "scaling_bwd"
 
 _SLOTS = {"fwd": FORWARD_SLOTS, "bwd": BACKWARD_SLOTS}
-_RECIPES = "transformer_engine.common.recipe"
 
 
 def encode(meta: Fp8Meta) -> Tensor:
@@ -66,12 +65,12 @@ def _unpickle(payload: Any) -> Any:
     if payload is None:
         return None
     if isinstance(payload, io.BytesIO):
-        return _load_tensors(payload.getvalue())
+        return torch.load(io.BytesIO(payload.getvalue()), map_location="cpu", weights_only=True)
     if not isinstance(payload, Tensor) or (payload.numel() and payload.dtype != torch.uint8):
         raise TypeError("expected a uint8 tensor, a BytesIO or None")
     if payload.numel() == 0:
         return None
-    return _AllowListUnpickler(io.BytesIO(bytes(payload.tolist()))).load()
+    return safe_pickle.loads(bytes(payload.tolist()))
 
 
 def _is_stateless(state: dict[str, Any]) -> bool:
@@ -86,36 +85,3 @@ def _history(state: dict[str, Any], direction: str, gemms: int) -> ScaleHistory:
     if not (scale.isfinite() & (scale > 0)).all():
         raise ValueError("a scale is not a positive number")
     return ScaleHistory(scale.clone(), amaxes.clone())
-
-
-def _load_tensors(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-
-
-class _Inert:
-    """Stands in for recipes and their parts, whichever version wrote them."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
-def _rebuild_tensor(storage: Any, offset: int, size: Any, stride: Any, *flags: Any) -> Tensor:
-    empty = torch.empty(0, dtype=storage.dtype, device="cpu")
-    return empty.set_(storage).as_strided(size, stride, offset)  # as_strided checks the bounds
-
-
-class _AllowListUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        # Each answer is new or immutable, since a pickle may set attributes on what it is given.
-        if module == _RECIPES or (module, name) == ("builtins", "getattr"):  # an enum, on 3.11
-            return type("Inert", (_Inert,), {})
-        if (module, name) == ("collections", "OrderedDict"):
-            return collections.OrderedDict
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *args: _rebuild_tensor(*args)
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return lambda data: _load_tensors(data)
-        raise pickle.UnpicklingError(f"{module}.{name} has no place in FP8 state")
