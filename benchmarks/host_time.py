@@ -27,9 +27,9 @@ LLAMA_LAYER = [
 
 def best_seconds(work, repeats: int = 7) -> float:
     def once() -> float:
-        start = time.perf_counter()
+        start = time.thread_time()
         work()
-        return time.perf_counter() - start
+        return time.thread_time() - start
 
     return min(once() for _ in range(repeats))
 
@@ -77,7 +77,8 @@ def time_hooks(layers: int, tensors: int, elements: int, **options) -> float:
         te.get_cpu_offload_context(flag, model_layers=layers, **options)[0]
         for flag in (False, True)
     )
-    extra = best_seconds(lambda: step(on), 12) - best_seconds(lambda: step(off), 12)
+    pairs = [[best_seconds(lambda c=c: step(c), 1) for c in (off, on)] for _ in range(30)]
+    extra = min(pair[1] for pair in pairs) - min(pair[0] for pair in pairs)
     return extra / (layers * tensors) * 1e6
 
 

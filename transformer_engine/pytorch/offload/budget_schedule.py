@@ -97,7 +97,8 @@ class BudgetSchedule(Schedule):
         if early:
             return [entry for entry in entries if action(entry.name) is Action.OFFLOAD]
         # That includes what the plan does not know, and what a failed replay was to drop.
-        return [entry for entry in entries if action(entry.name) is not Action.KEEP]
+        keep = Action.KEEP  # looking up an enum's member is slow
+        return [entry for entry in entries if action(entry.name) is not keep]
 
     def wants_offer(self, current: Pass, name: str) -> bool:
         state = _state(current)
@@ -240,6 +241,6 @@ class BudgetSchedule(Schedule):
             entry.nbytes
             for layer, plan in zip(current.layers, plans)
             for entry in layer.entries
-            if entry.is_saved and entry.note is None and entry.name not in plan.actions
+            if entry.name not in plan.actions and entry.is_saved and entry.note is None
         )
         return unknown > _TOLERATED_SURPRISE * sum(layer.nbytes for layer in current.layers)

@@ -12,7 +12,7 @@ _LEAST_WORTH_SWEEPING = 64
 class ByStorage(dict[int, Any], Generic[_Value]):
     """Several times faster than a ``WeakKeyDictionary``, which matters on every saved tensor.
 
-    The price is that a value may outlive its storage, so values must not hold device memory.
+    The price is that a value may outlive its storage, so a table that lasts must hold no memory.
     """
 
     _sweep_at = _LEAST_WORTH_SWEEPING

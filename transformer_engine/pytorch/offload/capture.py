@@ -1,6 +1,5 @@
 """Sorts each saved tensor: a weight, an activation with a handle, or one that stays."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from .views import View, has_plain_storage, inner_tensors
 from .weights import WeightHandle, WeightIndex
 
 MARKED = "marked with mark_not_offload"
+_ACTIVATION, _WEIGHT = Role.MAY_OFFLOAD, Role.WEIGHT  # looking up an enum's member is slow
 _THINNEST_VIEW = 16  # a view with more gaps than this to each byte is not worth its whole span
 _ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
 
@@ -48,10 +48,10 @@ class Capturer:
         self.stream: Stream = None  # that the running node was issued on
         self.unsent: list[Entry] = []
         self._frozen_dtypes: dict[torch.Size, torch.dtype] = {}  # of parameters, by their shapes
-        self._uses: Counter[str] = Counter()
+        self._uses: dict[str, int] = {}
 
     def unique(self, name: str) -> str:
-        self._uses[name] += 1
+        self._uses[name] = self._uses.get(name, 0) + 1
         return name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
 
     def is_activation(self, tensor: Tensor | None) -> bool:
@@ -76,7 +76,7 @@ class Capturer:
         room = storage.nbytes()
         if room < SMALLEST_MOVED or nbytes == 0:
             return self._keep(tensor, min(nbytes, room))
-        is_all = nbytes == room and tensor.is_contiguous()
+        is_all = nbytes == room
         start, end = (0, room) if is_all else View.of(tensor).byte_range()
         version, size = torch_internals.version(tensor), min(nbytes, end - start)
         known = self.current.handle_of(storage) if id(storage) in self.current.entries else None
@@ -96,7 +96,7 @@ class Capturer:
         before = None if known is None else (known[0], known[0].saved_last, known[0].last)
         saved = self.capture(tensor, name)
         known = self.current.handle_of(tensor.untyped_storage())
-        if known is not None and known[0].role is not Role.WEIGHT:
+        if known is not None and known[0].role is not _WEIGHT:
             entry = known[0]
             if before is None or before[0] is not entry:
                 entry.name, entry.is_saved, entry.first, entry.last = name, False, first, last
@@ -142,7 +142,7 @@ class Capturer:
         handle = Handle(self._depot, storage, span, self.stream)
         if not self._depot.settings.offload_activations:
             handle.stays_because = "offload_activations=False"
-        entry = self._enter(handle, storage, name, Role.MAY_OFFLOAD, version)
+        entry = self._enter(handle, storage, name, _ACTIVATION, version)
         if self._sends_early:
             self.unsent.append(entry)
         return handle, entry
@@ -179,8 +179,8 @@ class Capturer:
     ) -> Entry:
         label = self.labels.find(storage) if self.labels else None
         if label is not None:
-            name, role = self.unique(label.name), role if role is Role.WEIGHT else label.role
-        elif role is Role.WEIGHT:
+            name, role = self.unique(label.name), role if role is _WEIGHT else label.role
+        elif role is _WEIGHT:
             name = self.unique(name)
         entry = Entry(name, role, handle, self.current.position, version)
         entry.ready_with_node = label is not None and label.is_declared
@@ -199,10 +199,10 @@ class Capturer:
     def _is_weight(self, tensor: Tensor, storage: torch.UntypedStorage) -> bool:
         label = self.labels.find(storage) if self.labels else None
         if label is not None and label.is_declared:
-            return label.role is Role.WEIGHT
+            return label.role is _WEIGHT
         base = torch_internals.view_base(tensor)
-        if base.grad_fn is not None:
-            return torch_internals.parameter_cast_into(base) is not None
+        if not base.is_leaf:  # autocast makes only 16-bit copies
+            return base.itemsize == 2 and torch_internals.parameter_cast_into(base) is not None
         movable, streamed, lasting = self._weights
         return bool(
             issubclass(type(base), nn.Parameter)
@@ -243,7 +243,7 @@ class Capturer:
         entry = self.current.weight_entries.get(handle)
         if entry is None:
             handle.stays_because = None  # the reasons of an earlier pass may have gone
-            entry = self._enter(handle, storage, name, Role.WEIGHT, version=0)
+            entry = self._enter(handle, storage, name, _WEIGHT, version=0)
             self.current.weight_entries[handle] = entry
             self.current.weights.append((self.log.index, handle))
         elif entry not in self.log.entries:

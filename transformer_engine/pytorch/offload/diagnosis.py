@@ -6,10 +6,14 @@ from .records import Action
 from .schedule import Manual, Schedule
 from .sizes import SMALLEST_MOVED, format_bytes
 
+NOTHING_FREED = "nothing freed"
+
 
 def warn_if_nothing_freed(current: Pass, schedule: Schedule, notices: Notices) -> None:
+    if isinstance(schedule, Manual) or notices.was_given(NOTHING_FREED):
+        return
     entries = [entry for layer in current.layers for entry in layer.entries]
-    if isinstance(schedule, Manual) or any(entry.is_freed for entry in entries):
+    if any(entry.is_freed for entry in entries):
         return
     notes = sorted({entry.note for entry in entries if entry.note})
     if "the disk failed" in notes:  # that has had its own warning
@@ -24,4 +28,4 @@ def warn_if_nothing_freed(current: Pass, schedule: Schedule, notices: Notices) -
             if notes
             else "the layers that are offloaded save nothing large. Raise num_layers"
         )
-    notices.warn("nothing freed", f"Offloading is on but frees nothing: {reason}.")
+    notices.warn(NOTHING_FREED, f"Offloading is on but frees nothing: {reason}.")

@@ -14,7 +14,7 @@ from .by_storage import ByStorage
 from .capture import Weights
 from .depot import Depot
 from .device import device_for, is_capturing_a_graph
-from .diagnosis import warn_if_nothing_freed
+from .diagnosis import NOTHING_FREED, warn_if_nothing_freed
 from .layer import Layer
 from .log import LayerLog, PassLog
 from .notices import Notices
@@ -95,7 +95,7 @@ class Engine:
         # Taking a checkpoint's tensors would undo it, and would differ between its two runs.
         if torch_internals.backward_id() is not None or torch_internals.inside_checkpoint():
             self.notices.warn(
-                "nothing freed",
+                NOTHING_FREED,
                 "Offloading frees nothing here, because it runs inside a checkpoint. Put the "
                 "checkpoint inside the offloading context, so that its inputs are offloaded.",
             )
@@ -162,7 +162,7 @@ class Engine:
     def pack(self, tensor: Tensor) -> _Packed:
         if self.layer is None or torch_internals.backward_id() is not None:
             return Kept(tensor), None, -1, -1
-        if tensor.device != self.depot.device.where:
+        if not tensor.is_cpu and tensor.device != self.depot.device.where:
             self.notice_device(tensor)
         layer, current = self.layer, self.layer.current
         self.latest = current.log

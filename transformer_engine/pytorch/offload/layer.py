@@ -1,7 +1,6 @@
 """The layer whose forward is running: what modules and the pack hook talk to."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +29,7 @@ class Layer:
         self.collected: list[Tensor] | None = None  # what that child saves, if someone asks
         self._node = -1
         self._saves: dict[str, int] = {}
-        self._offer_names: Counter[str] = Counter()
+        self._offer_names: dict[str, int] = {}
 
     # What modules tell it
 
@@ -81,7 +80,7 @@ class Layer:
 
     def skip_offer(self, name: str, results: Sequence[Tensor]) -> None:
         """Gives out the names that an offer would have, so that they do not depend on the plan."""
-        self._offer_names[name] += 1
+        self._offer_names[name] = self._offer_names.get(name, 0) + 1
         for result in filter(has_plain_storage, results):
             storage = result.untyped_storage()
             if self._capturer.labels.find(storage) is None:
@@ -93,7 +92,7 @@ class Layer:
                     entry.title = self._capturer.unique(name)
 
     def _next_offer_name(self, name: str) -> str:
-        return f"{name}#{self._offer_names[name] + 1}" if self._offer_names[name] else name
+        return f"{name}#{self._offer_names[name] + 1}" if name in self._offer_names else name
 
     def mark_to_stay(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -117,7 +116,8 @@ class Layer:
     def pack(self, tensor: Tensor) -> Saved:
         node = torch_internals.node_count()
         if node != self._node:
-            self._begin_node(node)
+            self._node = node
+            self._begin_node()
         if self.collected is not None:
             self.collected.append(tensor)
         count = self._saves[self.scope] = self._saves.get(self.scope, 0) + 1
@@ -125,14 +125,15 @@ class Layer:
         if type(saved) is Attached:
             if self._offers.has_any and (offer := self._offers.note_use(tensor.untyped_storage())):
                 saved.backward_can_replay = offer.fused_share is not None
-            if self._capturer.unsent and self._capturer.unsent[-1].ready_with_node:
+            if (unsent := self._capturer.unsent) and unsent[-1].ready_with_node:
                 self._send_ready()
         return saved
 
     def close(self) -> None:
         self.log.last_position = self.current.position
         self.current.log.trace.tick(Activity.ELSEWHERE)
-        self._schedule.choose_replays(self.current, self._offers)
+        if self._offers.has_any:
+            self._schedule.choose_replays(self.current, self._offers)
         del self._offers  # it holds aliases of weights, which would look like foreign owners
         for entry in self.log.entries if self.current.weights else ():
             if entry.role is Role.WEIGHT:  # any part of the layer's backward may read it
@@ -141,14 +142,14 @@ class Layer:
             self._send(entry)
         self._schedule.end_layer(self.current)
 
-    def _begin_node(self, node: int) -> None:
+    def _begin_node(self) -> None:
         """An operator may save a tensor before filling it, so it is ready only by the next one."""
-        self._node = node
-        self.current.position += 1
-        self._capturer.stream = self.current.depot.device.stream()
-        if self.current.is_timed:
-            self.current.log.trace.tick(Activity.FORWARD, self.log.index, self.current.position)
-        if self._capturer.unsent:
+        current, capturer = self.current, self._capturer
+        current.position += 1
+        capturer.stream = current.depot.device.stream()
+        if current.is_timed:
+            current.log.trace.tick(Activity.FORWARD, self.log.index, current.position)
+        if capturer.unsent:
             self._send_ready()
 
     def _send_ready(self) -> None:

@@ -14,6 +14,7 @@ class Entry:
 
     action = Action.KEEP
     is_saved = True  # if not, only a replay holds it
+    title = ""  # for reports, if a better name came after plans had used the first
     is_freed = False
     is_duplicate = False  # an earlier layer saved the same storage, and dropped it
     is_saved_again = False  # that earlier layer's entry, which should not be dropped next time
@@ -22,7 +23,6 @@ class Entry:
 
     def __init__(self, name: str, role: Role, handle: Handle, position: int, version: int) -> None:
         self.name, self.role, self.version = name, role, version
-        self.title = name  # for reports: a better name may come after plans have used the first
         self.handle = weakref.ref(handle)
         self.nbytes = handle.nbytes
         self.saved_first = self.saved_last = position

@@ -11,6 +11,9 @@ class Notices:
     def messages(self) -> tuple[str, ...]:
         return tuple(self._given.values())
 
+    def was_given(self, topic: str) -> bool:
+        return topic in self._given
+
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._given:
             self._given[topic] = message

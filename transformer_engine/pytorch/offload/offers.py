@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import torch_internals
+from .by_storage import ByStorage
 from .handle import Handle, State
 from .log import Entry
 from .records import Action, ReplayRecord
@@ -30,8 +31,7 @@ class Offers:
         self._capturer, self._pass = capturer, capturer.current
         self._offers: list[Offer] = []
         self.has_any = False
-        self._makers: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[Offer, int]]
-        self._makers = weakref.WeakKeyDictionary()
+        self._makers: ByStorage[tuple[Offer, int]] = ByStorage()
 
     def add(
         self,
@@ -51,8 +51,8 @@ class Offers:
             if not self._capturer.is_activation(result):
                 continue
             storage = result.untyped_storage()
-            if id(storage) not in inputs and storage not in self._makers:
-                self._makers[storage] = offer, index
+            if id(storage) not in inputs and self._makers.find(storage) is None:
+                self._makers.put(storage, (offer, index))
                 version = torch_internals.version(result)
                 product = Product(weakref.ref(storage), View.of(result), storage.nbytes(), version)
                 computation.products[index] = product
@@ -69,7 +69,7 @@ class Offers:
 
     def note_use(self, storage: torch.UntypedStorage) -> Offer | None:
         """Returns the offer that makes this storage, if any."""
-        made = self._makers.get(storage)
+        made = self._makers.find(storage)
         if made is not None:
             made[0].note_use()
         return None if made is None else made[0]
@@ -113,9 +113,6 @@ class Offers:
 
     def _keep_only(self, names: frozenset[str] | set[str]) -> None:
         self._offers = [offer for offer in self._offers if offer.name in names and offer.is_intact]
-        for storage, (offer, _) in list(self._makers.items()):
-            if offer not in self._offers:
-                del self._makers[storage]
 
     def _products(self, offer: Offer) -> Products:
         """The results that were saved whole and unchanged, and that are free to go."""
@@ -135,12 +132,11 @@ class Offers:
     def _maker_of_unsaved(self, source: Tensor | None) -> tuple[Offer, int] | None:
         if source is None or self._pass.handle_of(source.untyped_storage()):
             return None
-        made = self._makers.get(source.untyped_storage())
-        if made is None or made[0].computation.products[made[1]].version != torch_internals.version(
-            source
-        ):
+        made = self._makers.find(source.untyped_storage())
+        if made is None or made[0] not in self._offers:
             return None
-        return made
+        product = made[0].computation.products[made[1]]
+        return made if product.version == torch_internals.version(source) else None
 
     def _steps(self, offer: Offer) -> Iterator[Offer]:
         for source in offer.sources:

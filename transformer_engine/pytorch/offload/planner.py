@@ -124,12 +124,11 @@ class _Rung(NamedTuple):
 class _Ladder:
     def __init__(self, layers: Sequence[LayerRecord], link: Link) -> None:
         self._layers, self._link = layers, link
-        kinds: dict[LayerRecord, _Kind] = {}
-        by_identity = {id(layer): layer for layer in layers}  # hashing a record is slow
-        shared = {
-            key: kinds.setdefault(layer, _Kind(layer, link)) for key, layer in by_identity.items()
-        }
-        self._kinds = [shared[id(layer)] for layer in layers]
+        kinds: dict[int, _Kind] = {}  # a profile gives equal layers one record
+        for layer in layers:
+            if id(layer) not in kinds:
+                kinds[id(layer)] = _Kind(layer, link)
+        self._kinds = [kinds[id(layer)] for layer in layers]
         # The last layer is whole at the peak whatever it drops afterwards.
         self._rungs = sorted(
             _Rung(price, rank, _bit_reversed(index), index, replay.seconds)

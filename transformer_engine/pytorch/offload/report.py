@@ -140,7 +140,13 @@ def _row(layer: int, entry: Entry) -> _Row:
     note = "other code still holds it" if is_held else entry.note
     role = Role.RECOMPUTABLE if entry.action is Action.RECOMPUTE else entry.role
     return _Row(
-        layer, entry.title, role.value, entry.action.value, entry.nbytes, entry.is_freed, note
+        layer,
+        entry.title or entry.name,
+        role.value,
+        entry.action.value,
+        entry.nbytes,
+        entry.is_freed,
+        note,
     )
 
 
