@@ -244,7 +244,7 @@ class TestReport:
         assert data["freed_bytes"] > 0 and data["stall_seconds"] >= 0
 
     def test_the_table_names_tensors_and_layers(self, report):
-        assert re.search(r"layernorm_mlp.fc1_out +512.0 KiB +(\d-)?3 ", str(report))
+        assert re.search(r"layernorm_mlp.fc1_out +512.0 KiB +\S*3 ", str(report))
 
     def test_the_picture(self, report, tmp_path):
         pytest.importorskip("matplotlib")

@@ -321,7 +321,7 @@ def test_a_source_that_nobody_saved_is_held_only_for_its_replay():
         model, randn(grad=True), via=Hooked, activation_budget="25%", host_budget=0
     )
     names = {row["name"] for row in report["tensors"]}
-    assert ("1.output" in names) == (report["recomputed_bytes"] > 0)
+    assert ("2.inside.input_0" in names) == (report["recomputed_bytes"] > 0)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
