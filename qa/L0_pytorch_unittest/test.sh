@@ -3,6 +3,6 @@
 source "$(dirname "$0")/../suite.sh"
 has_gpu || PYTHONPATH=qa/simcuda python -m pytest -q -p simcuda qa/simcuda/test_simcuda.py
 coverage erase
-on_each_device -n 2 --cov --cov-append --cov-report= \
+on_each_device -n 2 --dist worksteal --cov --cov-append --cov-report= \
     --ignore tests/distributed --ignore tests/megatron --ignore tests/manual
 coverage report --include='*/offload/*,*/cpu_offload.py' --skip-covered --fail-under=95

@@ -135,9 +135,8 @@ class Planning:
         link = self.profile.link
         if not (self.streamed_bytes and backward_seconds):
             return link
-        whole = max(
-            link.send, link.fetch
-        )  # the fetches were timed while the weights shared their link
+        # The fetches were timed while the weights shared their link.
+        whole = max(link.send, link.fetch)
         taken = self.streamed_bytes / backward_seconds
         return link._replace(fetch=max(whole - taken, whole * _LEAST_FETCH_SHARE))
 
