@@ -1,5 +1,6 @@
 """``te-offload doctor``: how fast this machine moves bytes, and what that lets it hide."""
 
+import functools
 import os
 import tempfile
 import time
@@ -17,6 +18,7 @@ from ..pytorch.offload.stores.pinned import PinnedMemory
 from ..pytorch.offload.stores.spill_file import SpillFile
 
 _SAMPLE_BYTES = 128 * MIB
+_PATIENCE_SECONDS = 0.3
 # One token in one layer of Llama 8B at 8k: its forward's operations, and the elements it saves.
 _FLOPS_PER_TOKEN, _SAVED_PER_TOKEN = 5.7e8, 17 * 4096
 
@@ -66,9 +68,16 @@ def _rate(seconds: float) -> str:
 
 
 def _gemm_flops(device: Device, dtype: torch.dtype) -> float:
-    size = 8192 if device.is_accelerator else 1024
-    matrix = torch.randn(size, size, dtype=dtype, device=device.where)
-    return 2 * size**3 / _best_seconds(device, lambda: matrix @ matrix)
+    """On the largest matrices that do not keep the user waiting."""
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        matrix, start = (
+            torch.randn(size, size, dtype=dtype, device=device.where),
+            time.perf_counter(),
+        )
+        seconds = _best_seconds(device, functools.partial(torch.mm, matrix, matrix))
+        if size > 256 and time.perf_counter() - start > _PATIENCE_SECONDS:  # the first warms up
+            break
+    return 2 * size**3 / seconds
 
 
 def _examine_link(device: CudaDevice) -> tuple[list[str], float]:
