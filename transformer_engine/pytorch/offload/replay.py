@@ -16,7 +16,7 @@ from .device import Mark
 from .handle import Handle
 from .saved import Saved
 from .trace import Activity
-from .views import View
+from .views import View, is_emptied
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -94,10 +94,7 @@ class Offer:
 
     def note_use(self) -> None:
         """A weight that is freed by the time of this use will be missing when it is replayed."""
-        self._was_emptied |= any(
-            source is not None and source.numel() > 0 and source.untyped_storage().nbytes() == 0
-            for source in self.sources
-        )
+        self._was_emptied |= any(map(is_emptied, self.sources))
 
     def try_out(self, depot: Depot, watched: Sequence[torch.UntypedStorage]) -> None:
         """Times one replay, and takes checksums of its results and the ``watched`` sources."""
@@ -143,9 +140,7 @@ class Recipe:
     def results(self) -> dict[int, torch.UntypedStorage]:
         with self._explaining_errors():
             sources = [None if source is None else source.load() for source in self._sources]
-            if any(
-                s is not None and s.numel() and not s.untyped_storage().nbytes() for s in sources
-            ):
+            if any(map(is_emptied, sources)):
                 raise RuntimeError("the storage of one of its inputs has been freed")
             with self._depot.trace.during(Activity.REPLAY):
                 storages = self._computation.run(sources)

@@ -59,6 +59,13 @@ def has_plain_storage(tensor: Tensor) -> bool:
     )
 
 
+def is_emptied(tensor: Tensor | None) -> bool:
+    """Whether its storage was resized to nothing, as FSDP does. Reading it would crash."""
+    if tensor is None or not has_plain_storage(tensor):
+        return False
+    return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
     """What a wrapper subclass holds, by attribute name, if it says."""
     if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):

@@ -97,7 +97,7 @@ class Driver:
         self._running.append(module)
 
     def _start_pass(self) -> None:
-        if self._activation is not None and self._activation.records:
+        if self._records:
             self.engine.end_pass()
         if self.streamer is not None:
             self.streamer.finish()

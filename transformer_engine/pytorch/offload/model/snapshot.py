@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import torch_internals
-from ..views import has_plain_storage
+from ..views import is_emptied
 
 Container = dict[Any, Any] | list[Any] | set[Any]
 _DEPTH = 2  # how far to look into a module's attributes, such as its config
@@ -68,7 +68,7 @@ class Snapshot:
 
     def _has_its_values(self) -> bool:
         return all(
-            torch_internals.version(tensor) == version and not _is_emptied(tensor)
+            torch_internals.version(tensor) == version and not is_emptied(tensor)
             for tensor, version, _ in self._tensors
         )
 
@@ -101,9 +101,3 @@ def _refill(container: Any, contents: Container) -> None:
 def _flip(tensors: list[Tensor]) -> None:
     for tensor in tensors:
         tensor.requires_grad_(not tensor.requires_grad)
-
-
-def _is_emptied(tensor: Tensor) -> bool:
-    return (
-        has_plain_storage(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
-    )
