@@ -8,8 +8,13 @@ import warnings
 import torch
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.offload import planner
-from transformer_engine.pytorch.offload.records import LayerRecord, Link, ReplayRecord, TensorRecord
+from transformer_engine.pytorch.offload.plan import planner
+from transformer_engine.pytorch.offload.plan.records import (
+    LayerRecord,
+    LinkSpeed,
+    ReplayRecord,
+    TensorRecord,
+)
 
 UNIT = 64 * 2**20
 # A Llama 8B layer at 8k tokens: name, units, when it is saved, what makes it, and in how many ms.
@@ -43,7 +48,7 @@ def time_planner() -> None:
     )
     noise = random.Random(0).uniform
     unlike = [dataclasses.replace(layer, forward_seconds=noise(6e-3, 8e-3)) for _ in range(128)]
-    link, total = Link(52e9, 52e9), 128 * layer.saved_bytes
+    link, total = LinkSpeed(52e9, 52e9), 128 * layer.saved_bytes
     for name, layers in (("equal", [layer] * 128), ("all different", unlike)):
         goals = [(planner.fastest_within, int(total * share)) for share in (0.02, 0.1, 0.3, 0.6)]
         goals += [(planner.smallest_within, share) for share in (0.01, 0.03, 0.08, 0.15, 0.25)]

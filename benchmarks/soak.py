@@ -7,7 +7,7 @@ import warnings
 import torch
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.offload import system
+from transformer_engine.common import system
 
 
 def main() -> None:

@@ -16,9 +16,13 @@ import torch.distributed as dist
 from tests.support import DEVICE, environment, python_command, simcuda
 
 
-def torchrun(count, *arguments):
+def skip_without_gpus(count):
     if DEVICE == "cuda" and not simcuda and torch.cuda.device_count() < count:
         pytest.skip(f"needs {count} GPUs")
+
+
+def torchrun(count, *arguments):
+    skip_without_gpus(count)
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     done = subprocess.run(
@@ -32,15 +36,25 @@ def torchrun(count, *arguments):
     return done.stdout
 
 
-def failures(module, folder, count=2):
-    """Maps each scenario to what went wrong in it on any rank: nothing, one hopes."""
-    torchrun(count, "-m", module, folder)
-    ranks = [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(count)]
-    return {name: "".join(rank.get(name, "did not run") for rank in ranks) for name in ranks[0]}
+def scenario_test(module, scenarios):
+    """A test with a case for each scenario. The first to run starts the ranks, which run all."""
+    outcomes = []
+
+    @pytest.mark.parametrize("name", scenarios)
+    def test(name, tmp_path):
+        if not outcomes:
+            skip_without_gpus(2)
+            outcomes.append({})  # if the ranks die, the other cases must not start them again
+            torchrun(2, "-m", module, tmp_path)
+            outcomes[:] = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+        failure = "".join(rank.get(name, "did not run") for rank in outcomes)
+        assert not failure, failure
+
+    return test
 
 
 def serve(scenarios):
-    """The other side of ``failures``, in each rank."""
+    """The other side of ``scenario_test``, in each rank."""
     import tests.conftest  # noqa: F401 (it sets the threads and determinism)
 
     warnings.simplefilter("ignore")

@@ -2,7 +2,9 @@
 
 import copy
 import ctypes
+import functools
 import gc
+import inspect
 import os
 import subprocess
 import sys
@@ -91,6 +93,10 @@ class Offloaded:
             x = self.sync(x)
         return x
 
+    @property
+    def reporter(self):
+        return self.context
+
     def report(self):
         return self.context.report().to_dict()
 
@@ -100,13 +106,35 @@ class Hooked:
 
     def __init__(self, model, **options):
         self.layers = model
-        self.handle = te.enable_offload(model, **options) if options else None
+        self.handle = self.reporter = te.enable_offload(model, **options) if options else None
 
     def __call__(self, x):
         return self.layers(x)
 
     def report(self):
         return self.handle.report().to_dict()
+
+
+@functools.cache
+def _side_stream():
+    return torch.cuda.Stream()
+
+
+def on_side_stream(function, x):
+    """Starts ``function(x)`` on a second stream. Returns its result, and a call that joins them."""
+    if DEVICE == "cpu":
+        return function(x), lambda: None
+    main, side = torch.cuda.current_stream(), _side_stream()
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        y = function(x)
+    x.record_stream(side)
+
+    def join():
+        main.wait_stream(side)
+        y.record_stream(main)
+
+    return y, join
 
 
 def loss_of(y):
@@ -167,18 +195,62 @@ def check_offloading(
     return on.runner.report()
 
 
-def check_program(program, model=None, **options):
-    """As above, for a function of the runner that returns anything to compare."""
+def check_program(program, model=None, *, via=Offloaded, only_sends=False, **options):
+    """As above, for a function of the runner that returns anything to compare.
+
+    Its last pass must have freed memory, or with ``only_sends`` have begun to copy some.
+    """
     model = stack() if model is None else model
     outcomes = []
     for chosen in ({}, options):
-        runner = Offloaded(copy.deepcopy(model), **chosen)
+        runner = via(copy.deepcopy(model), **chosen)
         torch.manual_seed(1)
         outcomes.append([program(runner), gradients(runner.layers)])
     assert_same(outcomes[1], outcomes[0])
     report = runner.report()
-    assert report["host_bytes"] + report["disk_bytes"] > 0, "nothing was ever moved"
+    if only_sends:
+        assert report["send_bytes_per_second"], "the last pass sent nothing"
+    else:
+        assert report["freed_bytes"] > 0, "the last pass freed nothing"
     return report
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt at one point in the package's code, and catches it again.
+
+    The points are where Python delivers a signal: on entering a function, and after calling one
+    that is written in C.
+    """
+
+    def __init__(self, point, where="", events=("call", "c_return")):
+        self.left, self.events = point, events
+        self.path = str(ROOT / "transformer_engine/pytorch" / where)
+        self.struck_in, self.arrived = None, False
+
+    def __enter__(self):
+        sys.setprofile(self.watch)
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        sys.setprofile(None)
+        self.arrived = kind is KeyboardInterrupt and self.struck_in is not None
+        return self.arrived
+
+    def watch(self, frame, event, argument):
+        code = frame.f_code
+        # Closing a generator counts as a call, but no signal is delivered there.
+        is_closing = event == "call" and code.co_flags & inspect.CO_GENERATOR
+        if event in self.events and code.co_filename.startswith(self.path) and not is_closing:
+            self.left -= 1
+            if self.left == -1:
+                self.struck_in = f"{code.co_filename}:{frame.f_lineno}"
+                raise KeyboardInterrupt
+
+
+def assert_no_hooks():
+    assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    assert not nn.modules.module._global_forward_pre_hooks
+    assert not te.cpu_offload.is_cpu_offload_enabled() and torch.is_grad_enabled()
 
 
 def give_main_grads(model):

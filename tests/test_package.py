@@ -1,10 +1,12 @@
 """The public surface, the direction of imports, and what importing costs."""
 
 import ast
+import graphlib
 import importlib
 import importlib.metadata
 import inspect
 import re
+import sys
 
 import pytest
 
@@ -101,27 +103,41 @@ assert transformer_engine.pytorch.distributed and transformer_engine.common.reci
     )
 
 
+def imports_in(source, parts):
+    """What a module imports from the package, wherever it does so, as tuples of names."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            above = ("transformer_engine", *parts)[: -node.level] if node.level else ()
+            base = (*above, *filter(None, (node.module or "").split(".")))
+            yield from ((*base, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (tuple(alias.name.split(".")) for alias in node.names)
+
+
 def imports():
     """Pairs of an importing module and an imported one, as tuples of names inside the package."""
     for path in PACKAGE.rglob("*.py"):
         parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.parse(path.read_text()).body:
-            if isinstance(node, ast.ImportFrom) and node.level:
-                base = (*parts[: -node.level], *filter(None, (node.module or "").split(".")))
-                yield from ((parts, (*base, alias.name)) for alias in node.names)
+        for imported in imports_in(path.read_text(), parts):
+            if imported[0] == "transformer_engine":
+                yield parts, imported[1:]
+
+
+def test_hidden_imports_are_seen():
+    source = "if TYPE_CHECKING:\n from ..a import b\ndef f():\n import transformer_engine.c"
+    assert set(imports_in(source, ("x", "y", "z"))) == {
+        ("transformer_engine", "x", "a", "b"),
+        ("transformer_engine", "c"),
+    }
 
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
 compute distributed fp8 quantization kernels ops utils options common_types torch_internals"""
-ENGINE = """arguments model context report timeline engine diagnosis layer budget_schedule offers
-capture planning profile headroom planner cost_model residency schedule replay passes log saved
-weights guard handle depot checksums views trace stores settings device goals system sizes notices
-by_storage records roles"""
+ENGINE = "frontend runtime report policy recompute weights tensors plan stores platform"
+OFFLOAD = "pytorch", "offload"
 
 
-@pytest.mark.parametrize(
-    ("prefix", "order"), [(("pytorch",), LAYERS), (("pytorch", "offload"), ENGINE)]
-)
+@pytest.mark.parametrize(("prefix", "order"), [(("pytorch",), LAYERS), (OFFLOAD, ENGINE)])
 def test_imports_point_one_way(prefix, order):
     order, depth = ["__init__", *order.split()], len(prefix)
     inside = [(a[depth], b[depth]) for a, b in imports() if a[:depth] == b[:depth] == prefix]
@@ -129,12 +145,29 @@ def test_imports_point_one_way(prefix, order):
     assert [(a, b) for a, b in inside if order.index(a) > order.index(b)] == []
 
 
-def test_the_engine_has_one_bridge_and_needs_nothing_of_ours():
-    edges = {(a[1], b[1]) for a, b in imports() if a[0] == b[0] == "pytorch" and a[1] != b[1]}
-    assert {edge for edge in edges if "offload" in edge} == {
-        ("cpu_offload", "offload"),
-        ("offload", "torch_internals"),
+def test_the_files_of_an_engine_folder_import_each_other_in_no_circle():
+    graph = graphlib.TopologicalSorter()
+    for a, b in imports():
+        if a[:2] == b[:2] == OFFLOAD:
+            graph.add(a[2:4], b[2:4])
+    assert len(list(graph.static_order())) > 40
+
+
+def test_the_engine_has_one_bridge_and_needs_little_of_ours():
+    edges = {(a[:2], b[:2]) for a, b in imports() if (a[:2] == OFFLOAD) != (b[:2] == OFFLOAD)}
+    assert edges == {
+        (("pytorch", "cpu_offload"), OFFLOAD),
+        (OFFLOAD, ("pytorch", "torch_internals")),
+        (OFFLOAD, ("common", "sizes")),
+        (OFFLOAD, ("common", "system")),
     }
+
+
+def test_the_planner_imports_no_torch():
+    for path in (PACKAGE / "pytorch/offload/plan").glob("*.py"):
+        for imported in imports_in(path.read_text(), (*OFFLOAD, "plan", path.stem)):
+            ours = imported[1:4] == (*OFFLOAD, "plan") or imported[1:3] == ("common", "sizes")
+            assert ours or imported[0] in sys.stdlib_module_names, (path.name, imported)
 
 
 def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
@@ -152,7 +185,7 @@ def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
         for name, code in sources.items()
         if "/offload/" in name and re.search(r"torch\.cuda\.\w+\(", code)
     ]
-    assert in_engine == ["pytorch/offload/device.py"]
+    assert in_engine == ["pytorch/offload/platform/device.py"]
 
 
 if __name__ == "__main__":

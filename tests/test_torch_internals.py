@@ -1,12 +1,15 @@
 """Each private interface of torch that the package uses, so that an upgrade fails here first."""
 
+import copy
+import functools
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import DEVICE, randn
 from transformer_engine.pytorch import torch_internals as internals
@@ -54,6 +57,115 @@ def test_active_pack_hook_and_inside_checkpoint():
     with torch.autograd.graph.saved_tensors_hooks(pack, pack):
         assert internals.active_pack_hook() is pack and not internals.inside_checkpoint()
         assert checkpoint(internals.inside_checkpoint, use_reentrant=False)
+
+
+def test_hooks_are_removed_from_anywhere_in_the_stack():
+    lower, upper = (lambda tensor: tensor), (lambda tensor: tensor)
+    for hook in (lower, upper):
+        internals.push_hooks(hook, hook)
+    for _ in range(2):
+        internals.remove_hooks(lower)
+        assert internals.active_pack_hook() is upper
+    internals.remove_hooks(upper)
+    assert internals.active_pack_hook() is None
+
+
+def test_hooks_that_a_node_pushes_last_until_it_ends():
+    seen, x = [], randn(1, grad=True)
+    y = x.sin()
+    z = y.cos()
+    z.grad_fn.register_prehook(lambda _: internals.push_hooks(repr, repr))
+    for node in (z.grad_fn, y.grad_fn):
+        node.register_hook(lambda *_: seen.append(internals.active_pack_hook()))
+    z.backward()
+    assert seen == [repr, None] and internals.active_pack_hook() is None
+
+
+def test_the_hooks_of_a_node():
+    x, before = randn(1, grad=True), internals.node_count()
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.clone):
+        y = x * x
+    assert internals.node_number(y.grad_fn) == before
+    assert internals.unpack_hooks_of(y.grad_fn) == [torch.clone] * 2
+    y.backward()
+    assert internals.unpack_hooks_of(y.grad_fn) == internals.unpack_hooks_of(x.sin().grad_fn) == []
+
+
+@pytest.mark.parametrize("selective", [False, True])
+@pytest.mark.parametrize("debug", [False, True])
+def test_checkpoint_contents(selective, debug):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [])
+    options = {"context_fn": contexts} if selective else {"debug": debug}
+    x, other = randn(1, grad=True), randn(1)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.clone):
+        y = checkpoint(torch.mul, x, other=other, use_reentrant=False, **options)
+    (hook,) = internals.unpack_hooks_of(y.grad_fn)
+    contents = internals.checkpoint_contents(hook)
+    assert internals.is_checkpoint_hook(hook) and contents.is_selective == selective
+    assert set(contents.input_hooks) == {torch.clone} and contents.keyword_inputs[0] is other
+
+
+@pytest.mark.parametrize("transform", ["vmap", "is_grads_batched", "grad"])
+def test_transforms_are_seen_and_suspended(transform):
+    seen = []
+
+    def probe(tensor):
+        with internals.outside_transforms():
+            seen.extend([internals.is_transformed(), internals.has_storage(torch.rand(1))])
+        seen.extend([internals.is_transformed(), internals.has_storage(tensor)])
+        seen.append(internals.hooks_are_allowed())
+        return tensor
+
+    x = torch.ones((), requires_grad=True)
+    if transform == "is_grads_batched":
+        (y := x + 1).register_hook(probe)
+        torch.autograd.grad(y, x, torch.ones(2), is_grads_batched=True)
+    else:
+        torch.vmap(probe)(x.expand(2)) if transform == "vmap" else torch.func.grad(probe)(x)
+    assert seen == [False, True, True, False, transform != "grad"]
+
+
+def test_unobserved_and_dual_tensors():
+    x = torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter, torch.autograd.forward_ad.dual_level():
+        assert internals.dispatch_mode_count() == 1 and internals.has_dual_tensors()
+        internals.unobserved(torch.mm)(x, x)
+    assert counter.get_total_flops() == 0 and not internals.has_dual_tensors()
+
+
+@pytest.mark.parametrize("compiled", ["never", "before", "after"])
+def test_a_failure_watch_hears_of_an_interrupt(compiled):
+    def press(*_):
+        raise KeyboardInterrupt
+
+    module, heard = nn.Sequential(nn.Linear(1, 1)), []
+    if compiled == "before":
+        module.compile(backend="eager")
+    before, watch = dict(vars(module)), internals.FailureWatch(module, heard.append)
+    watch.install()
+    twin = copy.deepcopy(module)
+    nn.init.constant_(twin[0].bias, 7)
+    if compiled == "after":
+        module.compile(backend="eager")
+    module.register_forward_hook(internals.never_compiled(press))
+    with pytest.raises(KeyboardInterrupt):
+        module(torch.zeros(1))
+    assert heard == [module] and twin(torch.zeros(1)) == 7
+    watch.remove()
+    assert compiled == "after" or vars(module) == before
+
+
+def test_running_modules_and_global_hooks():
+    seen, model = [], nn.Sequential(nn.Identity())
+
+    def hook(module, args):
+        seen.append(internals.running_modules())
+
+    nn.modules.module.register_module_forward_pre_hook(hook)
+    model(None)
+    internals.remove_global_pre_hook(hook)
+    model(None)
+    assert seen == [[model], [model[0], model]]
 
 
 def test_is_recording_and_take_saved_tensors():

@@ -1,4 +1,7 @@
-"""Shows that the tests can fail: removes each wait of the engine in turn, in a copy of the tree."""
+"""Shows that the tests can fail: removes each wait of the engine in turn, in a copy of the tree.
+
+Arguments, if any, pick the waits whose file or text contains one of them.
+"""
 
 import os
 import re
@@ -9,38 +12,69 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = "tests/offload/test_streams.py", "tests/offload/test_weights.py::TestStreaming"
-# file, what to remove, and what to leave in its place
-WAITS = [
-    ("device.py", "stream.wait_event(self.end)", "pass"),
-    ("device.py", "on.wait_event(event)", "pass"),
-    ("device.py", "tensor.record_stream(current)", "pass"),
-    ("device.py", "torch.cuda.synchronize(where)", "pass"),
-    ("handle.py", "self._transfer.abandon(self._stream)", "pass"),
-    ("handle.py", "{self._stream, self._depot.device.stream()}", "{self._stream}"),
-    ("handle.py", "{self._stream, self._depot.device.stream()}", "{self._depot.device.stream()}"),
-    ("handle.py", "            handle.evict()", "            pass"),
-    ("weights.py", "self.finish_transfer()", "self.state, self._transfer = State.RESIDENT, None"),
-    ("stores/host.py", "[self._device.mark(stream), *self._take", "[*self._take"),
-    ("stores/host.py", ", *self._take_last_read()]", "]"),
-    ("stores/host.py", "[parcel.sent.end, ", "["),
-    ("stores/host.py", "parcel.sent.end, self._device.mark(stream)]", "parcel.sent.end]"),
-    ("stores/disk.py", "stream.wait_event(ready)", "pass"),
-    (
-        "stores/disk.py",
-        "[(staged, part)], stream, []).end.synchronize()",
-        "[(staged, part)], stream, [])",
-    ),
-    (
-        "stores/disk.py",
-        "[(part, staged)], stream, []).end.synchronize()",
-        "[(part, staged)], stream, [])",
-    ),
-    ("model/streaming.py", "after=[self._device.mark()]", "after=[]"),
-    ("model/streaming.py", "self._fetched[layer].wait(self._device.stream())", "pass"),
-    ("model/streaming.py", "pop(layer).abandon(self._device.stream())", "pop(layer)"),
-    ("model/streaming.py", "self._last_copy.end.synchronize()", "pass"),
-]
+TESTS = (
+    "tests/offload/test_streams.py",
+    "tests/offload/test_weights.py::TestStreaming",
+    "tests/offload/test_side_streams.py",
+    "tests/offload/test_interrupts.py::test_an_interrupt_just_after_a_copy_has_begun",
+)
+# For each file: what to remove, and what to leave in its place if that is more than `pass`.
+WAITS = {
+    "platform/device.py": [
+        "stream.wait_event(self.end)",
+        "on.wait_event(event)",
+        "current.wait_stream(filled_on)",
+        "tensor.record_stream(current)",
+        "torch.cuda.synchronize(where)",
+    ],
+    "tensors/handle.py": [
+        "self._cover_abandonment(stored.sent)",
+        "self._cover_abandonment(transfer)",
+        "self._transfer.wait(self.stream)",
+        "self._resources.device.note_use(source, self.stream)",
+        "device.note_use(bytes_of(self.storage), self.stream)",
+        "self._resources.device.hand_over(tensor, self.stream)",
+        "self._resources.device.synchronize()  # a copy may be under way",
+        "self._resources.device.synchronize()  # or the copy could land",
+        "handle.evict()",
+    ],
+    "tensors/resources.py": [("after=[self.device.mark()]", "after=[]")],
+    "runtime/recorder.py": [
+        ("if not saved.was_saved_whole:", "if False:"),
+        "self._resources.device.note_use(tensor, self._stream)  # so that",
+        "self._resources.device.note_use(tensor, self._stream)  # the layer",
+        "streamed.note_use()",
+    ],
+    "recompute/candidates.py": [
+        "resources.device.wait_for(summed)",
+        ("on_one_stream=not self._is_trusted", "on_one_stream=False"),
+    ],
+    "recompute/checksums.py": ["self._device.hand_over(values, stream)"],
+    "recompute/replay.py": ["self._note_uses(sources)"],
+    "stores/host.py": [
+        ("[self._device.mark(stream), *self._take", "[*self._take"),
+        (", *self._take_last_read()]", "]"),
+        ("[stored.sent.end, ", "["),
+        ("stored.sent.end, self._device.mark(stream)]", "stored.sent.end]"),
+    ],
+    "stores/disk.py": [
+        "stream.wait_event(ready)",
+        ("[(staged, part)], stream, []).end.synchronize()", "[(staged, part)], stream, [])"),
+        ("[(part, staged)], stream, []).end.synchronize()", "[(part, staged)], stream, [])"),
+    ],
+    "weights/movable.py": [
+        "self.finish_transfer()",
+        "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
+        "self._device.follow(filled_on)",
+    ],
+    "weights/streaming.py": [
+        "upload.copy.wait(stream)",
+        "self._device.note_use(tensor, stream)",
+        "self._uploads[layer].copy.abandon(self._uploads[layer].stream)",
+        "self._device.wait_for(self._last_copy.end)",
+        "self._device.synchronize()",
+    ],
+}
 
 
 def first_failure(tree: Path) -> str | None:
@@ -56,7 +90,17 @@ def first_failure(tree: Path) -> str | None:
     return re.search(r"^(?:FAILED|ERROR) \S+::(\w+)", done.stdout, re.M)[1]
 
 
+def removals(filters: list[str]) -> list[tuple[str, str, str]]:
+    found = [
+        (name, *((wait, "pass  #") if isinstance(wait, str) else wait))
+        for name, waits in WAITS.items()
+        for wait in waits
+    ]
+    return [each for each in found if not filters or any(f in each[0] + each[1] for f in filters)]
+
+
 def main() -> int:
+    chosen = removals(sys.argv[1:])
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder)
         for name in ("transformer_engine", "tests"):
@@ -64,7 +108,7 @@ def main() -> int:
         shutil.copy(ROOT / "pyproject.toml", tree)
         assert first_failure(tree) is None, "the tests fail with nothing removed"
         caught = 0
-        for name, wait, without in WAITS:
+        for name, wait, without in chosen:
             path = tree / "transformer_engine/pytorch/offload" / name
             source = path.read_text()
             assert source.count(wait) == 1, f"{name} no longer has {wait!r} just once"
@@ -73,8 +117,8 @@ def main() -> int:
             path.write_text(source)
             caught += failure is not None
             print(f"{name}: {wait.strip()} -> {failure or 'NOT CAUGHT'}", flush=True)
-    print(f"{caught} of {len(WAITS)} caught")
-    return caught != len(WAITS)
+    print(f"{caught} of {len(chosen)} caught")
+    return caught != len(chosen)
 
 
 if __name__ == "__main__":

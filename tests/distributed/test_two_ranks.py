@@ -389,14 +389,7 @@ def pipeline(name, goal):
     assert goal == "count" or report["peak_resident_bytes"] <= budget
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return ranks.failures(__name__, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, failures):
-    assert not failures[name], failures[name]
+test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 
 
 if __name__ == "__main__":

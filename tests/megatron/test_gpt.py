@@ -79,14 +79,7 @@ SCENARIOS = {
 }
 
 
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return ranks.failures(__name__, tmp_path_factory.mktemp("ranks"))
-
-
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, failures):
-    assert not failures[name], failures[name]
+test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 
 
 def test_the_example():

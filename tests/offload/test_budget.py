@@ -24,7 +24,8 @@ from tests.support import (
     simcuda,
     stack,
 )
-from transformer_engine.pytorch.offload import goals, planner, system
+from transformer_engine.common import system
+from transformer_engine.pytorch.offload.plan import goals, planner
 
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on")
 
@@ -53,16 +54,15 @@ def test_bytes_hold_from_the_first_step_over_all_microbatches(via, in_flight):
         assert runner.report()["peak_resident_bytes"] <= budget
 
 
-def test_a_share_holds_as_the_length_changes_without_starting_over(monkeypatch):
-    runner, trials = Offloaded(mlps(), activation_budget=0.4), []
+def test_a_share_holds_as_the_length_changes_without_starting_over():
+    runner = Offloaded(mlps(), activation_budget=0.4)
     for _ in range(2):
         loss_of(runner(randn())).backward()
-    monkeypatch.setattr(type(runner.context._engine.schedule.planning), "start_over", trials.append)
-    for rows in (1024, 3000, 700, 2000):
+    for rows in (1024, 3000, 700, 2000, 1024):
         loss_of(runner(randn(rows, WIDTH))).backward()
         report = runner.report()
+        assert report["budget_bytes"] is not None, "this step measured the model again"
         assert 0.3 < report["peak_resident_bytes"] / report["saved_bytes"] <= 0.4001
-    assert not trials
 
 
 def test_bytes_hold_when_tensors_do_not_grow_in_proportion():
@@ -98,9 +98,12 @@ def test_the_plan_settles_in_three_steps(monkeypatch):
 def test_a_changed_model_is_profiled_again():
     model = mlps().requires_grad_(False)
     runner = Offloaded(model, activation_budget="50%")
+    measured = []
     for trained in [False] * 3 + [True] * 4:
         model.requires_grad_(trained)
         loss_of(runner(randn(grad=True))).backward()
+        measured.append(runner.report()["budget_bytes"] is None)
+    assert measured == [True, False, False, False, True, False, False]
     report = runner.report()
     assert report["budget_bytes"] == pytest.approx(report["saved_bytes"] / 2, rel=0.01)
 

@@ -82,14 +82,14 @@ def test_sanity_the_original_call_around_one_gpt_layer():
 
 
 def test_the_storages_that_our_modules_save_die(monkeypatch):
-    storages, declare = [], cpu_offload.Layer.declare
+    storages, declare = [], cpu_offload.LayerRecorder.declare
 
-    def spy(layer, name, tensor, role):
-        if role.value != "weight" and tensor.nbytes >= 128 * KIB and layer.log.index == 1:
+    def spy(recorder, name, tensor, role):
+        if role.value != "weight" and tensor.nbytes >= 128 * KIB and recorder.layer.index == 1:
             storages.append(weakref.ref(tensor.untyped_storage()))
-        declare(layer, name, tensor, role)
+        declare(recorder, name, tensor, role)
 
-    monkeypatch.setattr(cpu_offload.Layer, "declare", spy)
+    monkeypatch.setattr(cpu_offload.LayerRecorder, "declare", spy)
     y = Offloaded(stack(gpt_layer), num_layers=3)(randn(32, 32, WIDTH))
     assert len(storages) >= 8 and not any(ref() is not None for ref in storages)
     y.sum().backward()

@@ -24,7 +24,7 @@ from tests.support import (
     stack,
     write_script,
 )
-from transformer_engine.pytorch.offload import system
+from transformer_engine.common import system
 from transformer_engine.pytorch.offload.stores import spill_file
 
 TO_DISK = {"num_layers": 3, "host_budget": 0}

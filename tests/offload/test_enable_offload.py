@@ -24,7 +24,7 @@ from tests.support import (
     randn,
     stack,
 )
-from transformer_engine.pytorch.offload.model.discovery import find_layers
+from transformer_engine.pytorch.offload.frontend.discovery import find_layers
 
 numpy = pytest.importorskip("numpy")
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget")

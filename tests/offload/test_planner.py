@@ -6,14 +6,15 @@ from dataclasses import replace
 
 import pytest
 
-from transformer_engine.pytorch.offload import cost_model, planner, profile
-from transformer_engine.pytorch.offload.records import (
+from transformer_engine.pytorch.offload.plan import cost_model, planner
+from transformer_engine.pytorch.offload.plan.records import (
     Action,
     LayerRecord,
-    Link,
+    LinkSpeed,
     ReplayRecord,
     TensorRecord,
 )
+from transformer_engine.pytorch.offload.policy import profile
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -33,7 +34,9 @@ def problems(draw):
         for i in range(1, len(sizes))
     )
     speed = draw(st.floats(500, 30000))
-    return [LayerRecord(tensors, replays, 1.0, 2.0)] * draw(st.integers(2, 4)), Link(speed, speed)
+    return [LayerRecord(tensors, replays, 1.0, 2.0)] * draw(st.integers(2, 4)), LinkSpeed(
+        speed, speed
+    )
 
 
 def least_seconds(layers, link, cap):
@@ -116,13 +119,13 @@ LAYER = LayerRecord(
 
 @pytest.mark.parametrize("budget", [600, 2000, 6000])
 def test_the_predicted_stall_is_the_simulated_one(budget):
-    layers, link = [replace(LAYER, replays=())] * 16, Link(200, 1e9)
+    layers, link = [replace(LAYER, replays=())] * 16, LinkSpeed(200, 1e9)
     plan = planner.fastest_within(layers, link, budget)
     assert plan.extra_seconds == pytest.approx(simulated_forward(layers, plan, link)[1], rel=0.1)
 
 
 def test_a_partial_choice_is_spread_over_the_layers():
-    plan = planner.smallest_within([LAYER] * 17, Link(1e-3, 1e-3), 4.1 * 0.05 / 51)
+    plan = planner.smallest_within([LAYER] * 17, LinkSpeed(1e-3, 1e-3), 4.1 * 0.05 / 51)
     assert [index for index, layer in enumerate(plan.layers) if layer.replays] == [0, 4, 8, 12]
 
 
@@ -132,7 +135,7 @@ def test_a_replay_that_would_hold_more_than_it_frees_is_never_chosen():
         layer = replace(
             LAYER, tensors=tensors, replays=(ReplayRecord("big", ("big",), ("source",), 0.01),)
         )
-        return planner.smallest_within([layer] * 8, Link(1e-3, 1e-3), 1.0).layers[0].replays
+        return planner.smallest_within([layer] * 8, LinkSpeed(1e-3, 1e-3), 1.0).layers[0].replays
 
     assert chosen(100) == {"big"} and chosen(500) == set()
 
@@ -148,7 +151,9 @@ def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
             )
             for index in range(32)
         ]
-        return planner.smallest_within(profile._pooled(layers), Link(100, 100), 0.005).peak_bytes
+        return planner.smallest_within(
+            profile._pooled(layers), LinkSpeed(100, 100), 0.005
+        ).peak_bytes
 
     peaks = [plan(seed) for seed in range(10)]
     assert max(peaks) - min(peaks) <= LAYER.saved_bytes

@@ -92,7 +92,7 @@ def from_the_middle(runner):
 
 
 def skipped_and_repeated_layers(runner):
-    for order in ([0, 2, 3], [0, 1, 1, 2, 3], [3]):
+    for order in ([3], [0, 1, 1, 2, 3], [0, 2, 3]):
         yield loss_of(runner(inputs(), [runner.layers[index] for index in order])).backward()
 
 
@@ -307,7 +307,7 @@ def test_the_process_really_shrinks(tmp_path):
     script = write_script(
         tmp_path,
         """
-        from transformer_engine.pytorch.offload import system
+        from transformer_engine.common import system
         options = {"num_layers": 15} if sys.argv[1] == "on" else {}
         runner = Offloaded(stack(count=16), **options)
         before = system.resident_bytes()

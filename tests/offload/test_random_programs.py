@@ -17,12 +17,15 @@ from tests.support import (
     MIB,
     Block,
     Hooked,
+    Interrupter,
     Lambda,
     Offloaded,
+    assert_no_hooks,
     assert_same,
     gradients,
     live_bytes,
     loss_of,
+    on_side_stream,
     randn,
     simcuda,
 )
@@ -43,6 +46,21 @@ class Checkpointed(nn.Module):
         return checkpoint(self.block, x, use_reentrant=False)
 
 
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.aside, self.linear = (
+            nn.Sequential(nn.Linear(WIDE, WIDE), nn.GELU()),
+            nn.Linear(WIDE, WIDE),
+        )
+
+    def forward(self, x):
+        aside, join = on_side_stream(self.aside, x)
+        y = self.linear(x)
+        join()
+        return y * aside
+
+
 def aliasing(x):
     packed = torch.cat([x, x * 2, x + 1], 1)
     a, b, c = packed.chunk(3, 1)
@@ -58,7 +76,10 @@ KINDS = {
     "statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDE), nn.RReLU(), nn.Linear(WIDE, WIDE)),
     "checkpointed": Checkpointed,
     "frozen": lambda: te.LayerNormLinear(WIDE, WIDE).requires_grad_(False),
+    "side stream": TwoStreams,
+    "side stream in a child": lambda: nn.Sequential(nn.LayerNorm(WIDE), TwoStreams()),
 }
+TWICE_DIFFERENTIABLE = sorted(KINDS.keys() - {"fused", "frozen"})
 GOALS = [
     *({"num_layers": count} for count in (1, 2)),
     *({"activation_budget": budget} for budget in (0, 2 * MIB, LARGEST_LAYER, "50%", "auto")),
@@ -76,6 +97,8 @@ def fail(*_):
 
 
 def resources():
+    # A backward that failed leaves its ready nodes in this thread's queue, until the next one.
+    torch.ones((), requires_grad=True).sin().backward()
     gc.collect()
     workers = [thread for thread in threading.enumerate() if thread.name.startswith("te-offload")]
     return set(workers), len(os.listdir("/proc/self/fd")), live_bytes()
@@ -85,7 +108,9 @@ class Training(stateful.RuleBasedStateMachine):
     runners = ()
 
     @stateful.initialize(
-        kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=2, max_size=5),
+        kinds=st.sampled_from([sorted(KINDS), TWICE_DIFFERENTIABLE]).flatmap(
+            lambda kinds: st.lists(st.sampled_from(kinds), min_size=2, max_size=5)
+        ),
         goal=st.sampled_from(GOALS),
         via=st.sampled_from(["context", "context of unknown depth", "enable_offload"]),
         weights=st.booleans(),
@@ -101,6 +126,7 @@ class Training(stateful.RuleBasedStateMachine):
             on = Offloaded(model, model_layers=None if "unknown" in via else len(model), **options)
         self.runners = Offloaded(copy.deepcopy(model)), on
         self.losses = [], []
+        self.has_second_derivative = set(kinds) <= set(TWICE_DIFFERENTIABLE)
 
     def on_both(self, action):
         self.seed += 1
@@ -163,6 +189,37 @@ class Training(stateful.RuleBasedStateMachine):
 
         self.on_both(action)
 
+    @stateful.precondition(lambda self: self.has_second_derivative)
+    @stateful.rule(rows=ROWS, follows_through=st.booleans())
+    def gradient_penalty(self, rows, follows_through):
+        def action(runner, losses):
+            x = randn(rows, WIDE, grad=True)
+            # With a thread for backward, torch itself sums second derivatives in no fixed order.
+            with torch.autograd.set_multithreading_enabled(False):
+                loss = loss_of(runner(x))
+                (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+                if follows_through:
+                    (loss + loss_of(slope)).backward()
+            return slope.detach(), gradients(runner.layers)
+
+        self.on_both(action)
+
+    @stateful.rule(rows=ROWS, point=st.integers(0, 4000), in_backward=st.booleans())
+    def interrupt(self, rows, point, in_backward):
+        """Only the offloaded copy runs, so what a step changes on purpose is put back."""
+        plain, offloaded = (runner.layers for runner in self.runners)
+        x = randn(rows, WIDE, grad=True)
+        loss = loss_of(self.runners[1](x)) if in_backward else None
+        with torch.autograd.set_multithreading_enabled(False), Interrupter(point):
+            loss.backward() if in_backward else self.runners[1](x)
+        assert_no_hooks()
+        for buffer, before in zip(offloaded.buffers(), plain.buffers()):
+            buffer.data.copy_(before)
+        plain.zero_grad()
+        offloaded.zero_grad()
+        if point % 2:  # reading them brings them back, which the next rule should not always find
+            assert_same(offloaded.state_dict(), plain.state_dict())
+
     @stateful.rule()
     def update(self):
         def action(runner, losses):
@@ -183,7 +240,9 @@ class Training(stateful.RuleBasedStateMachine):
                 if isinstance(runner, Hooked)
                 else runner.context._engine
             )
-            assert engine.depot.gauge.peak <= LARGEST_LAYER  # report() would wait, and hide races
+            assert (
+                engine.resources.ledger.peak <= LARGEST_LAYER
+            )  # report() would wait, and hide races
 
     def teardown(self):
         if not self.runners:
@@ -206,6 +265,7 @@ def test_random_programs():
         stateful_step_count=14,
         deadline=None,
         database=None,
+        phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     machine = hypothesis.seed(int(os.environ.get("TE_RANDOM_SEED", 0)))(Training)

@@ -23,8 +23,9 @@ from tests.support import (
     simcuda,
     stack,
 )
-from transformer_engine.pytorch.offload import engine, system
-from transformer_engine.pytorch.offload.device import CudaDevice
+from transformer_engine.common import system
+from transformer_engine.pytorch.offload.platform.device import CudaDevice
+from transformer_engine.pytorch.offload.runtime import engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on")
 TIERS = pytest.mark.parametrize("host_budget", [None, 0], ids=["host", "disk"])
@@ -40,7 +41,8 @@ def test_backward_may_start_while_copies_are_pending(host_budget, model_layers):
     def program(runner):
         return [loss_of(runner(randn())).backward() for _ in range(2)]
 
-    check_program(program, num_layers=3, model_layers=model_layers, host_budget=host_budget)
+    options = {"model_layers": model_layers, "host_budget": host_budget}
+    check_program(program, only_sends=model_layers == 9, num_layers=3, **options)
 
 
 @TIERS

@@ -3,11 +3,12 @@
 import ctypes
 import mmap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from transformer_engine.pytorch.offload import system
-from transformer_engine.pytorch.offload.sizes import GIB
+from transformer_engine.common import system
+from transformer_engine.common.sizes import GIB
 from transformer_engine.pytorch.offload.stores.ranges import ALIGNMENT, Ranges
 
 pytestmark = pytest.mark.anywhere
@@ -68,9 +69,12 @@ def test_the_innermost_mount_decides_what_is_in_memory(machine):
 
 def test_numa_nodes(machine):
     machine(
-        {f"sys/bus/pci/devices/{name}/numa_node": node for name, node in (("a", "1\n"), ("b", -1))}
+        {f"sys/bus/pci/devices/0000:{bus}:00.0/numa_node": n for bus, n in (("0a", 1), ("0b", -1))}
     )
-    assert [system.numa_node(name) for name in "abc"] == [1, None, None]
+    gpus = [
+        SimpleNamespace(pci_domain_id=0, pci_bus_id=bus, pci_device_id=0) for bus in (10, 11, 12)
+    ]
+    assert [system.numa_node(gpu) for gpu in (*gpus, object())] == [1, None, None, None]
 
 
 def test_a_preferred_node_shows_in_the_kernels_map():
@@ -81,15 +85,19 @@ def test_a_preferred_node_shows_in_the_kernels_map():
         assert f"{address:x} prefer:0" in Path("/proc/self/numa_maps").read_text()
 
 
-def test_ranges_are_split_when_needed_and_join_again():
+def test_ranges_come_back_when_their_owners_die_and_join_again():
+    class Owner:
+        def __init__(self, nbytes):
+            assert space.shortfall(nbytes) == 0
+            self.ranges = space.lend(nbytes, self)
+
     space = Ranges()
     space.grow(3 * ALIGNMENT)
-    first, second, third = (space.take(1) for _ in range(3))
-    space.give_back([*third, *first])
-    assert space.shortfall(2 * ALIGNMENT) == 0
-    pieces = space.take(2 * ALIGNMENT)
-    assert pieces == first + third
-    space.give_back([*pieces, *second])
-    assert space.shortfall(4 * ALIGNMENT) == ALIGNMENT and space.take(3 * ALIGNMENT) == [
-        (0, 3 * ALIGNMENT)
-    ]
+    first, second, third = (Owner(1) for _ in range(3))
+    expected = first.ranges + third.ranges
+    assert space.shortfall(1) == ALIGNMENT
+    del third, first
+    assert Owner(2 * ALIGNMENT).ranges == expected
+    del second
+    assert space.shortfall(4 * ALIGNMENT) == ALIGNMENT
+    assert Owner(3 * ALIGNMENT).ranges == [(0, 3 * ALIGNMENT)]

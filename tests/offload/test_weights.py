@@ -163,6 +163,7 @@ def test_user_code_always_sees_true_values(read, ending):
             y = runner(inputs(), layers)
         except ZeroDivisionError:
             y = None
+        runner.report()  # notes what is away, before reading brings it back
         if ending == "dropped":
             del y
         values = read(runner.layers)
@@ -178,6 +179,7 @@ def test_new_values_are_used(write, after_backward):
     def program(runner):
         for _ in range(3):
             y = runner(inputs())
+            runner.report()  # notes what is away, before writing brings it back
             if after_backward:
                 loss_of(y).backward()
             if write == "load_state_dict":
@@ -187,7 +189,8 @@ def test_new_values_are_used(write, after_backward):
                     layer.weight.data.mul_(2)
                 elif write == "rebind":
                     layer.weight.data = randn(WIDE, WIDE) / 20
-            yield y.detach()
+            y = y.detach()  # dropping the graph ends the pass
+            yield y
 
     check_program(
         lambda runner: list(program(runner)),

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from ..pytorch.offload import system
-from ..pytorch.offload.sizes import format_bytes
+from ..common import system
+from ..common.sizes import format_bytes
 from . import gpt
 
 _SETTLING_STEPS = 2

@@ -1,21 +1,17 @@
 """``te-offload doctor``: how fast this machine moves bytes, and what that lets it hide."""
 
-import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable
+import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..pytorch.offload import system
-from ..pytorch.offload.device import CudaDevice, Device, device_for
-from ..pytorch.offload.notices import Notices
-from ..pytorch.offload.sizes import MIB, format_bytes
-from ..pytorch.offload.stores.pinned import PinnedMemory
-from ..pytorch.offload.stores.spill_file import SpillFile
+from ..common import system
+from ..common.sizes import MIB, format_bytes
+from ..pytorch import get_cpu_offload_context
 
 _SAMPLE_BYTES = 128 * MIB
 _PATIENCE_SECONDS = 0.3
@@ -24,25 +20,23 @@ _FLOPS_PER_TOKEN, _SAVED_PER_TOKEN = 5.7e8, 17 * 4096
 
 
 def examine(directory: Path | None) -> str:
-    device = device_for(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-    assert device is not None
-    dtype = torch.bfloat16 if device.is_accelerator else torch.float32
-    flops = _gemm_flops(device, dtype)
-    name = torch.cuda.get_device_name() if device.is_accelerator else "the CPU (no GPU was found)"
+    has_gpu = torch.cuda.is_available()
+    dtype = torch.bfloat16 if has_gpu else torch.float32
+    flops = _gemm_flops("cuda" if has_gpu else "cpu", dtype)
+    name = torch.cuda.get_device_name() if has_gpu else "the CPU (no GPU was found)"
     lines = [
         f"device    {name}, {flops / 1e12:.3g} TFLOP/s in {str(dtype).removeprefix('torch.')}",
         f"memory    {format_bytes(system.available_bytes())} of host memory is free",
     ]
     disk_lines, speed = _examine_disk(directory or Path(tempfile.gettempdir()))
-    if isinstance(device, CudaDevice):
-        link_lines, speed = _examine_link(device)
+    if has_gpu:
+        link_lines, speed = _examine_link()
         lines += link_lines
     hidden = speed * _FLOPS_PER_TOKEN / flops / (_SAVED_PER_TOKEN * dtype.itemsize)
-    return "\n".join([*lines, *disk_lines, "", _verdict(hidden, device)])
+    return "\n".join([*lines, *disk_lines, "", _verdict(hidden, "link" if has_gpu else "disk")])
 
 
-def _verdict(hidden: float, device: Device) -> str:
-    carrier = "link" if device.is_accelerator else "disk"
+def _verdict(hidden: float, carrier: str) -> str:
     start = f"While a layer of Llama 8B runs at 8k tokens, the {carrier} can carry"
     if hidden >= 1:
         return f"{start} all that it saves.\nOffloading alone hides nearly all activations here."
@@ -54,69 +48,93 @@ def _verdict(hidden: float, device: Device) -> str:
     )
 
 
-def _best_seconds(device: Device, work: Callable[[], Any]) -> float:
-    def once() -> float:
-        start = device.mark()
-        work()
-        return device.seconds(start, device.mark())
-
-    return min(once() for _ in range(3))
+def _rate(bytes_per_second: float) -> str:
+    return f"{bytes_per_second / 1e9:.1f} GB/s"
 
 
-def _rate(seconds: float) -> str:
-    return f"{_SAMPLE_BYTES / seconds / 1e9:.1f} GB/s"
+def _now(device: str) -> Any:
+    """An event on a GPU, so that only the device's time counts."""
+    if device == "cpu":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
-def _gemm_flops(device: Device, dtype: torch.dtype) -> float:
+def _seconds_since(start: Any, device: str) -> float:
+    end = _now(device)
+    if device == "cpu":
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def _gemm_flops(device: str, dtype: torch.dtype) -> float:
     """On the largest matrices that do not keep the user waiting."""
     for size in (256, 512, 1024, 2048, 4096, 8192):
-        matrix, start = (
-            torch.randn(size, size, dtype=dtype, device=device.where),
-            time.perf_counter(),
-        )
-        seconds = _best_seconds(device, functools.partial(torch.mm, matrix, matrix))
-        if size > 256 and time.perf_counter() - start > _PATIENCE_SECONDS:  # the first warms up
+        matrix = torch.randn(size, size, dtype=dtype, device=device)
+        began = time.perf_counter()
+        seconds = []
+        for _ in range(3):
+            start = _now(device)
+            torch.mm(matrix, matrix)
+            seconds.append(_seconds_since(start, device))
+        if size > 256 and time.perf_counter() - began > _PATIENCE_SECONDS:  # the first warms up
             break
-    return 2 * size**3 / seconds
+    return 2 * size**3 / min(seconds)
 
 
-def _examine_link(device: CudaDevice) -> tuple[list[str], float]:
-    memory = PinnedMemory(device, None, Notices())
-    data = torch.zeros(_SAMPLE_BYTES, dtype=torch.uint8, device=device.where)
-    torch.cuda.synchronize()
-    start = device.mark()
-    block = memory.allocate(_SAMPLE_BYTES)
-    pinning = device.seconds(start, device.mark())
-    out = _best_seconds(device, lambda: block.data.copy_(data, non_blocking=True))
-    back = _best_seconds(device, lambda: data.copy_(block.data, non_blocking=True))
-    node = "" if device.numa_node is None else f", on NUMA node {device.numa_node}"
-    pinned = f"{_rate(pinning)}, paid once{node}; by default up to {format_bytes(memory.budget)}"
+def _examine_link() -> tuple[list[str], float]:
+    """Offloads one tensor a few times, as a training step would, and reads the reports."""
+    context, _ = get_cpu_offload_context(True, 1, 1, host_budget=2 * _SAMPLE_BYTES)
+    x = torch.zeros(_SAMPLE_BYTES // 4, device="cuda", requires_grad=True)
+    (x + 1).sin().sum().item()  # loading these kernels must not count as pinning
+    reports, seconds = [], []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a failure to pin is told below
+        for _ in range(3):
+            start = _now("cuda")
+            with context:
+                y = (x + 1).sin().sum()
+            seconds.append(_seconds_since(start, "cuda"))
+            y.backward()
+            reports.append(context.report().to_dict())
+    out, back = (max(r[f"{way}_bytes_per_second"] for r in reports) for way in ("send", "fetch"))
+    pinning = _SAMPLE_BYTES / max(seconds[0] - min(seconds), 1e-6)  # only the first step pins
+    node = system.numa_node(torch.cuda.get_device_properties(x.device))
+    where = "" if node is None else f", on NUMA node {node}"
+    most = format_bytes(system.pinnable_bytes())
+    pinned = f"{_rate(pinning)}, paid once{where}; by default up to {most}"
+    failed = "FAILED, so copies are slow: raise ulimit -l"
     return [
         f"link      {_rate(out)} to the host, {_rate(back)} back",
-        f"pinning   {pinned if block.pin else 'FAILED, so copies are slow: raise ulimit -l'}",
-    ], _SAMPLE_BYTES / out
+        f"pinning   {pinned if reports[-1]['pinned_bytes'] else failed}",
+    ], out
 
 
 def _examine_disk(directory: Path) -> tuple[list[str], float]:
     """Goes past the page cache, which would hide the disk only while there is memory to spare."""
-    file, data = SpillFile(directory), torch.randint(256, (_SAMPLE_BYTES,), dtype=torch.uint8)
-    start = time.perf_counter()
+    data = bytearray(os.urandom(MIB)) * (_SAMPLE_BYTES // MIB)
     try:
-        file.write(data, 0)
-        os.fsync(file.descriptor)
-        writing = time.perf_counter() - start
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(file.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        start = time.perf_counter()
-        file.read(data, 0)
+        with tempfile.TemporaryFile(dir=directory) as file:
+            start = time.perf_counter()
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+            writing = _SAMPLE_BYTES / (time.perf_counter() - start)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            file.seek(0)
+            start = time.perf_counter()
+            file.readinto(data)
+            reading = _SAMPLE_BYTES / (time.perf_counter() - start)
     except OSError as error:
         raise OSError(
             f"cannot use {directory}: {error.strerror}. Try another --offload-dir."
         ) from None
-    reading = time.perf_counter() - start
     lines = [f"disk      {_rate(writing)} writing, {_rate(reading)} reading, in {directory}"]
     if system.is_in_memory(directory):
         lines.append(
             "          That is a tmpfs, so it saves no memory. Choose an offload_dir on a disk."
         )
-    return lines, _SAMPLE_BYTES / writing
+    return lines, writing

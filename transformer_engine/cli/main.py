@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from .._version import __version__
-from ..pytorch.offload.goals import parse_budget
-from ..pytorch.offload.stores.spill_file import checked_directory
+from ..pytorch import get_cpu_offload_context
 from . import demo, doctor, text
 
 
@@ -47,11 +47,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
-    directory = None if args.offload_dir is None else checked_directory(args.offload_dir)
+    # Making a context checks the budget and the directory before any work is done.
+    budget = getattr(args, "budget", None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # each command tells of a tmpfs itself
+        get_cpu_offload_context(True, activation_budget=budget, offload_dir=args.offload_dir)
+    directory = None if args.offload_dir is None else args.offload_dir.absolute()
     if args.command == "doctor":
         print(doctor.examine(directory))
         return 0
-    parse_budget(args.budget)
     demo.check_picture_path(args.picture)
     corpus = text.bundled() if args.text is None else text.read(args.text)
     return demo.run(demo.Job(corpus, args.steps, args.fp8, args.budget, directory, args.picture))

@@ -1,15 +1,11 @@
 """The demo's training text, as UTF-8 with plain newlines, however it was saved."""
 
-import codecs
 from pathlib import Path
 
+import chardet
+
 _MOST_BYTES = 8 * 2**20
-_MARKS = {  # UTF-32's come first, since one begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1"
 
 
 def bundled() -> bytes:
@@ -26,21 +22,11 @@ def read(path: Path) -> bytes:
             raw = file.read(_MOST_BYTES)
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
-    content = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+    found = chardet.detect(raw, max_bytes=_MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if found is None:
+        raise ValueError(f"{path} is not text. Give --text a plain text file.")
+    # The limit on size may have cut the last character in two.
+    content = raw.decode(found, errors="ignore").replace("\r\n", "\n").replace("\r", "\n")
     if not content.strip():
         raise ValueError(f"{path} is empty. Give --text a file with some text, or leave it out.")
-    if "\0" in content:
-        raise ValueError(f"{path} is not text. Give --text a plain text file.")
     return content.encode()
-
-
-def _decode(raw: bytes) -> str:
-    marked = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
-    if marked is None and 4 * raw.count(0) > len(raw):  # UTF-16 with no mark
-        marked = "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
-    for encoding in (marked or "utf-8-sig", "cp1252"):
-        try:  # a character that the size limit cut in two is left out
-            return codecs.getincrementaldecoder(encoding)().decode(raw, len(raw) < _MOST_BYTES)
-        except UnicodeDecodeError:
-            continue
-    return raw.decode("latin-1")

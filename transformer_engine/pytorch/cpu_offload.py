@@ -3,20 +3,23 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from .offload import arguments, engine
-from .offload.context import ManualOffloadController, OffloadContext
-from .offload.engine import current_layer as current_layer
-from .offload.layer import Layer as Layer
-from .offload.model import attachment, discovery
-from .offload.model.attachment import OffloadHandle
-from .offload.report import OffloadReport
-from .offload.roles import Role as Role
-from .offload.views import has_plain_storage, inner_tensors
+from .offload.frontend import arguments, attachment, discovery, former_names
+from .offload.frontend.attachment import OffloadHandle
+from .offload.frontend.context import ManualOffloadController, OffloadContext
+from .offload.platform.views import has_plain_storage, inner_tensors
+from .offload.recompute.candidates import Offer as Offer
+from .offload.report.report import OffloadReport
+from .offload.runtime import hooks
+from .offload.runtime.engine import Engine
+from .offload.runtime.hooks import current_recorder as current_recorder
+from .offload.runtime.recorder import LayerRecorder as LayerRecorder
+from .offload.tensors.packed import is_left_to_backward as is_left_to_backward
+from .offload.tensors.roles import Role as Role
 
 __all__ = [
     "ManualOffloadController",
@@ -31,6 +34,10 @@ __all__ = [
     "start_offload",
 ]
 
+former_names.register()
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 
 class _Default(int):
     """Upstream's default, in a form that tells it from the same number given on purpose."""
@@ -39,7 +46,7 @@ class _Default(int):
 _ONE_LAYER = _Default(1)
 
 
-def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
+def _accepting_older_calls(function: _Function) -> _Function:
     """Handles what depends on how the arguments were passed, which a signature cannot show."""
 
     @functools.wraps(function)
@@ -60,7 +67,7 @@ def _accepting_older_calls(function: Callable[..., Any]) -> Callable[..., Any]:
         default = {} if "offload_weights" in (*flags, *kwargs) else {"offload_weights": True}
         return function(*args[:2], **flags, **default, **kwargs)
 
-    return call
+    return cast(_Function, call)
 
 
 @_accepting_older_calls
@@ -124,7 +131,7 @@ def get_cpu_offload_context(
             host_budget=host_budget,
             offload_stream=offload_stream,
         )
-        schedule = arguments.choose_schedule(
+        policy = arguments.choose_policy(
             settings,
             num_layers=None if num_layers is _ONE_LAYER else num_layers,
             activation_budget=activation_budget,
@@ -132,7 +139,7 @@ def get_cpu_offload_context(
             recompute=recompute,
             manual=manual_synchronization,
         )
-        offloader = engine.Engine(settings, schedule)
+        offloader = Engine(settings, policy)
     context = OffloadContext(offloader)
     if manual_synchronization:
         return context, context._sync, ManualOffloadController(offloader)
@@ -180,7 +187,7 @@ def enable_offload(
         host_budget=host_budget,
     )
     has_goal = any(goal is not None for goal in (activation_budget, max_slowdown, num_layers))
-    schedule = arguments.choose_schedule(
+    policy = arguments.choose_policy(
         settings,
         num_layers=num_layers,
         activation_budget=activation_budget if has_goal else "auto",
@@ -188,19 +195,19 @@ def enable_offload(
         recompute=recompute,
     )
     where = None if device is None else torch.device(device)
-    return attachment.attach(model, found, settings, schedule, where)
+    return attachment.attach(model, found, settings, policy, where)
 
 
 def is_cpu_offload_enabled() -> bool:
     """Whether this thread is inside an enabled context, or an offloaded model's forward."""
-    return engine.is_active()
+    return hooks.is_active()
 
 
 def mark_not_offload(*tensors: Tensor | None) -> None:
     """Keeps the tensors' storages on the device for this pass, whichever view of them is saved."""
     for tensor in _plain_parts(tensors):
-        if layer := engine.open_layer(tensor):
-            layer.mark_to_stay(tensor)
+        if recorder := hooks.open_recorder(tensor):
+            recorder.mark_to_stay(tensor)
 
 
 def mark_activation_offload(*tensors: Tensor | None) -> None:
@@ -213,8 +220,8 @@ def start_offload(*tensors: Tensor | None, offload_base_tensor: bool = False) ->
     ``offload_base_tensor`` is a speed hint: views of one buffer always move together.
     """
     for tensor in _plain_parts(tensors):
-        if layer := current_layer(tensor):
-            layer.mark_ready(tensor)
+        if recorder := current_recorder(tensor):
+            recorder.mark_filled(tensor)
 
 
 def _plain_parts(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:

@@ -3,13 +3,18 @@
 tests/test_torch_internals.py pins the behaviour of each.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch._functorch import pyfunctorch
+from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -21,10 +26,65 @@ tree_map_only = _pytree.tree_map_only
 def never_compiled(function: _Function) -> _Function:
     """As ``torch.compiler.disable``, without importing the compiler or costing time per call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]  # no tracing into it
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP  # and no compiling it, or what it calls, from the top
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    _skip_frames(function, and_callees=True)  # and no compiling it from the top
     return function
+
+
+def _skip_frames(function: Callable[..., Any], and_callees: bool) -> None:
+    frames = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(
+        actions.SKIP, actions.SKIP if and_callees else actions.DEFAULT
+    )
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def unobserved(function: _Function) -> _Function:
+    """Runs it outside any dispatch mode and any transform such as ``vmap``, and never compiled.
+
+    A selective checkpoint would count its operators among the model's.
+    """
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        if not (dispatch_mode_count() or is_transformed()):
+            return function(*args)
+        with _python_dispatch._disable_current_modes(), outside_transforms():
+            return function(*args)
+
+    return never_compiled(run)  # type: ignore[return-value]
+
+
+# Transforms
+
+
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
+
+
+def is_transformed() -> bool:
+    """Whether a transform of ``torch.func`` is running, or a backward with ``is_grads_batched``."""
+    return (
+        torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+    )
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Suspends them. They forbid random numbers, and may wrap new tensors."""
+    was_batched = torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+    torch._C._dispatch_tls_set_dispatch_key_included(_BATCHED_GRADIENTS, False)
+    try:
+        with pyfunctorch.temporarily_clear_interpreter_stack():
+            yield
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_included(_BATCHED_GRADIENTS, was_batched)
+
+
+def has_dual_tensors() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 # Autograd
@@ -48,17 +108,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(lambda: once.pop()())
 
 
-def active_pack_hook() -> Callable[[Tensor], Any] | None:
-    """The innermost saved-tensor pack hook, which is the only one that runs."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[0] if hooks else None
-
-
-def inside_checkpoint() -> bool:
-    """Whether a non-reentrant checkpoint is collecting the saved tensors."""
-    return getattr(active_pack_hook(), "__module__", None) == "torch.utils.checkpoint"
-
-
 def is_recording(ctx: Any) -> bool:
     """Whether the autograd Function that owns ``ctx`` is becoming part of a graph."""
     return bool(ctx.next_functions)
@@ -80,7 +129,94 @@ def parameter_cast_into(tensor: Tensor) -> Tensor | None:
     return source if isinstance(source, nn.Parameter) else None
 
 
+# Saved-tensor hooks
+
+
+push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+
+
+def hooks_are_allowed() -> bool:
+    """They are not inside ``torch.func.grad`` and its relatives."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def remove_hooks(pack: Callable[[Tensor], Any]) -> None:
+    """Takes these hooks off this thread's stack, wherever they are in it, and if they are."""
+    above = []
+    while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+        if hooks[0] is pack:
+            break
+        above.append(hooks)
+    for hooks in reversed(above):
+        push_hooks(*hooks)
+
+
+def active_pack_hook() -> Callable[[Tensor], Any] | None:
+    """The innermost saved-tensor pack hook, which is the only one that runs."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def is_checkpoint_hook(hook: Any) -> bool:
+    """Whether this pack or unpack hook is a non-reentrant checkpoint's."""
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"
+
+
+def inside_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is collecting the saved tensors."""
+    return is_checkpoint_hook(active_pack_hook())
+
+
+def node_number(node: Any) -> int:
+    """What ``node_count`` was just before the node was made. A leaf's is larger than any other."""
+    return node._sequence_nr()
+
+
+def unpack_hooks_of(node: Any) -> list[Any]:
+    """The hook of each tensor that the node has saved through hooks, and still holds."""
+    saved: list[Any] = []
+    for name in _saved_attributes(node.__class__):
+        with contextlib.suppress(RuntimeError):  # a backward has freed them
+            value = getattr(node, name)
+            saved += value if isinstance(value, tuple) else [value]
+    return [each.unpack_hook for each in saved if each is not None and each.unpack_hook is not None]
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+class CheckpointContents(NamedTuple):
+    is_selective: bool
+    input_hooks: list[Any]  # the unpack hooks of its positional inputs
+    keyword_inputs: list[Any]  # which it holds without saving them
+
+
+def checkpoint_contents(unpack_hook: Any) -> CheckpointContents:
+    """What the checkpoint with this hook holds."""
+    frame = _closed_over(unpack_hook, "frame")
+    context = _closed_over(frame.recompute_fn, "recompute_context")
+    if hasattr(frame, "saved_args"):
+        hooks = [getattr(each, "unpack_hook", None) for each in frame.saved_args]
+    else:  # torch 2.11
+        hooks = unpack_hooks_of(frame.input_saver.grad_fn)
+    return CheckpointContents(
+        isinstance(context, torch.utils.checkpoint._CachedTorchDispatchMode),
+        [hook for hook in hooks if hook is not None],
+        list(_closed_over(frame.recompute_fn, "kwargs").values()),
+    )
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+
+
 # Tensors and storages
+
+
+has_storage = torch._C._has_storage  # sparse and batched tensors have none
 
 
 def version(tensor: Tensor) -> int:
@@ -145,6 +281,63 @@ default_torch_function = torch._C._disabled_torch_function_impl
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that run before and after the module's forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
+    """Needs no handle, which an interrupt could have lost."""
+    hooks = nn.modules.module._global_forward_pre_hooks
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules whose calls this thread is inside, innermost first."""
+    modules = []
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+class FailureWatch:
+    """Calls back when anything is raised out of a module's call, its hooks included.
+
+    A forward hook cannot do this: even with ``always_call``, a KeyboardInterrupt skips it. The
+    watch stands in for the method behind ``__call__``, so ``forward`` is left as it is.
+    """
+
+    def __init__(self, module: nn.Module, on_failure: Callable[[nn.Module], None]) -> None:
+        self._module = module
+        self._on_failure = on_failure
+        self._slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+        self._call = getattr(module, self._slot)
+        self._replaced = vars(module).get(self._slot)
+
+    def install(self) -> None:
+        vars(self._module)[self._slot] = self
+
+    def remove(self) -> None:
+        attributes = vars(self._module)
+        if attributes.get(self._slot) is self and self._replaced is None:
+            del attributes[self._slot]
+        elif attributes.get(self._slot) is self:
+            attributes[self._slot] = self._replaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._call(*args, **kwargs)
+        except BaseException:
+            self._on_failure(self._module)
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets its own ordinary call."""
+        return functools.partial, (type(self._module)._call_impl, self._module)
+
+
+_skip_frames(FailureWatch.__call__, and_callees=False)
 
 
 def has_stored_buffers(module: nn.Module) -> bool:

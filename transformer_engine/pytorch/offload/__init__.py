@@ -1,1 +1,15 @@
-"""The offload engine. It works on any ``nn.Module``, and is private: see ``cpu_offload``."""
+"""The offload engine. It works on any ``nn.Module``, and is private: see ``cpu_offload``.
+
+A folder imports only the folders that are listed below it. docs/architecture.md has the glossary.
+
+frontend   checks arguments, and marks where passes and layers begin and end
+runtime    packs and unpacks saved tensors, and carries out the policy's orders
+report     describes a pass as a table, a dict, a picture or a warning
+policy     decides what to send, drop, evict and fetch, and when
+recompute  proves and runs replays
+weights    parameters that leave the device, or are streamed to it
+tensors    one storage, where it is, and the bytes counted
+plan       finds the best plan from plain records
+stores     where bytes go: pinned memory and the disk
+platform   the device, and small tools
+"""

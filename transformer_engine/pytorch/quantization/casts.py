@@ -1,8 +1,8 @@
 """How an operand reaches a GEMM: as it is, or in FP8 with a scale."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +25,41 @@ class Operand(NamedTuple):
     # The parameters that data is a join or a cast of. They are saved in its place, since they
     # take up no more memory. Restored from them, data is in high precision even if it has a scale.
     parts: tuple[Tensor, ...] = ()
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_inv is not None
+
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The tensors that stand for its data when it is saved."""
+        return self.parts or (self.data,)
+
+    def tensors(self) -> list[Tensor | None]:
+        """All that has to be saved: its ``matrices``, and then two scales."""
+        return [*self.matrices(), self.scale_inv, self.scale if self.parts else None]
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[Any]) -> "Operand":
+        *matrices, scale_inv, scale = tensors
+        return cls(matrices[0] if len(matrices) == 1 else torch.cat(matrices), scale_inv, scale)
+
+    def in_fp8(self, transposed: bool = False) -> "Operand":
+        """Casts a weight again if it was saved as its parameter, with the forward's scale."""
+        if self.data.itemsize == 1:
+            return self
+        assert self.scale is not None and self.scale_inv is not None
+        again = KnownScale(Quantize(FORWARD_DTYPE, self.scale), self.scale_inv)
+        return again(self.data, transposed)
+
+    def transposed_fp8(self) -> Tensor:
+        """FP8 hardware wants the summed dimension contiguous in both operands."""
+        cast = self.in_fp8(transposed=True)
+        return kernels.transpose(cast.data) if cast.transposed is None else cast.transposed
+
+    def gemm_scale(self) -> Tensor:
+        """Delayed scales are packed side by side, and cuBLASLt wants each on a 16-byte boundary."""
+        assert self.scale_inv is not None
+        return self.scale_inv.clone() if self.scale_inv.storage_offset() % 4 else self.scale_inv
 
 
 class Cast:

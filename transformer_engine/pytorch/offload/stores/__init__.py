@@ -1,1 +1,5 @@
-"""Where bytes go when they leave the device."""
+"""Where bytes go when they leave the device: a pool of pinned memory, and a file.
+
+The stores own that space and the streams and threads that copy to it. They see only vectors of
+bytes. ``tensors.resources`` calls ``Tiers``, which offers the bytes to each ``Store`` in turn.
+"""

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..device import CudaDevice, Device, Mark, Stream
-from ..sizes import format_bytes
+from ....common.sizes import format_bytes
+from ..platform.device import CudaDevice, Device, Mark, Stream
 from .pinned import Block
 from .ranges import Range, Ranges
 from .spill_file import SpillFile
@@ -67,6 +67,8 @@ class StagedMover(Mover):
 
 
 class DiskTransfer:
+    """A ``Transfer`` that a worker thread makes."""
+
     def __init__(self, future: "Future[tuple[Mark, Mark] | str]", what: str) -> None:
         self._future, self._what, self._process = future, what, os.getpid()
 
@@ -89,39 +91,39 @@ class DiskTransfer:
 
 
 class _Extent:
-    """Ranges of the file, given back once neither a parcel nor a job has them."""
+    """Ranges of the file, given back once neither stored bytes nor a job has them."""
 
     def __init__(self, space: Ranges, nbytes: int) -> None:
         if shortfall := space.shortfall(nbytes):
             space.grow(shortfall)
-        self._space, self.ranges = space, space.take(nbytes)
-
-    def __del__(self) -> None:
-        self._space.give_back(self.ranges)
+        self.ranges = space.lend(nbytes, self)
 
 
 class DiskStore:
-    """The file is kept between steps, since overwriting is several times faster than growing."""
+    """A ``Store`` in a file. It owns the file and the worker threads of one process.
+
+    The file is kept between steps, since overwriting is several times faster than growing.
+    """
 
     def __init__(self, device: Device, directory: Path, mover: Mover) -> None:
         self._device, self._directory, self._mover = device, directory, mover
         self._file = SpillFile(directory)
         self._space = Ranges()
         self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="te-offload")
-        self.process = os.getpid()
+        self._process = os.getpid()
 
     @property
     def size(self) -> int:
         return self._space.size
 
-    def put(self, source: Tensor, stream: Stream) -> "DiskParcel":
+    def put(self, source: Tensor, stream: Stream) -> "DiskBytes":
         extent = _Extent(self._space, len(source))
-        return DiskParcel(self, extent, self.start(source, extent, stream, writes=True))
+        return DiskBytes(self, extent, self.start(source, extent, stream, writes=True))
 
     def start(self, data: Tensor, extent: _Extent, stream: Stream, writes: bool) -> DiskTransfer:
         size, place = format_bytes(len(data)), f"the offload file in {self._directory}"
         what = f"write {size} to {place}" if writes else f"read {size} back from {place}"
-        if os.getpid() != self.process:
+        if os.getpid() != self._process:
             raise OSError(f"Could not {what}: it belongs to the process that forked this one.")
         file, mover, ready = self._file, self._mover, self._device.mark(stream)
         job = [lambda: mover.move(file, _pieces(data, extent.ranges), writes, ready)]
@@ -143,7 +145,9 @@ def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:
         done += end - start
 
 
-class DiskParcel:
+class DiskBytes:
+    """``StoredBytes`` in the file."""
+
     def __init__(self, store: DiskStore, extent: _Extent, sent: DiskTransfer) -> None:
         self._store, self._extent, self.sent = store, extent, sent
 

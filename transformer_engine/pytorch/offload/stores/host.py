@@ -3,11 +3,12 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from torch import Tensor
 
-from ..device import Copy, CudaDevice, Mark, Stream
-from ..sizes import MIB
+from ....common.sizes import MIB
+from ..platform.device import Copy, CudaDevice, Mark, Stream
 from .pinned import Block, PinnedMemory
 from .ranges import ALIGNMENT, Range, Ranges, aligned
 
@@ -15,7 +16,10 @@ _GROWTH_SHARE = 64  # grow by at least this fraction of the pool, so that blocks
 
 
 class HostStore:
-    """Grows to the most that a step needs, and keeps that: pinning is too slow to repeat."""
+    """A ``Store`` in pinned memory. It owns the pool's blocks, and a stream for each direction.
+
+    It grows to the most that a step needs, and keeps that: pinning is too slow to repeat.
+    """
 
     def __init__(
         self, device: CudaDevice, memory: PinnedMemory, reserved: int, send_stream: Stream | None
@@ -24,8 +28,7 @@ class HostStore:
         self._send_stream = device.new_stream() if send_stream is None else send_stream
         self._fetch_stream = device.new_stream()
         self._ranges = Ranges()
-        self._blocks: list[Block] = []
-        self._starts: list[int] = []
+        self._blocks: list[tuple[int, Block]] = []  # each with its start in the pool
         self._last_reads: deque[tuple[int, Mark]] = deque()  # of space that was given back
         self._fetches = 0
 
@@ -33,27 +36,26 @@ class HostStore:
     def size(self) -> int:
         return self._ranges.size
 
-    def put(self, source: Tensor, stream: Stream) -> "HostParcel | None":
+    def put(self, source: Tensor, stream: Stream) -> "HostBytes | None":
         if not self._make_room(len(source)):
             return None
-        ranges = self._ranges.take(len(source))
+        return HostBytes(self, source, stream)
+
+    def send(self, owner: object, source: Tensor, stream: Stream) -> tuple[list[Range], Copy]:
+        ranges = self._ranges.lend(len(source), owner)
         after = [self._device.mark(stream), *self._take_last_read()]
-        sent = self._device.copy(self._pieces(ranges, source), self._send_stream, after)
-        return HostParcel(self, ranges, sent)
+        return ranges, self._device.copy(self._pieces(ranges, source), self._send_stream, after)
 
-    def fetch(self, parcel: "HostParcel", target: Tensor, stream: Stream) -> Copy:
-        pairs = ((piece, host) for host, piece in self._pieces(parcel.ranges, target))
+    def fetch(self, stored: "HostBytes", target: Tensor, stream: Stream) -> tuple[int, Copy]:
+        """Returns the copy with its number, by which ``forget`` knows the latest."""
+        pairs = ((piece, host) for host, piece in self._pieces(stored.ranges, target))
         # The target's memory may have had another use that the stream has not finished.
-        after = [parcel.sent.end, self._device.mark(stream)]
-        copy = self._device.copy(pairs, self._fetch_stream, after)
+        after = [stored.sent.end, self._device.mark(stream)]
         self._fetches += 1
-        parcel.last_read = self._fetches, copy.end
-        return copy
+        return self._fetches, self._device.copy(pairs, self._fetch_stream, after)
 
-    def forget(self, parcel: "HostParcel") -> None:
-        if parcel.last_read is not None:
-            self._last_reads.append(parcel.last_read)
-        self._ranges.give_back(parcel.ranges)
+    def forget(self, last_read: tuple[int, Mark]) -> None:
+        self._last_reads.append(last_read)
 
     def _take_last_read(self) -> list[Mark]:
         """Fetches share a stream, so waiting for the latest is waiting for all."""
@@ -68,8 +70,7 @@ class HostStore:
         if shortfall > allowed:
             return False
         growth = min(allowed, aligned(max(shortfall, self.size // _GROWTH_SHARE), MIB // 4))
-        self._blocks.append(self._memory.allocate(growth))
-        self._starts.append(self.size)
+        self._blocks.append((self.size, self._memory.allocate(growth)))
         self._ranges.grow(growth)
         return True
 
@@ -78,22 +79,28 @@ class HostStore:
         done = 0
         for start, end in ranges:
             while start < end and done < len(data):
-                index = bisect_right(self._starts, start) - 1
-                offset = start - self._starts[index]
-                host = self._blocks[index].data[
-                    offset : offset + min(end - start, len(data) - done)
-                ]
+                index = bisect_right(self._blocks, start, key=itemgetter(0)) - 1
+                block_start, block = self._blocks[index]
+                offset = start - block_start
+                host = block.data[offset : offset + min(end - start, len(data) - done)]
                 yield host, data[done : done + len(host)]
                 start, done = start + len(host), done + len(host)
 
 
-class HostParcel:
-    def __init__(self, store: HostStore, ranges: list[Range], sent: Copy) -> None:
-        self._store, self.ranges, self.sent = store, ranges, sent
-        self.last_read: tuple[int, Mark] | None = None
+class HostBytes:
+    """``StoredBytes`` in the pool."""
+
+    _last_read: tuple[int, Mark] | None = None
+
+    def __init__(self, store: HostStore, source: Tensor, stream: Stream) -> None:
+        self._store = store
+        self.ranges, self.sent = store.send(self, source, stream)
 
     def fetch(self, target: Tensor, stream: Stream) -> Copy:
-        return self._store.fetch(self, target, stream)
+        number, copy = self._store.fetch(self, target, stream)
+        self._last_read = number, copy.end
+        return copy
 
     def __del__(self) -> None:
-        self._store.forget(self)
+        if self._last_read is not None:
+            self._store.forget(self._last_read)

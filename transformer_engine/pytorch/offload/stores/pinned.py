@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import system
-from ..device import CudaDevice, Pin
-from ..notices import Notices
-from ..sizes import format_bytes
+from ....common import system
+from ....common.sizes import format_bytes
+from ..platform.device import CudaDevice, Pin
+from ..platform.notices import Notices, Topic
 
 
 class Block(NamedTuple):
@@ -19,10 +19,11 @@ class Block(NamedTuple):
 
 
 class PinnedMemory:
+    """Owns the host budget. The pool, the disk's buffers and streamed weights pin through it."""
+
     def __init__(self, device: CudaDevice, budget: int | None, notices: Notices) -> None:
         self._device, self._notices = device, notices
-        # The other half is for the rest of the program: pinned pages cannot be swapped out.
-        self.budget = system.available_bytes() // 2 if budget is None else budget
+        self.budget = system.pinnable_bytes() if budget is None else budget
         self._budget_was_given = budget is not None
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 
@@ -40,7 +41,7 @@ class PinnedMemory:
         block = Block(data, self.pin(data.untyped_storage()) if pin else None)
         if pin and block.pin is None:
             self._notices.warn(
-                "pinning",
+                Topic.PINNING_FAILED,
                 f"Could not pin {format_bytes(nbytes)} of host memory, so offloading falls back to "
                 "pageable memory, which is several times slower. Raise the limit on locked memory "
                 "(ulimit -l), or lower host_budget.",

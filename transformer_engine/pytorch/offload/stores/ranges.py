@@ -1,8 +1,8 @@
 """Hands out byte ranges of a buffer or a file."""
 
+import weakref
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 
 Range = tuple[int, int]  # start and end
 ALIGNMENT = 4096
@@ -13,43 +13,42 @@ def aligned(nbytes: int, to: int = ALIGNMENT) -> int:
 
 
 class Ranges:
-    """A request may be met in pieces, so space is never lost to fragmentation."""
+    """The free and the lent parts of one store's space. Only that store calls it.
+
+    A request may be met in pieces, so space is never lost to fragmentation. Ranges come back when
+    their owner dies, which may happen on any thread, so its death only queues them.
+    """
 
     def __init__(self) -> None:
         self.size = 0
         self._free: list[Range] = []  # in order, and never adjacent
-        self._free_bytes = 0
-        self._returned: deque[Range] = deque()
+        self._lent: dict[weakref.ref[object], list[Range]] = {}
+        self._ended: deque[weakref.ref[object]] = deque()
 
     def shortfall(self, nbytes: int) -> int:
-        """How much must be added before ``nbytes`` can be taken."""
-        while self._returned:
-            self._insert(*self._returned.popleft())
-        return max(0, aligned(nbytes) - self._free_bytes)
+        """How much must be added before ``nbytes`` can be lent."""
+        while self._ended:
+            for start, end in self._lent.pop(self._ended.popleft(), ()):
+                self._insert(start, end)
+        return max(0, aligned(nbytes) - sum([end - start for start, end in self._free]))
 
     def grow(self, nbytes: int) -> None:
-        self._insert(self.size, self.size + nbytes)
         self.size += nbytes
+        self._insert(self.size - nbytes, self.size)
 
-    def take(self, nbytes: int) -> list[Range]:
+    def lend(self, nbytes: int, owner: object) -> list[Range]:
         """The lowest free ranges. Together they may be a little more than was asked for."""
-        wanted, taken = aligned(nbytes), []
-        self._free_bytes -= wanted
+        wanted = aligned(nbytes)
+        lent = self._lent[weakref.ref(owner, self._ended.append)] = []
         while wanted:
-            start, end = self._free.pop(0)
-            if end - start > wanted:
-                self._free.insert(0, (start + wanted, end))
-                end = start + wanted
-            taken.append((start, end))
-            wanted -= end - start
-        return taken
-
-    def give_back(self, ranges: Sequence[Range]) -> None:
-        """Safe from any thread, and from a finalizer that interrupts another method."""
-        self._returned.extend(ranges)
+            start, end = self._free[0]
+            stop = min(end, start + wanted)
+            self._free[:1] = [(stop, end)] if stop < end else []
+            lent.append((start, stop))
+            wanted -= stop - start
+        return lent
 
     def _insert(self, start: int, end: int) -> None:
-        self._free_bytes += end - start
         first = last = bisect_left(self._free, (start, end))
         if first and self._free[first - 1][1] == start:
             first -= 1

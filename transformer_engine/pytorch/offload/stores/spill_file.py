@@ -32,7 +32,7 @@ class SpillFile:
     def __init__(self, directory: Path) -> None:
         file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
-        self.descriptor = file.fileno()
+        self._descriptor = file.fileno()
         self._written_to = 0
         self._was_truncated = False
 
@@ -40,7 +40,7 @@ class SpillFile:
         self._check_length()
         rest = _memory_of(data)
         while rest:  # a full disk first shows as a short write
-            count = os.pwrite(self.descriptor, rest, offset)
+            count = os.pwrite(self._descriptor, rest, offset)
             if count == 0:
                 raise OSError(errno.ENOSPC, "the disk took no bytes")
             rest, offset = rest[count:], offset + count
@@ -50,7 +50,7 @@ class SpillFile:
         self._check_length()
         rest = _memory_of(data)
         while rest:
-            count = os.preadv(self.descriptor, [rest], offset)
+            count = os.preadv(self._descriptor, [rest], offset)
             if count == 0:
                 raise OSError(errno.EIO, "the file ended early")
             rest, offset = rest[count:], offset + count
@@ -58,7 +58,7 @@ class SpillFile:
     def _check_length(self) -> None:
         """Writing past a cut would leave a hole, and a hole reads as zeros with no error."""
         expected = self._written_to  # read first: another thread may be extending the file
-        self._was_truncated |= os.fstat(self.descriptor).st_size < expected
+        self._was_truncated |= os.fstat(self._descriptor).st_size < expected
         if self._was_truncated:
             raise OSError(errno.EIO, "the file was truncated")
 

@@ -2,19 +2,20 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor
 
-from .. import system
-from ..device import CudaDevice, Device, Stream
-from ..notices import Notices
-from ..settings import Settings
-from ..sizes import KIB, MIB
+from ....common import system
+from ....common.sizes import KIB, MIB
+from ..platform.device import CudaDevice, Device, Stream
+from ..platform.notices import Notices, Topic
+from ..platform.settings import Settings
 from .disk import WORKERS, DiskStore, Mover, StagedMover
 from .host import HostStore
 from .pinned import PinnedMemory
-from .protocol import Parcel
+from .protocol import Store, StoredBytes
 from .ranges import ALIGNMENT
 
 _STAGING_BYTES = 64 * KIB, 16 * MIB  # the least and the most, for each worker
@@ -22,30 +23,54 @@ _STAGING_SHARE = 16  # of the host budget
 
 
 class Tiers:
-    """From a GPU: pinned memory, and past the host budget the disk. From the CPU: the disk."""
+    """Owns a device's stores, and gives bytes to the first that has room.
+
+    From a GPU that is pinned memory, and past the host budget the disk. From the CPU it is the
+    disk. The file is made only when it is first needed.
+    """
 
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
-        self._device, self._directory, self._notices = device, settings.offload_dir, notices
+        self._device = device
+        self._directory = settings.offload_dir
+        self._notices = notices
         self.pinned: PinnedMemory | None = None
-        self.host: HostStore | None = None
-        self.disk: DiskStore | None = None
+        self._in_memory: list[Store] = []
+        self._disk: Store | None = None
+        self._disk_process = os.getpid()
         if isinstance(device, CudaDevice):
             self.pinned = PinnedMemory(device, settings.host_budget, notices)
             share = self.pinned.budget // _STAGING_SHARE // ALIGNMENT * ALIGNMENT
             self._staging = min(max(share, _STAGING_BYTES[0]), _STAGING_BYTES[1])
             reserved = WORKERS * self._staging
-            self.host = HostStore(device, self.pinned, reserved, settings.offload_stream)
+            self._in_memory = [HostStore(device, self.pinned, reserved, settings.offload_stream)]
 
-    def put(self, source: Tensor, stream: Stream) -> Parcel:
+    @property
+    def host_bytes(self) -> int:
+        return sum(store.size for store in self._in_memory)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return 0 if self.pinned is None else self.pinned.pinned_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        return 0 if self._disk is None else self._disk.size
+
+    def put(self, source: Tensor, stream: Stream) -> StoredBytes:
         """Raises OSError if the file cannot be made."""
-        parcel = None if self.host is None else self.host.put(source, stream)
-        if parcel is not None:
-            return parcel
-        if self.disk is None or self.disk.process != os.getpid():
+        for store in self._stores():
+            if (stored := store.put(source, stream)) is not None:
+                return stored
+        raise AssertionError("the file grows to take anything")
+
+    def _stores(self) -> Iterator[Store]:
+        yield from self._in_memory
+        if self._disk is None or self._disk_process != os.getpid():  # a fork needs its own file
             directory = self._directory or Path(tempfile.gettempdir())
             warn_if_in_memory(directory, self._notices)
-            self.disk = DiskStore(self._device, directory, self._mover())
-        return self.disk.put(source, stream)
+            self._disk = DiskStore(self._device, directory, self._mover())
+            self._disk_process = os.getpid()
+        yield self._disk
 
     def _mover(self) -> Mover:
         if self.pinned is None or not isinstance(self._device, CudaDevice):
@@ -58,7 +83,7 @@ class Tiers:
 def warn_if_in_memory(directory: Path, notices: Notices) -> None:
     if system.is_in_memory(directory):
         notices.warn(
-            "tmpfs",
+            Topic.DISK_IS_MEMORY,
             f"{directory} is a tmpfs, so what is offloaded there still takes up memory. Set "
             "offload_dir to a directory on a disk.",
         )

@@ -1,0 +1,105 @@
+"""Attaches offloading to a model, and takes it off again."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import torch_internals
+from ..platform.device import has_gpu
+from ..platform.settings import Settings
+from ..policy.base import Policy
+from ..report.report import OffloadReport
+from ..runtime.engine import Engine
+from ..weights.streaming import Streamer, move_all_but
+from .driver import Driver, Hook
+
+
+class OffloadHandle:
+    """Offloading that is attached to a model. As a context manager, it removes itself on exit."""
+
+    def __init__(self, model: nn.Module, driver: Driver) -> None:
+        self._model = model
+        self._driver = driver
+        self._is_removed = False
+
+    def report(self) -> OffloadReport:
+        """What the latest forward pass and its backward did. This waits for the device."""
+        return self._driver.engine.report()
+
+    def remove(self) -> None:
+        """Turns offloading off. Graphs that are already built still give right gradients.
+
+        Streamed weights move to the device if they fit, and otherwise the model goes back to
+        the CPU. If it is interrupted, call it again.
+        """
+        if self._is_removed:
+            return
+        self._driver.detach()
+        weights = self._driver.engine.weights
+        if weights.movable is not None:
+            weights.movable.bring_all_home()
+        if weights.streamer is not None and not self._settle(weights.streamer):
+            self._model.to("cpu")
+        self._is_removed = True
+
+    def _settle(self, streamer: Streamer) -> bool:
+        """Returns whether there was room for all the streamed weights."""
+        memory = self._driver.engine.resources.device.memory()
+        if streamer.nbytes > memory.capacity - memory.used:
+            return False
+        try:
+            streamer.settle(math.inf)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def __enter__(self) -> "OffloadHandle":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.remove()
+
+
+def attach(
+    model: nn.Module,
+    layers: list[nn.Module],
+    settings: Settings,
+    make_policy: Callable[[], Policy],
+    device: torch.device | None,
+) -> OffloadHandle:
+    hooks = (hook for layer in layers for hook in torch_internals.forward_hooks(layer))
+    if any(isinstance(hook, Hook) and hook.is_live for hook in hooks):
+        raise RuntimeError(
+            "Offloading is already on for this model. Call remove() on its handle first."
+        )
+    if device is not None and device.type != "cpu" and not (device.type == "cuda" and has_gpu()):
+        raise ValueError(f"device={str(device)!r} is not a GPU of this machine. Leave device out.")
+    # The hooks end each pass themselves, and a layer may be called more than once in it.
+    settings = dataclasses.replace(settings, model_layers=None)
+    engine = Engine(settings, make_policy, follows_a_model=True)
+    if device is not None:
+        engine.notice_device(torch.empty(0, device=device))
+        if settings.offload_weights and device.type != "cpu":
+            engine.stream_weights(model, layers)
+        else:
+            move_all_but(model, set(), device)
+            if settings.offload_weights:
+                _take_ownership(layers)
+    driver = Driver(engine, layers)
+    try:
+        driver.attach(model)
+        return OffloadHandle(model, driver)
+    except BaseException:
+        driver.detach()
+        raise
+
+
+def _take_ownership(layers: list[nn.Module]) -> None:
+    """Weights that were loaded from a file are its memory, which cannot be given back."""
+    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
+        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
+            parameter.data = parameter.detach().clone()

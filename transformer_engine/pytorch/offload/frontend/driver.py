@@ -1,0 +1,256 @@
+"""The module hooks that tell the engine where a model's passes and layers begin and end.
+
+A layer lasts until the next begins, so it also gets what is saved in between, such as the input
+of a checkpoint around the next layer.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ... import torch_internals
+from ...torch_internals import FailureWatch, never_compiled, unobserved
+from ..platform.views import tensors_in
+from ..policy.headroom import spare_bytes
+from ..recompute.module_call import ModuleCall
+from ..runtime.engine import Engine
+from ..runtime.hooks import InstalledHooks, current_recorder
+from ..weights.streaming import Streamer
+from . import discovery
+
+
+class Hook:
+    """A module hook. In a copy of the model it does nothing, and has no claim on the engine."""
+
+    def __init__(self, action: Callable[..., None] | None = None, *context: Any) -> None:
+        self._action, self._context = action, context
+        self.is_live = action is not None
+
+    def __call__(self, module: nn.Module, *call: Any) -> None:
+        if self._action is not None:
+            self._action(module, *self._context, *call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+class ChildHook(Hook):
+    def __call__(self, module: nn.Module, *call: Any) -> None:
+        # In compiled code it would break the graph, and the compiler decides what is saved.
+        if not torch.compiler.is_compiling():
+            super().__call__(module, *call)
+
+
+class Driver:
+    """Follows one model's forward through its hooks, and calls the engine.
+
+    It owns those hooks, the stack of hooked modules that are running, and the saved-tensor hooks,
+    which are installed for as long as that stack is not empty. ``OffloadHandle`` calls ``attach``
+    and ``detach``.
+    """
+
+    def __init__(self, engine: Engine, layers: Sequence[nn.Module]) -> None:
+        self.engine = engine
+        self._layers = layers
+        self._streamer = engine.weights.streamer
+        self._removables: list[Any] = []
+        self._running: list[nn.Module] = []
+        self._hooks: InstalledHooks | None = None
+        self._call: ModuleCall | None = None  # of the child that is running
+        self._index = -1  # of the latest layer
+        self._settles_after: int | None = None  # so many backwards
+
+    def attach(self, model: nn.Module) -> None:
+        for module in discovery.ancestors(model, list(self._layers)):
+            self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
+            self._watch(module)
+        for index, layer in enumerate(self._layers):
+            self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
+            self._watch(layer)
+            for name, child in (
+                _recomputable_parts(layer) if self.engine.policy.plans_tensors else ()
+            ):
+                before, after = ChildHook(self._enter_child, name), ChildHook(self._exit_child)
+                self._surround(child, before, after, even_on_failure=True)
+
+    def detach(self) -> None:
+        """It may be repeated if it is interrupted."""
+        self._running.clear()
+        self._abandon_pass()
+        while self._removables:
+            self._removables[-1].remove()
+            self._removables.pop()
+
+    def _surround(
+        self, module: nn.Module, before: Hook, after: Hook, even_on_failure: bool = False
+    ) -> None:
+        """Inside any other hooks, so that FSDP has gathered the weights that we see."""
+        self._removables.append(module.register_forward_pre_hook(before, with_kwargs=True))
+        self._removables.append(
+            module.register_forward_hook(after, prepend=True, always_call=even_on_failure)
+        )
+
+    def _watch(self, module: nn.Module) -> None:
+        watch = FailureWatch(module, self._fail)
+        self._removables.append(watch)
+        watch.install()
+
+    # Passes
+
+    @never_compiled
+    def _enter_ancestor(self, module: nn.Module, *call: Any) -> None:
+        if torch_internals.backward_id() is None:
+            self._enter(module, starts_pass=True)
+
+    @never_compiled
+    def _exit_ancestor(self, module: nn.Module, *call: Any) -> None:
+        if self._is_innermost(module):
+            self._exit(ends_layer=True, ends_pass=True)
+
+    def _is_innermost(self, module: nn.Module) -> bool:
+        """A checkpoint's second run is not on the stack."""
+        is_forward = torch_internals.backward_id() is None
+        return is_forward and bool(self._running) and self._running[-1] is module
+
+    def _enter(self, module: nn.Module, starts_pass: bool) -> None:
+        if not self._running:
+            self._hooks = InstalledHooks(self.engine)
+            self._hooks.install()
+            if starts_pass and self._records:
+                self.engine.end_pass()
+            if starts_pass and self._streamer is not None:
+                self._prepare_streaming(self._streamer)
+        self._running.append(module)
+
+    def _exit(self, ends_layer: bool, ends_pass: bool) -> None:
+        is_outermost = len(self._running) == 1
+        if self._records and (ends_layer or is_outermost):
+            self.engine.end_layer()
+            if is_outermost and ends_pass:
+                self.engine.end_forward()
+        if is_outermost:
+            self._remove_hooks()
+            if ends_pass and self._streamer is not None:
+                self._streamer.finish()
+        self._running.pop()
+
+    @never_compiled
+    def _fail(self, module: nn.Module) -> None:
+        """Something was raised out of this module's call, perhaps from one of the hooks above."""
+        if torch_internals.backward_id() is None:  # a checkpoint ends its second run by raising
+            if module in self._running:
+                del self._running[self._running.index(module) :]
+            self._abandon_pass()
+
+    @unobserved
+    def _abandon_pass(self) -> None:
+        self._call = None
+        self.engine.end_pass()
+        if not self._running:
+            self._remove_hooks()
+        if self._streamer is not None:
+            self._streamer.finish()
+
+    def _remove_hooks(self) -> None:
+        if self._hooks is not None:
+            self._hooks.remove()
+            self._hooks = None
+
+    @property
+    def _records(self) -> bool:
+        return self._hooks is not None and self._hooks.records
+
+    # Layers
+
+    @unobserved
+    def _enter_layer(self, layer: nn.Module, index: int, args: Any, kwargs: Any) -> None:
+        is_forward = torch_internals.backward_id() is None  # and not a checkpoint's second run
+        if is_forward:
+            self._enter(layer, starts_pass=index <= self._index or index == 0)
+            self._index = index
+            if self._records:
+                self._begin_layer(layer, index, (args, kwargs))
+        if self._streamer is not None:
+            self._streamer.visit(index)
+        recorder = self.engine.recorder if is_forward and self._records else None
+        if recorder is not None and self.engine.settings.offload_weights:
+            for name, parameter in layer.named_parameters():
+                recorder.claim_parameter(name, parameter)
+
+    def _begin_layer(self, layer: nn.Module, index: int, arguments: Any) -> None:
+        self.engine.end_layer()
+        if not self.engine.weights.has_seen(layer):
+            for tensor in (*tensors_in(arguments), *layer.parameters()):
+                self.engine.notice_device(tensor)
+            self.engine.weights.learn(layer)
+        self.engine.begin_layer(index)
+
+    @never_compiled
+    def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> None:
+        if self._is_innermost(layer):
+            if self.engine.recorder is not None and self._records:
+                self.engine.recorder.end_module()
+                self.engine.note_outputs(output)
+            self._leave_layer(index == len(self._layers) - 1)
+
+    @unobserved
+    def _leave_layer(self, is_last: bool) -> None:
+        self._exit(ends_layer=is_last, ends_pass=is_last)
+        if self._streamer is not None:
+            self._streamer.leave()
+
+    # Their children
+
+    def _enter_child(self, child: nn.Module, name: str, args: Any, kwargs: Any) -> None:
+        recorder = current_recorder() if torch.is_grad_enabled() else None
+        if recorder is None or recorder is not self.engine.recorder or self._call is not None:
+            return
+        streamer, index = self._streamer, self._index
+        prepare = (lambda: None) if streamer is None else (lambda: streamer.visit(index))
+        call = self._call = ModuleCall(name, child, (args, kwargs))
+        is_wanted = any(map(recorder.wants, call.names))
+        recorder.begin_child(
+            name, is_wanted and call.remember(self.engine.resources.device, prepare)
+        )
+
+    def _exit_child(self, child: nn.Module, args: Any, output: Any) -> None:
+        call, recorder = self._call, self.engine.recorder
+        if call is None or call.module is not child or torch_internals.backward_id() is not None:
+            return
+        self._call = None
+        if recorder is not None:
+            for offer in call.offers(output, recorder.end_child(), Hook):
+                recorder.offer(offer)
+
+    # Streamed weights
+
+    @unobserved
+    def _prepare_streaming(self, streamer: Streamer) -> None:
+        """Once a whole step has run with its final plan, its peak says how much room is spare."""
+        streamer.finish()
+        engine = self.engine
+        if self._settles_after is None and engine.policy.is_settled:
+            self._settles_after = engine.finished_backwards
+        elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
+            self._settles_after = sys.maxsize  # only once
+            parameters = (parameter for layer in self._layers for parameter in layer.parameters())
+            trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+            streamer.settle(spare_bytes(engine.resources.device, trained))
+
+
+def _recomputable_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The layer's children, or the layer itself if it has none."""
+
+    def is_plain(module: nn.Module) -> bool:
+        return not any(
+            getattr(inner, "declares_saved_tensors", False) or torch_internals.is_compiled(inner)
+            for inner in module.modules()
+        )
+
+    if torch_internals.is_compiled(layer):
+        return []
+    parts = list(discovery.callable_children(layer)) or [(type(layer).__name__, layer)]
+    return [(name, part) for name, part in parts if is_plain(part)]

@@ -1,0 +1,36 @@
+"""The names under which a release has pickled the engine's classes, so that its files still load.
+
+A pickled model holds its hooks, and a Megatron checkpoint may hold the context in its config. When
+such a class moves, add a line here. Never take one away.
+"""
+
+import sys
+from types import ModuleType
+
+import torch
+
+from ..report import figures, report
+from ..tensors import trace
+from .context import OffloadContext
+from .driver import Hook
+
+_ENGINE = __name__.rsplit(".", 2)[0]
+_MOVED: dict[str, dict[str, type]] = {
+    "context": {"OffloadContext": OffloadContext},
+    "model": {},
+    "model.driver": {"Hook": Hook},
+    "report": {
+        "OffloadReport": report.OffloadReport,
+        "_Row": figures.Row,
+        "_Totals": figures.Totals,
+    },
+    "trace": {"Activity": trace.Activity, "Shipment": trace.TransferSpan, "Span": trace.Span},
+}
+
+
+def register() -> None:
+    for path, classes in _MOVED.items():
+        name = f"{_ENGINE}.{path}"
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
+    # Whoever allows the class for weights_only=True now allows only its new name.
+    torch.serialization.add_safe_globals([(OffloadContext, f"{_ENGINE}.context.OffloadContext")])

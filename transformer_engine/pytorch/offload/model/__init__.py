@@ -1,1 +1,0 @@
-"""Offloading for a whole model, through hooks on its modules."""

@@ -1,0 +1,135 @@
+"""How long a pass waits for the link when no more than a cap may be resident.
+
+Forward sends tensors in the order they were saved, and waits for the oldest whenever the cap would
+be passed. Backward, run in reverse, is the same problem, so one function serves both.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from .records import LayerRecord, LinkSpeed, ReplayRecord, TensorRecord
+
+
+class Flow(NamedTuple):
+    """One layer as the link sees it, in one direction. Times count from the layer's start."""
+
+    seconds: float
+    peak: int  # everything that is on the device while the layer runs
+    held: int  # what is left for the link to carry
+    fixed: int
+    boundaries: list[int]  # running totals of the held tensors, which leave whole
+    drained_at: float  # when an idle link would have carried them all
+    deadline: float  # when earlier layers must have made room for the peak
+
+
+class Choice(NamedTuple):
+    """One layer with some of its replays chosen."""
+
+    replays: tuple[ReplayRecord, ...]
+    held: list[TensorRecord]  # in the order they are sent
+    replay_seconds: float
+    forward: Flow
+    backward: Flow
+
+
+def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: LinkSpeed) -> Choice:
+    dropped = {name for replay in replays for name in replay.products}
+    read = {name for replay in replays for name in replay.sources}
+    present = [tensor for tensor in layer.tensors if tensor.saved or tensor.name in read]
+    held = sorted((t for t in present if t.name not in dropped), key=lambda t: t.ready_at)
+    replay_seconds = sum(replay.seconds for replay in replays)
+    needed_at = _need_times(present, layer.replays, replays)
+
+    forward = _flow(
+        layer.forward_seconds,
+        [(tensor.saved_at, tensor.nbytes) for tensor in present],
+        [(tensor.ready_at, tensor.nbytes) for tensor in held],
+        layer.fixed_bytes,
+        link.send,
+    )
+    backward = _flow(
+        layer.backward_seconds + replay_seconds,
+        [(tensor.freed_at, tensor.nbytes) for tensor in present],
+        sorted((needed_at[tensor.name], tensor.nbytes) for tensor in held),
+        layer.fixed_bytes,
+        link.fetch,
+    )
+    return Choice(tuple(replays), held, replay_seconds, forward, backward)
+
+
+def _need_times(
+    tensors: Sequence[TensorRecord], order: Sequence[ReplayRecord], chosen: Collection[ReplayRecord]
+) -> dict[str, float]:
+    """A source is needed as soon as anything that is made from it."""
+    needed_at = {tensor.name: tensor.needed_at if tensor.saved else 0.0 for tensor in tensors}
+    names = {replay.name for replay in chosen}
+    for replay in reversed(order):
+        if replay.name in names:
+            first = max(needed_at[name] for name in replay.products)
+            needed_at.update({name: max(needed_at[name], first) for name in replay.sources})
+    return needed_at
+
+
+def _flow(
+    seconds: float,
+    arrivals: list[tuple[float, int]],
+    departures: list[tuple[float, int]],
+    fixed: int,
+    speed: float,
+) -> Flow:
+    drained_at = 0.0
+    for share, nbytes in departures:
+        drained_at = max(drained_at, share * seconds) + nbytes / speed
+    deadline, later = seconds, 0
+    for share, nbytes in sorted(arrivals, reverse=True):
+        deadline = min(deadline, share * seconds + later / speed)
+        later += nbytes
+    boundaries = list(accumulate(nbytes for _, nbytes in departures))
+    held = boundaries[-1] if boundaries else 0
+    return Flow(seconds, later + fixed, held, fixed, boundaries, drained_at, deadline)
+
+
+def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
+    """Infinite if the cap cannot be met."""
+    clock = stalled = link_free_at = 0.0
+    held_so_far = fixed_so_far = released = oldest = 0
+    totals: list[int] = []
+    finished: list[float] = []
+    for seconds, peak, held, fixed, _, drained_at, deadline in flows:
+        excess = held_so_far + fixed_so_far + peak - cap
+        if excess > released:
+            if excess > held_so_far:
+                return math.inf
+            while totals[oldest] < excess:
+                oldest += 1
+            boundaries = flows[oldest].boundaries
+            before = totals[oldest] - boundaries[-1]
+            released = before + boundaries[bisect_left(boundaries, excess - before)]
+            wait = finished[oldest] - (totals[oldest] - released) / speed - clock - deadline
+            if wait > 0:
+                stalled += wait
+                clock += wait
+        link_free_at += held / speed
+        if link_free_at < clock + drained_at:
+            link_free_at = clock + drained_at
+        clock += seconds
+        held_so_far += held
+        fixed_so_far += fixed
+        totals.append(held_so_far)
+        finished.append(link_free_at)
+    return stalled
+
+
+def unaided_peak(flows: Sequence[Flow]) -> int:
+    """The peak if nothing is sent."""
+    before = accumulate((flow.held + flow.fixed for flow in flows), initial=0)
+    return max((earlier + flow.peak for earlier, flow in zip(before, flows)), default=0)
+
+
+def least_peak(flows: Sequence[Flow]) -> int:
+    """The peak if everything is sent as soon as its layer ends."""
+    before = accumulate((flow.fixed for flow in flows), initial=0)
+    return max((earlier + flow.peak for earlier, flow in zip(before, flows)), default=0)

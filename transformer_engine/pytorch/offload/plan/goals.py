@@ -1,0 +1,133 @@
+"""What the user asked the planner for."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ....common.sizes import format_bytes, parse_bytes, split_amount
+from . import planner
+from .records import LayerRecord, LinkSpeed, Plan
+
+_BUDGETS = "'12GiB', '40%' or 'auto'"
+
+
+class Goal:
+    """A limit on memory or on time, and what follows from it. The budget policy asks it."""
+
+    argument = "activation_budget"  # what a message calls the limit
+    limits_memory = True
+    needs_headroom = False  # whether the room on the device has to be measured
+
+    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
+        """The most resident bytes, or None if that is left to the plan or is not known yet.
+
+        ``saved_bytes`` is what the passes in flight save together, and ``room_bytes`` is what the
+        device has room for. Each is None until it has been measured.
+        """
+        raise NotImplementedError
+
+    def allowance(self, more_bytes: int) -> int:
+        """How much the budget grows when backward saves this much more, for a second derivative."""
+        return 0
+
+    def plan(self, layers: Sequence[LayerRecord], link: LinkSpeed, budget: int | None) -> Plan:
+        return planner.fastest_within(layers, link, budget or 0)
+
+    def why_all_is_kept(self, cap: int) -> str:
+        return f"everything fits in the budget, which is {format_bytes(cap)}"
+
+
+@dataclass(frozen=True)
+class ByteBudget(Goal):
+    nbytes: int
+
+    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
+        return self.nbytes
+
+
+@dataclass(frozen=True)
+class ShareBudget(Goal):
+    share: float  # of what a step saves with no offloading
+
+    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
+        return None if saved_bytes is None else int(self.share * saved_bytes)
+
+    def allowance(self, more_bytes: int) -> int:
+        return int(self.share * more_bytes)
+
+
+@dataclass(frozen=True)
+class AutoBudget(Goal):
+    """Whatever the device has room for."""
+
+    argument = "The room on the device"
+    needs_headroom = True
+
+    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
+        return room_bytes
+
+
+@dataclass(frozen=True)
+class MaxSlowdown(Goal):
+    share: float
+
+    limits_memory = False
+
+    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
+        return None
+
+    def allowance(self, more_bytes: int) -> int:
+        return more_bytes  # moving them would take time that the plan has spent already
+
+    def plan(self, layers: Sequence[LayerRecord], link: LinkSpeed, budget: int | None) -> Plan:
+        return planner.smallest_within(layers, link, self.share)
+
+    def why_all_is_kept(self, cap: int) -> str:
+        return f"nothing can be moved or recomputed within max_slowdown={self.share:g}"
+
+
+def parse_budget(value: Any) -> Goal:
+    name = "activation_budget"
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return AutoBudget()
+    share = _share(name, value, _BUDGETS)
+    if share is None:
+        return ByteBudget(parse_bytes(name, value, _BUDGETS))
+    if not 0 <= share <= 1:
+        raise ValueError(
+            f"{name}={value!r} is read as a share of the activations, which goes from 0 to 1, or "
+            "100%. For bytes, give an int or a string such as '12GiB'."
+        )
+    return ShareBudget(share)
+
+
+def parse_slowdown(value: Any) -> Goal:
+    name = "max_slowdown"
+    share = _share(name, value, "0.03 or '3%'")
+    if share is None:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            raise TypeError(
+                f"{name} must be a share of the step time, such as 0.03: got {value!r}."
+            )
+        if int(value) > 1:
+            raise ValueError(
+                f"{name}={value} is ambiguous. Write '{value}%', or {value}.0 for a step that may "
+                f"take {value} times as long again."
+            )
+        share = float(value)
+    if not 0 <= share < math.inf:
+        raise ValueError(f"{name} must be 0 or more, such as 0.03 for 3%: got {value!r}.")
+    return MaxSlowdown(share)
+
+
+def _share(name: str, value: Any, examples: str) -> float | None:
+    """The value as a share, if it is written as one."""
+    if isinstance(value, str):
+        number, unit = split_amount(name, value, examples)
+        if unit == "%":
+            return number / 100
+        return number if not unit and "." in value else None
+    is_float = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+    return float(value) if is_float else None

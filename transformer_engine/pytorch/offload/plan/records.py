@@ -1,0 +1,72 @@
+"""What the planner is told and what it answers: plain data, with no tensor in it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+
+class Action(Enum):
+    KEEP = "keep"
+    OFFLOAD = "offload"
+    RECOMPUTE = "recompute"
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    """One storage. Its times are shares of its layer's forward, which backward runs in reverse."""
+
+    name: str  # unique in its layer
+    nbytes: int
+    saved_at: float = 1.0
+    ready_at: float = 1.0  # from here it is filled, and may be sent
+    needed_at: float = 1.0  # backward has to have it by here...
+    freed_at: float = 0.0  # ...and is done with it here
+    saved: bool = True  # if not, it is held only when a chosen replay reads it
+    is_weight: bool = False
+
+
+@dataclass(frozen=True)
+class ReplayRecord:
+    """A way to make some of a layer's tensors again from others."""
+
+    name: str
+    products: tuple[str, ...]
+    sources: tuple[str, ...]
+    seconds: float
+    prerequisites: tuple[str, ...] = ()  # replays that it runs first, for sources nobody saved
+
+
+@dataclass(frozen=True)
+class LayerRecord:
+    tensors: tuple[TensorRecord, ...]
+    replays: tuple[ReplayRecord, ...]  # sources before the replays that read them
+    forward_seconds: float
+    backward_seconds: float
+    fixed_bytes: int = 0  # saved, but too small to move or marked to stay
+
+    @property
+    def saved_bytes(self) -> int:
+        return self.fixed_bytes + sum(tensor.nbytes for tensor in self.tensors if tensor.saved)
+
+
+class LinkSpeed(NamedTuple):
+    """Bytes per second, to the host and back."""
+
+    send: float
+    fetch: float
+    seconds_per_byte: float = 0.0  # of compute that a copy costs, even when it is not waited for
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    actions: Mapping[str, Action]
+    replays: frozenset[str]  # those that drop their products
+    prerequisites: frozenset[str]  # those that only run inside another
+
+
+@dataclass(frozen=True)
+class Plan:
+    layers: tuple[LayerPlan, ...]
+    peak_bytes: int
+    extra_seconds: float

@@ -1,0 +1,265 @@
+"""Streams, clocks, pinning and memory figures, for the CPU and for CUDA."""
+
+import contextlib
+import functools
+import os
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ....common import system
+from ....common.sizes import MIB
+
+Mark = Any  # a moment on a device's clock
+Stream = Any  # None on the CPU
+
+_LEAST_WORTH_TRIMMING = 4 * MIB
+
+
+class Memory(NamedTuple):
+    used: int
+    peak: int
+    capacity: int
+
+
+class Transfer(Protocol):
+    """A copy under way. It holds no tensor, so reports may keep it."""
+
+    def wait(self, stream: Stream) -> None:
+        """Orders the stream's later work after the copy. Raises OSError if the copy failed."""
+
+    def abandon(self, stream: Stream) -> None:
+        """Makes it safe to free the device memory, which this stream uses."""
+
+    def span(self) -> tuple[Mark, Mark] | None:
+        """When it began and ended, or None if it did not succeed."""
+
+
+class Device:
+    """The CPU, where work is done by the time its call returns. ``CudaDevice`` overrides it.
+
+    Each engine has one. All it remembers is how small the process was after its last ``tidy``.
+    """
+
+    is_accelerator = False
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+        self._lean_size = 0
+
+    def stream(self) -> Stream:
+        return None
+
+    def mark(self, stream: Stream = None) -> Mark:
+        return time.perf_counter()
+
+    def seconds(self, start: Mark, end: Mark) -> float:
+        return end - start
+
+    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
+        """The values, if they can be had without waiting."""
+        return tensor.tolist()
+
+    def memory(self) -> Memory:
+        used = system.resident_bytes()
+        return Memory(used, system.peak_resident_bytes(), used + system.available_bytes())
+
+    def used_bytes(self) -> int:
+        return system.resident_bytes()
+
+    def tidy(self, layer_bytes: int) -> None:
+        """Gives freed memory back, but only once it adds up: the pages cost time to get again."""
+        size = system.resident_bytes()
+        if size > self._lean_size + max(2 * layer_bytes, _LEAST_WORTH_TRIMMING):
+            system.return_freed_memory()
+            self._lean_size = system.resident_bytes()
+        self._lean_size = min(self._lean_size, size)
+
+    def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
+        """Seconds lost for each offloaded byte: the I/O takes a core, and each pass new pages."""
+        return 1 / send_speed + 1 / fetch_speed + 2 * system.seconds_per_new_byte()
+
+    def allocate(self, nbytes: int, stream: Stream) -> Tensor:
+        """An unfilled vector of bytes that belongs to the stream."""
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
+
+    def note_use(self, tensor: Tensor, stream: Stream) -> None:
+        """Keeps the memory, once it is freed, from being reused before the stream is done."""
+
+    def follow(self, stream: Stream) -> None:
+        """Makes the current stream wait for all that has been queued on this one."""
+
+    def hand_over(self, tensor: Tensor, filled_on: Stream) -> None:
+        """Lets the current stream read a tensor that another may have allocated and filled."""
+
+    def wait_for(self, mark: Mark) -> None:
+        """Makes the host wait until the device has got that far."""
+
+    def synchronize(self) -> None:
+        """Makes the host wait for every stream."""
+
+    def random_state(self) -> list[Tensor]:
+        return [torch.get_rng_state()]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        torch.set_rng_state(state[0])
+
+
+class Copy(NamedTuple):
+    """A ``Transfer``: copies that were queued on a side stream."""
+
+    start: Mark
+    end: Mark
+
+    def wait(self, stream: Stream) -> None:
+        """Makes the stream, not the host, wait."""
+        stream.wait_event(self.end)
+
+    def abandon(self, stream: Stream) -> None:
+        self.wait(stream)  # the memory is about to go back to this stream's allocator
+
+    def span(self) -> tuple[Mark, Mark]:
+        return self.start, self.end
+
+
+class CudaDevice(Device):
+    """One GPU, where work is queued on streams and timed by events."""
+
+    is_accelerator = True
+
+    def stream(self) -> Stream:
+        return torch.cuda.current_stream(self.where)
+
+    def new_stream(self) -> Stream:
+        return torch.cuda.Stream(self.where)
+
+    def mark(self, stream: Stream = None) -> Mark:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(self.stream() if stream is None else stream)
+        return event
+
+    def seconds(self, start: Mark, end: Mark) -> float:
+        start.synchronize()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    def copy(
+        self, pairs: Iterable[tuple[Tensor, Tensor]], on: Stream, after: Iterable[Mark]
+    ) -> Copy:
+        """Queues ``target.copy_(source)`` for each pair."""
+        for event in after:
+            on.wait_event(event)
+        start = self.mark(on)
+        with torch.cuda.stream(on):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        return Copy(start, self.mark(on))
+
+    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
+        if not written_by.query():
+            return None
+        with torch.cuda.stream(self._idle_stream):  # the current one may have a step queued
+            return tensor.tolist()
+
+    @functools.cached_property
+    def _idle_stream(self) -> Stream:
+        return self.new_stream()
+
+    def memory(self) -> Memory:
+        stats = torch.cuda.memory_stats(self.where)
+        free, _ = torch.cuda.mem_get_info(self.where)
+        used, peak = (stats.get(f"allocated_bytes.all.{key}", 0) for key in ("current", "peak"))
+        return Memory(used, peak, free + stats.get("reserved_bytes.all.current", 0))
+
+    def used_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.where)
+
+    def tidy(self, layer_bytes: int) -> None:
+        pass
+
+    def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
+        return 0.0
+
+    def allocate(self, nbytes: int, stream: Stream) -> Tensor:
+        if stream == self.stream():
+            return super().allocate(nbytes, stream)
+        with torch.cuda.stream(stream):
+            return super().allocate(nbytes, stream)
+
+    def note_use(self, tensor: Tensor, stream: Stream) -> None:
+        tensor.record_stream(stream)
+
+    def follow(self, stream: Stream) -> None:
+        if (current := self.stream()) != stream:
+            current.wait_stream(stream)
+
+    def hand_over(self, tensor: Tensor, filled_on: Stream) -> None:
+        if (current := self.stream()) != filled_on:
+            current.wait_stream(filled_on)
+            tensor.record_stream(current)
+
+    def wait_for(self, mark: Mark) -> None:
+        mark.synchronize()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.where)
+
+    def random_state(self) -> list[Tensor]:
+        return [*super().random_state(), torch.cuda.get_rng_state(self.where)]
+
+    def set_random_state(self, state: list[Tensor]) -> None:
+        super().set_random_state(state)
+        torch.cuda.set_rng_state(state[1], self.where)
+
+    @functools.cached_property
+    def numa_node(self) -> int | None:
+        return system.numa_node(torch.cuda.get_device_properties(self.where))
+
+    def pin(self, storage: torch.UntypedStorage) -> "Pin | None":
+        """Pins host memory where it is. Torch's own allocator would round up to a power of two."""
+        with torch.cuda.device(self.where):
+            status = torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0)
+            if int(status) == 0:  # the status is truthy even on success
+                return Pin(storage, self.where)
+            with contextlib.suppress(RuntimeError):  # the next kernel raises it: let that be ours
+                torch.ones(1, device=self.where)
+        return None
+
+
+class Pin:
+    """Keeps host memory alive and pinned for as long as it lives."""
+
+    def __init__(self, storage: torch.UntypedStorage, where: torch.device) -> None:
+        self.nbytes = storage.nbytes()
+        weakref.finalize(self, _unpin, storage, where, os.getpid()).atexit = False
+
+
+def _unpin(storage: torch.UntypedStorage, where: torch.device, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child cannot use CUDA
+        torch.cuda.synchronize(where)
+        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+
+
+def device_for(where: torch.device) -> Device | None:
+    """None for a device that nothing can be offloaded from."""
+    if where.type == "cuda":
+        index = torch.cuda.current_device() if where.index is None else where.index
+        return CudaDevice(torch.device("cuda", index))
+    return Device(where) if where.type == "cpu" else None
+
+
+def is_capturing_a_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_stream(value: Any) -> bool:
+    """A plain ``torch.Stream`` is not enough: it does not wait for CUDA's events."""
+    return isinstance(value, torch.cuda.Stream)
+
+
+def has_gpu() -> bool:
+    return torch.cuda.is_available()

@@ -1,0 +1,36 @@
+"""Warnings that are given once for each context, however many steps repeat their cause."""
+
+import warnings
+from enum import Enum, auto
+
+
+class Topic(Enum):
+    NOTHING_FREED = auto()
+    BUDGET_TOO_LOW = auto()
+    OTHER_HOLDER = auto()
+    OTHER_DEVICE = auto()
+    HOOKS_FORBIDDEN = auto()
+    WEIGHTS_OVER_HOST_BUDGET = auto()
+    PINNING_FAILED = auto()
+    DISK_FAILED = auto()
+    DISK_IS_MEMORY = auto()
+
+
+class Notices:
+    """The warnings that one engine has given. Any part may add one, and the report lists them."""
+
+    def __init__(self) -> None:
+        self._given: dict[tuple[Topic, str], str] = {}
+
+    @property
+    def messages(self) -> tuple[str, ...]:
+        return tuple(self._given.values())
+
+    def was_given(self, topic: Topic) -> bool:
+        return any(given is topic for given, _ in self._given)
+
+    def warn(self, topic: Topic, message: str, subject: str = "") -> None:
+        """Warns, unless it has before on this topic and subject."""
+        if (topic, subject) not in self._given:
+            self._given[topic, subject] = message
+            warnings.warn(message, stacklevel=2)

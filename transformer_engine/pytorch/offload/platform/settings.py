@@ -1,0 +1,19 @@
+"""The options that every way of offloading shares."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ....common.sizes import KIB
+from .device import Stream
+
+SMALLEST_MOVED = 128 * KIB  # below this, a copy's fixed cost outweighs the memory
+
+
+@dataclass(frozen=True)
+class Settings:
+    offload_activations: bool = True
+    offload_weights: bool = False
+    model_layers: int | None = None
+    offload_dir: Path | None = None
+    host_budget: int | None = None
+    offload_stream: Stream = None

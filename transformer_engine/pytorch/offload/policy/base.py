@@ -1,0 +1,122 @@
+"""The questions that the runtime asks of a policy, and the form of the answers."""
+
+import math
+from collections.abc import Iterable, Mapping
+from enum import Enum, auto
+from types import MappingProxyType
+
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.resources import DeviceResources
+
+
+class Move(Enum):
+    SEND = auto()  # start copying it to a store
+    EVICT = auto()  # free its device memory, first sending it if need be
+    FETCH = auto()  # start copying it back
+
+
+# Orders may be lazy: each is carried out before the next is asked for, so a policy can stop as soon
+# as the ledger shows that it has made room.
+Orders = Iterable[tuple[Move, SavedStorage]]
+
+
+def orders(move: Move, storages: Iterable[SavedStorage]) -> Orders:
+    return [(move, saved) for saved in storages]
+
+
+class PassPolicy:
+    """The answers for one pass, asked in the order below. This one leaves everything where it is.
+
+    It owns the pass's cap and queues. It reads the log and the ledger, and writes neither.
+    """
+
+    cap: float = math.inf  # on the resident bytes of all passes, while this one runs
+    budget_bytes: int | None = None  # what the report holds the peak against
+    is_timed = False  # the trace is to have a tick for each node
+    is_measuring = False  # every replay is to be tried, and described in the log
+    awaits_size = False  # it cannot plan until it has seen a tensor
+    trials: Mapping[str, float | None] = MappingProxyType({})  # of the open layer, while measuring
+
+    def __init__(self, log: PassLog) -> None:
+        self._log = log
+
+    # Forward
+
+    def begin_layer(self) -> Orders:
+        return ()
+
+    def take_size_from(self, saved: SavedStorage) -> None:
+        """Asked of each new storage for as long as ``awaits_size``."""
+
+    def admit(self, nbytes: int) -> Orders:
+        """Makes room for bytes that are about to pass the cap."""
+        return ()
+
+    def may_send_early(self) -> bool:
+        """Whether the open layer might send anything before it ends."""
+        return False
+
+    def send_early(self, filled: list[SavedStorage]) -> Orders:
+        """Asked once of each storage that is filled before its layer ends."""
+        return ()
+
+    def wants_replay(self, name: str) -> bool:
+        return False
+
+    def note_trials(self, trials: Mapping[str, float | None]) -> None:
+        """The seconds that each new replay of the open layer took, or None if it failed."""
+
+    def replays_to_drop(self) -> tuple[frozenset[str], frozenset[str]]:
+        """The replays whose products are to be dropped, and those that only run inside them."""
+        return frozenset(), frozenset()
+
+    def end_layer(self) -> Orders:
+        return ()
+
+    def end_forward(self) -> Orders:
+        """No more layers will come. Only a model's hooks can tell."""
+        return ()
+
+    # Backward
+
+    def note_backward(self) -> None:
+        """The pass has not been dropped: its first backward begins."""
+
+    def why_nothing_moved(self) -> str | None:
+        """A reason that lies with the policy, if there is one."""
+        return None
+
+    def begin_backward(self) -> None:
+        """Left out, with ``before_node``, if everything is on the device and nothing is timed."""
+
+    def before_node(self, layer: LayerState, position: int) -> Orders:
+        return ()
+
+    def derive(self, log: PassLog) -> "PassPolicy":
+        """The policy for what this backward saves in turn, when it builds a graph."""
+        return PassPolicy(log)
+
+    def pause_backward(self) -> None:
+        """The node that was running has ended, and no other of this pass has begun."""
+
+    def end_backward(self) -> str | None:
+        """Returns a warning if the budget was too low to be met."""
+        return None
+
+
+class Policy:
+    """One way of offloading. The engine has one, and asks it for a ``PassPolicy`` for each pass."""
+
+    is_manual = False  # the user gives the orders, and numbers layers across microbatches
+    plans_tensors = False  # it goes by the names of single tensors and replays
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether later steps will be like the next one."""
+        return True
+
+    def begin_pass(
+        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
+    ) -> PassPolicy:
+        """``streamed_bytes`` of weights are uploaded in its forward, and again in its backward."""
+        raise NotImplementedError

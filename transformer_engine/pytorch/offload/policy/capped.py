@@ -1,0 +1,159 @@
+"""A pass under a cap that it shares with the other passes in flight."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+
+from ....common.sizes import MIB, format_bytes
+from ..plan.goals import Goal
+from ..tensors.ledger import Ledger
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from . import residency
+from .base import Move, Orders, PassPolicy, orders
+from .residency import Residents
+
+
+class LivePasses:
+    """The passes of one budget whose graphs are still alive, oldest first. Each adds itself."""
+
+    def __init__(self) -> None:
+        self._passes: list[weakref.ref[CappedPass]] = []
+
+    def add(self, pass_: "CappedPass") -> None:
+        self._passes = [weakref.ref(each) for each in (*self.all(), pass_)]
+
+    def all(self) -> list["CappedPass"]:
+        return [each for ref in self._passes if (each := ref()) is not None]
+
+
+class CappedPass(PassPolicy):
+    """Keeps the resident bytes within ``cap``, and owns that cap and the pass's queues.
+
+    It needs no plan. A subclass says what to send ahead of need and what to drop, which changes
+    only how long the evictions have to wait.
+    """
+
+    awaits_backward = False
+
+    def __init__(
+        self, log: PassLog, goal: Goal, ledger: Ledger, live: LivePasses, cap: float
+    ) -> None:
+        super().__init__(log)
+        self.cap = cap
+        self.residents = Residents()
+        self._goal = goal
+        self._ledger = ledger
+        self._live = live
+        self._least = 0  # the lowest cap that would have done so far
+        self._fixed = 0  # the bytes of closed layers that cannot move
+        self._to_fetch: deque[tuple[int, SavedStorage]] = deque()  # each from a position down
+        self._needed: defaultdict[int, list[SavedStorage]] = defaultdict(list)  # by their `last`
+        live.add(self)
+
+    def allow(self, nbytes: int) -> None:
+        """Raises the budget."""
+        self.cap += nbytes
+        if self.budget_bytes is not None:
+            self.budget_bytes += nbytes
+
+    # Forward
+
+    def admit(self, nbytes: int) -> Orders:
+        # No cap can be less than one whole layer, on top of what earlier ones could not move.
+        self._least = max(self._least, self._fixed + self._log.layers[-1].nbytes)
+        self.cap = max(self.cap, self._least)
+        return self._make_room(nbytes)
+
+    def end_layer(self) -> Orders:
+        layer = self._log.layers[-1]
+        yield from orders(Move.SEND, self._to_send(layer))
+        yield from self.admit(0)
+        self._fixed += layer.small_bytes + self.residents.add(layer.storages)
+
+    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+        raise NotImplementedError
+
+    # Backward
+
+    def begin_backward(self) -> None:
+        storages = [saved for saved in self._log.storages() if saved.handle() is not None]
+        own = sum(saved.resident_bytes for saved in storages)
+        evictable = sum(other.sent_bytes() for other in self._others())
+        room = self.cap - (self._ledger.resident - own - evictable)
+        self._to_fetch = residency.fetch_order(storages, room, self._log.position)
+        self.residents.begin_backward(storages)
+        self._needed.clear()
+        for saved in storages:
+            self._needed[saved.last].append(saved)
+
+    def before_node(self, layer: LayerState, position: int) -> Orders:
+        self.residents.advance(position)
+        # What this node is about to fetch or replay has the first claim on the room.
+        reserved = sum([s.nbytes for s in self._needed.get(position, ()) if s.is_absent])
+        yield from self._make_room(reserved)
+        while self._to_fetch and self._to_fetch[0][0] >= position:
+            saved = self._to_fetch[0][1]
+            if saved.is_absent and saved.first <= position:
+                if saved.last == position:
+                    reserved -= saved.nbytes
+                else:
+                    yield from self._make_room(reserved + saved.nbytes, is_needed=False)
+                    if self._ledger.resident + reserved + saved.nbytes > self.cap:
+                        return
+                yield Move.FETCH, saved
+                self.residents.fetched.appendleft(saved)
+            self._to_fetch.popleft()
+
+    def derive(self, log: PassLog) -> PassPolicy:
+        return _DerivedPass(log, self)
+
+    def pause_backward(self) -> None:
+        self.residents.pause()
+
+    # Shared
+
+    def _others(self) -> list[Residents]:
+        return [each.residents for each in self._live.all() if each is not self]
+
+    def _make_room(self, nbytes: int, is_needed: bool = True) -> Orders:
+        limit = self.cap - nbytes
+        if self._ledger.resident <= limit:
+            return ()
+        return residency.evictions(self.residents, self._others(), self._ledger, limit, is_needed)
+
+    def _complaint(self, budget: int | None, least: int, what: str) -> str | None:
+        if budget is None or least <= budget + 1:  # a share is rounded down
+            return None
+        return (
+            f"{self._goal.argument} ({format_bytes(budget)}) is less than {what} needs. The least "
+            f"budget that can be met is '{math.ceil(least / MIB)}MiB', so that plan is used."
+        )
+
+
+class _DerivedPass(CappedPass):
+    """What a backward saves for a second derivative. It has no plan, and its origin's budget."""
+
+    def __init__(self, log: PassLog, origin: CappedPass) -> None:
+        super().__init__(log, origin._goal, origin._ledger, origin._live, origin.cap)
+        self.budget_bytes = origin.budget_bytes
+        self._origin = origin
+
+    def allow(self, nbytes: int) -> None:
+        super().allow(nbytes)
+        self._origin.allow(nbytes)
+
+    def end_layer(self) -> Orders:
+        if self.budget_bytes is not None:
+            self.allow(self._goal.allowance(self._log.layers[-1].nbytes))
+        return super().end_layer()
+
+    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+        """All of it, unless everything would fit if the layers still to come were like this one."""
+        origin = self._origin._log
+        to_come = (layer.origin or 0) * layer.nbytes
+        total = origin.saved_bytes + self._log.saved_bytes + to_come
+        return layer.storages if total > self.cap + self._goal.allowance(to_come) else []
+
+    def end_backward(self) -> str | None:
+        budget = self.budget_bytes if self._goal.limits_memory else None
+        return self._complaint(budget, self._ledger.peak, "one layer with its second derivative")

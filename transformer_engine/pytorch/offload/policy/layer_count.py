@@ -1,0 +1,93 @@
+"""The policy of ``num_layers``: the first so many layers leave, whole."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.resources import DeviceResources
+from .base import Move, Orders, PassPolicy, Policy, orders
+
+
+@dataclass(frozen=True)
+class LayerCount(Policy):
+    """Offloads the first ``num_layers``, and holds as many layers as the rest of the model has."""
+
+    num_layers: int
+    model_layers: int | None
+
+    @property
+    def window(self) -> int:
+        """How many layers are held. Two are the least that lets a copy overlap with compute."""
+        return 2 if self.model_layers is None else self.model_layers - self.num_layers
+
+    def begin_pass(
+        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
+    ) -> PassPolicy:
+        return _LayerCountPass(log, self)
+
+
+class _LayerCountPass(PassPolicy):
+    """Evicts a layer when it falls out of the window, and fetches it when it comes back in."""
+
+    def __init__(self, log: PassLog, policy: LayerCount) -> None:
+        super().__init__(log)
+        self._policy = policy
+        self._offloaded = policy.num_layers
+        self._window = policy.window
+        self._to_fetch: deque[tuple[int, SavedStorage]] = deque()  # each from a layer down
+
+    def begin_layer(self) -> Orders:
+        oldest = len(self._log.layers) - 1 - self._window
+        if self._window and 0 <= oldest < self._offloaded:
+            return _evictions(self._log.layers[oldest : oldest + 1])
+        return ()
+
+    def may_send_early(self) -> bool:
+        return len(self._log.layers) <= self._offloaded
+
+    def send_early(self, filled: list[SavedStorage]) -> Orders:
+        return orders(Move.SEND, filled)
+
+    def end_layer(self) -> Orders:
+        layers = self._log.layers
+        if len(layers) <= self._offloaded:
+            yield from orders(Move.SEND, layers[-1].storages)
+        if self._window == 0:
+            yield from _evictions(layers[-1:])
+        elif self._policy.model_layers is None and len(layers) == self._offloaded:
+            yield from _evictions(layers[-self._window :])  # no later layer may come
+
+    def end_forward(self) -> Orders:
+        return _evictions(self._log.layers[: self._offloaded])  # a short pass still holds some
+
+    def why_nothing_moved(self) -> str | None:
+        count = len(self._log.layers)
+        if self._offloaded == 0:
+            return "num_layers is 0"
+        if count <= self._window and count != self._offloaded:
+            return (
+                f"only {count} layers ran before backward. Enter the context once for each layer, "
+                "and give their number as model_layers"
+            )
+        return None
+
+    def begin_backward(self) -> None:
+        ahead = max(0, self._window - 1)
+        self._to_fetch = deque(
+            (layer.index + ahead, saved)
+            for layer in reversed(self._log.layers[: self._offloaded])
+            for saved in sorted(layer.storages, key=lambda saved: -saved.last)
+        )
+
+    def before_node(self, layer: LayerState, position: int) -> Orders:
+        while self._to_fetch and self._to_fetch[0][0] >= layer.index:
+            _, saved = self._to_fetch.popleft()
+            if saved.first <= position:  # a backward that starts in the middle skips those above
+                yield Move.FETCH, saved
+
+    def derive(self, log: PassLog) -> PassPolicy:
+        return _LayerCountPass(log, self._policy)
+
+
+def _evictions(layers: list[LayerState]) -> Orders:
+    return orders(Move.EVICT, (saved for layer in layers for saved in layer.storages))

@@ -1,0 +1,60 @@
+"""The policy of ``manual_synchronization``: a layer moves only when the user says so."""
+
+from ..tensors.log import LayerState, PassLog
+from ..tensors.resources import DeviceResources
+from .base import Move, Orders, PassPolicy, Policy, orders
+
+
+class Manual(Policy):
+    """Turns the controller's commands into orders.
+
+    It owns the table of the latest finished layer of each index, and which of them have been sent.
+    """
+
+    is_manual = True
+
+    def __init__(self) -> None:
+        self._layers: dict[int, LayerState] = {}
+        self._started: set[int] = set()
+
+    def begin_pass(
+        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
+    ) -> PassPolicy:
+        return _ManualPass(log, self)
+
+    def note_finished(self, layer: LayerState) -> None:
+        self._layers[layer.index] = layer
+        self._started.discard(layer.index)
+
+    def start_offload(self, index: int) -> Orders:
+        layer = self._finished(index)
+        self._started.add(index)
+        return orders(Move.SEND, layer.storages)
+
+    def release(self, index: int) -> Orders:
+        layer = self._finished(index)
+        if index not in self._started:
+            raise RuntimeError(f"Call start_offload_layer({index}) before releasing its memory.")
+        return orders(Move.EVICT, layer.storages)
+
+    def start_reload(self, index: int) -> Orders:
+        storages = self._finished(index).storages
+        return orders(Move.FETCH, sorted(storages, key=lambda saved: -saved.last))
+
+    def _finished(self, index: int) -> LayerState:
+        if index not in self._layers:
+            raise ValueError(
+                f"Layer {index!r} has not finished a forward pass with gradients. Those that have "
+                f"are {sorted(self._layers)}."
+            )
+        return self._layers[index]
+
+
+class _ManualPass(PassPolicy):
+    def __init__(self, log: PassLog, policy: Manual) -> None:
+        super().__init__(log)
+        self._policy = policy
+
+    def end_layer(self) -> Orders:
+        self._policy.note_finished(self._log.layers[-1])
+        return ()

@@ -1,0 +1,124 @@
+"""Holds the resident bytes under a cap: evict as late, and fetch as early, as the cap allows.
+
+This needs no timing and no plan. A plan only decides how much waiting it takes.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..tensors.handle import State
+from ..tensors.ledger import Ledger
+from ..tensors.log import SavedStorage
+from .base import Move, Orders
+
+
+class Residents:
+    """One pass's storages on the device, in four queues, each in the order in which they should go.
+
+    Its pass's policy fills it. Any pass that needs room takes from it, through ``evictions``.
+    """
+
+    def __init__(self) -> None:
+        self.spent: deque[SavedStorage] = deque()  # backward has passed them; the graph is retained
+        self.sent: deque[SavedStorage] = deque()  # they have a copy in a store, or a replay
+        self.kept: deque[SavedStorage] = deque()
+        self.fetched: deque[SavedStorage] = deque()  # ahead of their use
+        self._unspent: list[SavedStorage] = []
+        self._running_at: int | None = None  # the position of the node that backward is in
+
+    def add(self, storages: Iterable[SavedStorage]) -> int:
+        """Returns the bytes that have to stay."""
+        staying = 0
+        for saved in storages:
+            handle = saved.handle()
+            if handle is not None and handle.stays_because:
+                staying += handle.resident_bytes
+            elif handle is not None and handle.resident_bytes:
+                (self.sent if handle.stored or handle.replay else self.kept).append(saved)
+        return staying
+
+    def sent_bytes(self) -> int:
+        return sum(saved.resident_bytes for saved in self.sent)
+
+    def begin_backward(self, storages: Sequence[SavedStorage]) -> None:
+        """Sorts them afresh, since an earlier backward may have left them anywhere."""
+        for queue in (self.spent, self.sent, self.kept, self.fetched):
+            queue.clear()
+        self.add(storages)
+        self._unspent = sorted(storages, key=lambda saved: saved.first)
+
+    def advance(self, position: int) -> None:
+        self._running_at = position
+        while self._unspent and self._unspent[-1].first > position:
+            saved = self._unspent.pop()
+            if saved.resident_bytes:
+                self.spent.append(saved)
+
+    def pause(self) -> None:
+        if self._running_at is not None:
+            self.advance(self._running_at - 1)
+            self._running_at = None
+
+    def take(self, queue: deque[SavedStorage], ledger: Ledger, limit: float) -> Orders:
+        """Evicts from the front of one of its queues, sparing what the running node is using."""
+        running_at = None if queue is self.spent else self._running_at
+        in_use = []
+        while queue and ledger.resident > limit:
+            saved = queue.popleft()
+            if running_at is not None and saved.first <= running_at <= saved.last:
+                in_use.append(saved)
+            elif saved.resident_bytes:
+                yield Move.EVICT, saved
+        queue.extend(in_use)
+
+
+def evictions(
+    own: Residents, others: Sequence[Residents], ledger: Ledger, limit: float, is_needed: bool
+) -> Orders:
+    """Evicts down to the limit, cheapest first. Room for fetching ahead is wanted, not needed."""
+    queues = [(each, each.spent) for each in (own, *others)]
+    queues += [(each, each.sent) for each in others]
+    if is_needed:
+        queues += [(own, own.sent)]
+        queues += [(each, each.kept) for each in (*reversed(others), own)]
+        queues += [(each, each.fetched) for each in (*others, own)]
+    for residents, queue in queues:
+        if queue:
+            yield from residents.take(queue, ledger, limit)
+
+
+def fetch_order(
+    storages: Sequence[SavedStorage], room: float, end: int
+) -> deque[tuple[int, SavedStorage]]:
+    """Pairs each storage that is away with the position from which backward has room for it.
+
+    Backward in reverse is a forward pass, in which fetching early is evicting late.
+    """
+    arrivals = deque(sorted(storages, key=lambda saved: saved.first))
+    absent = deque(sorted(_absent(storages), key=lambda pair: pair[0].last))
+    waiting: deque[SavedStorage] = deque()
+    order: deque[tuple[int, SavedStorage]] = deque()
+    resident = 0
+    while arrivals:
+        position = arrivals[0].first
+        while arrivals and arrivals[0].first == position:
+            resident += arrivals.popleft().nbytes
+        while absent and absent[0][0].last < position:
+            saved, state = absent.popleft()
+            if state is State.DROPPED:
+                resident -= saved.nbytes
+            else:
+                waiting.append(saved)
+        while waiting and resident > room:
+            resident -= waiting[0].nbytes
+            order.appendleft((position - 1, waiting.popleft()))
+    rest = [*waiting, *(saved for saved, state in absent if state is State.AWAY)]
+    order.extendleft((end, saved) for saved in rest)
+    return order
+
+
+def _absent(storages: Sequence[SavedStorage]) -> Iterator[tuple[SavedStorage, State]]:
+    for saved in storages:
+        handle = saved.handle()
+        if handle is not None and handle.storage is None:
+            yield saved, handle.state

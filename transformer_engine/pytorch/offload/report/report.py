@@ -1,0 +1,74 @@
+"""What a pass kept, moved and recomputed, as a table and as a dict."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..tensors.ledger import Kind
+from ..tensors.log import PassLog
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Span, TransferSpan
+from . import figures, table, timeline
+from .figures import Row, Totals
+
+SCHEMA_VERSION = 1
+
+
+@dataclass(frozen=True, repr=False)
+class OffloadReport:
+    """One forward pass and its backward. ``print`` it for a table."""
+
+    _device: str | None = None
+    _rows: Sequence[Row] = ()
+    _totals: Totals = field(default_factory=Totals)
+    _warnings: Sequence[str] = ()
+    _spans: Sequence[Span] = ()
+    _shipments: Sequence[TransferSpan] = ()  # pickled reports have it under this name
+    _other_holders: Sequence[str] = ()
+    _visiting_bytes: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON-ready data. Tensor names may change between releases."""
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "device": self._device,
+            **asdict(self._totals),
+            "tensors": [asdict(row) for row in self._rows],
+            "warnings": list(self._warnings),
+        }
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draws resident memory above the compute and transfer lanes.
+
+        Returns the matplotlib figure, after saving it to ``path`` if that is given.
+        """
+        figure = timeline.draw(
+            self._spans, self._shipments, self._totals.saved_bytes, self._totals.budget_bytes
+        )
+        if path is not None:
+            figure.savefig(os.path.expanduser(path), dpi=110)
+        return figure
+
+    def __repr__(self) -> str:
+        if self._device is None:
+            return "Nothing to report: no forward pass with gradients has run with offloading on."
+        summary = table.summary_lines(self._totals, self._other_holders, self._visiting_bytes)
+        return "\n".join([*table.tensor_lines(self._rows), "", *summary, *self._warnings])
+
+
+def make_report(log: PassLog, resources: DeviceResources, streamed_bytes: int) -> OffloadReport:
+    """Goes by an audited log. Reading its trace waits for the device."""
+    rows = figures.rows_of(log)
+    spans = log.trace.spans()
+    transfers = log.trace.transfers()
+    return OffloadReport(
+        str(resources.device.where),
+        rows,
+        figures.totals_of(log, rows, (spans, transfers), resources, streamed_bytes),
+        resources.notices.messages,
+        spans,
+        transfers,
+        sorted({holder for each in log.with_derived() for holder in each.other_holders}),
+        resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
+    )

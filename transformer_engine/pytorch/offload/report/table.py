@@ -1,0 +1,66 @@
+"""A report as text: a table of the tensors, and a summary."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from ....common.sizes import format_bytes
+from ..plan.records import Action
+from .figures import Row, Totals
+
+
+def tensor_lines(rows: Sequence[Row]) -> list[str]:
+    """One line for each tensor name, saying in which layers it met each fate."""
+    tensors: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        tensors.setdefault((row.name, format_bytes(row.bytes)), []).append(row)
+    lines = [["tensor", "each", "kept in layers", "offloaded", "recomputed", ""]]
+    for (name, size), alike in tensors.items():
+        fates = [_ranges([row.layer for row in alike if row.action == a.value]) for a in Action]
+        notes = {row.note or row.role for row in alike} - {"activation", "recomputable"}
+        lines.append([name, size, *fates, "; ".join(sorted(notes))])
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
+
+
+def _ranges(layers: Sequence[int]) -> str:
+    runs = [
+        [layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
+
+
+def summary_lines(totals: Totals, other_holders: Sequence[str], visiting_bytes: int) -> list[str]:
+    def rate(value: float | None) -> str:
+        return "unused" if value is None else f"{value / 1e9:.1f} GB/s"
+
+    size = format_bytes
+    budget = _against_the_budget(totals, other_holders)
+    lines = [
+        f"saved     {size(totals.saved_bytes)}: {size(totals.kept_bytes)} kept, "
+        f"{size(totals.offloaded_bytes)} offloaded, {size(totals.recomputed_bytes)} recomputed",
+        f"device    {size(totals.freed_bytes)} freed; at most {size(totals.peak_resident_bytes)} "
+        f"resident{budget}",
+        f"link      out {rate(totals.send_bytes_per_second)}, "
+        f"back {rate(totals.fetch_bytes_per_second)}",
+        f"time      {totals.stall_seconds * 1e3:.1f} ms stalled, "
+        f"{totals.recompute_seconds * 1e3:.1f} ms recomputing",
+        f"host      {size(totals.host_bytes)} in the pool, {size(totals.pinned_bytes)} pinned, "
+        f"{size(totals.disk_bytes)} on disk",
+    ]
+    if totals.streamed_weight_bytes:
+        lines.append(
+            f"weights   {size(totals.streamed_weight_bytes)} streamed from the host, at most "
+            f"{size(visiting_bytes)} on the device"
+        )
+    return lines
+
+
+def _against_the_budget(totals: Totals, other_holders: Sequence[str]) -> str:
+    """Says "within" only if the peak was, and is the whole truth."""
+    unseen = f", not counting what is kept by {' and '.join(other_holders)}" * bool(other_holders)
+    if totals.budget_bytes is None:
+        return unseen
+    budget = format_bytes(totals.budget_bytes)
+    if (excess := totals.peak_resident_bytes - totals.budget_bytes) > 0:
+        return f", {format_bytes(excess)} over the budget of {budget}{unseen}"
+    return f" against a budget of {budget}{unseen}" if unseen else f", within {budget}"

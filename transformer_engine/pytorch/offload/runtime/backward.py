@@ -1,0 +1,127 @@
+"""One backward through one pass."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals
+from ..platform.notices import Topic
+from ..recompute.checksums import ReplayWatch
+from ..tensors.log import LayerState, PassLog
+from ..tensors.packed import LEFT_TO_BACKWARD, Packed, PackedActivation
+from ..tensors.trace import Activity
+from ..weights.known import KnownWeights
+from . import other_holders
+from .derivation import Derivation
+from .moves import carry_out, tidy
+from .passes import Pass, Ticket
+
+
+class Backward:
+    """Follows one call of autograd's backward down the layers of one pass, and acts for its policy.
+
+    It owns the place that backward has reached. The engine makes it at the first tensor to be
+    unpacked, and calls ``load`` for each, ``pause`` when another pass's node runs, and ``end``.
+    The pass holds it, so it holds only the pass's parts.
+    """
+
+    def __init__(
+        self, pass_: Pass, task: int, weights: KnownWeights, watch: ReplayWatch, is_nested: bool
+    ) -> None:
+        self.task = task  # see torch_internals.backward_id
+        self.is_nested = is_nested  # forward called it, and will go on afterwards
+        self.layer: LayerState | None = None
+        self._position = -1
+        self._resources = pass_.resources
+        self._log = pass_.log
+        self._policy = pass_.policy
+        self._own_weights = pass_.weights
+        self._is_derived = pass_.is_derived
+        self._weights = weights
+        self._watch = watch
+        self._top_layer = sum(layer.is_closed for layer in self._log.layers) - 1
+        self._derivation: Derivation | None = None
+        self.is_idle = True  # all is on the device, so the policy has nothing to say
+        if self._needs_policy():
+            self._wake()
+
+    def _needs_policy(self) -> bool:
+        return bool(
+            self._policy.is_timed
+            or self._weights.streamer
+            or self._is_derived
+            or self._log.derived
+            or any(saved.is_absent for saved in self._log.storages())
+        )
+
+    def _wake(self) -> None:
+        self._policy.begin_backward()
+        self.is_idle = False
+
+    def load(
+        self, packed: Packed, layer: LayerState, position: int, unpack: Callable[[Ticket], Tensor]
+    ) -> Tensor:
+        """``unpack`` is the engine's hook, for whatever the running node saves in turn."""
+        builds_graph = torch.is_grad_enabled()
+        if builds_graph and self.is_idle:
+            self._wake()
+        if position != self._position:
+            self._begin_node(layer, position)
+        if type(packed) is PackedActivation and packed.is_left_to_backward:
+            return LEFT_TO_BACKWARD
+        tensor = packed.load()
+        if builds_graph and (derivation := self._derive()):
+            derivation.note_unpacked(packed, tensor, layer, unpack)
+        return tensor
+
+    def pause(self) -> None:
+        self._log.trace.tick(Activity.ELSEWHERE)
+        self._policy.pause_backward()
+        self.layer = None
+        self._position = -1
+        if self._derivation is not None:
+            self._derivation.close_layer()
+
+    def end(self) -> None:
+        if self._own_weights is not None:
+            self._own_weights.bring_home(0, self._top_layer)
+            self._own_weights.make_readable()
+        self.pause()
+        self._derivation = None
+        self._watch.submit()
+        if not self.is_nested and (warning := self._policy.end_backward()):
+            self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)
+
+    def _begin_node(self, layer: LayerState, position: int) -> None:
+        is_new_layer = layer is not self.layer
+        self.layer = layer
+        self._position = position
+        if is_new_layer:
+            if self._derivation is not None:
+                self._derivation.close_layer()
+            tidy(self._resources, layer)
+            # A derived pass shares its origin's trace, whose times for each layer it must not join.
+            self._log.trace.tick(Activity.BACKWARD, -1 if self._is_derived else layer.index)
+        if self._weights.streamer is not None:
+            self._weights.streamer.follow_backward(layer, position)
+        if not self.is_idle:
+            carry_out(self._policy.before_node(layer, position))
+        if self._own_weights is not None:
+            if is_new_layer:
+                self._own_weights.bring_home(layer.index, self._top_layer)
+            self._own_weights.make_readable()
+
+    def _derive(self) -> Derivation | None:
+        """None if someone else's hooks are taking what this backward saves."""
+        hook = torch_internals.active_pack_hook()
+        if hook is not None and not other_holders.is_ours(hook):
+            other_holders.note_hook(self._log, hook, self._resources.notices)
+            return None
+        if self._derivation is None:
+            log = PassLog(self._log.trace)
+            self._log.derived.append(log)
+            derived = Pass(self._resources, log, self._policy.derive(log), is_derived=True)
+            self._derivation = Derivation(derived, self._weights, self._watch)
+            other_holders.note_second_derivative(self._log, self._resources.notices)
+        return self._derivation

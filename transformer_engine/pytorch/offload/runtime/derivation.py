@@ -1,0 +1,107 @@
+"""Records what a backward with ``create_graph=True`` saves, as a pass of its own.
+
+That *derived pass* has a layer for each layer that the backward goes through. It is counted, moved
+and fetched like any other, so a gradient penalty keeps to the budget.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ... import torch_internals
+from ..platform.by_storage import ByStorage
+from ..platform.views import has_plain_storage
+from ..recompute.checksums import ReplayWatch
+from ..tensors.handle import Handle
+from ..tensors.log import LayerState, SavedStorage
+from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
+from ..tensors.roles import Role
+from ..weights.known import KnownWeights
+from .passes import Pass, Ticket
+from .recorder import LayerRecorder
+
+
+class Derivation:
+    """Owns a derived pass's open layer, and is its pack hook.
+
+    The ``Backward`` that it derives from calls ``note_unpacked`` for each tensor that it hands out,
+    and ``close_layer`` when it leaves a layer.
+    """
+
+    def __init__(self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch) -> None:
+        self._pass = pass_
+        self._weights = weights
+        self._watch = watch
+        self._recorder: _DerivedRecorder | None = None
+
+    def note_unpacked(
+        self, packed: Packed, tensor: Tensor, layer: LayerState, unpack: Callable[[Ticket], Tensor]
+    ) -> None:
+        """Installs hooks for the rest of the running node. Autograd takes them off after it."""
+        if getattr(torch_internals.active_pack_hook(), "__self__", None) is not self:
+            torch_internals.push_hooks(self.pack, unpack)
+        if self._recorder is None:
+            self._recorder = _DerivedRecorder(self._pass, self._weights, self._watch, layer)
+            self._recorder.open()
+        self._recorder.note_unpacked(packed, tensor)
+
+    @torch_internals.never_compiled
+    def pack(self, tensor: Tensor) -> Ticket:
+        if self._recorder is None:
+            return PackedInPlace(tensor), None, None, -1
+        packed = self._recorder.pack(tensor)
+        return packed, self._pass, self._recorder.layer, self._pass.log.position
+
+    def close_layer(self) -> None:
+        recorder = self._recorder
+        self._recorder = None
+        if recorder is not None:
+            recorder.close()
+
+
+class _DerivedRecorder(LayerRecorder):
+    """A second derivative often saves what the first has just unpacked, which is counted already.
+
+    This recorder owns a table of those tensors, and has them share their handles.
+    """
+
+    def __init__(
+        self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
+    ) -> None:
+        super().__init__(pass_, weights, watch)
+        self.layer.origin = origin.index if origin.origin is None else origin.origin
+        self._names.enter("backward.")
+        self._unpacked: ByStorage[Packed] = ByStorage()
+
+    def note_unpacked(self, packed: Packed, tensor: Tensor) -> None:
+        if isinstance(packed, PackedWrapper):
+            for name, inner in packed.inner.items():
+                self.note_unpacked(inner, getattr(tensor, name))
+        elif has_plain_storage(tensor):
+            self._unpacked.put(tensor.untyped_storage(), packed)
+
+    def _capture(
+        self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
+    ) -> Packed:
+        is_plain = has_plain_storage(tensor)
+        earlier = self._unpacked.find(tensor.untyped_storage()) if is_plain else None
+        if isinstance(earlier, PackedInPlace):
+            return PackedInPlace(tensor)
+        if isinstance(earlier, PackedWeight):
+            return PackedWeight(earlier.holder, tensor)
+        if isinstance(earlier, PackedActivation) and earlier.handle.is_whole:
+            return self._borrow(earlier.handle, tensor, name)
+        return super()._capture(tensor, name, wrapper, need)
+
+    def _borrow(self, handle: Handle, tensor: Tensor, name: str) -> Packed:
+        handle.set_replay(None)  # this pass has kept no room for the replay's sources
+        storage = tensor.untyped_storage()
+        version = torch_internals.version(tensor)
+        if known := self.pass_.find(storage):
+            self._note_need(known[0], None)
+        else:
+            saved = SavedStorage(name, Role.MAY_OFFLOAD, handle, self._log.position, version)
+            saved.is_duplicate = True
+            self.pass_.records.put(storage, saved)
+            self.layer.storages.append(saved)
+        return PackedActivation(handle, tensor, version)

@@ -1,0 +1,304 @@
+"""The engine: it divides a run into passes and layers, and is autograd's pair of hooks."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_internals
+from ...torch_internals import never_compiled, unobserved
+from ..platform.device import device_for, is_capturing_a_graph
+from ..platform.notices import Notices, Topic
+from ..platform.settings import Settings
+from ..platform.views import has_plain_storage, inner_tensors
+from ..policy.base import Policy
+from ..recompute.checksums import ReplayWatch
+from ..report.diagnosis import warn_if_nothing_freed
+from ..report.report import OffloadReport, make_report
+from ..stores.tiers import warn_if_in_memory
+from ..tensors.log import PassLog
+from ..tensors.packed import PackedInPlace
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity, Trace
+from ..weights.known import KnownWeights
+from ..weights.movable import PassWeights, WeightIndex
+from ..weights.streaming import Streamer
+from .backward import Backward
+from .moves import carry_out, tidy
+from .other_holders import HolderSearch
+from .passes import Pass, Ticket, audit
+from .recorder import LayerRecorder
+
+_CPU = torch.device("cpu")
+
+
+def _nothing() -> None:
+    """Stands in for a weak reference that has died."""
+
+
+class Engine:
+    """Serves one device: the first GPU that it sees a tensor on, and until then the CPU.
+
+    It owns that device's resources, the policy, what is known of the weights, and which pass and
+    layer are open. A frontend calls ``begin_layer`` and ``end_layer`` around each layer, and
+    ``end_pass`` if anything fails. Autograd calls ``pack`` and ``unpack``.
+    """
+
+    def __init__(
+        self, settings: Settings, make_policy: Callable[[], Policy], follows_a_model: bool = False
+    ) -> None:
+        self.settings = settings
+        self.notices = Notices()
+        self.recorder: LayerRecorder | None = None  # of the open layer
+        self.finished_backwards = 0
+        self._make_policy = make_policy
+        self._follows_a_model = follows_a_model  # whose hooks say what each layer and pass is
+        self._holder_search = HolderSearch(self.notices)
+        self._latest: PassLog | None = None  # of the last pass that saved something
+        self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
+        self._passes: list[weakref.ref[Pass]] = []
+        self._open: Callable[[], Pass | None] = _nothing  # the pass that the next layer joins
+        self._running: Callable[[], Backward | None] = _nothing
+        self._layers_met = 0  # the most that a pass has had
+        self._looks_for_modules = False
+        if settings.offload_dir is not None:
+            warn_if_in_memory(settings.offload_dir, self.notices)
+        self._serve(_CPU)
+
+    # The device
+
+    def _serve(self, where: torch.device) -> None:
+        device = device_for(where)
+        assert device is not None
+        resources = DeviceResources(device, self.settings, self.notices)
+        weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
+        self.resources, self.policy, self.weights, self._watch = (
+            resources,
+            self._make_policy(),
+            weights,
+            ReplayWatch(device),
+        )
+
+    def notice_device(self, tensor: Tensor) -> None:
+        """Moves over to the tensor's GPU, carrying on with the layer that is open."""
+        where = tensor.device
+        served = self.resources.device
+        if where == served.where or where.type == "cpu":
+            return
+        is_real = has_plain_storage(tensor) or inner_tensors(tensor) is not None
+        if not is_real or device_for(where) is None:
+            return
+        if served.is_accelerator:
+            self.notices.warn(
+                Topic.OTHER_DEVICE,
+                f"Tensors on {where} are not offloaded, since this context serves {served.where}. "
+                "Use one context for each GPU.",
+            )
+            return
+        layers_so_far = [] if self.recorder is None else self.recorder.pass_.log.layers
+        self.end_pass()
+        self._passes = []
+        self._layers_met = 0
+        self._serve(where)
+        for layer in layers_so_far:
+            self.end_layer()
+            self.begin_layer(layer.module)
+
+    def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+        """Moves the model to the GPU that it serves, but for the layers' frozen weights."""
+        self.weights = KnownWeights(self.weights.movable, Streamer(model, layers, self.resources))
+
+    def report(self) -> OffloadReport:
+        if self._latest is None:
+            return OffloadReport()
+        for log in self._latest.with_derived():
+            audit(log, is_final=False)
+        return make_report(self._latest, self.resources, self.weights.streamed_bytes)
+
+    # Forward
+
+    def can_record(self) -> bool:
+        """Whether a layer that starts now should be ours."""
+        if not torch.is_grad_enabled():
+            return False
+        if is_capturing_a_graph():
+            raise RuntimeError(
+                "Offloading cannot be captured in a CUDA graph, because it allocates and waits on "
+                "other streams. Capture with offloading disabled, or do without the graph."
+            )
+        # Taking a checkpoint's tensors would undo it, and would differ between its two runs.
+        if torch_internals.backward_id() is not None or torch_internals.inside_checkpoint():
+            self.notices.warn(
+                Topic.NOTHING_FREED,
+                "Offloading frees nothing here, because it runs inside a checkpoint. Put the "
+                "checkpoint inside the offloading context, so that its inputs are offloaded.",
+            )
+            return False
+        if not torch_internals.hooks_are_allowed():
+            self.notices.warn(
+                Topic.HOOKS_FORBIDDEN,
+                "Offloading frees nothing here, because torch.func.grad, vjp, jacrev and hessian "
+                "forbid saved-tensor hooks. Use torch.autograd.grad to have it offload.",
+            )
+            return False
+        return True
+
+    @unobserved
+    def begin_layer(self, module: int | None = None) -> None:
+        """``module`` is the layer's place among those of ``enable_offload``."""
+        pass_ = self._open() or self._begin_pass()
+        log = pass_.log
+        self._switch_to(None, log.trace)
+        index = len(log.layers)
+        log.trace.tick(Activity.FORWARD, index, log.position)
+        if self.weights.movable is not None:
+            self.weights.movable.prepare_for(index)
+        recorder = LayerRecorder(pass_, self.weights, self._watch, module)
+        recorder.open()
+        if index:
+            tidy(self.resources, log.layers[index - 1])
+        self._looks_for_modules = not self._follows_a_model and index >= self._layers_met
+        self._layers_met = max(self._layers_met, index + 1)
+        self._unchecked = log, torch_internals.node_count()
+        self.recorder = recorder
+
+    @never_compiled
+    def note_outputs(self, outputs: Any) -> None:
+        """Takes what the latest layer returned, to see who else holds its tensors."""
+        if self._unchecked is not None:
+            log, first_node = self._unchecked
+            self._unchecked = None
+            self._holder_search.check(log, outputs, first_node, self.unpack)
+            if log.other_holders:
+                self._latest = log
+
+    @unobserved
+    def end_layer(self) -> None:
+        recorder = self.recorder
+        self.recorder = None
+        if recorder is None:
+            return
+        pass_ = recorder.pass_
+        pass_.log.trace.tick(Activity.ELSEWHERE)
+        recorder.close()
+        if len(pass_.log.layers) == self.settings.model_layers:
+            self._open = _nothing
+        elif pass_.log.position >= 0 and not self.policy.is_manual:
+            self._open = weakref.ref(pass_)  # so that dropping the graph ends the pass
+
+    def end_or_discard_layer(self) -> None:
+        """Forgets the open layer if it turned out to have nothing in it."""
+        recorder = self.recorder
+        if recorder is not None and recorder.pass_.log.position < recorder.layer.first_position:
+            self.recorder = self._unchecked = None
+            recorder.pass_.log.layers.pop()
+            recorder.pass_.log.trace.tick(Activity.ELSEWHERE)
+        self.end_layer()
+
+    @unobserved
+    def end_forward(self) -> None:
+        if (pass_ := self._open()) is not None:
+            carry_out(pass_.policy.end_forward())
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        """The next layer begins a new pass. The tensors of an open layer stay as they are."""
+        self.recorder, self._open, self._unchecked = None, _nothing, None
+
+    def _begin_pass(self) -> Pass:
+        self._watch.raise_if_any_differed()
+        resources = self.resources
+        others = [each for ref in self._passes if (each := ref()) is not None]
+        if all(other.has_had_backward for other in others):
+            resources.ledger.begin_step()
+        log = PassLog(Trace(resources.device, resources.ledger))
+        policy = self.policy.begin_pass(log, resources, self.weights.streamed_bytes)
+        movable = self.weights.movable
+        weights = None if movable is None else PassWeights(resources, movable)
+        pass_ = Pass(resources, log, policy, weights)
+        self._passes = [weakref.ref(each) for each in (*others, pass_)]
+        self._open = lambda: pass_
+        return pass_
+
+    @never_compiled
+    def pack(self, tensor: Tensor) -> Ticket:
+        if self.recorder is None:
+            return PackedInPlace(tensor), None, None, -1
+        if not tensor.is_cpu and tensor.device != self.resources.device.where:
+            self.notice_device(tensor)
+        if self._looks_for_modules:  # a context is never told what its layer is
+            for module in torch_internals.running_modules():
+                self.weights.learn(module)
+        recorder = self.recorder
+        pass_ = recorder.pass_
+        self._latest = pass_.log
+        return recorder.pack(tensor), pass_, recorder.layer, pass_.log.position
+
+    # Backward
+
+    @never_compiled
+    def unpack(self, ticket: Ticket) -> Tensor:
+        packed, pass_, layer, position = ticket
+        task = torch_internals.backward_id()
+        if pass_ is not None and task is not None:
+            backward = pass_.backward
+            is_settled = backward is not None and backward.task == task and backward.layer is layer
+            if is_settled and backward.is_idle and not torch.is_grad_enabled():
+                return packed.load()
+        if torch_internals.is_transformed():
+            with torch_internals.outside_transforms():
+                return self.unpack(ticket)
+        if pass_ is None or layer is None or task is None or pass_.resources is not self.resources:
+            return packed.load()
+        if self.recorder is not None:
+            self.recorder.note_backward()
+        if not layer.is_closed:  # nothing of it has been evicted, and forward may go on
+            return packed.load()
+        if backward is None or backward.task != task:
+            backward = self._begin_backward(pass_, task)
+        if self._running() is not backward:
+            self._switch_to(backward, pass_.log.trace)
+        return backward.load(packed, layer, position, self.unpack)
+
+    def _begin_backward(self, pass_: Pass, task: int) -> Backward:
+        is_open = self.recorder is not None and self.recorder.pass_ is pass_
+        is_nested = is_open and (self._follows_a_model or torch.is_grad_enabled())
+        if not is_nested:
+            if is_open:  # the training step's own backward, called inside the context
+                self.end_or_discard_layer()
+            if self._open() is pass_ and not self.policy.is_manual:
+                self.end_pass()
+            if not pass_.has_had_backward:
+                self._before_first_backward(pass_)
+        backward = pass_.backward = Backward(pass_, task, self.weights, self._watch, is_nested)
+        torch_internals.after_backward(functools.partial(self._end_backward, pass_, backward))
+        return backward
+
+    def _before_first_backward(self, pass_: Pass) -> None:
+        pass_.has_had_backward = True
+        pass_.policy.note_backward()
+        audit(pass_.log, is_final=not self.policy.is_manual)
+        if not (self.policy.is_manual or pass_.is_derived):
+            warn_if_nothing_freed(pass_.log, pass_.policy.why_nothing_moved, self.notices)
+
+    @unobserved
+    def _end_backward(self, pass_: Pass, backward: Backward) -> None:
+        self._switch_to(backward, pass_.log.trace)
+        backward.end()
+        self._running = _nothing
+        self.finished_backwards += not backward.is_nested
+        if self.recorder is not None:  # a layer's forward called it
+            log = self.recorder.pass_.log
+            self._switch_to(None, log.trace)
+            log.trace.tick(Activity.FORWARD, self.recorder.layer.index, log.position)
+
+    def _switch_to(self, backward: Backward | None, trace: Trace) -> None:
+        """Makes this backward, or else a forward, the one whose work goes in the trace."""
+        previous = self._running()
+        self._running = _nothing if backward is None else weakref.ref(backward)
+        if previous is not None and previous is not backward:
+            previous.pause()
+        self.resources.trace = trace

@@ -1,0 +1,62 @@
+"""Turns an engine on for this thread, and tells modules which layer they are saving to."""
+
+import threading
+
+from torch import Tensor
+
+from ... import torch_internals
+from .engine import Engine
+from .recorder import LayerRecorder
+
+
+class InstalledHooks:
+    """An engine being on for this thread, with its saved-tensor hooks if it can record.
+
+    A frontend keeps it, then calls ``install``, and in the end ``remove``. That may be called at
+    any point and any number of times, so no interrupt can leave the hooks on.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.records = False
+        self.pack = engine.pack
+
+    def install(self) -> None:
+        self.records = self.engine.can_record()
+        _thread.installed += (self,)
+        if self.records:
+            torch_internals.push_hooks(self.pack, self.engine.unpack)
+
+    def remove(self) -> None:
+        if self.records:
+            torch_internals.remove_hooks(self.pack)
+        _thread.installed = tuple(each for each in _thread.installed if each is not self)
+
+
+class _Thread(threading.local):
+    installed: tuple[InstalledHooks, ...] = ()
+
+
+_thread = _Thread()
+
+
+def is_active() -> bool:
+    return bool(_thread.installed)
+
+
+def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
+    """Give a tensor that is about to be saved, since the first on a GPU starts a new recorder."""
+    engine = _thread.installed[-1].engine if _thread.installed else None
+    if engine is None or engine.recorder is None or torch_internals.backward_id() is not None:
+        return None
+    if tensor is not None:
+        engine.notice_device(tensor)
+    return engine.recorder
+
+
+def current_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
+    """The open layer's, if what is saved now reaches it: inside a checkpoint it does not."""
+    installed = _thread.installed
+    if installed and torch_internals.active_pack_hook() is installed[-1].pack:
+        return open_recorder(tensor)
+    return None

@@ -1,0 +1,30 @@
+"""Carries out a policy's orders. Each is a call of one handle."""
+
+from ..policy.base import Move, Orders
+from ..tensors.log import LayerState
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity, Trace
+
+
+def carry_out(orders: Orders, timed: Trace | None = None) -> None:
+    """Given the trace of a pass that is being timed, it keeps sends out of the layer's time."""
+    for move, saved in orders:
+        handle = saved.handle()
+        if handle is None:
+            continue
+        if move is Move.EVICT:
+            handle.evict()
+        elif move is Move.FETCH:
+            handle.fetch()
+        elif timed is None:
+            handle.send()
+        elif handle.stored is None and handle.storage is not None:
+            with timed.during(Activity.SETUP):  # growing the pool blocks the host
+                handle.send()
+
+
+def tidy(resources: DeviceResources, layer: LayerState) -> None:
+    """On the CPU, memory that was freed leaves the process only when the allocator is told."""
+    if resources.trace.has_transfers and not resources.device.is_accelerator:
+        with resources.trace.during(Activity.SETUP):
+            resources.device.tidy(layer.nbytes)

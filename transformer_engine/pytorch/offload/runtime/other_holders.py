@@ -1,0 +1,128 @@
+"""Finds and names whatever else keeps a layer's tensors for backward.
+
+Only the innermost saved-tensor hooks run, so the engine never hears of what others take. It finds
+out afterwards, from the graph: each saved tensor there knows its unpack hook.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ... import torch_internals
+from ..platform.notices import Notices, Topic
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import tensors_in
+from ..tensors.log import PassLog
+
+_SELECTIVE = "selective checkpointing"
+_KEYWORDS = "a checkpoint that is given tensors by keyword"
+_SECOND_DERIVATIVE = "a checkpoint under create_graph=True"
+_ADVICE = {
+    _SELECTIVE: "Remove it, since a budget chooses what to recompute, or use a plain checkpoint.",
+    _KEYWORDS: "Pass them by position.",
+    _SECOND_DERIVATIVE: "Remove it, since a budget chooses what to recompute.",
+}
+
+
+class _Findings(NamedTuple):
+    holders: frozenset[str]
+    has_checkpoint: bool
+
+
+class HolderSearch:
+    """Searches a layer's part of the graph, and remembers what it found. The engine owns it.
+
+    A layer is searched again only when it looks different: a new holder takes saves away from us.
+    """
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._found: dict[tuple[int, int, int], _Findings] = {}
+
+    def check(self, log: PassLog, outputs: Any, first_node: int, own_hook: Any) -> None:
+        """Notes in the log who holds tensors of its latest layer, which gave these outputs."""
+        layer = log.layers[-1]
+        saves = log.position - layer.first_position
+        look = layer.index, saves, torch_internals.dispatch_mode_count()
+        if look not in self._found:
+            self._found[look] = _search(tensors_in(outputs), first_node, own_hook)
+        holders, has_checkpoint = self._found[look]
+        log.has_checkpoints |= has_checkpoint
+        for holder in holders:
+            _note(log, holder, self._notices)
+
+
+def is_ours(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith(__name__.rpartition(".")[0])
+
+
+def note_hook(log: PassLog, hook: Any, notices: Notices) -> None:
+    """For hooks that are found installed. A checkpoint's are there only for its second run."""
+    if not torch_internals.is_checkpoint_hook(hook):
+        _note(log, _name_of(hook), notices)
+
+
+def note_second_derivative(log: PassLog, notices: Notices) -> None:
+    """What a checkpoint recomputes is then saved again, by nodes that never call our hooks."""
+    if log.has_checkpoints:
+        _note(log, _SECOND_DERIVATIVE, notices)
+
+
+def _note(log: PassLog, holder: str, notices: Notices) -> None:
+    log.other_holders.add(holder)
+    advice = _ADVICE.get(holder, "Remove it to have them offloaded.")
+    notices.warn(
+        Topic.OTHER_HOLDER,
+        f"Some tensors are kept for backward by {holder}, where offloading cannot see them. They "
+        f"are not moved, and no budget or report counts them. {advice}",
+        subject=holder,
+    )
+
+
+def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> _Findings:
+    hooks = {
+        id(hook): hook
+        for node in _nodes(outputs, first_node)
+        for hook in torch_internals.unpack_hooks_of(node)
+    }
+    checkpoints = [
+        torch_internals.checkpoint_contents(hook)
+        for hook in hooks.values()
+        if torch_internals.is_checkpoint_hook(hook)
+    ]
+    holders = {
+        _name_of(hook)
+        for hook in (*hooks.values(), *(hook for each in checkpoints for hook in each.input_hooks))
+        if hook != own_hook and not torch_internals.is_checkpoint_hook(hook)
+    }
+    if any(each.is_selective for each in checkpoints):
+        holders.add(_SELECTIVE)
+    if any(_is_activation(t) for each in checkpoints for t in tensors_in(each.keyword_inputs)):
+        holders.add(_KEYWORDS)
+    return _Findings(frozenset(holders), bool(checkpoints))
+
+
+def _nodes(outputs: list[Tensor], first_node: int) -> Iterator[Any]:
+    """Those that lead to the outputs, and were made since ``first_node``."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen or torch_internals.node_number(node) < first_node:
+            continue
+        seen.add(node)
+        yield node
+        pending += [earlier for earlier, _ in node.next_functions]
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None and tensor.numel() * tensor.itemsize >= SMALLEST_MOVED
+
+
+def _name_of(hook: Any) -> str:
+    if is_ours(hook):
+        return "another offloading context"
+    named = hook if hasattr(hook, "__qualname__") else type(hook)
+    path = f"{getattr(named, '__module__', None) or 'builtins'}.{named.__qualname__}"
+    return f"the saved-tensor hook {path.replace('.__init__', '').replace('.<locals>', '')}"

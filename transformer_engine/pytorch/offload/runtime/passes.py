@@ -1,0 +1,62 @@
+"""One forward pass and its backwards."""
+
+from typing import Any
+
+import torch
+
+from ..plan.records import Action
+from ..platform.by_storage import ByStorage
+from ..policy.base import PassPolicy
+from ..tensors.handle import Handle
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.packed import Packed
+from ..tensors.resources import DeviceResources
+from ..weights.movable import PassWeights
+
+
+class Pass:
+    """Ties together a pass's log, its policy, its weights and its tables of storages.
+
+    Its saved tensors keep it alive, and nothing else does, so a dropped graph or an exception
+    cleans up by reference counting. Recorders write the tables, and the engine the last two fields.
+    """
+
+    def __init__(
+        self,
+        resources: DeviceResources,
+        log: PassLog,
+        policy: PassPolicy,
+        weights: PassWeights | None = None,
+        is_derived: bool = False,
+    ) -> None:
+        self.resources = resources
+        self.log = log
+        self.policy = policy
+        self.weights = weights  # None unless they may leave
+        self.is_derived = is_derived  # it is what another pass's backward saved
+        self.records: ByStorage[SavedStorage] = ByStorage()  # the latest of each storage
+        self.marked_to_stay: ByStorage[bool] = ByStorage()
+        self.has_had_backward = False  # other than one that its own forward called
+        self.backward: Any = None  # the latest Backward
+
+    def find(self, storage: torch.UntypedStorage) -> tuple[SavedStorage, Handle] | None:
+        saved = self.records.find(storage)
+        handle = None if saved is None else saved.handle()
+        return None if saved is None or handle is None else (saved, handle)
+
+
+# What autograd is given for a saved tensor: it, with its pass, its layer and its position.
+Ticket = tuple[Packed, Pass, LayerState, int] | tuple[Packed, None, None, int]
+
+
+def audit(log: PassLog, is_final: bool) -> None:
+    """Notes where each storage is. Between forward and backward, that is the most that is away."""
+    if log.is_audited:
+        return
+    for saved in (saved for layer in log.layers for saved in layer.storages):
+        if (handle := saved.handle()) is not None:
+            saved.stayed_because = saved.stayed_because or handle.stays_because
+            if handle.storage is None:
+                saved.is_freed = handle.is_freed
+                saved.action = Action.RECOMPUTE if handle.replay else Action.OFFLOAD
+    log.is_audited = is_final

@@ -1,0 +1,417 @@
+"""Records the layer whose forward is running."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_internals
+from ..plan.records import Action
+from ..platform.device import Stream
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import View, has_plain_storage, inner_tensors
+from ..recompute.candidates import Offer, ReplayCandidates
+from ..recompute.checksums import ReplayWatch
+from ..tensors.handle import Handle, Stay
+from ..tensors.log import LayerState, SavedStorage
+from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
+from ..tensors.roles import Role
+from ..tensors.trace import Activity
+from ..weights.known import KnownWeights
+from ..weights.movable import WeightHandle
+from .moves import carry_out
+from .names import Label, Names
+from .passes import Pass
+from .sorting import Sorter, is_too_slight, span_to_move
+
+_ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
+_WEIGHT = Role.WEIGHT
+
+
+class LayerRecorder:
+    """Turns one layer's saved tensors into handles and records, and acts for the policy.
+
+    It is the only writer of its ``LayerState`` and of the ``SavedStorage`` records in it, until
+    the audit. The engine makes it, which adds the layer to the pass, gives it each tensor to
+    ``pack``, and calls ``close``. In between, modules may say what their tensors are and offer
+    replays.
+    """
+
+    def __init__(
+        self,
+        pass_: Pass,
+        weights: KnownWeights,
+        watch: ReplayWatch,
+        module: int | None = None,
+    ) -> None:
+        self.pass_ = pass_
+        self._log = pass_.log
+        self._policy = pass_.policy
+        self._resources = pass_.resources
+        self._ledger = pass_.resources.ledger
+        self._where = pass_.resources.device.where
+        self._weights = weights
+        self._watch = watch
+        self._timed = self._log.trace if self._policy.is_timed else None
+        self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
+        self._log.layers.append(self.layer)
+        self._names = Names()
+        self._sorter = Sorter(self._where, self._names, weights)
+        self._candidates: ReplayCandidates | None = None
+        self._node = -1  # torch's count of nodes, at the latest save
+        self._stream: Stream = None  # that the running node was issued on
+        self._sends_early = False
+        self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
+        self._collected: list[Tensor] | None = None  # what a child has saved, if it was asked for
+        self._child_stream: Stream = None
+
+    # What modules tell it
+
+    def declare(self, name: str, tensor: Tensor, role: Role) -> None:
+        """Says what a tensor is, and that it has been filled."""
+        if has_plain_storage(tensor):
+            self._names.label(tensor.untyped_storage(), Label(name, role, is_declared=True))
+
+    def declare_parameters(self, name: str, parameters: Sequence[Tensor]) -> None:
+        """Names Parameter objects that backward holds, with their ``main_grad``."""
+        for parameter in parameters:
+            main_grad = getattr(parameter, "main_grad", None)
+            if isinstance(main_grad, Tensor):
+                self.layer.parameters[f"{name}.main_grad"] = main_grad.nbytes
+            self.claim_parameter(name, parameter)
+
+    def claim_parameter(self, name: str, parameter: Tensor) -> None:
+        """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
+        if self.pass_.weights is None or nn.parameter.is_lazy(parameter):
+            return
+        self._sorter.note_parameter(parameter)
+        inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
+        for tensor in [parameter] if inner is None else inner.values():
+            if has_plain_storage(tensor) and tensor.device == self._where:
+                self._claim(tensor, name, None if inner is None else parameter)
+
+    def mark_to_stay(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.pass_.marked_to_stay.put(storage, True)
+        if known := self.pass_.find(storage):
+            known[1].stay(Stay.MARKED)
+
+    def mark_filled(self, tensor: Tensor) -> None:
+        """Lets a tensor leave as soon as it is saved, or now if it has been."""
+        storage = tensor.untyped_storage()
+        if self._names.labels.find(storage) is not None or not self._sorter.is_activation(tensor):
+            return
+        self._names.label(storage, Label(f"{self._names.scope}marked", _ACTIVATION, True))
+        if known := self.pass_.find(storage):
+            known[0].is_filled = True
+            self._send_filled()
+
+    def wants(self, name: str) -> bool:
+        """Whether an offer of this name, if it came next, would be of any use."""
+        return self._policy.wants_replay(self._names.peek_replay(name)) and not (
+            torch_internals.is_transformed() or torch_internals.has_dual_tensors()
+        )
+
+    def offer(self, offer: Offer) -> None:
+        """Takes a way to make tensors again. It gives out its names even if it is not wanted."""
+        is_wanted = offer.function is not None and self.wants(offer.name)
+        name = self._names.next_replay(offer.name)
+        for result in filter(has_plain_storage, offer.results) if offer.names_results else ():
+            storage = result.untyped_storage()
+            if self._names.label(storage, Label(offer.name, Role.RECOMPUTABLE, is_declared=False)):
+                saved = self.pass_.records.find(storage)
+                if saved is not None and saved.saved_first == self._log.position:
+                    saved.title = self._names.unique(offer.name)
+        if is_wanted:
+            self._candidates = self._candidates or ReplayCandidates(
+                self._resources, self.layer, self.pass_.records, self._sorter.is_activation
+            )
+            needs_trial = self._policy.is_measuring and name not in self._policy.trials
+            self._candidates.add(name, offer, needs_trial)
+
+    # What the driver tells it
+
+    def begin_child(self, name: str, collects: bool) -> None:
+        self._names.enter(f"{name}.")
+        if collects:
+            self._collected = []
+            self._child_stream = self._resources.device.stream()
+
+    def end_child(self) -> list[Tensor] | None:
+        """What the child saved, unless it used another stream or ran a backward."""
+        collected = self._collected
+        self._collected = None
+        self._names.enter("")
+        return collected
+
+    def end_module(self) -> None:
+        """The layer's own forward has returned, though more may be saved before the next begins."""
+        self.layer.module_ends_at = self._log.position
+
+    # What the engine tells it
+
+    def open(self) -> None:
+        carry_out(self._policy.begin_layer())
+        self._sends_early = self._policy.may_send_early()
+
+    def note_backward(self) -> None:
+        """A backward is running inside this layer's forward."""
+        self._collected = None
+
+    def pack(self, tensor: Tensor) -> Packed:
+        node = torch_internals.node_count()
+        if node != self._node:
+            self._node = node
+            self._begin_node()
+        if self._collected is not None:
+            self._collected.append(tensor)
+        packed = self._capture(tensor, self._names.next_save())
+        if type(packed) is PackedActivation:
+            if self._candidates and (made := self._candidates.note_use(tensor.untyped_storage())):
+                packed.backward_can_replay = made.fused_share is not None
+            if self._unsent and self._unsent[-1].is_filled:
+                self._send_filled()
+        return packed
+
+    def close(self) -> None:
+        layer = self.layer
+        layer.last_position = self._log.position
+        if self._candidates is not None:
+            self._drop_replayable(self._candidates)
+        self._candidates = None  # it holds aliases of weights, which would look like foreign owners
+        for saved in layer.storages if self.pass_.weights else ():
+            if saved.role is _WEIGHT:  # any part of the layer's backward may read it
+                saved.first = layer.first_position
+                saved.last = layer.last_position
+        layer.is_closed = True
+        carry_out(self._policy.end_layer(), self._timed)
+        self._log.budget_bytes = self._policy.budget_bytes
+
+    # Nodes
+
+    def _begin_node(self) -> None:
+        self._log.position += 1
+        self._stream = self._resources.device.stream()
+        if self._collected is not None and self._stream != self._child_stream:
+            self._collected = None
+        if self._timed is not None:
+            self._timed.tick(Activity.FORWARD, self.layer.index, self._log.position)
+        if self._unsent:
+            self._send_filled()
+
+    def _send_filled(self) -> None:
+        """An operator may save a tensor before filling it, so it is filled only by the next one."""
+        position = self._log.position
+        filled = [s for s in self._unsent if s.is_filled or s.saved_first < position]
+        self._unsent = [saved for saved in self._unsent if saved not in filled]
+        # A range may yet be widened.
+        whole = [saved for saved in filled if (handle := saved.handle()) and handle.is_whole]
+        carry_out(self._policy.send_early(whole), self._timed)
+
+    # Sorting
+
+    def _capture(
+        self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
+    ) -> Packed:
+        """With a ``need``, it holds the tensor for a replay that runs at those positions."""
+        if not has_plain_storage(tensor):
+            return self._capture_wrapper(tensor, name)
+        if tensor.device != self._where:
+            return PackedInPlace(tensor)
+        storage = tensor.untyped_storage()
+        if wrapper is not None or self._sorter.is_weight(tensor, storage):
+            return self._capture_weight(tensor, storage, name, wrapper)
+        nbytes = tensor.nbytes
+        room = storage.nbytes()
+        if room < SMALLEST_MOVED or nbytes == 0:
+            return self._keep(tensor, min(nbytes, room))
+        is_whole = nbytes == room
+        start, end = (0, room) if is_whole else View.of(tensor).byte_range()
+        version = torch_internals.version(tensor)
+        known = self.pass_.find(storage) if id(storage) in self.pass_.records else None
+        if known is not None and self._share(*known, tensor, version, (start, end)):
+            self._note_need(known[0], need)
+            return PackedActivation(known[1], tensor, version)
+        if not is_whole:
+            nbytes = min(nbytes, end - start)
+            if is_too_slight(nbytes, start, end) or end > room:
+                return self._keep(tensor, nbytes)
+            start, end = span_to_move(storage, start, end)
+        handle = Handle(self._resources, storage, (start, end), self._stream)
+        saved = self._add_activation(handle, storage, name, version, need)
+        saved.was_saved_whole = is_whole
+        if known is not None and self._was_dropped_earlier(*known):
+            known[0].is_saved_again = saved.is_duplicate = True
+        return PackedActivation(handle, tensor, version)
+
+    def _keep(self, tensor: Tensor, nbytes: int) -> Packed:
+        self.layer.small_bytes += nbytes
+        self.layer.nbytes += nbytes
+        if self._ledger.resident + nbytes > self._policy.cap:
+            carry_out(self._policy.admit(nbytes))
+        return PackedInPlace(tensor, self._ledger, nbytes)
+
+    def _capture_wrapper(self, tensor: Tensor, name: str) -> Packed:
+        inner = inner_tensors(tensor)
+        base = torch_internals.view_base(tensor)
+        is_weight = isinstance(base, nn.Parameter)
+        if inner is None or (is_weight and self.pass_.weights is None):
+            return PackedInPlace(tensor)
+        if is_weight:
+            self.claim_parameter(name, base)
+        wrapper = base if is_weight else None
+        parts = {key: self._capture(part, f"{name}.{key}", wrapper) for key, part in inner.items()}
+        return PackedWrapper(tensor, parts)
+
+    # Activations
+
+    def _add_activation(
+        self,
+        handle: Handle,
+        storage: torch.UntypedStorage,
+        name: str,
+        version: int,
+        need: range | None,
+    ) -> SavedStorage:
+        if not self._resources.settings.offload_activations:
+            handle.stay(Stay.ACTIVATIONS_ARE_OFF)
+        if need is None:
+            saved = self._new_record(handle, storage, name, _ACTIVATION, version)
+        else:
+            saved = SavedStorage(name, _ACTIVATION, handle, self._log.position, version)
+            saved.is_saved = False
+            saved.first = need[0]
+            saved.last = need[-1]
+        self._enter(saved, handle, storage)
+        if self._sends_early:
+            self._unsent.append(saved)
+        return saved
+
+    def _note_need(self, saved: SavedStorage, need: range | None) -> None:
+        if need is None:
+            saved.saved_last = saved.last = self._log.position
+        else:  # reading it for a replay is not saving it here
+            saved.first = min(saved.first, need[0])
+            saved.last = max(saved.last, need[-1])
+
+    def _was_dropped_earlier(self, saved: SavedStorage, handle: Handle) -> bool:
+        return handle.replay is not None and saved.saved_first < self.layer.first_position
+
+    def _share(
+        self,
+        saved: SavedStorage,
+        handle: Handle,
+        tensor: Tensor,
+        version: int,
+        span: tuple[int, int],
+    ) -> bool:
+        """Has this use join the handle of an earlier one, widening it if need be, if it can."""
+        # Joining an earlier layer's dropped handle would chain replays through the whole model.
+        if saved.version != version or self._was_dropped_earlier(saved, handle):
+            return False
+        if self._stream != handle.stream:
+            if not saved.was_saved_whole:  # the home stream may not have waited for this part
+                return False
+            self._resources.device.note_use(tensor, self._stream)  # so that it may be freed early
+        start, end = span
+        if handle.start <= start and end <= handle.end:
+            return True
+        if handle.stored is not None or handle.storage is None:
+            return False
+        handle.widen(span_to_move(handle.storage, min(start, handle.start), max(end, handle.end)))
+        growth = handle.nbytes - saved.nbytes
+        self.layer.nbytes += growth if saved.is_saved else 0
+        saved.nbytes = handle.nbytes
+        carry_out(self._policy.admit(growth))
+        if handle.storage is not None:  # making room may have evicted this very one
+            handle.count()
+        return True
+
+    def _new_record(
+        self, handle: Handle, storage: torch.UntypedStorage, name: str, role: Role, version: int
+    ) -> SavedStorage:
+        label = self._names.labels.find(storage) if self._names.labels else None
+        if label is not None:
+            name = self._names.unique(label.name)
+            role = role if role is _WEIGHT else label.role
+        elif role is _WEIGHT:
+            name = self._names.unique(name)
+        saved = SavedStorage(name, role, handle, self._log.position, version)
+        saved.is_filled = label is not None and label.is_declared
+        self.layer.nbytes += saved.nbytes
+        return saved
+
+    def _enter(self, saved: SavedStorage, handle: Handle, storage: torch.UntypedStorage) -> None:
+        """Lists a new record, makes room for its bytes, and counts them."""
+        if self.pass_.marked_to_stay and self.pass_.marked_to_stay.find(storage):
+            handle.stay(Stay.MARKED)
+        self.pass_.records.put(storage, saved)
+        self.layer.storages.append(saved)
+        if self._policy.awaits_size:
+            with self._log.trace.during(Activity.SETUP):
+                self._policy.take_size_from(saved)
+        if self._ledger.resident + handle.nbytes > self._policy.cap:
+            carry_out(self._policy.admit(handle.nbytes))
+        handle.count()
+
+    # Weights
+
+    def _capture_weight(
+        self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
+    ) -> Packed:
+        if streamed := self._weights.streamed_in(storage):
+            streamed.note_use()
+            return PackedWeight(streamed, tensor)
+        if self.pass_.weights is None or (wrapper is None and self._weights.is_hidden(storage)):
+            return PackedInPlace(tensor)
+        base = torch_internals.view_base(tensor)
+        parameter = torch_internals.parameter_cast_into(base)
+        # The Parameter goes first: its guard is what protects the cast.
+        source = None if parameter is None else self._claim(parameter, name, None)
+        handle = self._claim(base, name, wrapper)
+        if handle is None:
+            return PackedInPlace(tensor)
+        if source is not None:
+            source.add_cast(handle)
+        self._resources.device.note_use(tensor, self._stream)  # the layer may end on another
+        return PackedWeight(handle, tensor)
+
+    def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> WeightHandle | None:
+        assert self.pass_.weights is not None
+        if owner.nbytes < SMALLEST_MOVED:
+            return None
+        storage = owner.untyped_storage()
+        if self._weights.streamed_in(storage):
+            return None
+        handle, is_new = self.pass_.weights.claim(owner, wrapper, self.layer.index)
+        if is_new:
+            saved = self._new_record(handle, storage, name, _WEIGHT, version=0)
+            self._enter(saved, handle, storage)
+        return handle
+
+    # Replays
+
+    def _drop_replayable(self, candidates: ReplayCandidates) -> None:
+        """Gives the products of the policy's choice a replay, and frees them."""
+        if self._policy.is_measuring:
+            self._policy.note_trials(candidates.trials(self._policy.trials))
+            described = candidates.describe(self._policy.trials)
+            self.layer.replays, self.layer.unsaved_sources = described
+        chosen = candidates.choose(*self._policy.replays_to_drop())
+        # In reverse, so that a source has heard from all its readers before it tells its own.
+        for candidate, products in reversed(chosen):
+            records = [saved for saved, _ in products.values()]
+            need = range(min(s.first for s in records), max(s.last for s in records) + 1)
+            held = {
+                id(source): self._capture(source, name, need=need)
+                for name, source in candidates.sources_to_hold(candidate)
+            }
+            handles = {index: handle for index, (_, handle) in products.items()}
+            replay = candidates.replay_of(candidate, held, handles, self._watch)
+            for saved, handle in products.values():
+                saved.last = need[-1]
+                saved.action = Action.RECOMPUTE
+                handle.set_replay(replay)
+        for _, products in chosen:
+            for _, handle in products.values():
+                handle.evict()

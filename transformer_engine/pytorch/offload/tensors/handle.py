@@ -1,0 +1,302 @@
+"""One saved storage, and its way off the device and back.
+
+Note [Streams]
+A storage has a *home stream*: the one that saved it, or that last replayed it. Copies are ordered
+against that stream alone, and fetched memory is allocated on it. Any other stream that reads the
+storage first waits for the home stream. The allocator is told of each stream that uses the memory,
+which costs nothing for the stream that allocated it.
+
+Note [Interrupts]
+Ctrl-C can raise in any call, and so can running out of memory. So the engine changes fields that
+must agree in one statement, does the step that could lose values last, and can repeat any method
+that was cut short. It avoids finalizers written in Python, because they would swallow the Ctrl-C.
+"""
+
+import weakref
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..platform.device import Stream, Transfer
+from ..platform.notices import Topic
+from ..platform.views import View, bytes_of, hollow_out
+from ..stores.protocol import StoredBytes
+from .ledger import Charge, Kind
+from .resources import DeviceResources
+from .trace import Activity
+
+
+class State(Enum):
+    RESIDENT = auto()  # on the device
+    SENDING = auto()  # on the device, and being read by a copy
+    AWAY = auto()  # only in a store
+    FETCHING = auto()  # on the device, but still being filled
+    DROPPED = auto()  # nowhere: its replay makes it again
+
+
+class Stay(Enum):
+    """Why a storage cannot leave. The values are the report's notes."""
+
+    MARKED = "marked with mark_not_offload"
+    ACTIVATIONS_ARE_OFF = "offload_activations=False"
+    EMPTIED = "its owner emptied it"
+    DISK_FAILED = "the disk failed"
+    USED_AGAIN = "a later layer uses it too"
+    SHARED = "another system owns or shares its memory"
+    FOREIGN_MEMORY = "its memory belongs to NumPy, a file or another process"
+    CACHED_CAST = "autocast caches it, and its Parameter stays"
+
+
+class Replayable(Protocol):
+    def run(self) -> None:
+        """Makes the dropped storages again, and gives each to its handle's ``refill``."""
+
+
+class Handle:
+    """A range of one storage, shared by all its saved views, in one ``State``.
+
+    It owns the device memory, the copy in a store or the replay, and its charge in the ledger.
+    Only its own methods write its fields. The runtime calls ``send``, ``evict`` or ``drop``, and
+    ``fetch``; a packed tensor calls ``tensor``, which does whatever is still missing.
+
+    It lives as long as a saved tensor needs it, and frees everything by dying. The stored copy or
+    replay is kept to the end, so that a retained graph can be evicted again.
+    """
+
+    # Defaults on the class keep a handle cheap to make.
+    kind = Kind.ACTIVATION
+    state = State.RESIDENT
+    stored: StoredBytes | None = None
+    replay: Replayable | None = None
+    stays_because: Stay | None = None
+    views: tuple[View, ...] = ()  # of the aliases that have been hollowed out
+    _charge: Charge | None = None
+    _transfer: Transfer | None = None
+    _if_abandoned: "weakref.finalize[Any, Any] | None" = None
+    _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
+    _released: Callable[[], torch.UntypedStorage | None] | None = None
+
+    def __init__(
+        self,
+        resources: DeviceResources,
+        storage: torch.UntypedStorage,
+        span: tuple[int, int],
+        stream: Stream,
+    ) -> None:
+        self._resources = resources
+        self.stream = stream  # its home stream
+        self.storage: torch.UntypedStorage | None = storage
+        self.start, self.end = span
+        self.nbytes = self.end - self.start
+        self._aliases: list[Tensor] = []
+
+    @property
+    def resident_bytes(self) -> int:
+        """What it adds to the ledger."""
+        return 0 if self._charge is None else self._charge.nbytes
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of the original storage is on the device, and is this handle's."""
+        return self.storage is not None and self.start == 0 and self.end == self.storage.nbytes()
+
+    @property
+    def is_freed(self) -> bool:
+        """Whether the memory is really gone, and not held by someone else."""
+        return self.storage is None and (self._released is None or self._released() is None)
+
+    # While it is being saved
+
+    def attach(self, alias: Tensor) -> int:
+        """Takes an alias to hollow out when the storage goes. Returns its place in ``views``."""
+        self._aliases.append(alias)
+        if self._released is not None:  # it has gone already, so this must not hold it back
+            self._hollow_aliases()
+        return len(self._aliases) - 1
+
+    def widen(self, span: tuple[int, int]) -> None:
+        self.start, self.end, self.nbytes = *span, span[1] - span[0]
+
+    def count(self) -> None:
+        if self._charge is None:
+            self._charge = self._resources.ledger.charge(self, self.kind, self.nbytes)
+        else:
+            self._resources.ledger.amend(self._charge, self.nbytes)
+
+    def stay(self, reason: Stay | None) -> None:
+        self.stays_because = reason
+
+    def set_replay(self, replay: Replayable | None) -> None:
+        """With a replay, evicting it sends nothing. It must be on the device."""
+        self.replay = replay
+
+    # Leaving
+
+    def send(self) -> None:
+        """Starts a copy to a store, unless there is one or there can be none."""
+        if self.storage is None or self.stored or self.replay or self.stays_because:
+            return
+        if self.storage.nbytes() < self.end:
+            self.stays_because = Stay.EMPTIED
+            return
+        source = bytes_of(self.storage, self.start, self.end)
+        self._resources.device.note_use(source, self.stream)
+        self._watch_for_resizing()
+        try:
+            stored = self._resources.send(source, self.stream)
+            self._cover_abandonment(stored.sent)
+            self.stored, self._transfer, self.state = stored, stored.sent, State.SENDING
+        except OSError as error:
+            self._stay_after(error)
+        except BaseException:
+            self._resources.device.synchronize()  # a copy may be under way that nobody knows of
+            raise
+
+    def evict(self) -> None:
+        """Lets go of the device memory, if need be sending it first and waiting for that."""
+        self.send()
+        self.finish_transfer()
+        if self.storage is None or self.stays_because or not (self.stored or self.replay):
+            return
+        device = self._resources.device
+        if self.replay and device.is_accelerator:
+            device.note_use(bytes_of(self.storage), self.stream)
+        self._detach_users()
+        state = State.DROPPED if self.replay else State.AWAY
+        self._released, self.storage, self.state = weakref.ref(self.storage), None, state
+        self._uncount()
+
+    # Coming back
+
+    def fetch(self) -> None:
+        """Starts the way back."""
+        if self.state is not State.AWAY or self._reclaim():
+            return
+        assert self.stored is not None
+        target = self._resources.device.allocate(self.nbytes, self.stream)
+        self._missing_bytes = self.start
+        try:
+            transfer = self._resources.fetch(self.stored, target, self.stream)
+            self._cover_abandonment(transfer)
+            storage = target.untyped_storage()
+            self.storage, self._transfer, self.state = storage, transfer, State.FETCHING
+        except BaseException:
+            self._resources.device.synchronize()  # or the copy could land in reused memory
+            raise
+        self.count()
+
+    def refill(self, storage: torch.UntypedStorage) -> None:
+        """Takes a storage that a replay has just made on the current stream."""
+        if self.state is State.DROPPED:
+            stream = self._resources.device.stream()
+            self.storage, self.stream, self.state = storage, stream, State.RESIDENT
+            self.count()
+
+    def tensor(self, view: View) -> Tensor:
+        """A view of the storage, which the current stream may read."""
+        if self.state is State.DROPPED and not self._reclaim():
+            assert self.replay is not None
+            self.replay.run()
+        self.fetch()
+        if self.state is State.FETCHING:
+            self.finish_transfer()
+        assert self.storage is not None
+        if self.storage.nbytes() < self.end - self._missing_bytes:
+            raise RuntimeError(
+                "A tensor that was saved for backward had its storage freed, and not filled again "
+                "before backward needed it."
+            )
+        tensor = view.on(self.storage, self._missing_bytes)
+        self._resources.device.hand_over(tensor, self.stream)
+        return tensor
+
+    def finish_transfer(self) -> None:
+        """Makes the home stream wait for the copy under way, if any."""
+        if self._transfer is None:
+            return
+        try:
+            with self._resources.trace.during(Activity.STALL):
+                self._transfer.wait(self.stream)
+        except OSError as error:
+            if self.state is State.FETCHING:
+                self.storage, self._transfer, self.state = None, None, State.AWAY
+                self._uncount()
+                raise
+            self._stay_after(error)
+        self._transfer, self.state = None, State.RESIDENT
+        if self._if_abandoned is not None:
+            self._if_abandoned.detach()
+
+    # Parts of the above
+
+    def _uncount(self) -> None:
+        if self._charge is not None:
+            self._resources.ledger.amend(self._charge, 0)
+
+    def _detach_users(self) -> None:
+        """Makes the tensors that we know of let go of the storage."""
+        self._hollow_aliases()
+
+    def _hollow_aliases(self) -> None:
+        new = self._aliases[len(self.views) :]
+        self.views += tuple(map(View.of, new))
+        for alias in new:
+            hollow_out(alias)
+
+    def _cover_abandonment(self, transfer: Transfer) -> None:
+        """If the graph is dropped during a copy, the memory must not be reused before it ends."""
+        if self._resources.device.is_accelerator:
+            self._if_abandoned = weakref.finalize(self, transfer.abandon, self.stream)
+            self._if_abandoned.atexit = False
+
+    def _reclaim(self) -> bool:
+        """Takes back a storage that someone else kept alive, in place of making a second one."""
+        storage = None if self._released is None else self._released()
+        if storage is None or storage.nbytes() < self.end - self._missing_bytes:
+            return False
+        if getattr(vars(storage).get("resize_"), "was_called", False):
+            return False
+        self.storage, self.state = storage, State.RESIDENT
+        self.count()
+        return True
+
+    def _stay_after(self, error: OSError) -> None:
+        self.stored, self.stays_because = None, Stay.DISK_FAILED
+        self._resources.notices.warn(
+            Topic.DISK_FAILED,
+            f"{error} Tensors that cannot be written stay in memory. Free some space, or set "
+            "offload_dir to another disk.",
+        )
+
+    def _watch_for_resizing(self) -> None:
+        assert self.storage is not None
+        vars(self.storage).setdefault("resize_", _ResizeWatch(self.storage)).add(self)
+
+
+class _ResizeWatch:
+    """Takes the place of ``resize_`` on one storage, and evicts its handles before it is resized.
+
+    FSDP and Megatron empty storages that are saved for backward, and a copy must never read freed
+    memory. The alternative, ``record_stream`` on the copy's stream, would hold every sent storage
+    for as long as the host runs ahead.
+    """
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = weakref.ref(storage)
+        self._handles: list[weakref.ref[Handle]] = []
+        self.was_called = False
+
+    def add(self, handle: Handle) -> None:
+        self._handles = [*(ref for ref in self._handles if ref() is not None), weakref.ref(handle)]
+
+    def __call__(self, size: int) -> Any:
+        storage = self._storage()
+        assert storage is not None
+        self.was_called = True
+        for ref in self._handles:
+            if (handle := ref()) is not None:
+                handle.evict()
+        return type(storage).resize_(storage, size)

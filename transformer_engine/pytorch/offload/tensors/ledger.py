@@ -1,0 +1,98 @@
+"""The count of the bytes that the engine holds on the device."""
+
+import weakref
+from collections import deque
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    """What some bytes are."""
+
+    ACTIVATION = 0  # saved for backward, by forward or by a backward that builds a graph
+    WEIGHT = 1  # from its layer's forward to its backward, with offload_weights
+    STREAMED_WEIGHT = 2  # the device's copy of a weight that lives on the host
+
+
+_IS_BUDGETED = tuple(kind is not Kind.STREAMED_WEIGHT for kind in Kind)
+
+
+class Charge(weakref.ref[object]):
+    """Bytes that count for as long as their owner lives. Only the ledger writes it."""
+
+    __slots__ = ("kind", "nbytes")
+    kind: Kind
+    nbytes: int
+
+
+class Ledger:
+    """The bytes on one device by kind, over all passes, and their peaks in this step.
+
+    Whatever holds device memory opens a ``Charge``, and amends it when the memory comes or goes.
+    The policy and the report read the totals. The *resident* bytes are those that a budget limits.
+
+    See Note [Interrupts] in ``handle`` for why an owner's death only queues its charge.
+    """
+
+    def __init__(self) -> None:
+        self.peak = 0  # of the resident bytes
+        self._resident = 0
+        self._recent_peak = 0
+        self._bytes = [0] * len(Kind)
+        self._peaks = [0] * len(Kind)
+        self._open: dict[int, Charge] = {}
+        self._ended: deque[Charge] = deque()
+        self._end = self._ended.append
+
+    @property
+    def resident(self) -> int:
+        if self._ended:
+            self._close_ended()
+        return self._resident
+
+    def peak_of(self, kind: Kind) -> int:
+        return self._peaks[kind]
+
+    def charge(self, owner: object, kind: Kind, nbytes: int) -> Charge:
+        charge = Charge(owner, self._end)
+        charge.kind = kind
+        charge.nbytes = 0
+        self._open[id(charge)] = charge
+        self.amend(charge, nbytes)
+        return charge
+
+    def amend(self, charge: Charge, nbytes: int) -> None:
+        if self._ended:
+            self._close_ended()
+        kind = charge.kind
+        growth = nbytes - charge.nbytes
+        charge.nbytes = nbytes
+        self._bytes[kind] += growth
+        if self._bytes[kind] > self._peaks[kind]:
+            self._peaks[kind] = self._bytes[kind]
+        if _IS_BUDGETED[kind]:
+            self._resident += growth
+            if self._resident > self._recent_peak:
+                self._recent_peak = self._resident
+            if self._resident > self.peak:
+                self.peak = self._resident
+
+    def begin_step(self) -> None:
+        self.peak = self.resident
+        self._peaks = list(self._bytes)
+
+    def take_recent_peak(self) -> int:
+        """The most resident bytes since the previous call."""
+        peak = self._recent_peak
+        self._recent_peak = self.resident
+        return peak
+
+    def _close_ended(self) -> None:
+        ended = self._ended
+        while ended:
+            charge = ended[0]
+            self._bytes[charge.kind] -= charge.nbytes
+            if _IS_BUDGETED[charge.kind]:
+                self._resident -= charge.nbytes
+            charge.nbytes = 0
+            self._open.pop(id(charge), None)
+            ended.popleft()

@@ -1,0 +1,101 @@
+"""What a pass saved, layer by layer. It holds no memory, so it may outlive the graph.
+
+Only ``runtime`` writes these records. The policy and the report read them.
+
+Note [Positions]
+A *position* numbers the autograd nodes of a pass that saved something, from 0. Forward counts up,
+and backward visits the same positions in reverse.
+"""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..plan.records import Action, ReplayRecord
+from .handle import Handle, Stay
+from .roles import Role
+from .trace import Trace
+
+
+class SavedStorage:
+    """One storage in one pass: its name, when backward needs it, and what became of it."""
+
+    # Defaults on the class keep a record cheap to make.
+    title = ""  # for reports, if a better name came after plans had used the first
+    is_saved = True  # if not, only a replay holds it
+    is_filled = False  # by the time it was saved, and not only by the next node
+    was_saved_whole = False  # the first view to be saved covered all of the storage
+    is_duplicate = False  # another record accounts for the same bytes
+    is_saved_again = False  # a later layer saved it after it was dropped, so dropping is futile
+    # Where it was between forward and backward:
+    action = Action.KEEP
+    is_freed = False
+    stayed_because: Stay | None = None
+
+    def __init__(self, name: str, role: Role, handle: Handle, position: int, version: int) -> None:
+        self.name = name  # unique in its layer
+        self.role = role
+        self.version = version
+        self.handle = weakref.ref(handle)
+        self.nbytes = handle.nbytes
+        self.saved_first = self.saved_last = position
+        # Wider than the above if replays read it: backward needs it from `last` down to `first`.
+        self.first = self.last = position
+
+    @property
+    def resident_bytes(self) -> int:
+        handle = self.handle()
+        return 0 if handle is None else handle.resident_bytes
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether it is still needed, and is away or dropped."""
+        handle = self.handle()
+        return handle is not None and handle.storage is None
+
+
+@dataclass(eq=False)
+class LayerState:
+    """One run of one layer."""
+
+    index: int  # in the pass
+    first_position: int
+    last_position: int = -1
+    is_closed: bool = False  # its forward has ended
+    storages: list[SavedStorage] = field(default_factory=list)
+    nbytes: int = 0  # all that it saved
+    small_bytes: int = 0  # the part of that which has no records, and stays
+    parameters: dict[str, int] = field(default_factory=dict)  # those that must stay, by name
+    module: int | None = None  # its place among the layers of enable_offload...
+    module_ends_at: int = -1  # ...and the position at which its forward returned
+    origin: int | None = None  # in a derived pass, the index of the layer whose backward this is
+    # Filled while the layer is being measured:
+    replays: list[ReplayRecord] = field(default_factory=list)
+    unsaved_sources: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class PassLog:
+    """One forward pass, with the passes that its backwards derived from it."""
+
+    trace: Trace
+    layers: list[LayerState] = field(default_factory=list)
+    position: int = -1  # of the latest node that saved something
+    budget_bytes: int | None = None
+    is_audited: bool = False  # its records say for good what became of each storage
+    has_checkpoints: bool = False
+    other_holders: set[str] = field(default_factory=set)  # what keeps tensors that we cannot see
+    derived: list["PassLog"] = field(default_factory=list)
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
+
+    def storages(self) -> Iterator[SavedStorage]:
+        """Those of the closed layers, in the order in which they were saved."""
+        for layer in self.layers:
+            if layer.is_closed:
+                yield from layer.storages
+
+    def with_derived(self) -> list["PassLog"]:
+        return [self, *(log for child in self.derived for log in child.with_derived())]

@@ -1,0 +1,52 @@
+"""What all the handles of one device share."""
+
+import functools
+
+from torch import Tensor
+
+from ..platform.device import Copy, CudaDevice, Device, Stream, Transfer
+from ..platform.notices import Notices
+from ..platform.settings import Settings
+from ..stores.protocol import StoredBytes
+from ..stores.tiers import Tiers
+from .ledger import Ledger
+from .trace import Trace
+
+
+class DeviceResources:
+    """One device with its ledger, its stores and its link to them.
+
+    The engine makes it, and points ``trace`` at the trace of whichever pass is running. Every copy
+    to or from the device starts in one of the three methods here, so that trace sees them all.
+    """
+
+    def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
+        self.device = device
+        self.settings = settings
+        self.notices = notices
+        self.ledger = Ledger()
+        self.trace = Trace(device, self.ledger)
+
+    @functools.cached_property
+    def stores(self) -> Tiers:
+        return Tiers(self.device, self.settings, self.notices)
+
+    def send(self, source: Tensor, stream: Stream) -> StoredBytes:
+        """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
+        stored = self.stores.put(source, stream)
+        self.trace.add_transfer(stored.sent, len(source), outbound=True)
+        return stored
+
+    def fetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
+        """Starts filling a vector of bytes that was just allocated on ``stream``."""
+        transfer = stored.fetch(target, stream)
+        self.trace.add_transfer(transfer, len(target), outbound=False)
+        return transfer
+
+    def upload(self, pairs: list[tuple[Tensor, Tensor]], on: Stream, is_training: bool) -> Copy:
+        """Starts filling new device tensors from the host's own. Evaluation has no trace."""
+        assert isinstance(self.device, CudaDevice)
+        copy = self.device.copy(pairs, on, after=[self.device.mark()])
+        if is_training and pairs:
+            self.trace.add_transfer(copy, sum(target.nbytes for target, _ in pairs), outbound=False)
+        return copy

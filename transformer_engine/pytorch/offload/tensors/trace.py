@@ -1,0 +1,112 @@
+"""What the device did during one pass, as marks on its clock. Reading them waits for it."""
+
+import contextlib
+from collections.abc import Iterator
+from enum import Enum
+from typing import NamedTuple
+
+from ..platform.device import Device, Mark, Transfer
+from .ledger import Ledger
+
+
+class Activity(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    REPLAY = "recompute"
+    STALL = "stall"
+    SETUP = "setup"  # pinning and trials, which later steps do not repeat
+    ELSEWHERE = "elsewhere"  # the loss, other microbatches, the optimizer
+
+
+class Tick(NamedTuple):
+    """The activity lasts until the next tick."""
+
+    mark: Mark
+    activity: Activity
+    layer: int
+    position: int
+    peak_before: int  # the most bytes that were resident since the previous tick
+
+
+class Span(NamedTuple):
+    """Times are seconds since the pass began."""
+
+    activity: Activity
+    layer: int
+    position: int
+    start: float
+    end: float
+    resident_bytes: int
+
+
+class TransferSpan(NamedTuple):
+    """One copy, on the clock of the spans."""
+
+    outbound: bool
+    nbytes: int
+    start: float
+    end: float
+
+
+class Trace:
+    """The timeline of one pass: a list of ticks, and a list of copies.
+
+    The runtime ticks as the pass goes from layer to layer, waits and replays interrupt that with
+    ``during``, and ``DeviceResources`` adds the copies. The profile and the report read it.
+    """
+
+    def __init__(self, device: Device, ledger: Ledger) -> None:
+        self._device = device
+        self._ledger = ledger
+        self._ticks: list[Tick] = []
+        self._transfers: list[tuple[bool, int, Transfer]] = []
+
+    def tick(self, activity: Activity, layer: int = -1, position: int = -1) -> None:
+        peak = self._ledger.take_recent_peak()
+        self._ticks.append(Tick(self._device.mark(), activity, layer, position, peak))
+
+    @contextlib.contextmanager
+    def during(self, activity: Activity) -> Iterator[None]:
+        """Interrupts the current activity."""
+        if not self._ticks:
+            self.tick(Activity.ELSEWHERE)
+        _, outer, layer, position, _ = self._ticks[-1]
+        self.tick(activity, layer, position)
+        try:
+            yield
+        finally:
+            self.tick(outer, layer, position)
+
+    @property
+    def has_transfers(self) -> bool:
+        return bool(self._transfers)
+
+    def add_transfer(self, transfer: Transfer, nbytes: int, outbound: bool) -> None:
+        self._transfers.append((outbound, nbytes, transfer))
+
+    def spans(self) -> list[Span]:
+        times = [self._since_start(tick.mark) for tick in self._ticks]
+        return [
+            Span(tick.activity, tick.layer, tick.position, start, end, following.peak_before)
+            for tick, following, start, end in zip(self._ticks, self._ticks[1:], times, times[1:])
+        ]
+
+    def transfers(self) -> list[TransferSpan]:
+        return [
+            TransferSpan(outbound, nbytes, *map(self._since_start, span))
+            for outbound, nbytes, transfer in self._transfers
+            if (span := transfer.span()) is not None
+        ]
+
+    def _since_start(self, mark: Mark) -> float:
+        return self._device.seconds(self._ticks[0].mark, mark)
+
+
+def speed(transfers: list[TransferSpan], outbound: bool) -> float | None:
+    """Bytes per second while the link was busy. Transfers to the disk may overlap."""
+    busy = reached = 0.0
+    chosen = sorted((s for s in transfers if s.outbound == outbound), key=lambda s: s.start)
+    for transfer in chosen:
+        busy += max(0.0, transfer.end - max(transfer.start, reached))
+        reached = max(reached, transfer.end)
+    return sum(transfer.nbytes for transfer in chosen) / busy if busy else None

@@ -1,0 +1,254 @@
+"""Frozen weights that live in host memory, and visit the device one layer at a time.
+
+Between visits a Parameter is an ordinary CPU tensor, so reading and writing it need no guard.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_internals
+from ..platform.by_storage import ByStorage
+from ..platform.device import Copy, CudaDevice, Pin, Stream
+from ..platform.notices import Topic
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import View, has_plain_storage
+from ..tensors.ledger import Kind
+from ..tensors.log import LayerState
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity
+
+
+class StreamedWeight:
+    """Stands for a parameter's device copy, whichever visit that comes from.
+
+    The streamer writes its fields. A packed weight calls ``tensor``.
+    """
+
+    def __init__(self, parameter: nn.Parameter, layer: int, streamer: "Streamer") -> None:
+        self.parameter = parameter
+        self.pin: Pin | None = None
+        self.on_host: Tensor | None = None  # set while the Parameter points at the device
+        self.version = 0
+        self._layer = layer
+        self._streamer = streamer
+
+    def note_use(self) -> None:
+        """Forward has just read it, perhaps on another stream than the layer's."""
+        self._streamer.make_readable(self._layer)
+
+    def tensor(self, view: View) -> Tensor:
+        self._streamer.visit(self._layer)
+        return view.on(self.parameter.untyped_storage())
+
+
+class _Upload:
+    """One layer's weights on the device, or on their way. It counts in the ledger until it dies."""
+
+    def __init__(self, tensors: dict[StreamedWeight, Tensor], copy: Copy, stream: Stream) -> None:
+        self.tensors = tensors
+        self.copy = copy
+        self.stream = stream  # that they were allocated on
+        self.readers: set[Stream] = set()  # those that have waited for the copy
+
+
+class Streamer:
+    """Owns the frozen weights that live on the host, and their copies on the device.
+
+    The driver calls ``visit`` and ``leave`` around each layer's forward, and ``finish`` around each
+    pass. Backward calls ``follow_backward`` for each node. ``settle`` ends it for some layers.
+    """
+
+    def __init__(
+        self, model: nn.Module, layers: Sequence[nn.Module], resources: DeviceResources
+    ) -> None:
+        assert isinstance(resources.device, CudaDevice)
+        self._resources = resources
+        self._device = resources.device
+        self._stream = self._device.new_stream()
+        self._layers: dict[int, list[StreamedWeight]] = {}
+        self._uploads: dict[int, _Upload] = {}
+        self._by_storage: ByStorage[StreamedWeight] = ByStorage()
+        self._visiting: int | None = None
+        self._is_bound = False  # all the Parameters of that layer point at the device
+        self._last_copy: Copy | None = None
+        self._ends_with_backward: int | None = None
+        for index, parameters in enumerate(_streamable(model, layers)):
+            if parameters:
+                self._layers[index] = [self._adopt(parameter, index) for parameter in parameters]
+        staying = {id(w.parameter) for weights in self._layers.values() for w in weights}
+        move_all_but(model, staying, self._device.where)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the weights that live on the host."""
+        return sum(map(self._layer_bytes, self._layers))
+
+    def weight_in(self, storage: torch.UntypedStorage) -> StreamedWeight | None:
+        return self._by_storage.find(storage)
+
+    def visit(self, layer: int) -> None:
+        """Lets the current stream read the layer's weights, and starts uploading the next's."""
+        if layer == self._visiting and self._is_bound:
+            self.make_readable(layer)
+            return
+        self.leave()
+        backward = torch_internals.backward_id()
+        if backward is not None and self._ends_with_backward is None:
+            self._ends_with_backward = backward
+            torch_internals.after_backward(self.finish)
+        ahead = [
+            index
+            for index in self._layers
+            if (index > layer) == (backward is None) and index != layer
+        ]
+        following = (min if backward is None else max)(ahead, default=None)
+        self._discard(keeping=(layer, following))
+        for index in (layer, following):
+            if index in self._layers and index not in self._uploads:
+                self._upload(index)
+        self._visiting = layer
+        self.make_readable(layer)
+        self._bind(layer)
+        self._is_bound = True
+
+    def follow_backward(self, layer: LayerState, position: int) -> None:
+        """Whatever a node of this layer reruns, such as a checkpoint, finds its weights."""
+        if layer.module is not None and position <= layer.module_ends_at:
+            self.visit(layer.module)
+
+    def leave(self) -> None:
+        """Points the Parameters back at the host."""
+        self._is_bound = False
+        for weight in self._layers.get(self._visiting, ()):  # type: ignore[arg-type]
+            if weight.on_host is not None:
+                if torch_internals.version(weight.parameter) != weight.version:
+                    weight.on_host.copy_(weight.parameter.detach())
+                weight.parameter.data, weight.on_host = weight.on_host, None
+        self._visiting = None
+
+    def finish(self) -> None:
+        """After a pass the user may write to the host's copies, so no upload may be pending."""
+        self.leave()
+        self._discard(keeping=())
+        self._ends_with_backward = None
+        if self._last_copy is not None:
+            self._device.wait_for(self._last_copy.end)
+
+    def settle(self, room_bytes: float) -> None:
+        """Leaves as many layers on the device for good as there is room for, evenly spread."""
+        self.finish()
+        share = min(1.0, room_bytes / max(1, self.nbytes))
+        owed = 0.0
+        for index in list(self._layers):
+            owed += share * self._layer_bytes(index)
+            if owed >= self._layer_bytes(index):
+                owed -= self._layer_bytes(index)
+                for weight in self._layers[index]:
+                    self._move_for_good(weight.parameter)
+                del self._layers[index]  # only now, so that running out of memory strands nothing
+
+    def _move_for_good(self, parameter: nn.Parameter) -> None:
+        with torch.inference_mode(False):
+            parameter.data = parameter.detach().to(self._device.where)
+
+    def _layer_bytes(self, layer: int) -> int:
+        return sum(weight.parameter.nbytes for weight in self._layers[layer])
+
+    def _adopt(self, parameter: nn.Parameter, layer: int) -> StreamedWeight:
+        weight = StreamedWeight(parameter, layer, self)
+        memory = self._resources.stores.pinned
+        assert memory is not None
+        if not memory.claim(parameter.nbytes):
+            self._resources.notices.warn(
+                Topic.WEIGHTS_OVER_HOST_BUDGET,
+                "The frozen weights exceed host_budget, so some are streamed from pageable memory, "
+                "which is several times slower. Raise host_budget.",
+            )
+            return weight
+        storage = parameter.untyped_storage()
+        if storage.resizable() and storage.nbytes() == parameter.nbytes:
+            weight.pin = memory.pin(storage)
+        if weight.pin is None:  # a mapped file, or part of a larger buffer: move it, one at a time
+            block, weight.pin = memory.allocate(parameter.nbytes)
+            parameter.data = (
+                block.view(parameter.dtype).view(parameter.shape).copy_(parameter.detach())
+            )
+        return weight
+
+    def _upload(self, layer: int) -> None:
+        tensors = {}
+        for weight in self._layers[layer]:
+            parameter = weight.parameter
+            if parameter.requires_grad:  # unfrozen since: its gradient and optimizer need it there
+                self._move_for_good(parameter)
+            if parameter.device != self._device.where:
+                with torch.inference_mode(False):
+                    tensors[weight] = torch.empty_like(parameter, device=self._device.where)
+        pairs = [(target, weight.parameter.detach()) for weight, target in tensors.items()]
+        try:
+            copy = self._last_copy = self._resources.upload(pairs, self._stream, _is_training())
+            upload = self._uploads[layer] = _Upload(tensors, copy, self._device.stream())
+        except BaseException:
+            self._device.synchronize()  # or the copy could land in reused memory
+            raise
+        nbytes = sum(target.nbytes for target in tensors.values())
+        self._resources.ledger.charge(upload, Kind.STREAMED_WEIGHT, nbytes)
+
+    def make_readable(self, layer: int) -> None:
+        """Has the current stream wait for the layer's upload, and tells the allocator of it."""
+        upload = self._uploads.get(layer)
+        if upload is None or (stream := self._device.stream()) in upload.readers:
+            return
+        trace = self._resources.trace
+        with trace.during(Activity.STALL) if _is_training() else contextlib.nullcontext():
+            upload.copy.wait(stream)
+        for tensor in upload.tensors.values():
+            self._device.note_use(tensor, stream)
+        upload.readers.add(stream)
+
+    def _bind(self, layer: int) -> None:
+        upload = self._uploads.get(layer)
+        for weight, on_device in upload.tensors.items() if upload else ():
+            self._by_storage.put(on_device.untyped_storage(), weight)
+            weight.version = torch_internals.version(weight.parameter)
+            with torch.inference_mode(False):
+                weight.on_host, weight.parameter.data = weight.parameter.data, on_device
+
+    def _discard(self, keeping: tuple[int | None, ...]) -> None:
+        for layer in [index for index in self._uploads if index not in keeping]:
+            self._uploads[layer].copy.abandon(self._uploads[layer].stream)
+            del self._uploads[layer]
+
+
+def _is_training() -> bool:
+    return torch.is_grad_enabled() or torch_internals.backward_id() is not None
+
+
+def _streamable(model: nn.Module, layers: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
+    """For each layer, the large frozen parameters on the CPU that nothing outside it uses."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [
+        [
+            parameter
+            for parameter in layer.parameters()
+            if not parameter.requires_grad
+            and parameter.is_cpu
+            and type(parameter) is nn.Parameter
+            and has_plain_storage(parameter)
+            and parameter.nbytes >= SMALLEST_MOVED
+            and here[id(parameter)] == everywhere[id(parameter)]
+        ]
+        for layer, here in zip(layers, map(uses, layers))
+    ]
+
+
+def move_all_but(model: nn.Module, staying: set[int], where: torch.device) -> None:
+    torch_internals.convert_tensors(model, lambda t: t if id(t) in staying else t.to(where))
