@@ -170,6 +170,14 @@ def test_the_planner_imports_no_torch():
             assert ours or imported[0] in sys.stdlib_module_names, (path.name, imported)
 
 
+def test_type_checkers_see_the_signature_of_get_cpu_offload_context(monkeypatch, tmp_path):
+    api = pytest.importorskip("mypy.api")
+    monkeypatch.chdir(ROOT)
+    call = "import transformer_engine.pytorch as te; te.get_cpu_offload_context(True, layers=2)"
+    (tmp_path / "program.py").write_text(call)
+    assert 'Unexpected keyword argument "layers"' in api.run([str(tmp_path / "program.py")])[0]
+
+
 def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
     sources = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
     private = re.compile(

@@ -12,11 +12,12 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TESTS = (
+TESTS = (  # the quickest first
+    "tests/offload/test_unjoined_streams.py",
+    "tests/offload/test_interrupts.py::test_an_interrupt_just_after_a_copy_has_begun",
     "tests/offload/test_streams.py",
     "tests/offload/test_weights.py::TestStreaming",
     "tests/offload/test_side_streams.py",
-    "tests/offload/test_interrupts.py::test_an_interrupt_just_after_a_copy_has_begun",
 )
 # For each file: what to remove, and what to leave in its place if that is more than `pass`.
 WAITS = {
@@ -41,8 +42,7 @@ WAITS = {
     "tensors/resources.py": [("after=[self.device.mark()]", "after=[]")],
     "runtime/recorder.py": [
         ("if not saved.was_saved_whole:", "if False:"),
-        "self._resources.device.note_use(tensor, self._stream)  # so that",
-        "self._resources.device.note_use(tensor, self._stream)  # the layer",
+        "self._resources.device.note_use(tensor, self._stream)",
         "streamed.note_use()",
     ],
     "recompute/candidates.py": [
@@ -54,8 +54,7 @@ WAITS = {
     "stores/host.py": [
         ("[self._device.mark(stream), *self._take", "[*self._take"),
         (", *self._take_last_read()]", "]"),
-        ("[stored.sent.end, ", "["),
-        ("stored.sent.end, self._device.mark(stream)]", "stored.sent.end]"),
+        ("after = [self._device.mark(stream)]", "after = []"),
     ],
     "stores/disk.py": [
         "stream.wait_event(ready)",
@@ -65,6 +64,7 @@ WAITS = {
     "weights/movable.py": [
         "self.finish_transfer()",
         "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
+        "self._device.note_use(owner, self._device.stream())",
         "self._device.follow(filled_on)",
     ],
     "weights/streaming.py": [

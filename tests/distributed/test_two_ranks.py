@@ -256,6 +256,23 @@ def ranks_with_different_plans_do_not_deadlock(style):
     )
 
 
+@scenario({"via": Hooked}, {"via": Offloaded})
+def dtensor_weights_in_compiled_layers_are_no_activations(via):
+    def layer():
+        plan = {"mlp.0": ColwiseParallel(), "mlp.3": RowwiseParallel()}
+        block = parallelize_module(
+            Block(WIDE, 640).to(DEVICE), init_device_mesh(DEVICE, (2,)), plan
+        )
+        block.compile(backend="aot_eager")
+        return block
+
+    torch._dynamo.reset()
+    report = check_offloading(
+        WithoutCopy(lambda: stack(layer, 3)), randn(256, WIDE, grad=True), via=via, num_layers=2
+    )
+    assert WIDE * 320 * 4 not in {row["bytes"] for row in report["tensors"]}
+
+
 class Looped(nn.Module):
     """A model that enters the context in its own forward, as a wrapper expects."""
 

@@ -173,8 +173,6 @@ def test_an_interrupt_just_after_a_copy_has_begun(name):
             trial.step()
         if interrupter.struck_in is None:
             break
-        trial.model = trial.runner = None
-        gc.collect()
         scribbles = [randn(rows, WIDE) for rows in (176, WIDE) * 8]
         assert scribbles and not (simcuda and simcuda.take_races())
     assert point > 20

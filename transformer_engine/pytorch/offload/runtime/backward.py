@@ -31,7 +31,8 @@ class Backward:
     ) -> None:
         self.task = task  # see torch_internals.backward_id
         self.is_nested = is_nested  # forward called it, and will go on afterwards
-        self.layer: LayerState | None = None
+        self.is_idle_in: LayerState | None = None  # where tensors may be loaded without asking it
+        self._layer: LayerState | None = None
         self._position = -1
         self._resources = pass_.resources
         self._log = pass_.log
@@ -42,7 +43,7 @@ class Backward:
         self._watch = watch
         self._top_layer = sum(layer.is_closed for layer in self._log.layers) - 1
         self._derivation: Derivation | None = None
-        self.is_idle = True  # all is on the device, so the policy has nothing to say
+        self._is_idle = True  # all is on the device, so the policy has nothing to say
         if self._needs_policy():
             self._wake()
 
@@ -50,6 +51,7 @@ class Backward:
         return bool(
             self._policy.is_timed
             or self._weights.streamer
+            or self._own_weights
             or self._is_derived
             or self._log.derived
             or any(saved.is_absent for saved in self._log.storages())
@@ -57,14 +59,15 @@ class Backward:
 
     def _wake(self) -> None:
         self._policy.begin_backward()
-        self.is_idle = False
+        self._is_idle = False
+        self.is_idle_in = None
 
     def load(
         self, packed: Packed, layer: LayerState, position: int, unpack: Callable[[Ticket], Tensor]
     ) -> Tensor:
         """``unpack`` is the engine's hook, for whatever the running node saves in turn."""
         builds_graph = torch.is_grad_enabled()
-        if builds_graph and self.is_idle:
+        if builds_graph and self._is_idle:
             self._wake()
         if position != self._position:
             self._begin_node(layer, position)
@@ -78,7 +81,7 @@ class Backward:
     def pause(self) -> None:
         self._log.trace.tick(Activity.ELSEWHERE)
         self._policy.pause_backward()
-        self.layer = None
+        self._layer = self.is_idle_in = None
         self._position = -1
         if self._derivation is not None:
             self._derivation.close_layer()
@@ -94,8 +97,8 @@ class Backward:
             self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)
 
     def _begin_node(self, layer: LayerState, position: int) -> None:
-        is_new_layer = layer is not self.layer
-        self.layer = layer
+        is_new_layer = layer is not self._layer
+        self._layer = layer
         self._position = position
         if is_new_layer:
             if self._derivation is not None:
@@ -105,7 +108,9 @@ class Backward:
             self._log.trace.tick(Activity.BACKWARD, -1 if self._is_derived else layer.index)
         if self._weights.streamer is not None:
             self._weights.streamer.follow_backward(layer, position)
-        if not self.is_idle:
+        if self._is_idle:
+            self.is_idle_in = layer
+        else:
             carry_out(self._policy.before_node(layer, position))
         if self._own_weights is not None:
             if is_new_layer:

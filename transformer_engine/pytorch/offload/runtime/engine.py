@@ -160,7 +160,7 @@ class Engine:
         recorder.open()
         if index:
             tidy(self.resources, log.layers[index - 1])
-        self._looks_for_modules = not self._follows_a_model and index >= self._layers_met
+        self._looks_for_modules = index >= self._layers_met
         self._layers_met = max(self._layers_met, index + 1)
         self._unchecked = log, torch_internals.node_count()
         self.recorder = recorder
@@ -194,7 +194,7 @@ class Engine:
         recorder = self.recorder
         if recorder is not None and recorder.pass_.log.position < recorder.layer.first_position:
             self.recorder = self._unchecked = None
-            recorder.pass_.log.layers.pop()
+            recorder.discard()
             recorder.pass_.log.trace.tick(Activity.ELSEWHERE)
         self.end_layer()
 
@@ -229,7 +229,7 @@ class Engine:
             return PackedInPlace(tensor), None, None, -1
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
             self.notice_device(tensor)
-        if self._looks_for_modules:  # a context is never told what its layer is
+        if self._looks_for_modules:  # a context is never told its layer, and FSDP swaps parameters
             for module in torch_internals.running_modules():
                 self.weights.learn(module)
         recorder = self.recorder
@@ -243,11 +243,10 @@ class Engine:
     def unpack(self, ticket: Ticket) -> Tensor:
         packed, pass_, layer, position = ticket
         task = torch_internals.backward_id()
-        if pass_ is not None and task is not None:
-            backward = pass_.backward
-            is_settled = backward is not None and backward.task == task and backward.layer is layer
-            if is_settled and backward.is_idle and not torch.is_grad_enabled():
-                return packed.load()
+        backward: Any = None if pass_ is None else pass_.backward
+        is_under_way = backward is not None and backward.task == task
+        if is_under_way and backward.is_idle_in is layer and not torch.is_grad_enabled():
+            return packed.load()
         if torch_internals.is_transformed():
             with torch_internals.outside_transforms():
                 return self.unpack(ticket)
@@ -257,7 +256,7 @@ class Engine:
             self.recorder.note_backward()
         if not layer.is_closed:  # nothing of it has been evicted, and forward may go on
             return packed.load()
-        if backward is None or backward.task != task:
+        if not is_under_way:
             backward = self._begin_backward(pass_, task)
         if self._running() is not backward:
             self._switch_to(backward, pass_.log.trace)

@@ -173,6 +173,10 @@ class LayerRecorder:
                 self._send_filled()
         return packed
 
+    def discard(self) -> None:
+        """Takes the layer out of its pass, in place of closing it."""
+        self._log.layers.pop()
+
     def close(self) -> None:
         layer = self.layer
         layer.last_position = self._log.position
@@ -373,7 +377,6 @@ class LayerRecorder:
             return PackedInPlace(tensor)
         if source is not None:
             source.add_cast(handle)
-        self._resources.device.note_use(tensor, self._stream)  # the layer may end on another
         return PackedWeight(handle, tensor)
 
     def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> WeightHandle | None:

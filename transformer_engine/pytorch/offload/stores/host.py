@@ -50,7 +50,7 @@ class HostStore:
         """Returns the copy with its number, by which ``forget`` knows the latest."""
         pairs = ((piece, host) for host, piece in self._pieces(stored.ranges, target))
         # The target's memory may have had another use that the stream has not finished.
-        after = [stored.sent.end, self._device.mark(stream)]
+        after = [self._device.mark(stream)]
         self._fetches += 1
         return self._fetches, self._device.copy(pairs, self._fetch_stream, after)
 

@@ -14,7 +14,10 @@ class StoredBytes(Protocol):
     def sent(self) -> Transfer: ...
 
     def fetch(self, target: Tensor, stream: Stream) -> Transfer:
-        """Starts filling ``target``, a uint8 vector just allocated on ``stream``."""
+        """Starts filling ``target``, a uint8 vector just allocated on ``stream``.
+
+        That stream has waited for ``sent``.
+        """
 
 
 class Store(Protocol):

@@ -232,6 +232,7 @@ class PassWeights:
         """Returns the weight's handle, and whether this is its first use in the pass."""
         handle = self._index.handle_for(owner.untyped_storage(), layer)
         handle.add_owner(owner, wrapper)
+        self._device.note_use(owner, self._device.stream())  # the layer may end on another
         known, first_layer = self._first_layers.get(id(handle), (None, None))
         if known is not None and known() is handle:
             if first_layer != layer:
