@@ -59,6 +59,24 @@ def test_active_pack_hook_and_inside_checkpoint():
         assert checkpoint(internals.inside_checkpoint, use_reentrant=False)
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_backward_builds_graph(create_graph):
+    class Recomputes(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                seen.append(internals.backward_builds_graph())
+            return grad
+
+    seen, x = [], randn(1, grad=True)
+    y = Recomputes.apply(x).sin()
+    y.register_hook(lambda _: seen.append(internals.backward_builds_graph()))
+    torch.autograd.grad(y, x, create_graph=create_graph)
+    assert seen == [create_graph] * 2
+
+
 def test_hooks_are_removed_from_anywhere_in_the_stack():
     lower, upper = (lambda tensor: tensor), (lambda tensor: tensor)
     for hook in (lower, upper):
@@ -111,8 +129,8 @@ def test_transforms_are_seen_and_suspended(transform):
 
     def probe(tensor):
         with internals.outside_transforms():
-            seen.extend([internals.is_transformed(), internals.has_storage(torch.rand(1))])
-        seen.extend([internals.is_transformed(), internals.has_storage(tensor)])
+            seen.extend([internals.is_transformed(), internals.has_memory(torch.rand(1))])
+        seen.extend([internals.is_transformed(), internals.has_memory(tensor)])
         seen.append(internals.hooks_are_allowed())
         return tensor
 
@@ -141,8 +159,8 @@ def test_a_failure_watch_hears_of_an_interrupt(compiled):
     module, heard = nn.Sequential(nn.Linear(1, 1)), []
     if compiled == "before":
         module.compile(backend="eager")
-    before, watch = dict(vars(module)), internals.FailureWatch(module, heard.append)
-    watch.install()
+    before = dict(vars(module))
+    internals.watch_failures(module, heard.append)
     twin = copy.deepcopy(module)
     nn.init.constant_(twin[0].bias, 7)
     if compiled == "after":
@@ -151,7 +169,7 @@ def test_a_failure_watch_hears_of_an_interrupt(compiled):
     with pytest.raises(KeyboardInterrupt):
         module(torch.zeros(1))
     assert heard == [module] and twin(torch.zeros(1)) == 7
-    watch.remove()
+    internals.unwatch_failures(module, heard.append)
     assert compiled == "after" or vars(module) == before
 
 
@@ -159,7 +177,7 @@ def test_running_modules_and_global_hooks():
     seen, model = [], nn.Sequential(nn.Identity())
 
     def hook(module, args):
-        seen.append(internals.running_modules())
+        seen.append(list(internals.running_modules()))
 
     nn.modules.module.register_module_forward_pre_hook(hook)
     model(None)

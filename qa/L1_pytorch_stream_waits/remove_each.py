@@ -37,6 +37,7 @@ WAITS = {
         "self._resources.device.hand_over(tensor, self.stream)",
         "self._resources.device.synchronize()  # a copy may be under way",
         "self._resources.device.synchronize()  # or the copy could land",
+        "self._resources.device.hand_back(storage, self.stream)",
         "handle.evict()",
     ],
     "tensors/resources.py": [("after=[self.device.mark()]", "after=[]")],
@@ -69,6 +70,7 @@ WAITS = {
     ],
     "weights/streaming.py": [
         "upload.copy.wait(stream)",
+        (", self._entered_on[layer]}", "}"),
         "self._device.note_use(tensor, stream)",
         "self._uploads[layer].copy.abandon(self._uploads[layer].stream)",
         "self._device.wait_for(self._last_copy.end)",

@@ -1,6 +1,8 @@
 """Second derivatives, a backward inside forward, transforms, and lazy modules."""
 
+import copy
 import gc
+import re
 import warnings
 
 import pytest
@@ -8,12 +10,14 @@ import torch
 from torch import nn
 from torch.autograd import forward_ad
 
+import transformer_engine.pytorch as te
 from tests.support import (
     DEVICE,
     MIB,
     WIDTH,
     Block,
     Hooked,
+    Lambda,
     Offloaded,
     assert_no_hooks,
     assert_same,
@@ -221,13 +225,30 @@ def test_a_share_is_of_what_both_derivatives_save():
     assert report["budget_bytes"] == pytest.approx(0.3 * report["saved_bytes"], rel=0.01)
 
 
-def test_a_budget_too_low_for_a_second_derivative_is_said_to_be():
-    runner = Hooked(noisy(4), activation_budget="2.2MiB")
+def test_a_share_covers_the_inner_steps_of_meta_learning():
+    runner = Hooked(noisy(6), activation_budget="60%")
+    for _ in range(3):
+        x = start = randn(grad=True)
+        for _ in range(2):
+            x = x - torch.autograd.grad(loss_of(runner(x)), x, create_graph=True)[0]
+        torch.autograd.grad(loss_of(runner(x)), start)
+    report = runner.report()
+    assert 3 * 0.6 * report["saved_bytes"] < report["budget_bytes"]
+    assert report["peak_resident_bytes"] <= report["budget_bytes"] and not report["warnings"]
+
+
+@pytest.mark.parametrize("budget", ["1MiB", "2.2MiB"], ids=["for either", "for the second"])
+def test_a_budget_too_low_for_a_second_derivative_is_said_to_be(budget):
+    runner = Hooked(noisy(4), activation_budget=budget)
     with pytest.warns(UserWarning, match="second derivative needs") as caught:
         for _ in range(3):
             gradient_penalty(runner)
     text = str(runner.reporter.report())
     assert len(caught) == 1 and "over the budget" in text and "within" not in text
+    runner = Hooked(noisy(4), activation_budget=re.search(r"'(\d+MiB)'", text)[1])
+    for _ in range(3):
+        gradient_penalty(runner)
+    assert "within" in str(runner.reporter.report())
 
 
 def test_an_unpacked_tensor_stays_whole_when_its_storage_leaves_later():
@@ -251,12 +272,56 @@ def test_an_unpacked_tensor_stays_whole_when_its_storage_leaves_later():
     assert_same(kept, [torch.ones(1024, WIDTH, device=DEVICE)] * 3)
 
 
+@VIA
+def test_a_function_that_recomputes_in_its_backward_is_no_second_derivative(via):
+    class Recomputes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin().cos()
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                return torch.func.vjp(lambda x: x.sin().cos(), *ctx.saved_tensors)[1](grad)
+
+    model = stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Lambda(Recomputes.apply)))
+    report = check_offloading(model, randn(), via=via, num_layers=2)
+    assert not any(row["name"].startswith("backward") for row in report["tensors"])
+
+
+@pytest.mark.cpu
+def test_autograds_lazy_zeros_are_not_sent():
+    def layer(x):
+        with forward_ad.dual_level():
+            y = forward_ad.make_dual(x, torch.ones_like(x)) * x.sin()
+            return sum(forward_ad.unpack_dual(y))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        check_offloading(stack(lambda: Lambda(layer)), randn(grad=True), num_layers=3)
+
+
+@pytest.mark.cuda
+def test_streamed_weights_are_back_after_a_backward_inside_their_layer():
+    def run(model):
+        torch.manual_seed(1)
+        FIRST_INPUT[0] = randn(256, 256, grad=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            return torch.autograd.grad(loss_of(model(FIRST_INPUT[0])), FIRST_INPUT[0])
+
+    model = nn.Sequential(*(Adapts("through earlier layers", 256) for _ in range(3)))
+    expected = run(copy.deepcopy(model.requires_grad_(False)).cuda())
+    te.enable_offload(model, num_layers=1, offload_weights=True, device="cuda")
+    assert_same(run(model), expected)
+
+
 class Adapts(nn.Module):
     """Takes a step of gradient descent on its input, as test-time training does."""
 
-    def __init__(self, how):
+    def __init__(self, how, width=WIDTH):
         super().__init__()
-        self.how, self.inner = how, Block(dropout=0.1)
+        self.how, self.inner = how, Block(width, dropout=0.1)
 
     def forward(self, x):
         z = x if self.how == "through earlier layers" else x.detach().requires_grad_()

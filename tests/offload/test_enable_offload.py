@@ -1,8 +1,10 @@
 """``enable_offload``: finding layers, and recomputing plain modules without side effects."""
 
 import copy
+import gc
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -113,6 +115,39 @@ def test_a_copy_of_the_model_is_an_ordinary_model():
         loss_of(twin(randn())).backward()
         assert handle.report().to_dict()["tensors"] == []
         te.enable_offload(twin)
+
+
+def test_a_deep_copy_and_a_released_model_compile_whole():
+    torch._dynamo.reset()
+    model, x = stack(count=2), randn(4, WIDTH)
+    expected = model(x)
+    with te.enable_offload(model):
+        twin = torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)
+        model[0].compile(backend="eager", fullgraph=True)
+    assert_same([twin(x), model(x)], [expected] * 2)
+
+
+def test_a_deep_copy_is_freed_without_the_collector():
+    model = stack()
+    te.enable_offload(model)
+    gc.disable()
+    try:
+        twin = weakref.ref(copy.deepcopy(model))
+        assert twin() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("make", [copy.copy, nn.Module._replicate_for_data_parallel])
+def test_a_shallow_copy_runs_with_its_own_weights(make, compiled):
+    model, x = stack(lambda: nn.Linear(WIDTH, WIDTH)), randn()
+    te.enable_offload(model)
+    twin = make(model[1])
+    twin._parameters = {"weight": nn.Parameter(randn(WIDTH, WIDTH)), "bias": None}
+    if compiled:
+        twin.compile(backend="eager")
+    assert_same(twin(x), nn.functional.linear(x, twin.weight))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

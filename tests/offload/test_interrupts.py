@@ -178,6 +178,28 @@ def test_an_interrupt_just_after_a_copy_has_begun(name):
     assert point > 20
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("write", ["in place", "rebound"])
+def test_a_streamed_weight_may_be_written_after_a_backward_that_failed(write):
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    model, x = frozen(), randn(176, WIDE, grad=True)
+    handle = te.enable_offload(model, **SETUPS["streamed"][2])
+    x.register_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        loss_of(model(x)).backward()
+    torch.cuda.synchronize()  # for an upload that will be thrown away
+    for layer in model:
+        if write == "in place":
+            layer.weight.data.fill_(3)
+        else:
+            layer.weight.data = torch.full_like(layer.weight, 3)
+    model(x)
+    handle.remove()
+    assert all((layer.weight == 3).all() for layer in model)
+
+
 def test_the_hooks_are_gone_by_the_time_that_the_interrupt_is_caught():
     def press(*_):
         raise KeyboardInterrupt

@@ -1,5 +1,6 @@
 """When something else takes the saved tensors first, the user is told, once and by name."""
 
+import dataclasses
 import functools
 import warnings
 
@@ -107,6 +108,25 @@ def test_a_holder_inside_a_layer_is_named_once(name, whole, via):
 def test_a_holder_around_the_layers_is_named_once(name):
     (warning,), text = steps(Hooked(Around(HOLDERS[name]), activation_budget="1GiB"))
     assert name in warning and "within" not in text
+
+
+@pytest.mark.parametrize("where", ["a dataclass", "an attribute"])
+def test_a_holder_is_found_from_results_that_are_not_returned_plainly(where):
+    @dataclasses.dataclass(slots=True)
+    class Output:
+        hidden: torch.Tensor
+
+    class Layer(Block):
+        def forward(self, x):
+            with save_on_cpu():
+                hidden = super().forward(x)
+            self.auxiliary = hidden.sum() if where == "an attribute" else None
+            return Output(x.sin() if where == "an attribute" else hidden)
+
+    model = Around(lambda layer, x: layer(x).hidden)
+    model.layers = stack(Layer)
+    (warning,), _ = steps(Hooked(model, activation_budget="1GiB"))
+    assert "save_on_cpu" in warning
 
 
 @VIA

@@ -143,6 +143,31 @@ def test_a_child_is_not_replayed_up_to_a_point_before_it_joins_its_streams(side)
     assert runner.report()["recomputed_bytes"] == 0 < runner.report()["freed_bytes"]
 
 
+@pytest.mark.parametrize("what", ["replayed", "streamed"])
+def test_a_backward_unpacks_on_a_side_stream_and_computes_on_its_own(what, side):
+    class Scales(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.save_for_backward(factor)
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            (factor,) = aside(side, lambda: ctx.saved_tensors)
+            return grad * factor, None
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return Scales.apply(x, self.weight if what == "streamed" else norm(source))
+
+    norm, source = te.LayerNorm(WIDE).requires_grad_(False), randn(WIDE, WIDE, grad=True)
+    model = nn.Sequential(Layer(WIDE, WIDE), Layer(WIDE, WIDE)).requires_grad_(False)
+    runner = Hooked(model, activation_budget=0, offload_weights=True, device="cuda")
+    finish(runner(randn(WIDE, WIDE, grad=True)))
+    key = "recomputed_bytes" if what == "replayed" else "streamed_weight_bytes"
+    assert runner.report()[key] > 0
+
+
 def test_a_weight_leaves_while_a_side_stream_reads_it(side):
     linear, x = nn.Linear(WIDE, WIDE).cuda(), randn(4, WIDE, grad=True)
     runner = Offloaded([lambda x: aside(side, linear, x)], num_layers=1, offload_weights=True)

@@ -6,6 +6,7 @@ tests/test_torch_internals.py pins the behaviour of each.
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -98,6 +99,17 @@ def backward_id() -> int | None:
     """Identifies the backward pass that is running on this thread, if any."""
     task = torch._C._current_graph_task_id()
     return None if task == -1 else task
+
+
+def backward_builds_graph() -> bool:
+    """Whether the running backward has ``create_graph=True``, as far as one of its nodes can tell.
+
+    A Function written in Python may have turned gradients on by itself, to recompute something.
+    """
+    return torch.is_grad_enabled() and (
+        torch._C._autograd._get_current_graph_task_keep_graph()
+        or not isinstance(torch._C._current_autograd_node(), torch._C._FunctionBase)
+    )
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -216,7 +228,9 @@ def _closed_over(function: Any, name: str) -> Any:
 # Tensors and storages
 
 
-has_storage = torch._C._has_storage  # sparse and batched tensors have none
+def has_memory(tensor: Tensor) -> bool:
+    """False for sparse and batched tensors, and for the zeros that autograd does not allocate."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
 def version(tensor: Tensor) -> int:
@@ -290,54 +304,71 @@ def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
         del hooks[key]
 
 
-def running_modules() -> list[nn.Module]:
+def running_modules() -> Iterator[nn.Module]:
     """The modules whose calls this thread is inside, innermost first."""
-    modules = []
-    frame: Any = sys._getframe()
+    frame: Any = sys._getframe(1)
     while frame is not None:
         if frame.f_code is nn.Module._wrapped_call_impl.__code__:
-            modules.append(frame.f_locals["self"])
+            yield frame.f_locals["self"]
         frame = frame.f_back
-    return modules
 
 
-class FailureWatch:
-    """Calls back when anything is raised out of a module's call, its hooks included.
+def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    """Calls back when anything is raised out of the module's call, its hooks included.
 
-    A forward hook cannot do this: even with ``always_call``, a KeyboardInterrupt skips it. The
-    watch stands in for the method behind ``__call__``, so ``forward`` is left as it is.
+    A forward hook cannot do this: even with ``always_call``, a KeyboardInterrupt skips it.
     """
+    slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+    watch = vars(module).get(slot)
+    if not (isinstance(watch, _FailureWatch) and watch.module() is module):
+        watch = vars(module)[slot] = _FailureWatch(module, watch)
+    watch.is_leftover = False
+    watch.callbacks.append(callback)
 
-    def __init__(self, module: nn.Module, on_failure: Callable[[nn.Module], None]) -> None:
-        self._module = module
-        self._on_failure = on_failure
-        self._slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
-        self._call = getattr(module, self._slot)
-        self._replaced = vars(module).get(self._slot)
 
-    def install(self) -> None:
-        vars(self._module)[self._slot] = self
+def unwatch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+    for slot in ("_call_impl", "_compiled_call_impl"):
+        watch = vars(module).get(slot)
+        if isinstance(watch, _FailureWatch):
+            watch.callbacks = [each for each in watch.callbacks if each != callback]
+            watch.is_leftover = not watch.callbacks and is_compiled(module)
+            if not watch.callbacks and watch.replaced is None:
+                del vars(module)[slot]
+            elif not watch.callbacks:
+                vars(module)[slot] = watch.replaced
 
-    def remove(self) -> None:
-        attributes = vars(self._module)
-        if attributes.get(self._slot) is self and self._replaced is None:
-            del attributes[self._slot]
-        elif attributes.get(self._slot) is self:
-            attributes[self._slot] = self._replaced
+
+class _FailureWatch:
+    """Stands in for the method behind one module's ``__call__``, so ``forward`` is left alone."""
+
+    def __init__(self, module: nn.Module, replaced: Any = None) -> None:
+        self.module = weakref.ref(module)
+        self.replaced = None if isinstance(replaced, _FailureWatch) else replaced
+        self.callbacks: list[Callable[[nn.Module], None]] = []
+        self.is_leftover = True  # in a deep copy or in compiled code, which must trace through it
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A shallow copy of the module, such as DataParallel makes, has this very object too.
+        is_traced = self.is_leftover and torch.compiler.is_compiling()
+        module: Any = None if is_traced else next(running_modules(), None)
+        if module is None or vars(module).get("_call_impl") is not self:
+            module = self.module()
         try:
-            return self._call(*args, **kwargs)
+            if self.replaced is None:
+                return type(module)._call_impl(module, *args, **kwargs)
+            return self.replaced(*args, **kwargs)
         except BaseException:
-            self._on_failure(self._module)
+            for callback in self.callbacks:
+                callback(module)
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module gets its own ordinary call."""
-        return functools.partial, (type(self._module)._call_impl, self._module)
+        """A deep copy of the module gets a watch that calls nobody back."""
+        return _FailureWatch, (self.module(),)
 
 
-_skip_frames(FailureWatch.__call__, and_callees=False)
+_skip_frames(_FailureWatch.__call__, and_callees=False)
+_skip_frames(running_modules, and_callees=True)
 
 
 def has_stored_buffers(module: nn.Module) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ... import torch_internals
-from ...torch_internals import FailureWatch, never_compiled, unobserved
+from ...torch_internals import never_compiled, unobserved
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
 from ..recompute.module_call import ModuleCall
@@ -56,7 +57,8 @@ class Driver:
         self.engine = engine
         self._layers = layers
         self._streamer = engine.weights.streamer
-        self._removables: list[Any] = []
+        self._removables: list[RemovableHandle] = []
+        self._watched: list[nn.Module] = []
         self._running: list[nn.Module] = []
         self._hooks: InstalledHooks | None = None
         self._call: ModuleCall | None = None  # of the child that is running
@@ -80,9 +82,10 @@ class Driver:
         """It may be repeated if it is interrupted."""
         self._running.clear()
         self._abandon_pass()
-        while self._removables:
-            self._removables[-1].remove()
-            self._removables.pop()
+        for removable in self._removables:
+            removable.remove()
+        for module in self._watched:
+            torch_internals.unwatch_failures(module, self._fail)
 
     def _surround(
         self, module: nn.Module, before: Hook, after: Hook, even_on_failure: bool = False
@@ -94,9 +97,8 @@ class Driver:
         )
 
     def _watch(self, module: nn.Module) -> None:
-        watch = FailureWatch(module, self._fail)
-        self._removables.append(watch)
-        watch.install()
+        self._watched.append(module)
+        torch_internals.watch_failures(module, self._fail)
 
     # Passes
 
@@ -193,7 +195,7 @@ class Driver:
         if self._is_innermost(layer):
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
-                self.engine.note_outputs(output)
+                self.engine.note_outputs(output, layer)
             self._leave_layer(index == len(self._layers) - 1)
 
     @unobserved

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....common import system
 from ....common.sizes import MIB
+from .views import bytes_of
 
 Mark = Any  # a moment on a device's clock
 Stream = Any  # None on the CPU
@@ -95,6 +96,9 @@ class Device:
 
     def hand_over(self, tensor: Tensor, filled_on: Stream) -> None:
         """Lets the current stream read a tensor that another may have allocated and filled."""
+
+    def hand_back(self, storage: torch.UntypedStorage, reader: Stream) -> None:
+        """Lets another stream read a storage that the current one has allocated and filled."""
 
     def wait_for(self, mark: Mark) -> None:
         """Makes the host wait until the device has got that far."""
@@ -201,6 +205,11 @@ class CudaDevice(Device):
         if (current := self.stream()) != filled_on:
             current.wait_stream(filled_on)
             tensor.record_stream(current)
+
+    def hand_back(self, storage: torch.UntypedStorage, reader: Stream) -> None:
+        if (current := self.stream()) != reader:
+            with torch.cuda.stream(reader):
+                self.hand_over(bytes_of(storage), current)
 
     def wait_for(self, mark: Mark) -> None:
         mark.synchronize()

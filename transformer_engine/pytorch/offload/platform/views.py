@@ -57,7 +57,7 @@ def has_plain_storage(tensor: Tensor) -> bool:
         kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_lazy(tensor)
     ):
         return False
-    return torch_internals.has_storage(tensor) and not (tensor.is_nested or tensor.is_quantized)
+    return torch_internals.has_memory(tensor) and not (tensor.is_nested or tensor.is_quantized)
 
 
 def is_emptied(tensor: Tensor | None) -> bool:

@@ -68,7 +68,9 @@ class Budget(Policy):
     def begin_pass(
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
-        waiting = self._waiting()
+        waiting = len(self.live.waiting())
+        if not waiting:
+            self.live.begin_step()
         self.in_flight.note_forward(waiting + 1)
         self.calibrator.advance()
         calibration = self.calibrator.calibration
@@ -83,7 +85,7 @@ class Budget(Policy):
         return _PlannedPass(log, self, resources, streamed_bytes)
 
     def note_backward(self) -> None:
-        self.in_flight.note_backward(self._waiting())
+        self.in_flight.note_backward(len(self.live.waiting()))
 
     def submit(self, phase: Phase, log: PassLog, scale: float) -> None:
         is_taken = self.calibrator.submit(phase, log, scale)
@@ -93,9 +95,6 @@ class Budget(Policy):
     def start_over(self) -> None:
         self.calibrator.start_over()
         self.headroom = None
-
-    def _waiting(self) -> int:
-        return sum(each.awaits_backward for each in self.live.all())
 
 
 class _PlannedPass(CappedPass):
@@ -108,7 +107,6 @@ class _PlannedPass(CappedPass):
         self.is_measuring = self._phase is Phase.MEASURE
         self.is_timed = self._phase is not Phase.STEADY
         self.awaits_size = not self.is_measuring
-        self.awaits_backward = True
         # Until there is a decision, what is already resident sets the limit.
         caps = [] if self.is_measuring else [other.cap for other in budget.live.all()]
         super().__init__(log, budget.goal, resources.ledger, budget.live, max(caps, default=0))
@@ -138,6 +136,7 @@ class _PlannedPass(CappedPass):
         passes = self._budget.in_flight.count
         self._decision = self._plans.decide(scale, passes, self._streamed_bytes)
         self.cap = self.budget_bytes = self._decision.cap
+        self.allow(sum(each.allowance for each in self._live.waiting()))
         self.awaits_size = False
         self._look_up_plan()
 
@@ -184,7 +183,7 @@ class _PlannedPass(CappedPass):
 
     def note_backward(self) -> None:
         self._budget.note_backward()
-        self.awaits_backward = False
+        super().note_backward()
 
     def why_nothing_moved(self) -> str | None:
         if len(self._log.layers) == 1:
@@ -209,6 +208,8 @@ class _PlannedPass(CappedPass):
             self._budget.submit(self._phase, self._log, 1.0)
         elif self._decision is not None:
             self._budget.submit(self._phase, self._log, self._decision.scale)
+        if self._log.derived:  # they need more, and will say how much
+            return None
         # It goes by what the pass really saved, and not by the plan's estimate.
         saved = self._log.saved_bytes * self._budget.in_flight.count
         budget = self._goal.budget(None if self._decision is None else saved, self.budget_bytes)

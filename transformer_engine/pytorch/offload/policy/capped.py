@@ -17,10 +17,20 @@ class LivePasses:
     """The passes of one budget whose graphs are still alive, oldest first. Each adds itself."""
 
     def __init__(self) -> None:
+        self.highest_budget = 0  # of any of them since none was waiting, when the step began
         self._passes: list[weakref.ref[CappedPass]] = []
+
+    def note_budget(self, nbytes: int) -> None:
+        self.highest_budget = max(self.highest_budget, nbytes)
+
+    def begin_step(self) -> None:
+        self.highest_budget = 0
 
     def add(self, pass_: "CappedPass") -> None:
         self._passes = [weakref.ref(each) for each in (*self.all(), pass_)]
+
+    def waiting(self) -> list["CappedPass"]:
+        return [each for each in self.all() if each.awaits_backward]
 
     def all(self) -> list["CappedPass"]:
         return [each for ref in self._passes if (each := ref()) is not None]
@@ -33,7 +43,8 @@ class CappedPass(PassPolicy):
     only how long the evictions have to wait.
     """
 
-    awaits_backward = False
+    awaits_backward = True
+    allowance = 0  # what it has added to the budget, if it is a derived pass
 
     def __init__(
         self, log: PassLog, goal: Goal, ledger: Ledger, live: LivePasses, cap: float
@@ -55,6 +66,7 @@ class CappedPass(PassPolicy):
         self.cap += nbytes
         if self.budget_bytes is not None:
             self.budget_bytes += nbytes
+            self._live.note_budget(self.budget_bytes)
 
     # Forward
 
@@ -74,6 +86,9 @@ class CappedPass(PassPolicy):
         raise NotImplementedError
 
     # Backward
+
+    def note_backward(self) -> None:
+        self.awaits_backward = False
 
     def begin_backward(self) -> None:
         storages = [saved for saved in self._log.storages() if saved.handle() is not None]
@@ -131,7 +146,10 @@ class CappedPass(PassPolicy):
 
 
 class _DerivedPass(CappedPass):
-    """What a backward saves for a second derivative. It has no plan, and its origin's budget."""
+    """What a backward saves for a second derivative. It has no plan, and its origin's budget.
+
+    Until its own backward, it counts as a pass in flight in its origin's place.
+    """
 
     def __init__(self, log: PassLog, origin: CappedPass) -> None:
         super().__init__(log, origin._goal, origin._ledger, origin._live, origin.cap)
@@ -144,7 +162,9 @@ class _DerivedPass(CappedPass):
 
     def end_layer(self) -> Orders:
         if self.budget_bytes is not None:
-            self.allow(self._goal.allowance(self._log.layers[-1].nbytes))
+            more = self._goal.allowance(self._log.layers[-1].nbytes)
+            self.allowance += more
+            self.allow(more)
         return super().end_layer()
 
     def _to_send(self, layer: LayerState) -> list[SavedStorage]:
@@ -155,5 +175,6 @@ class _DerivedPass(CappedPass):
         return layer.storages if total > self.cap + self._goal.allowance(to_come) else []
 
     def end_backward(self) -> str | None:
-        budget = self.budget_bytes if self._goal.limits_memory else None
+        is_limited = self._goal.limits_memory and self.budget_bytes is not None
+        budget = self._live.highest_budget if is_limited else None
         return self._complaint(budget, self._ledger.peak, "one layer with its second derivative")

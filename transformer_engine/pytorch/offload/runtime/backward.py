@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ... import torch_internals
@@ -66,7 +65,7 @@ class Backward:
         self, packed: Packed, layer: LayerState, position: int, unpack: Callable[[Ticket], Tensor]
     ) -> Tensor:
         """``unpack`` is the engine's hook, for whatever the running node saves in turn."""
-        builds_graph = torch.is_grad_enabled()
+        builds_graph = torch_internals.backward_builds_graph()
         if builds_graph and self._is_idle:
             self._wake()
         if position != self._position:

@@ -166,12 +166,12 @@ class Engine:
         self.recorder = recorder
 
     @never_compiled
-    def note_outputs(self, outputs: Any) -> None:
+    def note_outputs(self, outputs: Any, module: nn.Module | None = None) -> None:
         """Takes what the latest layer returned, to see who else holds its tensors."""
         if self._unchecked is not None:
             log, first_node = self._unchecked
             self._unchecked = None
-            self._holder_search.check(log, outputs, first_node, self.unpack)
+            self._holder_search.check(log, (outputs, module), first_node, self.unpack)
             if log.other_holders:
                 self._latest = log
 
@@ -212,7 +212,7 @@ class Engine:
         self._watch.raise_if_any_differed()
         resources = self.resources
         others = [each for ref in self._passes if (each := ref()) is not None]
-        if all(other.has_had_backward for other in others):
+        if not any(other.is_in_flight for other in others):
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         policy = self.policy.begin_pass(log, resources, self.weights.streamed_bytes)
@@ -264,7 +264,7 @@ class Engine:
 
     def _begin_backward(self, pass_: Pass, task: int) -> Backward:
         is_open = self.recorder is not None and self.recorder.pass_ is pass_
-        is_nested = is_open and (self._follows_a_model or torch.is_grad_enabled())
+        is_nested = is_open and (self._follows_a_model or torch_internals.backward_builds_graph())
         if not is_nested:
             if is_open:  # the training step's own backward, called inside the context
                 self.end_or_discard_layer()

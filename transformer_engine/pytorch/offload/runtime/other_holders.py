@@ -4,10 +4,11 @@ Only the innermost saved-tensor hooks run, so the engine never hears of what oth
 out afterwards, from the graph: each saved tensor there knows its unpack hook.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import torch_internals
 from ..platform.notices import Notices, Topic
@@ -40,13 +41,13 @@ class HolderSearch:
         self._notices = notices
         self._found: dict[tuple[int, int, int], _Findings] = {}
 
-    def check(self, log: PassLog, outputs: Any, first_node: int, own_hook: Any) -> None:
-        """Notes in the log who holds tensors of its latest layer, which gave these outputs."""
+    def check(self, log: PassLog, results: Any, first_node: int, own_hook: Any) -> None:
+        """Notes in the log who holds tensors of its latest layer, whose outputs are in results."""
         layer = log.layers[-1]
         saves = log.position - layer.first_position
         look = layer.index, saves, torch_internals.dispatch_mode_count()
         if look not in self._found:
-            self._found[look] = _search(tensors_in(outputs), first_node, own_hook)
+            self._found[look] = _search(_reachable(results), first_node, own_hook)
         holders, has_checkpoint = self._found[look]
         log.has_checkpoints |= has_checkpoint
         for holder in holders:
@@ -101,6 +102,23 @@ def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> _Findings:
     if any(_is_activation(t) for each in checkpoints for t in tensors_in(each.keyword_inputs)):
         holders.add(_KEYWORDS)
     return _Findings(frozenset(holders), bool(checkpoints))
+
+
+def _reachable(results: Any) -> list[Tensor]:
+    """Also looks into objects, such as a dataclass, or a module that keeps an auxiliary loss."""
+    objects = [
+        each
+        for leaf in torch_internals.tree_flatten(results)[0]
+        for each in (leaf.modules() if isinstance(leaf, nn.Module) else [leaf])
+        if not isinstance(each, Tensor)
+    ]
+    return tensors_in([results, [_attributes(each) for each in objects]])
+
+
+def _attributes(value: Any) -> list[Any]:
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return list(getattr(value, "__dict__", {}).values())
 
 
 def _nodes(outputs: list[Tensor], first_node: int) -> Iterator[Any]:

@@ -39,6 +39,11 @@ class Pass:
         self.has_had_backward = False  # other than one that its own forward called
         self.backward: Any = None  # the latest Backward
 
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether it, or a pass derived from it, still waits for its first backward."""
+        return not (self.has_had_backward and all(log.is_audited for log in self.log.derived))
+
     def find(self, storage: torch.UntypedStorage) -> tuple[SavedStorage, Handle] | None:
         saved = self.records.find(storage)
         handle = None if saved is None else saved.handle()

@@ -1,8 +1,8 @@
 """One saved storage, and its way off the device and back.
 
 Note [Streams]
-A storage has a *home stream*: the one that saved it, or that last replayed it. Copies are ordered
-against that stream alone, and fetched memory is allocated on it. Any other stream that reads the
+A storage has a *home stream*: the one that saved it. That stream alone waits for its copies and
+replays, and fetched memory is allocated on it. Any other stream that reads the
 storage first waits for the home stream. The allocator is told of each stream that uses the memory,
 which costs nothing for the stream that allocated it.
 
@@ -191,8 +191,8 @@ class Handle:
     def refill(self, storage: torch.UntypedStorage) -> None:
         """Takes a storage that a replay has just made on the current stream."""
         if self.state is State.DROPPED:
-            stream = self._resources.device.stream()
-            self.storage, self.stream, self.state = storage, stream, State.RESIDENT
+            self._resources.device.hand_back(storage, self.stream)
+            self.storage, self.state = storage, State.RESIDENT
             self.count()
 
     def tensor(self, view: View) -> Tensor:

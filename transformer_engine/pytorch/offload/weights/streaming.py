@@ -4,6 +4,7 @@ Between visits a Parameter is an ordinary CPU tensor, so reading and writing it 
 """
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -75,7 +76,8 @@ class Streamer:
         self._visiting: int | None = None
         self._is_bound = False  # all the Parameters of that layer point at the device
         self._last_copy: Copy | None = None
-        self._ends_with_backward: int | None = None
+        self._is_in_backward = False  # or the last one failed, and so never told us of its end
+        self._entered_on: dict[int, Stream] = {}  # the stream of each layer's forward
         for index, parameters in enumerate(_streamable(model, layers)):
             if parameters:
                 self._layers[index] = [self._adopt(parameter, index) for parameter in parameters]
@@ -95,17 +97,27 @@ class Streamer:
         if layer == self._visiting and self._is_bound:
             self.make_readable(layer)
             return
+        is_backward = torch_internals.backward_id() is not None
+        if is_backward and not self._is_in_backward:
+            torch_internals.after_backward(functools.partial(self._end_backward, self._visiting))
+            self._is_in_backward = True
+        elif not is_backward:
+            self._entered_on[layer] = self._device.stream()
+        self._move_to(layer, is_backward)
+
+    def _end_backward(self, interrupted: int | None) -> None:
+        """If a layer's forward called that backward, the rest of it needs its weights again."""
+        self._is_in_backward = False
+        self.finish()
+        if interrupted is not None:
+            self._move_to(interrupted, is_backward=False)
+
+    def _move_to(self, layer: int, is_backward: bool) -> None:
         self.leave()
-        backward = torch_internals.backward_id()
-        if backward is not None and self._ends_with_backward is None:
-            self._ends_with_backward = backward
-            torch_internals.after_backward(self.finish)
         ahead = [
-            index
-            for index in self._layers
-            if (index > layer) == (backward is None) and index != layer
+            index for index in self._layers if (index > layer) != is_backward and index != layer
         ]
-        following = (min if backward is None else max)(ahead, default=None)
+        following = (max if is_backward else min)(ahead, default=None)
         self._discard(keeping=(layer, following))
         for index in (layer, following):
             if index in self._layers and index not in self._uploads:
@@ -120,21 +132,27 @@ class Streamer:
         if layer.module is not None and position <= layer.module_ends_at:
             self.visit(layer.module)
 
-    def leave(self) -> None:
-        """Points the Parameters back at the host."""
+    def leave(self, may_be_written: bool = False) -> None:
+        """Points the Parameters back at the host, with any new values that they were given."""
         self._is_bound = False
         for weight in self._layers.get(self._visiting, ()):  # type: ignore[arg-type]
-            if weight.on_host is not None:
-                if torch_internals.version(weight.parameter) != weight.version:
-                    weight.on_host.copy_(weight.parameter.detach())
-                weight.parameter.data, weight.on_host = weight.on_host, None
+            parameter = weight.parameter
+            if weight.on_host is None:
+                continue
+            if self.weight_in(parameter.untyped_storage()) is not weight:  # it has been rebound
+                weight.on_host = None
+                continue
+            if may_be_written or torch_internals.version(parameter) != weight.version:
+                weight.on_host.copy_(parameter.detach())
+            parameter.data, weight.on_host = weight.on_host, None
         self._visiting = None
 
     def finish(self) -> None:
         """After a pass the user may write to the host's copies, so no upload may be pending."""
-        self.leave()
+        # A backward that failed has left a layer on the device, where `.data` counts no version.
+        self.leave(may_be_written=self._is_in_backward)
         self._discard(keeping=())
-        self._ends_with_backward = None
+        self._is_in_backward = False
         if self._last_copy is not None:
             self._device.wait_for(self._last_copy.end)
 
@@ -201,14 +219,16 @@ class Streamer:
     def make_readable(self, layer: int) -> None:
         """Has the current stream wait for the layer's upload, and tells the allocator of it."""
         upload = self._uploads.get(layer)
-        if upload is None or (stream := self._device.stream()) in upload.readers:
+        if upload is None:
             return
-        trace = self._resources.trace
-        with trace.during(Activity.STALL) if _is_training() else contextlib.nullcontext():
-            upload.copy.wait(stream)
-        for tensor in upload.tensors.values():
-            self._device.note_use(tensor, stream)
-        upload.readers.add(stream)
+        # A backward may unpack on one stream, and then compute on its own.
+        for stream in {self._device.stream(), self._entered_on[layer]} - upload.readers:
+            trace = self._resources.trace
+            with trace.during(Activity.STALL) if _is_training() else contextlib.nullcontext():
+                upload.copy.wait(stream)
+            for tensor in upload.tensors.values():
+                self._device.note_use(tensor, stream)
+            upload.readers.add(stream)
 
     def _bind(self, layer: int) -> None:
         upload = self._uploads.get(layer)
