@@ -129,8 +129,8 @@ def test_transforms_are_seen_and_suspended(transform):
 
     def probe(tensor):
         with internals.outside_transforms():
-            seen.extend([internals.is_transformed(), internals.has_memory(torch.rand(1))])
-        seen.extend([internals.is_transformed(), internals.has_memory(tensor)])
+            seen.extend([internals.is_transformed(), internals.has_storage(torch.rand(1))])
+        seen.extend([internals.is_transformed(), internals.has_storage(tensor)])
         seen.append(internals.hooks_are_allowed())
         return tensor
 
@@ -225,6 +225,11 @@ def test_versions():
     assert internals.version(x) == 7
     with torch.inference_mode():
         assert internals.version(randn(2).add_(1)) == 0
+
+
+def test_lazy_zeros():
+    assert internals.is_lazy_zeros(torch._efficientzerotensor(2))
+    assert not internals.is_lazy_zeros(torch.zeros(2))
 
 
 def test_views_and_sharing():

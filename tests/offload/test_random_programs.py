@@ -85,6 +85,11 @@ GOALS = [
     *({"activation_budget": budget} for budget in (0, 2 * MIB, LARGEST_LAYER, "50%", "auto")),
     {"max_slowdown": 0.3},
 ]
+# Shrinking a failure takes many minutes, so only the long run does it.
+PHASES = [
+    hypothesis.Phase.generate,
+    *[hypothesis.Phase.shrink] * ("TE_RANDOM_PROGRAMS" in os.environ),
+]
 ROWS = st.sampled_from([8, 176, 256, 400])
 
 
@@ -265,7 +270,7 @@ def test_random_programs():
         stateful_step_count=14,
         deadline=None,
         database=None,
-        phases=[hypothesis.Phase.generate],
+        phases=PHASES,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     machine = hypothesis.seed(int(os.environ.get("TE_RANDOM_SEED", 0)))(Training)

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import chardet
-
 _MOST_BYTES = 8 * 2**20
 _ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1"
 
@@ -17,6 +15,8 @@ def bundled() -> bytes:
 
 def read(path: Path) -> bytes:
     """Reads no more than the demo can use."""
+    import chardet  # here, so that the tests on a GPU need nothing but torch
+
     try:
         with path.open("rb") as file:
             raw = file.read(_MOST_BYTES)

@@ -228,9 +228,8 @@ def _closed_over(function: Any, name: str) -> Any:
 # Tensors and storages
 
 
-def has_memory(tensor: Tensor) -> bool:
-    """False for sparse and batched tensors, and for the zeros that autograd does not allocate."""
-    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+has_storage = torch._C._has_storage  # sparse and batched tensors have none
+is_lazy_zeros = Tensor._is_zerotensor  # autograd makes these, and their storage has no memory
 
 
 def version(tensor: Tensor) -> int:

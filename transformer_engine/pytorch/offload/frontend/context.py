@@ -124,7 +124,7 @@ class OffloadContext:
             self._hooks.remove()
             self._hooks = None
         self._depth = max(0, min(self._depth, depth))
-        self._exits = {level: ref for level, ref in self._exits.items() if level < depth}
+        self._exits.pop(depth, None)
 
     @property
     def _records(self) -> bool:

@@ -45,9 +45,11 @@ def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
     )
 
 
-def hollow_out(alias: Tensor) -> None:
-    """Leaves an alias sharing its tensor's version counter, but not its memory."""
-    alias.data = alias.new_empty(0)
+def witness_of(tensor: Tensor) -> Tensor:
+    """A hollow tensor that shares this one's version counter, but not its memory."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
@@ -57,7 +59,9 @@ def has_plain_storage(tensor: Tensor) -> bool:
         kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_lazy(tensor)
     ):
         return False
-    return torch_internals.has_memory(tensor) and not (tensor.is_nested or tensor.is_quantized)
+    return torch_internals.has_storage(tensor) and not (
+        tensor.is_nested or tensor.is_quantized or torch_internals.is_lazy_zeros(tensor)
+    )
 
 
 def is_emptied(tensor: Tensor | None) -> bool:

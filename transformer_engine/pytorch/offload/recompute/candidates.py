@@ -13,7 +13,7 @@ from ..platform.by_storage import ByStorage
 from ..platform.device import Mark
 from ..platform.views import View, has_plain_storage, is_emptied
 from ..tensors.handle import Handle, State
-from ..tensors.log import LayerState, SavedStorage
+from ..tensors.log import LayerState, Records, SavedStorage
 from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources
 from ..tensors.roles import Role
@@ -118,7 +118,7 @@ class ReplayCandidates:
         self,
         resources: DeviceResources,
         layer: LayerState,
-        records: ByStorage[SavedStorage],
+        records: Records,
         is_activation: Callable[[Tensor | None], bool],
     ) -> None:
         self._resources = resources
@@ -235,16 +235,12 @@ class ReplayCandidates:
     def _keep_only(self, names: frozenset[str] | set[str]) -> None:
         self._candidates = [c for c in self._candidates if c.name in names and c.is_intact]
 
-    def _saved(self, storage: torch.UntypedStorage | None) -> tuple[SavedStorage, Handle] | None:
-        saved = None if storage is None else self._records.find(storage)
-        handle = None if saved is None else saved.handle()
-        return None if saved is None or handle is None else (saved, handle)
-
     def _products(self, candidate: ReplayCandidate) -> Products:
         """The results that were saved whole and unchanged, and that are free to go."""
         found = {}
         for index, product in candidate.computation.products.items():
-            if (known := self._saved(product.storage())) is None:
+            storage = product.storage()
+            if storage is None or (known := self._records.find(storage)) is None:
                 continue
             saved, handle = known
             is_free = handle.state is State.RESIDENT and not (handle.stays_because or handle.stored)
@@ -254,7 +250,7 @@ class ReplayCandidates:
         return found
 
     def _maker_of_unsaved(self, source: Tensor | None) -> tuple[ReplayCandidate, int] | None:
-        if source is None or self._saved(source.untyped_storage()):
+        if source is None or self._records.find(source.untyped_storage()):
             return None
         made = self._makers.find(source.untyped_storage())
         if made is None or made[0] not in self._candidates:
@@ -276,7 +272,7 @@ class ReplayCandidates:
             if source is None or self._maker_of_unsaved(source):
                 continue
             storage = source.untyped_storage()
-            if known := self._saved(storage):
+            if known := self._records.find(storage):
                 if known[0].role is not Role.WEIGHT and known[0] in self._layer.storages:
                     yield known[0].name
             elif self._is_activation(source):

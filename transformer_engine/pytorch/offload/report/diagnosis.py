@@ -16,7 +16,7 @@ def warn_if_nothing_freed(
     """Goes by an audited log."""
     if notices.was_given(Topic.NOTHING_FREED):
         return
-    storages = list(log.storages())
+    storages = log.storages()
     if any(saved.is_freed for saved in storages):
         return
     stays = {saved.stayed_because for saved in storages if saved.stayed_because}

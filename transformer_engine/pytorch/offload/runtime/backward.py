@@ -53,7 +53,7 @@ class Backward:
             or self._own_weights
             or self._is_derived
             or self._log.derived
-            or any(saved.is_absent for saved in self._log.storages())
+            or self._log.has_absences()
         )
 
     def _wake(self) -> None:

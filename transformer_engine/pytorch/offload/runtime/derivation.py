@@ -97,11 +97,11 @@ class _DerivedRecorder(LayerRecorder):
         handle.set_replay(None)  # this pass has kept no room for the replay's sources
         storage = tensor.untyped_storage()
         version = torch_internals.version(tensor)
-        if known := self.pass_.find(storage):
+        if known := self.pass_.records.find(storage):
             self._note_need(known[0], None)
         else:
             saved = SavedStorage(name, Role.MAY_OFFLOAD, handle, self._log.position, version)
             saved.is_duplicate = True
-            self.pass_.records.put(storage, saved)
+            self.pass_.records[id(storage)] = saved
             self.layer.storages.append(saved)
         return PackedActivation(handle, tensor, version)

@@ -234,8 +234,8 @@ class Engine:
                 self.weights.learn(module)
         recorder = self.recorder
         pass_ = recorder.pass_
-        self._latest = pass_.log
-        return recorder.pack(tensor), pass_, recorder.layer, pass_.log.position
+        log = self._latest = pass_.log
+        return recorder.pack(tensor), pass_, recorder.layer, log.position
 
     # Backward
 

@@ -27,17 +27,20 @@ class Names:
     def __init__(self) -> None:
         self.scope = ""  # the path of the child that is running, with a dot
         self.labels: ByStorage[Label] = ByStorage()
-        self._saves: dict[str, int] = {}
+        self._count = 0  # of the saves in this scope
+        self._saves: dict[str, int] = {}  # the same, for the other scopes
         self._tensors: dict[str, int] = {}
         self._replays: dict[str, int] = {}
 
     def enter(self, scope: str) -> None:
+        self._saves[self.scope] = self._count
         self.scope = scope
+        self._count = self._saves.get(scope, 0)
 
     def next_save(self) -> str:
         """Serves if nobody labels the storage."""
-        count = self._saves[self.scope] = self._saves.get(self.scope, 0) + 1
-        return f"{self.scope}saved_{count}"
+        self._count += 1
+        return f"{self.scope}saved_{self._count}"
 
     def unique(self, name: str) -> str:
         count = self._tensors[name] = self._tensors.get(name, 0) + 1

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-import torch
-
 from ..plan.records import Action
 from ..platform.by_storage import ByStorage
 from ..policy.base import PassPolicy
-from ..tensors.handle import Handle
-from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.log import LayerState, PassLog, Records
 from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources
 from ..weights.movable import PassWeights
@@ -34,7 +31,7 @@ class Pass:
         self.policy = policy
         self.weights = weights  # None unless they may leave
         self.is_derived = is_derived  # it is what another pass's backward saved
-        self.records: ByStorage[SavedStorage] = ByStorage()  # the latest of each storage
+        self.records = Records()
         self.marked_to_stay: ByStorage[bool] = ByStorage()
         self.has_had_backward = False  # other than one that its own forward called
         self.backward: Any = None  # the latest Backward
@@ -43,11 +40,6 @@ class Pass:
     def is_in_flight(self) -> bool:
         """Whether it, or a pass derived from it, still waits for its first backward."""
         return not (self.has_had_backward and all(log.is_audited for log in self.log.derived))
-
-    def find(self, storage: torch.UntypedStorage) -> tuple[SavedStorage, Handle] | None:
-        saved = self.records.find(storage)
-        handle = None if saved is None else saved.handle()
-        return None if saved is None or handle is None else (saved, handle)
 
 
 # What autograd is given for a saved tensor: it, with its pass, its layer and its position.
@@ -58,7 +50,7 @@ def audit(log: PassLog, is_final: bool) -> None:
     """Notes where each storage is. Between forward and backward, that is the most that is away."""
     if log.is_audited:
         return
-    for saved in (saved for layer in log.layers for saved in layer.storages):
+    for saved in [saved for layer in log.layers for saved in layer.storages]:
         if (handle := saved.handle()) is not None:
             saved.stayed_because = saved.stayed_because or handle.stays_because
             if handle.storage is None:

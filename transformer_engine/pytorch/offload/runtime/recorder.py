@@ -13,8 +13,16 @@ from ..platform.views import View, has_plain_storage, inner_tensors
 from ..recompute.candidates import Offer, ReplayCandidates
 from ..recompute.checksums import ReplayWatch
 from ..tensors.handle import Handle, Stay
+from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
-from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
+from ..tensors.packed import (
+    Packed,
+    PackedActivation,
+    PackedInPlace,
+    PackedWeight,
+    PackedWrapper,
+    SmallTensors,
+)
 from ..tensors.roles import Role
 from ..tensors.trace import Activity
 from ..weights.known import KnownWeights
@@ -46,6 +54,7 @@ class LayerRecorder:
     ) -> None:
         self.pass_ = pass_
         self._log = pass_.log
+        self._records = pass_.records
         self._policy = pass_.policy
         self._resources = pass_.resources
         self._ledger = pass_.resources.ledger
@@ -58,10 +67,12 @@ class LayerRecorder:
         self._names = Names()
         self._sorter = Sorter(self._where, self._names, weights)
         self._candidates: ReplayCandidates | None = None
+        self._current_stream = pass_.resources.device.stream
         self._node = -1  # torch's count of nodes, at the latest save
         self._stream: Stream = None  # that the running node was issued on
         self._sends_early = False
         self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
+        self._small: tuple[SmallTensors, Charge] | None = None
         self._collected: list[Tensor] | None = None  # what a child has saved, if it was asked for
         self._child_stream: Stream = None
 
@@ -93,7 +104,7 @@ class LayerRecorder:
     def mark_to_stay(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         self.pass_.marked_to_stay.put(storage, True)
-        if known := self.pass_.find(storage):
+        if known := self._records.find(storage):
             known[1].stay(Stay.MARKED)
 
     def mark_filled(self, tensor: Tensor) -> None:
@@ -102,7 +113,7 @@ class LayerRecorder:
         if self._names.labels.find(storage) is not None or not self._sorter.is_activation(tensor):
             return
         self._names.label(storage, Label(f"{self._names.scope}marked", _ACTIVATION, True))
-        if known := self.pass_.find(storage):
+        if known := self._records.find(storage):
             known[0].is_filled = True
             self._send_filled()
 
@@ -119,12 +130,12 @@ class LayerRecorder:
         for result in filter(has_plain_storage, offer.results) if offer.names_results else ():
             storage = result.untyped_storage()
             if self._names.label(storage, Label(offer.name, Role.RECOMPUTABLE, is_declared=False)):
-                saved = self.pass_.records.find(storage)
-                if saved is not None and saved.saved_first == self._log.position:
-                    saved.title = self._names.unique(offer.name)
+                known = self._records.find(storage)
+                if known and known[0].saved_first == self._log.position:
+                    known[0].title = self._names.unique(offer.name)
         if is_wanted:
             self._candidates = self._candidates or ReplayCandidates(
-                self._resources, self.layer, self.pass_.records, self._sorter.is_activation
+                self._resources, self.layer, self._records, self._sorter.is_activation
             )
             needs_trial = self._policy.is_measuring and name not in self._policy.trials
             self._candidates.add(name, offer, needs_trial)
@@ -135,7 +146,7 @@ class LayerRecorder:
         self._names.enter(f"{name}.")
         if collects:
             self._collected = []
-            self._child_stream = self._resources.device.stream()
+            self._child_stream = self._current_stream()
 
     def end_child(self) -> list[Tensor] | None:
         """What the child saved, unless it used another stream or ran a backward."""
@@ -166,7 +177,7 @@ class LayerRecorder:
         if self._collected is not None:
             self._collected.append(tensor)
         packed = self._capture(tensor, self._names.next_save())
-        if type(packed) is PackedActivation:
+        if (self._candidates or self._unsent) and type(packed) is PackedActivation:
             if self._candidates and (made := self._candidates.note_use(tensor.untyped_storage())):
                 packed.backward_can_replay = made.fused_share is not None
             if self._unsent and self._unsent[-1].is_filled:
@@ -195,7 +206,7 @@ class LayerRecorder:
 
     def _begin_node(self) -> None:
         self._log.position += 1
-        self._stream = self._resources.device.stream()
+        self._stream = self._current_stream()
         if self._collected is not None and self._stream != self._child_stream:
             self._collected = None
         if self._timed is not None:
@@ -232,7 +243,7 @@ class LayerRecorder:
         is_whole = nbytes == room
         start, end = (0, room) if is_whole else View.of(tensor).byte_range()
         version = torch_internals.version(tensor)
-        known = self.pass_.find(storage) if id(storage) in self.pass_.records else None
+        known = self._records.find(storage) if id(storage) in self._records else None
         if known is not None and self._share(*known, tensor, version, (start, end)):
             self._note_need(known[0], need)
             return PackedActivation(known[1], tensor, version)
@@ -242,8 +253,12 @@ class LayerRecorder:
                 return self._keep(tensor, nbytes)
             start, end = span_to_move(storage, start, end)
         handle = Handle(self._resources, storage, (start, end), self._stream)
-        saved = self._add_activation(handle, storage, name, version, need)
+        if not self._resources.settings.offload_activations:
+            handle.stay(Stay.ACTIVATIONS_ARE_OFF)
+        saved = self._enter(handle, storage, name, _ACTIVATION, version, need)
         saved.was_saved_whole = is_whole
+        if self._sends_early:
+            self._unsent.append(saved)
         if known is not None and self._was_dropped_earlier(*known):
             known[0].is_saved_again = saved.is_duplicate = True
         return PackedActivation(handle, tensor, version)
@@ -253,7 +268,11 @@ class LayerRecorder:
         self.layer.nbytes += nbytes
         if self._ledger.resident + nbytes > self._policy.cap:
             carry_out(self._policy.admit(nbytes))
-        return PackedInPlace(tensor, self._ledger, nbytes)
+        if self._small is None:
+            owner = SmallTensors()
+            self._small = owner, self._ledger.open(owner, Kind.ACTIVATION)
+        self._ledger.amend(self._small[1], self.layer.small_bytes)
+        return PackedInPlace(tensor, self._small[0])
 
     def _capture_wrapper(self, tensor: Tensor, name: str) -> Packed:
         inner = inner_tensors(tensor)
@@ -268,28 +287,6 @@ class LayerRecorder:
         return PackedWrapper(tensor, parts)
 
     # Activations
-
-    def _add_activation(
-        self,
-        handle: Handle,
-        storage: torch.UntypedStorage,
-        name: str,
-        version: int,
-        need: range | None,
-    ) -> SavedStorage:
-        if not self._resources.settings.offload_activations:
-            handle.stay(Stay.ACTIVATIONS_ARE_OFF)
-        if need is None:
-            saved = self._new_record(handle, storage, name, _ACTIVATION, version)
-        else:
-            saved = SavedStorage(name, _ACTIVATION, handle, self._log.position, version)
-            saved.is_saved = False
-            saved.first = need[0]
-            saved.last = need[-1]
-        self._enter(saved, handle, storage)
-        if self._sends_early:
-            self._unsent.append(saved)
-        return saved
 
     def _note_need(self, saved: SavedStorage, need: range | None) -> None:
         if need is None:
@@ -331,25 +328,35 @@ class LayerRecorder:
             handle.count()
         return True
 
-    def _new_record(
-        self, handle: Handle, storage: torch.UntypedStorage, name: str, role: Role, version: int
+    def _enter(
+        self,
+        handle: Handle,
+        storage: torch.UntypedStorage,
+        name: str,
+        role: Role,
+        version: int = 0,
+        need: range | None = None,
     ) -> SavedStorage:
-        label = self._names.labels.find(storage) if self._names.labels else None
+        """Makes a new record, makes room for its bytes, and counts them."""
+        labels = self._names.labels
+        label = labels.find(storage) if labels and need is None else None
         if label is not None:
             name = self._names.unique(label.name)
             role = role if role is _WEIGHT else label.role
         elif role is _WEIGHT:
             name = self._names.unique(name)
         saved = SavedStorage(name, role, handle, self._log.position, version)
-        saved.is_filled = label is not None and label.is_declared
-        self.layer.nbytes += saved.nbytes
-        return saved
-
-    def _enter(self, saved: SavedStorage, handle: Handle, storage: torch.UntypedStorage) -> None:
-        """Lists a new record, makes room for its bytes, and counts them."""
+        if label is not None and label.is_declared:
+            saved.is_filled = True
+        if need is None:
+            self.layer.nbytes += saved.nbytes
+        else:
+            saved.is_saved = False
+            saved.first = need[0]
+            saved.last = need[-1]
         if self.pass_.marked_to_stay and self.pass_.marked_to_stay.find(storage):
             handle.stay(Stay.MARKED)
-        self.pass_.records.put(storage, saved)
+        self._records[id(storage)] = saved
         self.layer.storages.append(saved)
         if self._policy.awaits_size:
             with self._log.trace.during(Activity.SETUP):
@@ -357,6 +364,7 @@ class LayerRecorder:
         if self._ledger.resident + handle.nbytes > self._policy.cap:
             carry_out(self._policy.admit(handle.nbytes))
         handle.count()
+        return saved
 
     # Weights
 
@@ -388,8 +396,7 @@ class LayerRecorder:
             return None
         handle, is_new = self.pass_.weights.claim(owner, wrapper, self.layer.index)
         if is_new:
-            saved = self._new_record(handle, storage, name, _WEIGHT, version=0)
-            self._enter(saved, handle, storage)
+            self._enter(handle, storage, name, _WEIGHT)
         return handle
 
     # Replays

@@ -22,9 +22,9 @@ from torch import Tensor
 
 from ..platform.device import Stream, Transfer
 from ..platform.notices import Topic
-from ..platform.views import View, bytes_of, hollow_out
+from ..platform.views import View, bytes_of, witness_of
 from ..stores.protocol import StoredBytes
-from .ledger import Charge, Kind
+from .ledger import Kind
 from .resources import DeviceResources
 from .trace import Activity
 
@@ -73,7 +73,6 @@ class Handle:
     replay: Replayable | None = None
     stays_because: Stay | None = None
     views: tuple[View, ...] = ()  # of the aliases that have been hollowed out
-    _charge: Charge | None = None
     _transfer: Transfer | None = None
     _if_abandoned: "weakref.finalize[Any, Any] | None" = None
     _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
@@ -91,12 +90,13 @@ class Handle:
         self.storage: torch.UntypedStorage | None = storage
         self.start, self.end = span
         self.nbytes = self.end - self.start
-        self._aliases: list[Tensor] = []
+        self.aliases: list[Tensor] = []  # one for each save, which shares its version counter
+        self.charge = resources.ledger.open(self, self.kind)  # and a weak reference to the handle
 
     @property
     def resident_bytes(self) -> int:
         """What it adds to the ledger."""
-        return 0 if self._charge is None else self._charge.nbytes
+        return self.charge.nbytes
 
     @property
     def is_whole(self) -> bool:
@@ -108,23 +108,26 @@ class Handle:
         """Whether the memory is really gone, and not held by someone else."""
         return self.storage is None and (self._released is None or self._released() is None)
 
+    def stands_for(self, storage: torch.UntypedStorage) -> bool:
+        """Whether this is its storage, or the one that it let go of."""
+        return self.storage is storage or (
+            self._released is not None and self._released() is storage
+        )
+
     # While it is being saved
 
     def attach(self, alias: Tensor) -> int:
-        """Takes an alias to hollow out when the storage goes. Returns its place in ``views``."""
-        self._aliases.append(alias)
+        """Takes an alias to keep until the storage goes. Returns its place in ``aliases``."""
+        self.aliases.append(alias)
         if self._released is not None:  # it has gone already, so this must not hold it back
             self._hollow_aliases()
-        return len(self._aliases) - 1
+        return len(self.aliases) - 1
 
     def widen(self, span: tuple[int, int]) -> None:
         self.start, self.end, self.nbytes = *span, span[1] - span[0]
 
     def count(self) -> None:
-        if self._charge is None:
-            self._charge = self._resources.ledger.charge(self, self.kind, self.nbytes)
-        else:
-            self._resources.ledger.amend(self._charge, self.nbytes)
+        self._resources.ledger.amend(self.charge, self.nbytes)
 
     def stay(self, reason: Stay | None) -> None:
         self.stays_because = reason
@@ -233,18 +236,17 @@ class Handle:
     # Parts of the above
 
     def _uncount(self) -> None:
-        if self._charge is not None:
-            self._resources.ledger.amend(self._charge, 0)
+        self._resources.ledger.amend(self.charge, 0)
 
     def _detach_users(self) -> None:
         """Makes the tensors that we know of let go of the storage."""
         self._hollow_aliases()
 
     def _hollow_aliases(self) -> None:
-        new = self._aliases[len(self.views) :]
-        self.views += tuple(map(View.of, new))
-        for alias in new:
-            hollow_out(alias)
+        """Swaps each for one with no memory. It may have been unpacked, so it is not changed."""
+        done = len(self.views)
+        views = self.views + tuple(map(View.of, self.aliases[done:]))
+        self.aliases[done:], self.views = [*map(witness_of, self.aliases[done:])], views
 
     def _cover_abandonment(self, transfer: Transfer) -> None:
         """If the graph is dropped during a copy, the memory must not be reused before it ends."""

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from enum import IntEnum
+from typing import Any
 
 
 class Kind(IntEnum):
@@ -16,7 +17,7 @@ class Kind(IntEnum):
 _IS_BUDGETED = tuple(kind is not Kind.STREAMED_WEIGHT for kind in Kind)
 
 
-class Charge(weakref.ref[object]):
+class Charge(weakref.ref[Any]):
     """Bytes that count for as long as their owner lives. Only the ledger writes it."""
 
     __slots__ = ("kind", "nbytes")
@@ -39,7 +40,7 @@ class Ledger:
         self._recent_peak = 0
         self._bytes = [0] * len(Kind)
         self._peaks = [0] * len(Kind)
-        self._open: dict[int, Charge] = {}
+        self._charges: dict[int, Charge] = {}
         self._ended: deque[Charge] = deque()
         self._end = self._ended.append
 
@@ -52,12 +53,12 @@ class Ledger:
     def peak_of(self, kind: Kind) -> int:
         return self._peaks[kind]
 
-    def charge(self, owner: object, kind: Kind, nbytes: int) -> Charge:
+    def open(self, owner: object, kind: Kind) -> Charge:
+        """A charge of no bytes so far."""
         charge = Charge(owner, self._end)
         charge.kind = kind
         charge.nbytes = 0
-        self._open[id(charge)] = charge
-        self.amend(charge, nbytes)
+        self._charges[id(charge)] = charge
         return charge
 
     def amend(self, charge: Charge, nbytes: int) -> None:
@@ -66,15 +67,15 @@ class Ledger:
         kind = charge.kind
         growth = nbytes - charge.nbytes
         charge.nbytes = nbytes
-        self._bytes[kind] += growth
-        if self._bytes[kind] > self._peaks[kind]:
-            self._peaks[kind] = self._bytes[kind]
+        of_kind = self._bytes[kind] = self._bytes[kind] + growth
+        if of_kind > self._peaks[kind]:
+            self._peaks[kind] = of_kind
         if _IS_BUDGETED[kind]:
-            self._resident += growth
-            if self._resident > self._recent_peak:
-                self._recent_peak = self._resident
-            if self._resident > self.peak:
-                self.peak = self._resident
+            resident = self._resident = self._resident + growth
+            if resident > self._recent_peak:
+                self._recent_peak = resident
+            if resident > self.peak:
+                self.peak = resident
 
     def begin_step(self) -> None:
         self.peak = self.resident
@@ -90,9 +91,9 @@ class Ledger:
         ended = self._ended
         while ended:
             charge = ended[0]
-            self._bytes[charge.kind] -= charge.nbytes
-            if _IS_BUDGETED[charge.kind]:
-                self._resident -= charge.nbytes
-            charge.nbytes = 0
-            self._open.pop(id(charge), None)
-            ended.popleft()
+            kind, nbytes, charge.nbytes = charge.kind, charge.nbytes, 0
+            self._bytes[kind] -= nbytes
+            if _IS_BUDGETED[kind]:
+                self._resident -= nbytes
+            self._charges.pop(id(charge), None)
+            del ended[0]

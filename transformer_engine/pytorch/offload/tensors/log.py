@@ -8,8 +8,9 @@ and backward visits the same positions in reverse.
 """
 
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+import torch
 
 from ..plan.records import Action, ReplayRecord
 from .handle import Handle, Stay
@@ -36,7 +37,7 @@ class SavedStorage:
         self.name = name  # unique in its layer
         self.role = role
         self.version = version
-        self.handle = weakref.ref(handle)
+        self.handle: weakref.ref[Handle] = handle.charge
         self.nbytes = handle.nbytes
         self.saved_first = self.saved_last = position
         # Wider than the above if replays read it: backward needs it from `last` down to `first`.
@@ -52,6 +53,16 @@ class SavedStorage:
         """Whether it is still needed, and is away or dropped."""
         handle = self.handle()
         return handle is not None and handle.storage is None
+
+
+class Records(dict[int, SavedStorage]):
+    """A pass's latest record of each storage, by the storage's ``id``. Recorders add to it."""
+
+    def find(self, storage: torch.UntypedStorage) -> tuple[SavedStorage, Handle] | None:
+        """An id is reused once its storage has died, so the handle has to confirm it."""
+        saved = self.get(id(storage))
+        handle = None if saved is None else saved.handle()
+        return (saved, handle) if saved and handle and handle.stands_for(storage) else None
 
 
 @dataclass(eq=False)
@@ -91,11 +102,13 @@ class PassLog:
     def saved_bytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
-    def storages(self) -> Iterator[SavedStorage]:
+    def storages(self) -> list[SavedStorage]:
         """Those of the closed layers, in the order in which they were saved."""
-        for layer in self.layers:
-            if layer.is_closed:
-                yield from layer.storages
+        return [saved for layer in self.layers if layer.is_closed for saved in layer.storages]
+
+    def has_absences(self) -> bool:
+        handles = [saved.handle() for saved in self.storages()]
+        return None in [handle.storage for handle in handles if handle is not None]
 
     def with_derived(self) -> list["PassLog"]:
         return [self, *(log for child in self.derived for log in child.with_derived())]

@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import torch_internals
-from ..platform.views import View, has_plain_storage, hollow_out
+from ..platform.views import View, has_plain_storage, witness_of
 from .handle import Handle, State
-from .ledger import Kind, Ledger
-
-_ACTIVATION = Kind.ACTIVATION  # looking up an enum's member is slow
 
 # Unpacked in place of a dropped tensor that its module's backward has offered to make again itself.
 LEFT_TO_BACKWARD = torch.empty(0, device="cpu")
@@ -39,56 +36,58 @@ class WeightHolder(Protocol):
         """A view of the weight, which it brings to the device if need be."""
 
 
-def _check_version(witness: Tensor, expected: int, view: View | Tensor) -> None:
+def _modified(witness: Tensor, expected: int, view: View | Tensor) -> RuntimeError:
     found = torch_internals.version(witness)
-    if found != expected:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace "
-            f"operation: [{view.dtype} {list(view.shape)}] is at version {found}; expected version "
-            f"{expected} instead. Use the out-of-place form of that operation, or clone() first."
-        )
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: [{view.dtype} {list(view.shape)}] is at version {found}; expected version "
+        f"{expected} instead. Use the out-of-place form of that operation, or clone() first."
+    )
+
+
+class SmallTensors:
+    """Stands in the ledger for all the small tensors of one layer, each of which keeps it alive."""
 
 
 class PackedInPlace:
-    """A tensor that stays where it is. Given a ledger, it counts there for as long as it lives."""
+    """A tensor that stays where it is."""
 
-    __slots__ = ("__weakref__", "_tensor", "_version")
+    __slots__ = ("_counted_with", "_tensor", "_version")
 
-    def __init__(self, tensor: Tensor, ledger: Ledger | None = None, nbytes: int = 0) -> None:
-        if ledger is not None:
-            ledger.charge(self, _ACTIVATION, nbytes)
+    def __init__(self, tensor: Tensor, counted_with: SmallTensors | None = None) -> None:
+        self._counted_with = counted_with
         # Holding an operator's own output would be a cycle that no collector can see.
-        self._tensor = tensor.detach()
+        self._tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
         self._version = torch_internals.version(tensor)
 
     def load(self) -> Tensor:
-        _check_version(self._tensor, self._version, self._tensor)
+        if torch_internals.version(self._tensor) != self._version:
+            raise _modified(self._tensor, self._version, self._tensor)
         return self._tensor
 
 
 class PackedActivation:
     """A view of a handle's storage. Until that leaves, it costs no more than keeping the tensor."""
 
-    __slots__ = ("_alias", "_slot", "_version", "backward_can_replay", "handle")
+    __slots__ = ("_slot", "_version", "backward_can_replay", "handle")
 
     def __init__(self, handle: Handle, tensor: Tensor, version: int) -> None:
         self.handle = handle
         self.backward_can_replay = False
         self._version = version
-        self._alias = tensor.detach()
-        self._slot = handle.attach(self._alias)
+        self._slot = handle.attach(tensor.detach())
 
     @property
     def is_left_to_backward(self) -> bool:
         return self.backward_can_replay and self.handle.state is State.DROPPED
 
     def load(self) -> Tensor:
+        alias = self.handle.aliases[self._slot]
         views = self.handle.views
-        if self._slot < len(views):
-            _check_version(self._alias, self._version, views[self._slot])
-            return self.handle.tensor(views[self._slot])
-        _check_version(self._alias, self._version, self._alias)
-        return self._alias.detach()  # the alias may yet be hollowed out, and the caller keep this
+        view = views[self._slot] if self._slot < len(views) else None
+        if torch_internals.version(alias) != self._version:
+            raise _modified(alias, self._version, view or alias)
+        return alias if view is None else self.handle.tensor(view)
 
 
 class PackedWeight:
@@ -98,12 +97,12 @@ class PackedWeight:
         self.holder = holder
         self._view = View.of(tensor)
         self._version = torch_internals.version(tensor)
-        self._witness = tensor.detach()
-        hollow_out(self._witness)
+        self._witness = witness_of(tensor)
 
     def load(self) -> Tensor:
         tensor = self.holder.tensor(self._view)
-        _check_version(self._witness, self._version, self._view)
+        if torch_internals.version(self._witness) != self._version:
+            raise _modified(self._witness, self._version, self._view)
         return tensor
 
 
@@ -121,7 +120,8 @@ class PackedWrapper:
             setattr(self._witness, name, getattr(tensor, name).new_empty(0))
 
     def load(self) -> Tensor:
-        _check_version(self._witness, self._version, self._view)
+        if torch_internals.version(self._witness) != self._version:
+            raise _modified(self._witness, self._version, self._view)
         inner = {name: packed.load() for name, packed in self.inner.items()} | self._others
         unflatten = type(self._witness).__tensor_unflatten__
         return unflatten(inner, self._metadata, self._view.shape, self._view.stride)

@@ -214,7 +214,8 @@ class Streamer:
             self._device.synchronize()  # or the copy could land in reused memory
             raise
         nbytes = sum(target.nbytes for target in tensors.values())
-        self._resources.ledger.charge(upload, Kind.STREAMED_WEIGHT, nbytes)
+        ledger = self._resources.ledger
+        ledger.amend(ledger.open(upload, Kind.STREAMED_WEIGHT), nbytes)
 
     def make_readable(self, layer: int) -> None:
         """Has the current stream wait for the layer's upload, and tells the allocator of it."""
