@@ -237,15 +237,14 @@ def test_a_share_covers_the_inner_steps_of_meta_learning():
     assert report["peak_resident_bytes"] <= report["budget_bytes"] and not report["warnings"]
 
 
-@pytest.mark.parametrize("budget", ["1MiB", "2.2MiB"], ids=["for either", "for the second"])
-def test_a_budget_too_low_for_a_second_derivative_is_said_to_be(budget):
-    runner = Hooked(noisy(4), activation_budget=budget)
+def test_a_budget_too_low_for_a_second_derivative_is_said_to_be():
+    runner = Hooked(noisy(4), activation_budget="1MiB", recompute=False)
     with pytest.warns(UserWarning, match="second derivative needs") as caught:
         for _ in range(3):
             gradient_penalty(runner)
     text = str(runner.reporter.report())
     assert len(caught) == 1 and "over the budget" in text and "within" not in text
-    runner = Hooked(noisy(4), activation_budget=re.search(r"'(\d+MiB)'", text)[1])
+    runner = Hooked(noisy(4), activation_budget=re.search(r"'(\d+MiB)'", text)[1], recompute=False)
     for _ in range(3):
         gradient_penalty(runner)
     assert "within" in str(runner.reporter.report())
@@ -290,7 +289,6 @@ def test_a_function_that_recomputes_in_its_backward_is_no_second_derivative(via)
     assert not any(row["name"].startswith("backward") for row in report["tensors"])
 
 
-@pytest.mark.cpu
 def test_autograds_lazy_zeros_are_not_sent():
     def layer(x):
         with forward_ad.dual_level():

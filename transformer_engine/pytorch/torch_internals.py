@@ -303,6 +303,7 @@ def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
         del hooks[key]
 
 
+@never_compiled
 def running_modules() -> Iterator[nn.Module]:
     """The modules whose calls this thread is inside, innermost first."""
     frame: Any = sys._getframe(1)
@@ -367,7 +368,6 @@ class _FailureWatch:
 
 
 _skip_frames(_FailureWatch.__call__, and_callees=False)
-_skip_frames(running_modules, and_callees=True)
 
 
 def has_stored_buffers(module: nn.Module) -> bool:

@@ -101,8 +101,11 @@ class OffloadContext:
     def _exit(self, engine: Engine, failed: bool) -> None:
         depth = self._depth - 1
         try:
-            if depth == 0 and not failed and self._records:
-                engine.end_or_discard_layer() if self._synced_inside else engine.end_layer()
+            ends_layer = depth == 0 and not failed and self._records
+            if ends_layer and self._synced_inside:
+                engine.end_or_discard_layer()
+            elif ends_layer:
+                engine.end_layer()
             self._unwind_to(depth, failed)
         except BaseException:
             self._unwind_to(depth, failed=True)

@@ -72,9 +72,8 @@ class Driver:
         for index, layer in enumerate(self._layers):
             self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
             self._watch(layer)
-            for name, child in (
-                _recomputable_parts(layer) if self.engine.policy.plans_tensors else ()
-            ):
+            parts = _recomputable_parts(layer) if self.engine.policy.plans_tensors else []
+            for name, child in parts:
                 before, after = ChildHook(self._enter_child, name), ChildHook(self._exit_child)
                 self._surround(child, before, after, even_on_failure=True)
 

@@ -280,7 +280,9 @@ class Engine:
         pass_.has_had_backward = True
         pass_.policy.note_backward()
         audit(pass_.log, is_final=not self.policy.is_manual)
-        if not (self.policy.is_manual or pass_.is_derived):
+        # With a second derivative, the most is saved only later, and room may be needed then.
+        is_part = pass_.is_derived or torch_internals.backward_builds_graph()
+        if not (self.policy.is_manual or is_part):
             warn_if_nothing_freed(pass_.log, pass_.policy.why_nothing_moved, self.notices)
 
     @unobserved

@@ -112,7 +112,8 @@ def _reachable(results: Any) -> list[Tensor]:
         for each in (leaf.modules() if isinstance(leaf, nn.Module) else [leaf])
         if not isinstance(each, Tensor)
     ]
-    return tensors_in([results, [_attributes(each) for each in objects]])
+    attributes = [value for each in objects for value in _attributes(each)]
+    return [*tensors_in(results), *(value for value in attributes if isinstance(value, Tensor))]
 
 
 def _attributes(value: Any) -> list[Any]:

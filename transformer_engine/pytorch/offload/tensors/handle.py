@@ -2,9 +2,9 @@
 
 Note [Streams]
 A storage has a *home stream*: the one that saved it. That stream alone waits for its copies and
-replays, and fetched memory is allocated on it. Any other stream that reads the
-storage first waits for the home stream. The allocator is told of each stream that uses the memory,
-which costs nothing for the stream that allocated it.
+replays, and fetched memory is allocated on it. Any other stream that reads the storage first waits
+for the home stream. The allocator is told of each stream that uses the memory, which costs nothing
+for the stream that allocated it.
 
 Note [Interrupts]
 Ctrl-C can raise in any call, and so can running out of memory. So the engine changes fields that
@@ -59,8 +59,8 @@ class Handle:
     """A range of one storage, shared by all its saved views, in one ``State``.
 
     It owns the device memory, the copy in a store or the replay, and its charge in the ledger.
-    Only its own methods write its fields. The runtime calls ``send``, ``evict`` or ``drop``, and
-    ``fetch``; a packed tensor calls ``tensor``, which does whatever is still missing.
+    Only its own methods write its fields. The runtime calls ``send``, ``evict`` and ``fetch``. A
+    packed tensor calls ``tensor``, which does whatever is still missing.
 
     It lives as long as a saved tensor needs it, and frees everything by dying. The stored copy or
     replay is kept to the end, so that a retained graph can be evicted again.
@@ -72,7 +72,7 @@ class Handle:
     stored: StoredBytes | None = None
     replay: Replayable | None = None
     stays_because: Stay | None = None
-    views: tuple[View, ...] = ()  # of the aliases that have been hollowed out
+    views: tuple[View, ...] = ()  # of the aliases that have been swapped for hollow ones
     _transfer: Transfer | None = None
     _if_abandoned: "weakref.finalize[Any, Any] | None" = None
     _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched

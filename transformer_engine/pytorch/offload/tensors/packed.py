@@ -52,29 +52,29 @@ class SmallTensors:
 class PackedInPlace:
     """A tensor that stays where it is."""
 
-    __slots__ = ("_counted_with", "_tensor", "_version")
+    __slots__ = ("_counted_with", "_expected_version", "_tensor")
 
     def __init__(self, tensor: Tensor, counted_with: SmallTensors | None = None) -> None:
         self._counted_with = counted_with
         # Holding an operator's own output would be a cycle that no collector can see.
         self._tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
-        self._version = torch_internals.version(tensor)
+        self._expected_version = torch_internals.version(tensor)
 
     def load(self) -> Tensor:
-        if torch_internals.version(self._tensor) != self._version:
-            raise _modified(self._tensor, self._version, self._tensor)
+        if torch_internals.version(self._tensor) != self._expected_version:
+            raise _modified(self._tensor, self._expected_version, self._tensor)
         return self._tensor
 
 
 class PackedActivation:
     """A view of a handle's storage. Until that leaves, it costs no more than keeping the tensor."""
 
-    __slots__ = ("_slot", "_version", "backward_can_replay", "handle")
+    __slots__ = ("_expected_version", "_slot", "backward_can_replay", "handle")
 
     def __init__(self, handle: Handle, tensor: Tensor, version: int) -> None:
         self.handle = handle
         self.backward_can_replay = False
-        self._version = version
+        self._expected_version = version
         self._slot = handle.attach(tensor.detach())
 
     @property
@@ -85,8 +85,8 @@ class PackedActivation:
         alias = self.handle.aliases[self._slot]
         views = self.handle.views
         view = views[self._slot] if self._slot < len(views) else None
-        if torch_internals.version(alias) != self._version:
-            raise _modified(alias, self._version, view or alias)
+        if torch_internals.version(alias) != self._expected_version:
+            raise _modified(alias, self._expected_version, view or alias)
         return alias if view is None else self.handle.tensor(view)
 
 
@@ -96,13 +96,13 @@ class PackedWeight:
     def __init__(self, holder: WeightHolder, tensor: Tensor) -> None:
         self.holder = holder
         self._view = View.of(tensor)
-        self._version = torch_internals.version(tensor)
+        self._expected_version = torch_internals.version(tensor)
         self._witness = witness_of(tensor)
 
     def load(self) -> Tensor:
         tensor = self.holder.tensor(self._view)
-        if torch_internals.version(self._witness) != self._version:
-            raise _modified(self._witness, self._version, self._view)
+        if torch_internals.version(self._witness) != self._expected_version:
+            raise _modified(self._witness, self._expected_version, self._view)
         return tensor
 
 
@@ -114,14 +114,14 @@ class PackedWrapper:
         self.inner = inner
         self._others = {name: getattr(tensor, name) for name in names if name not in inner}
         self._view = View.of(tensor)
-        self._version = torch_internals.version(tensor)
+        self._expected_version = torch_internals.version(tensor)
         self._witness = tensor.detach()
         for name in inner if self._witness is not tensor else ():
             setattr(self._witness, name, getattr(tensor, name).new_empty(0))
 
     def load(self) -> Tensor:
-        if torch_internals.version(self._witness) != self._version:
-            raise _modified(self._witness, self._version, self._view)
+        if torch_internals.version(self._witness) != self._expected_version:
+            raise _modified(self._witness, self._expected_version, self._view)
         inner = {name: packed.load() for name, packed in self.inner.items()} | self._others
         unflatten = type(self._witness).__tensor_unflatten__
         return unflatten(inner, self._metadata, self._view.shape, self._view.stride)

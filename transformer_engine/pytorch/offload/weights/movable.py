@@ -164,7 +164,7 @@ class WeightHandle(Handle):
                     torch_internals.set_version(tensor, version)
                     tensor.data = view.on(self.storage)
         self._owners = []  # or a tensor that is unguarded, and then rebound, could be reset
-        for tensor in self._guarded:
+        for tensor in reversed(self._guarded):  # a wrapper first: not every use of it is seen
             lower_guard(tensor)
         self._guarded = []
 
