@@ -2,8 +2,9 @@
 
 import os
 import queue
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from torch import Tensor
@@ -67,26 +68,48 @@ class StagedMover(Mover):
 
 
 class DiskTransfer:
-    """A ``Transfer`` that a worker thread makes."""
+    """A ``Transfer`` that a worker thread makes by calling ``run``.
 
-    def __init__(self, future: "Future[tuple[Mark, Mark] | str]", what: str) -> None:
-        self._future, self._what, self._process = future, what, os.getpid()
+    It waits on a bare lock. A future's is handled in Python, and Ctrl-C could leave it held.
+    """
+
+    def __init__(self, job: Callable[[], tuple[Mark, Mark]], what: str) -> None:
+        self._jobs = [job]
+        self._what = what
+        self._process = os.getpid()
+        self._outcome: tuple[Mark, Mark] | str | Exception = "it never ran"
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        """Drops the job, and so its tensor, before anyone hears that it is done."""
+        try:
+            self._outcome = self._jobs.pop()()
+        except OSError as error:  # as text, because its traceback would hold the tensor
+            self._outcome = error.strerror or str(error)
+        except Exception as error:
+            self._outcome = error
+        finally:
+            self._running.release()
+
+    def _finished(self) -> tuple[Mark, Mark] | str:
+        if os.getpid() != self._process:  # the threads did not come along
+            return "it belongs to the process that forked this one"
+        with self._running:
+            if isinstance(self._outcome, Exception):
+                raise self._outcome
+            return self._outcome
 
     def wait(self, stream: Stream) -> None:
         """Blocks the host, since a device cannot wait for a thread. That orders every stream."""
-        if os.getpid() != self._process:  # the threads did not come along
-            raise OSError(
-                f"Could not {self._what}: it belongs to the process that forked this one."
-            )
-        outcome = self._future.result()
-        if isinstance(outcome, str):
+        if isinstance(outcome := self._finished(), str):
             raise OSError(f"Could not {self._what}: {outcome}.")
 
     def abandon(self, stream: Stream) -> None:
         """Nothing to wait for: the job holds the memory and the file range until it is done."""
 
     def span(self) -> tuple[Mark, Mark] | None:
-        outcome = self._future.result() if os.getpid() == self._process else ""
+        outcome = self._finished()
         return None if isinstance(outcome, str) else outcome
 
 
@@ -126,16 +149,11 @@ class DiskStore:
         if os.getpid() != self._process:
             raise OSError(f"Could not {what}: it belongs to the process that forked this one.")
         file, mover, ready = self._file, self._mover, self._device.mark(stream)
-        job = [lambda: mover.move(file, _pieces(data, extent.ranges), writes, ready)]
-        return DiskTransfer(self._workers.submit(_run_and_let_go, job), what)
-
-
-def _run_and_let_go(job: list[Callable[[], tuple[Mark, Mark]]]) -> tuple[Mark, Mark] | str:
-    """Drops the job, and so its tensor, before anyone hears that it is done."""
-    try:
-        return job.pop()()
-    except OSError as error:  # as text, because its traceback would hold the tensor
-        return error.strerror or str(error)
+        transfer = DiskTransfer(
+            lambda: mover.move(file, _pieces(data, extent.ranges), writes, ready), what
+        )
+        self._workers.submit(transfer.run)
+        return transfer
 
 
 def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:

@@ -1,5 +1,6 @@
 """The pool of pinned memory that offloaded tensors go to first."""
 
+import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -29,7 +30,8 @@ class HostStore:
         self._fetch_stream = device.new_stream()
         self._ranges = Ranges()
         self._blocks: list[tuple[int, Block]] = []  # each with its start in the pool
-        self._last_reads: deque[tuple[int, Mark]] = deque()  # of space that was given back
+        self._reads: dict[weakref.ref[HostBytes], tuple[int, Mark]] = {}  # the latest, numbered
+        self._ended: deque[weakref.ref[HostBytes]] = deque()  # those whose space has come back
         self._fetches = 0
 
     @property
@@ -46,21 +48,19 @@ class HostStore:
         after = [self._device.mark(stream), *self._take_last_read()]
         return ranges, self._device.copy(self._pieces(ranges, source), self._send_stream, after)
 
-    def fetch(self, stored: "HostBytes", target: Tensor, stream: Stream) -> tuple[int, Copy]:
-        """Returns the copy with its number, by which ``forget`` knows the latest."""
+    def fetch(self, stored: "HostBytes", target: Tensor, stream: Stream) -> Copy:
         pairs = ((piece, host) for host, piece in self._pieces(stored.ranges, target))
         # The target's memory may have had another use that the stream has not finished.
         after = [self._device.mark(stream)]
+        copy = self._device.copy(pairs, self._fetch_stream, after)
         self._fetches += 1
-        return self._fetches, self._device.copy(pairs, self._fetch_stream, after)
-
-    def forget(self, last_read: tuple[int, Mark]) -> None:
-        self._last_reads.append(last_read)
+        self._reads[weakref.ref(stored, self._ended.append)] = self._fetches, copy.end
+        return copy
 
     def _take_last_read(self) -> list[Mark]:
         """Fetches share a stream, so waiting for the latest is waiting for all."""
-        reads = [self._last_reads.popleft() for _ in range(len(self._last_reads))]
-        return [max(reads, key=lambda read: read[0])[1]] if reads else []
+        reads = [self._reads.pop(self._ended.popleft()) for _ in range(len(self._ended))]
+        return [max(reads, key=itemgetter(0))[1]] if reads else []
 
     def _make_room(self, nbytes: int) -> bool:
         shortfall = self._ranges.shortfall(nbytes)
@@ -90,17 +90,9 @@ class HostStore:
 class HostBytes:
     """``StoredBytes`` in the pool."""
 
-    _last_read: tuple[int, Mark] | None = None
-
     def __init__(self, store: HostStore, source: Tensor, stream: Stream) -> None:
         self._store = store
         self.ranges, self.sent = store.send(self, source, stream)
 
     def fetch(self, target: Tensor, stream: Stream) -> Copy:
-        number, copy = self._store.fetch(self, target, stream)
-        self._last_read = number, copy.end
-        return copy
-
-    def __del__(self) -> None:
-        if self._last_read is not None:
-            self._store.forget(self._last_read)
+        return self._store.fetch(self, target, stream)
