@@ -200,6 +200,16 @@ def test_a_streamed_weight_may_be_written_after_a_backward_that_failed(write):
     assert all((layer.weight == 3).all() for layer in model)
 
 
+@pytest.mark.cuda
+def test_an_interrupt_while_the_pool_is_unpinned_frees_nothing_that_is_in_use():
+    gc.collect()
+    runner = Offloaded(linears(), num_layers=2)
+    runner(randn(176, WIDE))
+    with Interrupter(0, where="offload/platform/device", events=["call"]) as interrupter:
+        del runner
+    assert interrupter.struck_in is not None and not (simcuda and simcuda.take_races())
+
+
 def test_the_hooks_are_gone_by_the_time_that_the_interrupt_is_caught():
     def press(*_):
         raise KeyboardInterrupt

@@ -239,18 +239,24 @@ class CudaDevice(Device):
         return None
 
 
+# Pinned storages by address. If unpinning is interrupted, one leaks, and is not freed while in use.
+_pinned: dict[int, torch.UntypedStorage] = {}
+
+
 class Pin:
     """Keeps host memory alive and pinned for as long as it lives."""
 
     def __init__(self, storage: torch.UntypedStorage, where: torch.device) -> None:
         self.nbytes = storage.nbytes()
-        weakref.finalize(self, _unpin, storage, where, os.getpid()).atexit = False
+        _pinned[storage.data_ptr()] = storage
+        weakref.finalize(self, _unpin, storage.data_ptr(), where, os.getpid()).atexit = False
 
 
-def _unpin(storage: torch.UntypedStorage, where: torch.device, owner: int) -> None:
+def _unpin(address: int, where: torch.device, owner: int) -> None:
     if os.getpid() == owner:  # a forked child cannot use CUDA
         torch.cuda.synchronize(where)
-        torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+        torch.cuda.cudart().cudaHostUnregister(address)
+    del _pinned[address]
 
 
 def device_for(where: torch.device) -> Device | None:

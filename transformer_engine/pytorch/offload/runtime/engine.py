@@ -208,10 +208,13 @@ class Engine:
         """The next layer begins a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
 
+    def _live_passes(self) -> list[Pass]:
+        return [each for ref in self._passes if (each := ref()) is not None]
+
     def _begin_pass(self) -> Pass:
         self._watch.raise_if_any_differed()
         resources = self.resources
-        others = [each for ref in self._passes if (each := ref()) is not None]
+        others = self._live_passes()
         if not any(other.is_in_flight for other in others):
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
@@ -280,9 +283,11 @@ class Engine:
         pass_.has_had_backward = True
         pass_.policy.note_backward()
         audit(pass_.log, is_final=not self.policy.is_manual)
-        # With a second derivative, the most is saved only later, and room may be needed then.
-        is_part = pass_.is_derived or torch_internals.backward_builds_graph()
-        if not (self.policy.is_manual or is_part):
+        # With a second derivative, this pass is only part of the step, and others may free memory.
+        is_part = torch_internals.backward_builds_graph() or any(
+            each.log.derived for each in self._live_passes()
+        )
+        if not (self.policy.is_manual or pass_.is_derived or is_part):
             warn_if_nothing_freed(pass_.log, pass_.policy.why_nothing_moved, self.notices)
 
     @unobserved
