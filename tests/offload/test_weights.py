@@ -135,6 +135,15 @@ def test_weights_alone_within_a_budget():
     assert weight_bytes(check_offloading(linears(), inputs(), steps=3, **options)) == 2 * WEIGHT
 
 
+def test_room_is_made_for_weights_that_an_earlier_pass_left_away():
+    budget = 4 * MIB
+    runner = Hooked(linears(6), activation_budget=budget, offload_weights=True)
+    for _ in range(3):
+        losses = [loss_of(runner(inputs(rows))) for rows in (256, 8, 256)]
+        assert runner.report()["peak_resident_bytes"] <= budget
+        sum(losses).backward()
+
+
 def stored_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)

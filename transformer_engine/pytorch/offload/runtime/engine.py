@@ -154,9 +154,11 @@ class Engine:
         self._switch_to(None, log.trace)
         index = len(log.layers)
         log.trace.tick(Activity.FORWARD, index, log.position)
-        if self.weights.movable is not None:
-            self.weights.movable.prepare_for(index)
         recorder = LayerRecorder(pass_, self.weights, self._watch, module)
+        if (movable := self.weights.movable) is not None:
+            if nbytes := movable.bytes_to_prepare(index):
+                carry_out(pass_.policy.admit(nbytes))
+            movable.prepare_for(index)
         recorder.open()
         if index:
             tidy(self.resources, log.layers[index - 1])

@@ -198,6 +198,11 @@ class WeightIndex:
         self._by_layer[layer].add(handle)
         return handle
 
+    def bytes_to_prepare(self, layer: int) -> int:
+        """The most that ``prepare_for`` can add, even if making room for it evicts some of them."""
+        handles = (*self._by_layer[layer].alive(), *self._by_layer[layer + 1].alive())
+        return sum(h.nbytes for h in handles if not h.is_home or h.resident_bytes)
+
     def prepare_for(self, layer: int) -> None:
         """After a forward with no backward, the weights are still away."""
         for handle in self._by_layer[layer].alive():
