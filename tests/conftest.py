@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from tests.support import DEVICE, simcuda
+from transformer_engine.pytorch.offload.plan.records import LinkSpeed
+from transformer_engine.pytorch.offload.policy import profile
 
 torch.set_num_threads(1)
 if simcuda:  # Triton's interpreter is too slow for more than the tests that ask for it
@@ -44,3 +46,9 @@ def seeded_and_free_of_races():
     if simcuda:
         simcuda.configure(simcuda.PROFILES["h100"], compute=True)
         assert simcuda.take_races() == []
+
+
+@pytest.fixture
+def slow_link(monkeypatch):
+    """Has the planner believe so, which makes it recompute all that it can on any machine."""
+    monkeypatch.setattr(profile, "_link", lambda *_: LinkSpeed(1e5, 1e5))

@@ -152,6 +152,10 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def recomputed(report):
+    return {row["name"] for row in report["tensors"] if row["action"] == "recompute"}
+
+
 class Run(NamedTuple):
     results: list
     held_bytes: int  # between the last forward and its backward
@@ -249,6 +253,7 @@ class Interrupter:
 
 def assert_no_hooks():
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    assert torch._C._len_torch_dispatch_stack() == 0
     assert not nn.modules.module._global_forward_pre_hooks
     assert not te.cpu_offload.is_cpu_offload_enabled() and torch.is_grad_enabled()
 

@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
@@ -178,6 +177,7 @@ def test_running_modules_and_global_hooks():
 
     def hook(module, args):
         seen.append(list(internals.running_modules()))
+        assert internals.innermost_module() is module
 
     nn.modules.module.register_module_forward_pre_hook(hook)
     model(None)
@@ -265,16 +265,87 @@ def test_no_torch_function():
         assert torch.ones(2).as_subclass(Loud).sum() == 2
 
 
-def test_attention_kernels():
-    backend = torch.nn.attention.SDPBackend
-    chosen = [backend.MATH, backend.FLASH_ATTENTION]
-    with torch.nn.attention.sdpa_kernel(chosen, set_priority=True):
-        assert internals.attention_kernels() == chosen
+class Listener(internals.OperatorMode):
+    def __init__(self):
+        self.heard = []
+
+    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
+        self.heard.append(internals.schema_of(overload).name)
+        self.alias = internals.alias_of(args[0]) if args and self.heard == ["neg"] else None
+        return overload(*args, **kwargs or {})
+
+
+def test_a_mode_goes_beneath_others_and_is_removed_from_anywhere():
+    mode, x = Listener(), torch.ones(2, 2)
+    with FlopCounterMode(display=False) as counter:
+        internals.push_mode_beneath_others(mode)
+        assert not internals.pop_mode_if_on_top(mode)
+        x @ x
+    assert internals.pop_mode_if_on_top(mode)
+    internals.push_mode(mode)
+    with FlopCounterMode(display=False):
+        for _ in range(2):
+            internals.remove_mode(mode)
+            assert internals.dispatch_mode_count() == 1
+    assert mode.heard == ["mm"] and counter.get_total_flops() == 16
+
+
+def test_an_alias_made_inside_a_mode_shares_the_version():
+    x = torch.ones(2)
+    with Listener() as mode:
+        x.neg()
+    x.add_(1)
+    assert internals.version(mode.alias) == 1 and mode.alias is not x
+
+
+def test_a_mode_that_a_node_removes_is_back_for_the_next():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    y = x.sin()
+    z = y.cos()
+    mode = Listener()
+    z.grad_fn.register_prehook(lambda _: internals.remove_mode(mode))
+    for node in (z.grad_fn, y.grad_fn):
+        node.register_hook(lambda *_: seen.append(internals.dispatch_mode_count()))
+    with mode:
+        z.backward()
+    assert seen == [0, 1]
+
+
+def test_schemas():
+    aten = torch.ops.aten
+    facts = [internals.schema_of(each) for each in (aten.t.default, aten.add_.Tensor, aten.mm.out)]
+    assert [(each.name, each.written, each.is_view) for each in facts] == [
+        ("t", (), True),
+        ("add_", (0,), False),
+        ("mm", (2,), False),
+    ]
+    assert facts[1].namespace == "aten" and facts[1].call(torch.ones(()), 2) == 3
+    assert internals.schema_of(torch.ops.higher_order.cond) is None
+
+
+def test_as_kernels():
+    x = randn(2, 2, grad=True)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = internals.as_kernels(torch.mm, x, x)
+        assert y.dtype == torch.float32 != (x @ x).dtype and not y.requires_grad
+
+
+@pytest.mark.cuda
+def test_current_stream():
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert internals.current_stream(0).stream_id == side.stream_id
+
+
+def test_is_stepped_in_backward():
+    plain, hooked, applied = (nn.Parameter(randn(1)) for _ in range(3))
+    hooked.register_post_accumulate_grad_hook(print)
+    optim = pytest.importorskip("torch.distributed.optim")
+    optim._apply_optimizer_in_backward(torch.optim.SGD, [applied], {"lr": 1})
+    assert [*map(internals.is_stepped_in_backward, (plain, hooked, applied))] == [False, True, True]
 
 
 def test_trees():
-    leaves, spec = internals.tree_flatten(([1], {"a": "b"}))
-    assert internals.tree_unflatten(leaves[::-1], spec) == (["b"], {"a": 1})
+    assert internals.tree_flatten(([1], {"a": "b"}))[0] == [1, "b"]
     assert internals.tree_map_only(int, str, [1, 2.0]) == ["1", 2.0]
 
 
@@ -284,25 +355,11 @@ def test_modules():
     module.register_forward_hook(repr)
     assert internals.forward_hooks(module) == [print, repr]
     plain = nn.Identity()
-    plain.register_buffer("table", torch.ones(1), persistent=False)
-    assert internals.has_stored_buffers(module) and not internals.has_stored_buffers(plain)
     internals.convert_tensors(module, torch.Tensor.double)
     assert module.weight.dtype == module.running_mean.dtype == torch.float64
     assert internals.is_compiled(torch.compile(plain)) and not internals.is_compiled(module)
     module.compile()
     assert internals.is_compiled(module)
-
-
-@pytest.mark.cpu
-def test_collective_count():
-    assert internals.collective_count() == 0
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        before = internals.collective_count()
-        dist.all_reduce(torch.ones(1), group=dist.new_group())
-        assert internals.collective_count() > before
-    finally:
-        dist.destroy_process_group()
 
 
 @pytest.mark.cpu

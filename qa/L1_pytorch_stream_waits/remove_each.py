@@ -31,7 +31,7 @@ WAITS = {
     "tensors/handle.py": [
         "self._cover_abandonment(stored.sent)",
         "self._cover_abandonment(transfer)",
-        "self._transfer.wait(self.stream)",
+        "self._resources.trace.wait(self._transfer, self.stream)",
         "self._resources.device.note_use(source, self.stream)",
         "device.note_use(bytes_of(self.storage), self.stream)",
         "self._resources.device.hand_over(tensor, self.stream)",
@@ -46,16 +46,20 @@ WAITS = {
         "self._resources.device.note_use(tensor, self._stream)",
         "streamed.note_use()",
     ],
-    "recompute/candidates.py": [
-        "resources.device.wait_for(summed)",
-        ("on_one_stream=not self._is_trusted", "on_one_stream=False"),
+    "runtime/replays.py": [("device.on(handle.stream)", "device.on(self.tape.device.stream())")],
+    "recompute/trials.py": ["device.synchronize()"],
+    "recompute/checksums.py": [
+        "self._device.hand_over(expected.values, expected.stream)",
+        "self._device.wait_for(mark)",
     ],
-    "recompute/checksums.py": ["self._device.hand_over(values, stream)"],
-    "recompute/replay.py": ["self._note_uses(sources)"],
+    "recompute/replay.py": [
+        "device.note_use(tensor, stream)",
+        "replay._resources.device.hand_over(tensor, stream)",
+    ],
     "stores/host.py": [
-        ("[self._device.mark(stream), *self._take", "[*self._take"),
+        ("[self._device.fence(stream), *self._take", "[*self._take"),
         (", *self._take_last_read()]", "]"),
-        ("after = [self._device.mark(stream)]", "after = []"),
+        ("after = [self._device.fence(stream)]", "after = []"),
     ],
     "stores/disk.py": [
         "stream.wait_event(ready)",

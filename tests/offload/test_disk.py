@@ -65,7 +65,9 @@ def test_writes_that_are_held_back_keep_their_source_and_range(monkeypatch):
 
 @pytest.mark.parametrize("failure", ["ENOSPC", "no progress", "no file"])
 @pytest.mark.parametrize(
-    "options", [TO_DISK, {"activation_budget": "40%", "host_budget": 0}], ids=str
+    "options",
+    [TO_DISK, {"activation_budget": "40%", "host_budget": 0, "recompute": False}],
+    ids=str,
 )
 def test_a_full_disk_keeps_tensors_in_memory_with_one_warning(
     failure, options, monkeypatch, tmp_path

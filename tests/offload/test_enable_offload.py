@@ -1,9 +1,8 @@
-"""``enable_offload``: finding layers, and recomputing plain modules without side effects."""
+"""``enable_offload``: finding layers, and following a model's passes through its hooks."""
 
 import copy
 import gc
 import pickle
-import random
 import weakref
 
 import pytest
@@ -18,17 +17,16 @@ from tests.support import (
     WIDTH,
     Block,
     Hooked,
-    Lambda,
     assert_same,
     check_offloading,
     gradients,
     loss_of,
     randn,
+    recomputed,
     stack,
 )
 from transformer_engine.pytorch.offload.frontend.discovery import find_layers
 
-numpy = pytest.importorskip("numpy")
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget")
 TIGHT = {"via": Hooked, "activation_budget": "30%"}
 
@@ -47,10 +45,6 @@ class Model(nn.Module):
         for block in self.blocks:
             x = self.call(block, x)
         return x
-
-
-def recomputed(report):
-    return {row["name"].split(".")[0] for row in report["tensors"] if row["action"] == "recompute"}
 
 
 @pytest.mark.anywhere
@@ -150,9 +144,10 @@ def test_a_shallow_copy_runs_with_its_own_weights(make, compiled):
     assert_same(twin(x), nn.functional.linear(x, twin.weight))
 
 
+@pytest.mark.usefixtures("slow_link")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("steps", [1, 3])
-def test_children_are_recomputed_with_the_same_random_numbers(autocast, steps):
+def test_dropout_is_recomputed_with_the_same_random_numbers(autocast, steps):
     def around(runner, x):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
             y = runner(x)
@@ -163,173 +158,7 @@ def test_children_are_recomputed_with_the_same_random_numbers(autocast, steps):
     report = check_offloading(
         Model(lambda: Block(dropout=0.3)), randn(), steps=steps, around=around, **TIGHT
     )
-    assert steps > 1 or autocast or "mlp" in recomputed(report)
-
-
-class Stateful(nn.Module):
-    """Has one side effect, and shows the state that it leaves in a buffer."""
-
-    def __init__(self, effect):
-        super().__init__()
-        self.effect, self.count, self.history = effect, 0, []
-        self.linear = nn.Linear(WIDTH, WIDTH)
-        self.norm = (
-            nn.InstanceNorm1d(WIDTH, track_running_stats=True) if effect == "buffer" else None
-        )
-        self.generator = torch.Generator().manual_seed(0) if effect == "generator" else None
-        if effect == "hook":
-            self.linear.register_forward_hook(lambda *_: CALLS.append(0))
-
-    def forward(self, x, cache=None):
-        self.count += self.effect == "counter"
-        if self.effect == "list":
-            self.history.append(0)
-        elif self.effect == "cache":
-            (cache if isinstance(cache, list) else cache.history).append(0)
-        elif self.effect == "input":
-            x.mul_(2)
-        elif self.effect == "generator":
-            x = x * torch.rand((), generator=self.generator).item()
-        elif self.effect == "random":
-            x = x * random.random()
-        elif self.effect == "numpy":
-            x = x.roll(numpy.random.randint(WIDTH), 1)
-        elif self.effect == "buffer":
-            x = self.norm(x.T[None])[0].T
-        return self.linear(x.sin().cos())
-
-
-CALLS = []
-
-
-@pytest.mark.parametrize(
-    "effect",
-    [
-        None,
-        "counter",
-        "list",
-        "cache",
-        "cache object",
-        "input",
-        "generator",
-        "random",
-        "numpy",
-        "buffer",
-        "hook",
-    ],
-)
-def test_a_child_with_a_side_effect_is_not_run_twice(effect):
-    class Layer(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.child = Stateful(effect and effect.split()[0])
-
-        def forward(self, x):
-            cache = {"cache": [], "cache object": Stateful(None)}.get(effect)
-            return x + self.child(x + 1, cache=cache)
-
-    def around(runner, x):
-        random.seed(0)
-        numpy.random.seed(0)
-        return runner(x)
-
-    report = check_offloading(Model(Layer), randn(), steps=1, around=around, **TIGHT)
-    assert recomputed(report) == (set() if effect else {"child"})
-
-
-def test_a_child_that_gives_other_bits_or_shapes_is_not_recomputed():
-    def drifting(x):
-        CALLS.append(0)
-        return (x + len(CALLS)).sin() if len(CALLS) % 4 else (x + 1).t().contiguous().sin().t()
-
-    model = stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Lambda(drifting)))
-    CALLS.clear()
-    runner = Hooked(model, activation_budget="30%")
-    loss_of(runner(randn())).backward()
-    assert "1" not in recomputed(runner.report())
-
-
-@pytest.mark.parametrize("change", ["parameter", "shapes", "freed"])
-def test_a_replay_that_can_no_longer_be_trusted_raises(change):
-    shape = [1]
-    child = (
-        (lambda: te.LayerNormLinear(WIDTH, WIDTH))
-        if change == "freed"
-        else lambda: nn.Sequential(
-            nn.Linear(WIDTH, WIDTH), Lambda(lambda x: x.repeat(*shape, 1).sin())
-        )
-    )
-    model = stack(
-        lambda: nn.Sequential(nn.LayerNorm(WIDTH), child(), Lambda(lambda x: x.sin() + 1))
-    )
-    te.enable_offload(model)
-    loss = loss_of(model(randn()))
-    if change == "parameter":
-        model[1][1][0].bias.detach().add_(1)
-    elif change == "shapes":
-        shape[0] = 2
-    else:
-        model[1][1].weight.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="Could not recompute .*recompute=False"):
-        loss.backward()
-
-
-class Conditioned(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.dropout = nn.Linear(WIDTH, WIDTH), nn.Dropout(0.1)
-        self.shift, self.options = 0.0, {"gains": [1.0]}
-
-    def forward(self, x):
-        hidden = self.dropout(self.linear(x + self.shift).sin()) * self.options["gains"][0]
-        heads = (hidden + OUTSIDE[0]).view(16, 1, -1, WIDTH)
-        return nn.functional.scaled_dot_product_attention(heads, heads, heads).view_as(x)
-
-
-OUTSIDE = [0.0]
-
-
-def conditioned():
-    return stack(lambda: nn.Sequential(nn.LayerNorm(WIDTH), Conditioned(), nn.Linear(WIDTH, WIDTH)))
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda child: setattr(child, "shift", randn(WIDTH)),
-        lambda child: setattr(child.dropout, "p", 0.6),
-        lambda child: child.options["gains"].insert(0, 2.0),
-        lambda child: child.linear.register_forward_hook(lambda module, args, y: y * 2),
-        lambda child: setattr(child.linear, "bias", nn.Parameter(randn(WIDTH))),
-        lambda child: setattr(child, "linear", nn.Identity()),
-        lambda child: child.requires_grad_(True),
-    ],
-    ids=["attribute", "dropout", "nested list", "hook", "parameter", "submodule", "thawed"],
-)
-def test_a_replay_sees_the_module_as_its_forward_did(change):
-    def around(runner, x):
-        for layer in runner.layers:
-            layer[1].linear.weight.requires_grad_(False)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            y = runner(x)
-        for layer in runner.layers:
-            change(layer[1])
-        return y
-
-    report = check_offloading(conditioned(), randn(), steps=1, around=around, **TIGHT)
-    assert "1" in recomputed(report)
-
-
-def test_a_replay_that_outside_state_has_changed_is_an_error(monkeypatch):
-    model = conditioned()
-    te.enable_offload(model)
-    loss = loss_of(model(randn()))
-    monkeypatch.setitem(globals(), "OUTSIDE", [1.0])
-    with pytest.raises(RuntimeError, match="gradients are wrong.*recompute=False"):
-        loss.backward()
-        assert loss.item() and DEVICE == "cuda"  # there it is told by the next pass
-        randn().sum().item()
-        model(randn())
+    assert any(name.startswith("mlp.2: ") for name in recomputed(report))
 
 
 def test_layers_whose_output_is_saved_by_both_neighbours():
@@ -339,24 +168,6 @@ def test_layers_whose_output_is_saved_by_both_neighbours():
         report["saved_bytes"] == 9 * 256 * KIB
         and report["peak_resident_bytes"] <= report["saved_bytes"] / 2
     )
-
-
-def test_a_source_that_nobody_saved_is_held_only_for_its_replay():
-    def layer():
-        widen = Lambda(lambda x: x.repeat(1, 8).sin().view(-1, 8, WIDTH).sum(1))
-        return nn.Sequential(
-            nn.Linear(WIDTH, WIDTH).requires_grad_(False), Lambda(lambda x: x + CALLS[0]), widen
-        )
-
-    CALLS[:] = [1]
-    model = stack(layer, 6)
-    for block in model:
-        block[1].register_forward_hook(lambda *_: None)  # so that this step cannot be replayed
-    report = check_offloading(
-        model, randn(grad=True), via=Hooked, activation_budget="25%", host_budget=0
-    )
-    names = {row["name"] for row in report["tensors"]}
-    assert ("2.inside.input_0" in names) == (report["recomputed_bytes"] > 0)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -394,7 +205,7 @@ def test_an_error_in_a_child_leaves_the_next_step_whole(error):
     model.zero_grad()
     loss_of(model(x)).backward()
     assert_same(gradients(model), expected)
-    assert "mlp" in recomputed(handle.report().to_dict())
+    assert "mlp.1: gelu" in recomputed(handle.report().to_dict())
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
 
 

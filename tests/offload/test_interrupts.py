@@ -249,7 +249,7 @@ def test_an_interrupted_enable_offload_leaves_the_model_as_it_was():
         if interrupter.struck_in is None:
             break
         assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
-    assert point > 20
+    assert point > 10
 
 
 class OutOfMemory(TorchDispatchMode):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from transformer_engine.pytorch.offload.plan import cost_model, planner
+from transformer_engine.pytorch.offload.plan import cost_model, planner, replay_sets
 from transformer_engine.pytorch.offload.plan.records import (
     Action,
     LayerRecord,
@@ -137,7 +137,52 @@ def test_a_replay_that_would_hold_more_than_it_frees_is_never_chosen():
         )
         return planner.smallest_within([layer] * 8, LinkSpeed(1e-3, 1e-3), 1.0).layers[0].replays
 
-    assert chosen(100) == {"big"} and chosen(500) == set()
+    assert set(chosen(100)) == {"big"} and not chosen(500)
+
+
+@st.composite
+def graphs(draw):
+    """Each replay makes one tensor from earlier ones, any of which may be unsaved."""
+    kinds = st.sampled_from([(True, True), (False, True), (False, False)])
+    tensors, replays = [], []
+    for index in range(draw(st.integers(2, 8))):
+        saved, can_be_held = draw(kinds)
+        if tensors and draw(st.integers(0, 5)):
+            sources = draw(st.sets(st.sampled_from([t.name for t in tensors]), max_size=3))
+            seconds = draw(st.integers(1, 9))
+            replays.append(ReplayRecord(f"r{index}", (str(index),), tuple(sources), seconds))
+        nbytes = draw(st.integers(1, 9))
+        tensors.append(TensorRecord(str(index), nbytes, saved=saved, can_be_held=can_be_held))
+    return LayerRecord(tuple(tensors), tuple(replays), 1.0, 2.0)
+
+
+@repeatable
+@hypothesis.given(graphs(), st.booleans(), st.floats(0.05, 30))
+def test_the_ladder_has_the_best_set_of_replays_at_any_price(layer, holds_unsaved, price):
+    def cost(replays):
+        held = cost_model.choose(layer, replays, LinkSpeed(1, 1)).held
+        if not all(t.saved or (holds_unsaved and t.can_be_held) for t in held):
+            return float("inf")
+        return sum(replay.seconds for replay in replays) + price * sum(t.nbytes for t in held)
+
+    names = set()
+    for upgrade in replay_sets.upgrades(layer, holds_unsaved):
+        if upgrade.seconds_per_byte < price:
+            names = names - upgrade.removed | upgrade.added
+    subsets = (s for n in range(9) for s in itertools.combinations(layer.replays, n))
+    found = cost([replay for replay in layer.replays if replay.name in names])
+    assert found == pytest.approx(min(map(cost, subsets)))
+
+
+def test_the_least_budget_still_gets_the_replays_that_hold_nothing():
+    tensors = (*LAYER.tensors, TensorRecord("source", 10, saved=False))
+    replays = (ReplayRecord("x", ("x",), ("source",), 0.001), *LAYER.replays)
+    layers = [replace(LAYER, tensors=tensors, replays=replays)] * 8
+
+    def chosen(budget):
+        return set(planner.fastest_within(layers, LinkSpeed(1, 1), budget).layers[0].replays)
+
+    assert chosen(0) == {"big"} and chosen(520) == {"x", "big"}
 
 
 def test_noise_and_a_slow_first_layer_hardly_move_the_plan():

@@ -228,7 +228,9 @@ def test_copies_go_on_the_given_stream_and_overlap_compute():
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("options", [{"num_layers": 3}, {"activation_budget": "40%"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"num_layers": 3}, {"activation_budget": "40%", "recompute": False}], ids=str
+)
 def test_a_steady_step_never_waits_for_the_device_or_pins(options):
     runner = Offloaded(stack(lambda: te.LayerNormMLP(192, 192)), offload_weights=True, **options)
     for index in range(4):
@@ -237,6 +239,27 @@ def test_a_steady_step_never_waits_for_the_device_or_pins(options):
         loss_of(runner(randn(256, 192))).backward()
     assert simcuda.now() - start < 1 and pinned()["num_host_alloc"] == pins
     torch.cuda.synchronize()
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("slow_link")
+def test_a_steady_step_waits_only_when_backward_ends_and_only_for_its_last_replay():
+    runner = Offloaded(stack(), activation_budget="40%")
+    for _ in range(3):
+        loss_of(runner(randn(grad=True))).backward()
+
+    def after_the_last_replay(_):
+        times.append(simcuda.now())
+        torch.cuda._sleep(10**10)
+
+    start, x, times = simcuda.now(), randn(grad=True), []
+    x.register_hook(after_the_last_replay)
+    torch.cuda._sleep(10**10)
+    loss_of(runner(x)).backward()
+    returned = simcuda.now()
+    torch.cuda.synchronize()
+    assert times[0] - start < 1 < returned - start and simcuda.now() - returned > 1
+    assert runner.report()["recomputed_bytes"] > 0
 
 
 @pytest.mark.cuda

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
-from tests.support import WIDTH, Hooked, Lambda, Offloaded, assert_same, randn, stack
+from tests.support import ROWS, WIDTH, Hooked, Lambda, Offloaded, assert_same, randn, stack
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore")]
 WIDE = 256  # a weight, like an activation, is 256 KiB
@@ -28,7 +28,7 @@ def aside(stream, function, *arguments):
         return function(*arguments)
 
 
-def scribble(*_, nbytes=(256 * 1024, 32 * 1024, 509 * 8)):
+def scribble(*_, nbytes=(256 * 1024, 32 * 1024, 509 * 8, 4 * WIDTH, 64)):
     held = [torch.ones(size, dtype=torch.uint8, device="cuda") for size in nbytes * 24]
     del held
 
@@ -94,15 +94,15 @@ def test_a_fetched_tensor_is_freed_while_a_side_stream_reads_it(side):
 
 
 def test_a_replays_source_is_freed_while_a_side_stream_reads_it(side):
-    widen, gain, last = (
-        te.Linear(8, WIDTH).requires_grad_(False),
-        randn(grad=True),
-        randn(grad=True),
-    )
+    gain, last = randn(grad=True), randn(grad=True)
     other = last + 1
     last.register_hook(scribble)
-    runner = Offloaded([lambda x: aside(side, torch.mul, gain, widen(x + 1))], activation_budget=0)
-    y = runner(randn(1024, 8, grad=True))
+
+    def layer(x):
+        return aside(side, torch.mul, gain, (x + 1).repeat(ROWS, 1))
+
+    runner = Offloaded([layer], activation_budget=0)
+    y = runner(randn(1, WIDTH, grad=True))
     torch.cuda.synchronize()
     torch.autograd.backward([y, other], [torch.ones_like(y)] * 2, inputs=[gain, last])
     assert runner.report()["recomputed_bytes"] == y.nbytes
@@ -127,7 +127,7 @@ def test_the_samples_of_replays_on_a_side_stream(side):
     assert runner.report()["recomputed_bytes"] > 0
 
 
-def test_a_child_is_not_replayed_up_to_a_point_before_it_joins_its_streams(side):
+def test_a_replay_repeats_nothing_of_a_stream_that_it_does_not_need(side):
     def child(x):
         hidden = x + 1
         made = aside(side, torch.neg, hidden)
@@ -140,7 +140,7 @@ def test_a_child_is_not_replayed_up_to_a_point_before_it_joins_its_streams(side)
     y = runner(randn(grad=True))
     scribble()
     finish(y)
-    assert runner.report()["recomputed_bytes"] == 0 < runner.report()["freed_bytes"]
+    assert runner.report()["recomputed_bytes"] == 2 * y.nbytes
 
 
 @pytest.mark.parametrize("what", ["replayed", "streamed"])

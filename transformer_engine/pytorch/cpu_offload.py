@@ -12,11 +12,12 @@ from .offload.frontend import arguments, attachment, discovery, former_names
 from .offload.frontend.attachment import OffloadHandle
 from .offload.frontend.context import ManualOffloadController, OffloadContext
 from .offload.platform.views import has_plain_storage, inner_tensors
-from .offload.recompute.candidates import Offer as Offer
+from .offload.recompute.tape import Offer as Offer
 from .offload.report.report import OffloadReport
 from .offload.runtime import hooks
 from .offload.runtime.engine import Engine
 from .offload.runtime.hooks import current_recorder as current_recorder
+from .offload.runtime.hooks import described_by_its_module as described_by_its_module
 from .offload.runtime.recorder import LayerRecorder as LayerRecorder
 from .offload.tensors.packed import is_left_to_backward as is_left_to_backward
 from .offload.tensors.roles import Role as Role

@@ -11,16 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 tree_flatten = _pytree.tree_flatten
-tree_unflatten = _pytree.tree_unflatten
 tree_map_only = _pytree.tree_map_only
 
 
@@ -56,17 +55,97 @@ def unobserved(function: _Function) -> _Function:
     return never_compiled(run)  # type: ignore[return-value]
 
 
+# Operators and dispatch modes
+
+
+dispatch_mode_count = _modes = torch._C._len_torch_dispatch_stack
+push_mode = torch._C._push_on_torch_dispatch_stack
+_pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+_VIEWS_AND_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode under which ``torch.compile`` still compiles, and ``flex_attention`` runs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way imports the compiler: use never_compiled
+
+
+def push_mode_beneath_others(mode: OperatorMode) -> None:
+    """Others may then come and go in any order with it."""
+    above = [_pop_mode() for _ in range(_modes())]
+    for each in (mode, *reversed(above)):
+        push_mode(each)
+
+
+def pop_mode_if_on_top(mode: OperatorMode) -> bool:
+    count = _modes()
+    if count and torch._C._get_dispatch_stack_at(count - 1) is mode:
+        _pop_mode()
+        return True
+    return False
+
+
+def remove_mode(mode: OperatorMode) -> None:
+    """Takes it off this thread's stack, wherever it is in it, and if it is."""
+    if not pop_mode_if_on_top(mode):
+        for each in reversed([_pop_mode() for _ in range(_modes())]):
+            if each is not mode:
+                push_mode(each)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """As ``detach``, which inside a dispatch mode would not share the version counter."""
+    with torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False):
+        return tensor.detach()
+
+
+def as_kernels(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls it so that operators run as a dispatch mode saw them: no autocast, and no graph."""
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+        return function(*args)
+
+
+class Schema(NamedTuple):
+    namespace: str
+    name: str
+    call: Callable[..., Any]  # the overload, without a call in Python around it
+    written: tuple[int, ...]  # the places of the arguments that it changes
+    is_view: bool
+
+
+def schema_of(overload: Any) -> Schema | None:
+    """None for a higher-order operator."""
+    if not isinstance(overload, torch._ops.OpOverload):
+        return None
+    schema = overload._schema
+    aliases = [argument.alias_info for argument in schema.arguments]
+    written = tuple(place for place, alias in enumerate(aliases) if alias and alias.is_write)
+    namespace, _, name = schema.name.partition("::")
+    return Schema(namespace, name, overload._op, written, any(aliases) and not written)
+
+
+# Takes a device's index. It is ten times faster than torch.cuda's, but gives a plain torch.Stream.
+current_stream = torch._C._accelerator_getStream
+
+
 # Transforms
 
 
-dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
 
 
 def is_transformed() -> bool:
     """Whether a transform of ``torch.func`` is running, or a backward with ``is_grads_batched``."""
     return (
-        torch._C._functorch.peek_interpreter_stack() is not None
+        torch._C._are_functorch_transforms_active()
         or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
     )
 
@@ -132,13 +211,23 @@ def take_saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
     return tensors
 
 
+_CAST = torch._C._functions.ToCopyBackward0  # type: ignore[attr-defined]
+
+
 def parameter_cast_into(tensor: Tensor) -> Tensor | None:
     """The trainable Parameter of which ``tensor`` is a copy in another dtype, as autocast makes."""
-    node = tensor.grad_fn
-    if node is None or node.name() != "ToCopyBackward0":
+    node: Any = tensor.grad_fn
+    if type(node) is not _CAST:
         return None
     source = getattr(node.next_functions[0][0], "variable", None)
     return source if isinstance(source, nn.Parameter) else None
+
+
+def is_stepped_in_backward(parameter: Tensor) -> bool:
+    """Whether something is called as soon as its gradient is complete, as such an optimizer is."""
+    return bool(parameter._post_accumulate_grad_hooks) or hasattr(
+        parameter, "_in_backward_optimizers"
+    )
 
 
 # Saved-tensor hooks
@@ -288,7 +377,10 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 default_torch_function = torch._C._disabled_torch_function_impl
 
 
-# Modules and process groups
+# Modules
+
+
+_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -308,9 +400,18 @@ def running_modules() -> Iterator[nn.Module]:
     """The modules whose calls this thread is inside, innermost first."""
     frame: Any = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is nn.Module._wrapped_call_impl.__code__:
+        if frame.f_code is _MODULE_CALL:
             yield frame.f_locals["self"]
         frame = frame.f_back
+
+
+@never_compiled
+def innermost_module() -> nn.Module | None:
+    """The first of ``running_modules``, in half the time."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["self"]
 
 
 def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
@@ -350,7 +451,7 @@ class _FailureWatch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A shallow copy of the module, such as DataParallel makes, has this very object too.
         is_traced = self.is_leftover and torch.compiler.is_compiling()
-        module: Any = None if is_traced else next(running_modules(), None)
+        module: Any = None if is_traced else innermost_module()
         if module is None or vars(module).get("_call_impl") is not self:
             module = self.module()
         try:
@@ -370,14 +471,6 @@ class _FailureWatch:
 _skip_frames(_FailureWatch.__call__, and_callees=False)
 
 
-def has_stored_buffers(module: nn.Module) -> bool:
-    """Whether the module itself has a buffer that goes into its ``state_dict``."""
-    return any(
-        buffer is not None and name not in module._non_persistent_buffers_set
-        for name, buffer in module._buffers.items()
-    )
-
-
 def is_compiled(module: nn.Module) -> bool:
     """Whether it came from ``torch.compile``, or has had its ``compile()`` called."""
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
@@ -386,14 +479,6 @@ def is_compiled(module: nn.Module) -> bool:
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces the values of all parameters, gradients and buffers, as ``to()`` does."""
     module._apply(convert)
-
-
-def collective_count() -> int:
-    """How many collectives this process has issued, over all its groups."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 0
-    groups: Any = dist.distributed_c10d._world.pg_map
-    return sum(group._get_sequence_number_for_group() for group in groups)
 
 
 # Kernels that have no public form
@@ -409,11 +494,6 @@ def scaled_mm(
 ) -> Tensor:
     """The FP8 GEMM, with a result of dtype ``out``."""
     return torch._scaled_mm(left, right, *scales, bias=bias, out_dtype=out)
-
-
-def attention_kernels() -> list[Any]:
-    """The SDPA backends that are allowed now, in order of priority."""
-    return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)
 
 
 def fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:

@@ -215,12 +215,10 @@ class DotProductAttention(TransformerEngineBaseModule):
                 f"{self._scope}.ungrouped", functools.partial(_ungrouped, repeats), k, v
             )
         dropout = self.attention_dropout if self.training else 0.0
-        sdpa = functools.partial(_sdpa, dropout, combined.is_causal, self.softmax_scale)
-        if dropout:
-            with forked(None if self.sequence_parallel else self.get_rng_state_tracker):
-                out = sdpa(q, k, v, combined.additive)
-        else:
-            out = replayable(f"{self._scope}.out", sdpa, q, k, v, combined.additive)
+        tracker = self.get_rng_state_tracker if dropout and not self.sequence_parallel else None
+        # Offloading records this as an operator, since its kernel depends on what needs a gradient.
+        with forked(tracker):
+            out = _sdpa(dropout, combined.is_causal, self.softmax_scale, q, k, v, combined.additive)
         if combined.zeroed is None:
             return out
         return replayable(f"{self._scope}.masked", _zeroed, out, combined.zeroed)

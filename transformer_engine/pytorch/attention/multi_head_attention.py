@@ -25,8 +25,6 @@ Rotary = Tensor | tuple[Tensor, Tensor] | None
 class CompositeModule(nn.Module):
     """A module that is made of others, and has no state of its own."""
 
-    declares_saved_tensors = True
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)  # this dict is a copy
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -36,9 +36,6 @@ def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False
 class TransformerEngineBaseModule(nn.Module):
     """The base of the modules that have parameters or an ``_extra_state``."""
 
-    # Tells enable_offload that these modules describe their own replays.
-    declares_saved_tensors = True
-
     def __init__(
         self,
         *,

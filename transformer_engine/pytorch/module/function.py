@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu_offload
+
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype of ``torch.autocast``, if that is on for the tensor's kind of device."""
@@ -27,7 +29,7 @@ def fused_forward(forward: Callable[..., Any]) -> Any:
     @functools.wraps(forward)
     def run(ctx: Any, x: Tensor, *rest: Any) -> Any:
         with without_autocast(x):
-            return forward(ctx, x, *rest)
+            return cpu_offload.described_by_its_module(forward, ctx, x, *rest)
 
     return staticmethod(run)
 

@@ -26,6 +26,7 @@ class Declaration(NamedTuple):
     replay: Callable[..., Value] | None = None
     sources: tuple[str, ...] = ()
     fused_share: float | None = None
+    is_gemm: bool = False
 
 
 def may_offload(value: Value, *, saved: bool = True) -> Declaration:
@@ -52,7 +53,7 @@ def recomputable(
 def gemm_output(value: Tensor, op: LinearOp, *sources: str, saved: bool = True) -> Declaration:
     """Recomputable unless that needs a collective, which ranks planning alone could not match."""
     replay = None if op.layout.communicates_in_forward else op.forward
-    return recomputable(value, replay, *sources, saved=saved)
+    return recomputable(value, replay, *sources, saved=saved)._replace(is_gemm=True)
 
 
 def weight(value: Value, *, saved: bool = True) -> Declaration:
@@ -96,7 +97,17 @@ def restore(ctx: Any) -> Callable[[str], Any]:
 
 
 def replayable(name: str, function: Callable[..., Any], *sources: Tensor | None) -> Any:
-    """Calls a pure function of ordinary operators, and lets the planner recompute its results."""
+    """Calls a pure function, and lets the planner recompute its results as one step.
+
+    That spares the layer from having its operators observed. The function must give the same bits
+    with gradients and autocast off, as copies and elementwise arithmetic do.
+    """
+    return cpu_offload.described_by_its_module(_call_and_offer, name, function, sources)
+
+
+def _call_and_offer(
+    name: str, function: Callable[..., Any], sources: Sequence[Tensor | None]
+) -> Any:
     results = function(*sources)
     recorder = cpu_offload.current_recorder(sources[0]) if torch.is_grad_enabled() else None
     if recorder is not None:
@@ -128,8 +139,19 @@ def _declare(
     if declared.replay is not None:
         sources = [table[source].value for source in declared.sources]
         replay = _on_flat_tensors(declared.replay, [_form(value) for value in sources])
-        flat = [tensor for value in sources for tensor in _flatten(value)]
-        recorder.offer(Offer(name, replay, flat, tensors, declared.fused_share))
+        flat = [(each, t) for each in declared.sources for t in _flatten(table[each].value)]
+        weights = [i for i, (each, _) in enumerate(flat) if table[each].role is Role.WEIGHT]
+        recorder.offer(
+            Offer(
+                name,
+                replay,
+                [tensor for _, tensor in flat],
+                tensors,
+                declared.fused_share,
+                private=[i for i, (each, _) in enumerate(flat) if each != "x" and i not in weights],
+                in_every_row=weights if declared.is_gemm else (),
+            )
+        )
 
 
 def _on_flat_tensors(

@@ -93,6 +93,7 @@ class OffloadContext:
                     engine.begin_layer()
                     if engine.settings.offload_weights:
                         register_module_forward_pre_hook(self._weight_finder)
+                    engine.observe()
         except BaseException:
             self._unwind_to(depth, failed=True)
             raise
@@ -102,6 +103,8 @@ class OffloadContext:
         depth = self._depth - 1
         try:
             ends_layer = depth == 0 and not failed and self._records
+            if ends_layer:
+                engine.stop_observing()
             if ends_layer and self._synced_inside:
                 engine.end_or_discard_layer()
             elif ends_layer:
@@ -143,8 +146,10 @@ class OffloadContext:
     def _after_layer(self, engine: Engine, outputs: Any) -> None:
         engine.note_outputs(outputs)
         if self._records:
+            engine.stop_observing()
             engine.end_layer()
             engine.begin_layer()
+            engine.observe()
             self._synced_inside = True
 
     # Megatron keeps the context in its config, which gets copied and stored in checkpoints.

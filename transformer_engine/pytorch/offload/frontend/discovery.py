@@ -1,7 +1,7 @@
 """Finds a model's repeated layers."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -48,14 +48,6 @@ def ancestors(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
         for module in model.modules()
         if id(module) not in chosen and any(id(inner) in chosen for inner in module.modules())
     ]
-
-
-def callable_children(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    for name, child in layer.named_children():
-        if isinstance(child, _LISTS):
-            yield from callable_children(child, f"{prefix}{name}.")
-        else:
-            yield prefix + name, child
 
 
 def _stacks(module: nn.Module) -> list[list[nn.Module]]:

@@ -16,7 +16,6 @@ from ... import torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
-from ..recompute.module_call import ModuleCall
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
 from ..weights.streaming import Streamer
@@ -38,10 +37,9 @@ class Hook:
         return Hook, ()
 
 
-class ChildHook(Hook):
+class PartHook(Hook):
     def __call__(self, module: nn.Module, *call: Any) -> None:
-        # In compiled code it would break the graph, and the compiler decides what is saved.
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():  # where it would break the graph
             super().__call__(module, *call)
 
 
@@ -61,7 +59,7 @@ class Driver:
         self._watched: list[nn.Module] = []
         self._running: list[nn.Module] = []
         self._hooks: InstalledHooks | None = None
-        self._call: ModuleCall | None = None  # of the child that is running
+        self._unobserved: nn.Module | None = None  # the part that is running, if it is
         self._index = -1  # of the latest layer
         self._settles_after: int | None = None  # so many backwards
 
@@ -72,28 +70,23 @@ class Driver:
         for index, layer in enumerate(self._layers):
             self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
             self._watch(layer)
-            parts = _recomputable_parts(layer) if self.engine.policy.plans_tensors else []
-            for name, child in parts:
-                before, after = ChildHook(self._enter_child, name), ChildHook(self._exit_child)
-                self._surround(child, before, after, even_on_failure=True)
+            for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
+                self._surround(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
 
     def detach(self) -> None:
         """It may be repeated if it is interrupted."""
         self._running.clear()
+        self.engine.stop_observing()
         self._abandon_pass()
         for removable in self._removables:
             removable.remove()
         for module in self._watched:
             torch_internals.unwatch_failures(module, self._fail)
 
-    def _surround(
-        self, module: nn.Module, before: Hook, after: Hook, even_on_failure: bool = False
-    ) -> None:
+    def _surround(self, module: nn.Module, before: Hook, after: Hook) -> None:
         """Inside any other hooks, so that FSDP has gathered the weights that we see."""
         self._removables.append(module.register_forward_pre_hook(before, with_kwargs=True))
-        self._removables.append(
-            module.register_forward_hook(after, prepend=True, always_call=even_on_failure)
-        )
+        self._removables.append(module.register_forward_hook(after, prepend=True))
 
     def _watch(self, module: nn.Module) -> None:
         self._watched.append(module)
@@ -142,13 +135,14 @@ class Driver:
     def _fail(self, module: nn.Module) -> None:
         """Something was raised out of this module's call, perhaps from one of the hooks above."""
         if torch_internals.backward_id() is None:  # a checkpoint ends its second run by raising
+            self.engine.stop_observing()
             if module in self._running:
                 del self._running[self._running.index(module) :]
             self._abandon_pass()
 
     @unobserved
     def _abandon_pass(self) -> None:
-        self._call = None
+        self._unobserved = None
         self.engine.end_pass()
         if not self._running:
             self._remove_hooks()
@@ -166,14 +160,27 @@ class Driver:
 
     # Layers
 
-    @unobserved
+    @never_compiled
     def _enter_layer(self, layer: nn.Module, index: int, args: Any, kwargs: Any) -> None:
         is_forward = torch_internals.backward_id() is None  # and not a checkpoint's second run
+        if is_forward:
+            self.engine.stop_observing()
+            self._unobserved = None
+        self._prepare_layer(layer, index, (args, kwargs), is_forward)
+        # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
+        is_ours = is_forward and self._records and current_recorder() is not None
+        if is_ours and torch.is_grad_enabled() and not torch_internals.is_compiled(layer):
+            self.engine.observe()
+
+    @unobserved
+    def _prepare_layer(
+        self, layer: nn.Module, index: int, arguments: Any, is_forward: bool
+    ) -> None:
         if is_forward:
             self._enter(layer, starts_pass=index <= self._index or index == 0)
             self._index = index
             if self._records:
-                self._begin_layer(layer, index, (args, kwargs))
+                self._begin_layer(layer, index, arguments)
         if self._streamer is not None:
             self._streamer.visit(index)
         recorder = self.engine.recorder if is_forward and self._records else None
@@ -187,11 +194,13 @@ class Driver:
             for tensor in (*tensors_in(arguments), *layer.parameters()):
                 self.engine.notice_device(tensor)
             self.engine.weights.learn(layer)
-        self.engine.begin_layer(index)
+        self.engine.begin_layer(index, layer)
 
     @never_compiled
     def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> None:
         if self._is_innermost(layer):
+            self.engine.stop_observing()
+            self._unobserved = None
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
                 self.engine.note_outputs(output, layer)
@@ -203,28 +212,24 @@ class Driver:
         if self._streamer is not None:
             self._streamer.leave()
 
-    # Their children
+    # Their parts
 
-    def _enter_child(self, child: nn.Module, name: str, args: Any, kwargs: Any) -> None:
-        recorder = current_recorder() if torch.is_grad_enabled() else None
-        if recorder is None or recorder is not self.engine.recorder or self._call is not None:
+    @never_compiled
+    def _enter_part(self, part: nn.Module, name: str, *call: Any) -> None:
+        """A plan often replays nothing in attention, which has most of a layer's operators."""
+        engine = self.engine
+        if engine.observer is None or engine.recorder is None:
             return
-        streamer, index = self._streamer, self._index
-        prepare = (lambda: None) if streamer is None else (lambda: streamer.visit(index))
-        call = self._call = ModuleCall(name, child, (args, kwargs))
-        is_wanted = any(map(recorder.wants, call.names))
-        recorder.begin_child(
-            name, is_wanted and call.remember(self.engine.resources.device, prepare)
-        )
+        is_wanted = engine.recorder.pass_.policy.wants_operators(name)
+        if not is_wanted and torch_internals.backward_id() is None:
+            engine.stop_observing()
+            self._unobserved = part
 
-    def _exit_child(self, child: nn.Module, args: Any, output: Any) -> None:
-        call, recorder = self._call, self.engine.recorder
-        if call is None or call.module is not child or torch_internals.backward_id() is not None:
-            return
-        self._call = None
-        if recorder is not None:
-            for offer in call.offers(output, recorder.end_child(), Hook):
-                recorder.offer(offer)
+    @never_compiled
+    def _exit_part(self, part: nn.Module, *call: Any) -> None:
+        if part is self._unobserved:
+            self._unobserved = None
+            self.engine.observe()
 
     # Streamed weights
 
@@ -242,16 +247,8 @@ class Driver:
             streamer.settle(spare_bytes(engine.resources.device, trained))
 
 
-def _recomputable_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The layer's children, or the layer itself if it has none."""
-
-    def is_plain(module: nn.Module) -> bool:
-        return not any(
-            getattr(inner, "declares_saved_tensors", False) or torch_internals.is_compiled(inner)
-            for inner in module.modules()
-        )
-
+def _large_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The children that have children. The others run too few operators to pay for two hooks."""
     if torch_internals.is_compiled(layer):
         return []
-    parts = list(discovery.callable_children(layer)) or [(type(layer).__name__, layer)]
-    return [(name, part) for name, part in parts if is_plain(part)]
+    return [(name, child) for name, child in layer.named_children() if list(child.children())]

@@ -6,7 +6,7 @@ be passed. Backward, run in reverse, is the same problem, so one function serves
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,40 +36,41 @@ class Choice(NamedTuple):
 
 
 def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: LinkSpeed) -> Choice:
+    """The replays are in the layer's order. What they make only on the way is working memory."""
     dropped = {name for replay in replays for name in replay.products}
-    read = {name for replay in replays for name in replay.sources}
+    read = {name for replay in replays for name in replay.sources} - dropped
     present = [tensor for tensor in layer.tensors if tensor.saved or tensor.name in read]
+    fixed = layer.fixed_bytes + sum(tensor.nbytes for tensor in present if not tensor.can_leave)
+    present = [tensor for tensor in present if tensor.can_leave]
     held = sorted((t for t in present if t.name not in dropped), key=lambda t: t.ready_at)
     replay_seconds = sum(replay.seconds for replay in replays)
-    needed_at = _need_times(present, layer.replays, replays)
+    needed_at = _need_times(layer.tensors, replays)
 
     forward = _flow(
         layer.forward_seconds,
         [(tensor.saved_at, tensor.nbytes) for tensor in present],
         [(tensor.ready_at, tensor.nbytes) for tensor in held],
-        layer.fixed_bytes,
+        fixed,
         link.send,
     )
     backward = _flow(
         layer.backward_seconds + replay_seconds,
         [(tensor.freed_at, tensor.nbytes) for tensor in present],
         sorted((needed_at[tensor.name], tensor.nbytes) for tensor in held),
-        layer.fixed_bytes,
+        fixed,
         link.fetch,
     )
     return Choice(tuple(replays), held, replay_seconds, forward, backward)
 
 
 def _need_times(
-    tensors: Sequence[TensorRecord], order: Sequence[ReplayRecord], chosen: Collection[ReplayRecord]
+    tensors: Sequence[TensorRecord], replays: Sequence[ReplayRecord]
 ) -> dict[str, float]:
     """A source is needed as soon as anything that is made from it."""
     needed_at = {tensor.name: tensor.needed_at if tensor.saved else 0.0 for tensor in tensors}
-    names = {replay.name for replay in chosen}
-    for replay in reversed(order):
-        if replay.name in names:
-            first = max(needed_at[name] for name in replay.products)
-            needed_at.update({name: max(needed_at[name], first) for name in replay.sources})
+    for replay in reversed(replays):
+        first = max(needed_at[name] for name in replay.products)
+        needed_at.update({name: max(needed_at[name], first) for name in replay.sources if name})
     return needed_at
 
 

@@ -1,7 +1,8 @@
 """Chooses, for each saved tensor, whether to keep, offload or recompute it. A pure function.
 
-All replays are ranked on one ladder, by bytes freed per second. A plan takes the lowest rungs and
-sends its oldest remaining tensors to the host, so the search is over one number: how many rungs.
+The ways to replay more of a layer are ranked on one ladder, by bytes freed per second. A plan takes
+the lowest rungs and sends its oldest remaining tensors to the host, so the search is over one
+number: how many rungs.
 """
 
 import math
@@ -10,9 +11,9 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from . import cost_model
+from . import cost_model, replay_sets
 from .cost_model import Choice, Flow
-from .records import Action, LayerPlan, LayerRecord, LinkSpeed, Plan, ReplayRecord
+from .records import Action, LayerPlan, LayerRecord, LinkSpeed, Plan
 
 _PROBES_PER_ROUND = 6
 _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
@@ -20,10 +21,17 @@ _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
 
 def fastest_within(layers: Sequence[LayerRecord], link: LinkSpeed, budget_bytes: int) -> Plan:
     """The fastest plan that fits, or that fits ``least_bytes`` if the budget is below that."""
-    ladder = _Ladder(layers, link)
     cap = max(budget_bytes, least_bytes(layers))
-    level = _best_level(ladder.height, lambda level: ladder.at(level).extra_seconds(cap))
-    return ladder.at(level).plan(cap)
+    mixes = [_fastest_on(_Ladder(layers, link), cap)]
+    # A source that nobody saved adds to its layer's peak, for which a low cap has no room.
+    most_held = max((layer.unsaved_bytes for layer in layers), default=0)
+    if cap < least_bytes(layers) + most_held:
+        mixes.append(_fastest_on(_Ladder(layers, link, holds_unsaved=False), cap))
+    return min(mixes, key=lambda mix: mix.extra_seconds(cap)).plan(cap)
+
+
+def _fastest_on(ladder: "_Ladder", cap: int) -> "_Mix":
+    return ladder.at(_best_level(ladder.height, lambda level: ladder.at(level).extra_seconds(cap)))
 
 
 def smallest_within(layers: Sequence[LayerRecord], link: LinkSpeed, max_slowdown: float) -> Plan:
@@ -111,9 +119,11 @@ class _Mix:
                 if to_send > 0:
                     actions[tensor.name] = Action.OFFLOAD
                     to_send -= tensor.nbytes
-            names = frozenset(replay.name for replay in choice.replays)
-            needed = frozenset(name for replay in choice.replays for name in replay.prerequisites)
-            plans.append(LayerPlan(actions, names, needed))
+            sources = {replay.name: replay.sources for replay in choice.replays}
+            observed = [replay for replay in choice.replays if replay.operator]
+            operators = frozenset(replay.operator for replay in observed)
+            parts = frozenset(replay.part for replay in observed)
+            plans.append(LayerPlan(actions, sources, operators, parts))
         return Plan(tuple(plans), min(cap, self._unaided_peak), self.extra_seconds(cap))
 
 
@@ -126,18 +136,20 @@ class _Rung(NamedTuple):
 
 
 class _Ladder:
-    def __init__(self, layers: Sequence[LayerRecord], link: LinkSpeed) -> None:
+    def __init__(
+        self, layers: Sequence[LayerRecord], link: LinkSpeed, holds_unsaved: bool = True
+    ) -> None:
         self._layers, self._link = layers, link
         kinds: dict[int, _Kind] = {}  # a profile gives equal layers one record
         for layer in layers:
             if id(layer) not in kinds:
-                kinds[id(layer)] = _Kind(layer, link)
+                kinds[id(layer)] = _Kind(layer, link, holds_unsaved)
         self._kinds = [kinds[id(layer)] for layer in layers]
         # The last layer is whole at the peak whatever it drops afterwards.
         self._rungs = sorted(
-            _Rung(price, rank, _bit_reversed(index), index, replay.seconds)
+            _Rung(upgrade.seconds_per_byte, rank, _bit_reversed(index), index, upgrade.seconds)
             for index, kind in enumerate(self._kinds[:-1])
-            for rank, (price, replay) in enumerate(kind.ranked)
+            for rank, upgrade in enumerate(kind.upgrades)
         )
         self.height = len(self._rungs)
 
@@ -163,35 +175,16 @@ def _bit_reversed(index: int) -> int:
 class _Kind:
     """What equal layers share."""
 
-    def __init__(self, layer: LayerRecord, link: LinkSpeed) -> None:
+    def __init__(self, layer: LayerRecord, link: LinkSpeed, holds_unsaved: bool) -> None:
         self._layer, self._link = layer, link
         self._choices: dict[int, Choice] = {}
-        self.ranked = _ranked_replays(layer)
+        self.upgrades = replay_sets.upgrades(layer, holds_unsaved)
 
     def with_first(self, count: int) -> Choice:
         if count not in self._choices:
-            replays = [replay for _, replay in self.ranked[:count]]
+            names: set[str] = set()
+            for upgrade in self.upgrades[:count]:
+                names = names - upgrade.removed | upgrade.added
+            replays = [replay for replay in self._layer.replays if replay.name in names]
             self._choices[count] = cost_model.choose(self._layer, replays, self._link)
         return self._choices[count]
-
-
-def _ranked_replays(layer: LayerRecord) -> list[tuple[float, ReplayRecord]]:
-    """Cheapest first, by seconds per byte freed, less the sources that only it would hold."""
-    sizes = {tensor.name: tensor.nbytes for tensor in layer.tensors}
-    unheld = {tensor.name for tensor in layer.tensors if not tensor.saved}
-
-    def price(replay: ReplayRecord) -> float:
-        freed = sum(sizes[name] for name in replay.products)
-        freed -= sum(sizes[name] for name in unheld.intersection(replay.sources))
-        return replay.seconds / freed if freed > 0 else math.inf
-
-    ranked: list[tuple[float, ReplayRecord]] = []
-    remaining = sorted(layer.replays, key=price, reverse=True)
-    while remaining and price(remaining[-1]) < math.inf:
-        best = remaining.pop()
-        # Never below the one before, so that the ladder keeps this layer's order.
-        ranked.append((max(price(best), ranked[-1][0] if ranked else 0.0), best))
-        if unheld.intersection(best.sources):
-            unheld.difference_update(best.sources)
-            remaining.sort(key=price, reverse=True)
-    return ranked

@@ -23,7 +23,9 @@ class TensorRecord:
     needed_at: float = 1.0  # backward has to have it by here...
     freed_at: float = 0.0  # ...and is done with it here
     saved: bool = True  # if not, it is held only when a chosen replay reads it
-    is_weight: bool = False
+    is_weight: bool = False  # or a copy of one: its size does not depend on the batch
+    can_be_held: bool = True  # if not, it is overwritten later, and a reader has to replay it
+    can_leave: bool = True  # if not, it is an unsaved source that is too small to send
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,15 @@ class ReplayRecord:
 
     name: str
     products: tuple[str, ...]
-    sources: tuple[str, ...]
+    sources: tuple[str, ...]  # one for each input, and empty where the planner has no say
     seconds: float
-    prerequisites: tuple[str, ...] = ()  # replays that it runs first, for sources nobody saved
+    operator: str = ""  # if it is one of torch's, which the layer has to be observed for
+    reads_only_weights: bool = False
+
+    @property
+    def part(self) -> str:
+        """The child of the layer that an operator runs in: its name begins with a module's path."""
+        return self.name.partition(":")[0].partition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class LayerRecord:
     def saved_bytes(self) -> int:
         return self.fixed_bytes + sum(tensor.nbytes for tensor in self.tensors if tensor.saved)
 
+    @property
+    def unsaved_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors if not tensor.saved)
+
 
 class LinkSpeed(NamedTuple):
     """Bytes per second, to the host and back."""
@@ -61,8 +73,9 @@ class LinkSpeed(NamedTuple):
 @dataclass(frozen=True)
 class LayerPlan:
     actions: Mapping[str, Action]
-    replays: frozenset[str]  # those that drop their products
-    prerequisites: frozenset[str]  # those that only run inside another
+    replays: Mapping[str, tuple[str, ...]]  # with their sources
+    operators: frozenset[str] = frozenset()  # those of its replays
+    parts: frozenset[str] = frozenset()  # the layer's children in which those run
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ....common import system
 from ....common.sizes import MIB
+from ... import torch_internals
 from .views import bytes_of
 
 Mark = Any  # a moment on a device's clock
@@ -61,9 +62,13 @@ class Device:
     def seconds(self, start: Mark, end: Mark) -> float:
         return end - start
 
-    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
-        """The values, if they can be had without waiting."""
-        return tensor.tolist()
+    def on(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+        """Makes it the current stream."""
+        return contextlib.nullcontext()
+
+    def on_idle_stream(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes one current that has no work queued, so that the host can read without delay."""
+        return contextlib.nullcontext()
 
     def memory(self) -> Memory:
         used = system.resident_bytes()
@@ -106,11 +111,11 @@ class Device:
     def synchronize(self) -> None:
         """Makes the host wait for every stream."""
 
-    def random_state(self) -> list[Tensor]:
-        return [torch.get_rng_state()]
+    def random_state(self) -> Tensor:
+        return torch.get_rng_state()
 
-    def set_random_state(self, state: list[Tensor]) -> None:
-        torch.set_rng_state(state[0])
+    def set_random_state(self, state: Tensor) -> None:
+        torch.set_rng_state(state)
 
 
 class Copy(NamedTuple):
@@ -135,8 +140,19 @@ class CudaDevice(Device):
 
     is_accelerator = True
 
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self._index = where.index
+        self._streams: dict[int, Stream] = {}
+        self._fences: dict[int, Mark] = {}  # one for each stream
+
     def stream(self) -> Stream:
-        return torch.cuda.current_stream(self.where)
+        """Always the same object for one stream, so that ``is`` compares them."""
+        key = torch_internals.current_stream(self._index).stream_id
+        stream = self._streams.get(key)
+        if stream is None:
+            stream = self._streams[key] = torch.cuda.current_stream(self.where)
+        return stream
 
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self.where)
@@ -144,6 +160,14 @@ class CudaDevice(Device):
     def mark(self, stream: Stream = None) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
         event.record(self.stream() if stream is None else stream)
+        return event
+
+    def fence(self, stream: Stream) -> Mark:
+        """A cheaper mark, to be waited for at once. It has no time, and the next one moves it."""
+        event = self._fences.get(stream.stream_id)
+        if event is None:
+            event = self._fences[stream.stream_id] = torch.cuda.Event()
+        event.record(stream)
         return event
 
     def seconds(self, start: Mark, end: Mark) -> float:
@@ -158,16 +182,16 @@ class CudaDevice(Device):
         for event in after:
             on.wait_event(event)
         start = self.mark(on)
-        with torch.cuda.stream(on):
+        with on:  # several times faster than torch.cuda.stream
             for target, source in pairs:
                 target.copy_(source, non_blocking=True)
         return Copy(start, self.mark(on))
 
-    def read_if_ready(self, tensor: Tensor, written_by: Mark) -> list[Any] | None:
-        if not written_by.query():
-            return None
-        with torch.cuda.stream(self._idle_stream):  # the current one may have a step queued
-            return tensor.tolist()
+    def on(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if stream is self.stream() else torch.cuda.stream(stream)
+
+    def on_idle_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return self.on(self._idle_stream)
 
     @functools.cached_property
     def _idle_stream(self) -> Stream:
@@ -189,8 +213,8 @@ class CudaDevice(Device):
         return 0.0
 
     def allocate(self, nbytes: int, stream: Stream) -> Tensor:
-        if stream == self.stream():
-            return super().allocate(nbytes, stream)
+        if stream is self.stream():
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
         with torch.cuda.stream(stream):
             return super().allocate(nbytes, stream)
 
@@ -198,16 +222,16 @@ class CudaDevice(Device):
         tensor.record_stream(stream)
 
     def follow(self, stream: Stream) -> None:
-        if (current := self.stream()) != stream:
+        if (current := self.stream()) is not stream:
             current.wait_stream(stream)
 
     def hand_over(self, tensor: Tensor, filled_on: Stream) -> None:
-        if (current := self.stream()) != filled_on:
+        if (current := self.stream()) is not filled_on:
             current.wait_stream(filled_on)
             tensor.record_stream(current)
 
     def hand_back(self, storage: torch.UntypedStorage, reader: Stream) -> None:
-        if (current := self.stream()) != reader:
+        if (current := self.stream()) is not reader:
             with torch.cuda.stream(reader):
                 self.hand_over(bytes_of(storage), current)
 
@@ -217,12 +241,11 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.where)
 
-    def random_state(self) -> list[Tensor]:
-        return [*super().random_state(), torch.cuda.get_rng_state(self.where)]
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.where)
 
-    def set_random_state(self, state: list[Tensor]) -> None:
-        super().set_random_state(state)
-        torch.cuda.set_rng_state(state[1], self.where)
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.where)
 
     @functools.cached_property
     def numa_node(self) -> int | None:
@@ -230,16 +253,20 @@ class CudaDevice(Device):
 
     def pin(self, storage: torch.UntypedStorage) -> "Pin | None":
         """Pins host memory where it is. Torch's own allocator would round up to a power of two."""
+        was_pinned = storage.data_ptr() in _pinned
+        _pinned[storage.data_ptr()] = storage
         with torch.cuda.device(self.where):
             status = torch.cuda.cudart().cudaHostRegister(storage.data_ptr(), storage.nbytes(), 0)
             if int(status) == 0:  # the status is truthy even on success
                 return Pin(storage, self.where)
+            if not was_pinned:
+                del _pinned[storage.data_ptr()]
             with contextlib.suppress(RuntimeError):  # the next kernel raises it: let that be ours
                 torch.ones(1, device=self.where)
         return None
 
 
-# Pinned storages by address. If unpinning is interrupted, one leaks, and is not freed while in use.
+# Pinned storages by address. If pinning or unpinning is interrupted, one leaks and stays safe.
 _pinned: dict[int, torch.UntypedStorage] = {}
 
 
@@ -248,7 +275,6 @@ class Pin:
 
     def __init__(self, storage: torch.UntypedStorage, where: torch.device) -> None:
         self.nbytes = storage.nbytes()
-        _pinned[storage.data_ptr()] = storage
         weakref.finalize(self, _unpin, storage.data_ptr(), where, os.getpid()).atexit = False
 
 

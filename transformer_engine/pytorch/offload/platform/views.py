@@ -1,5 +1,6 @@
 """A tensor's geometry apart from its storage, and what kind of storage it has."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ... import torch_internals
+
+ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
 
 
 class View(NamedTuple):
@@ -19,15 +22,22 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, t: Tensor) -> "View":
-        return cls(t.dtype, t.shape, t.stride(), int(t.storage_offset()), t.is_conj(), t.is_neg())
+        fields = t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
+        return tuple.__new__(cls, fields)  # the usual way takes as long as all of the above
 
     def on(self, storage: torch.UntypedStorage, missing_bytes: int = 0) -> Tensor:
         """The tensor again, on a storage that may lack the first bytes of the original."""
         offset = self.offset - missing_bytes // self.dtype.itemsize
-        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        tensor = _empty(self.dtype, storage.device).data
         tensor.set_(storage, offset, self.shape, self.stride)
         tensor = tensor.conj() if self.is_conj else tensor
         return torch_internals.negated_view(tensor) if self.is_neg else tensor
+
+    @property
+    def extent(self) -> int:
+        """The length of ``byte_range``."""
+        start, end = self.byte_range()
+        return end - start
 
     def byte_range(self) -> tuple[int, int]:
         """From the first element to the end of the last. The view must not be empty."""
@@ -40,24 +50,41 @@ class View(NamedTuple):
 def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
     """A uint8 vector over the storage, with a version counter of its own."""
     length = (storage.nbytes() if end is None else end) - start
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(
-        storage, start, (length,), (1,)
-    )
+    return _empty(torch.uint8, storage.device).data.set_(storage, start, (length,), (1,))
+
+
+def copy_of(tensor: Tensor, view: View) -> Tensor:
+    """A copy with the same strides and alignment, by which a kernel may be chosen."""
+    if tensor.numel() == 0 or (view.offset == 0 and tensor.is_contiguous() and tensor.dim() < 2):
+        return tensor.detach().clone()
+    start, end = view.byte_range()
+    start -= start % ALIGNMENT
+    return view.on(bytes_of(tensor.untyped_storage(), start, end).clone().untyped_storage(), start)
 
 
 def witness_of(tensor: Tensor) -> Tensor:
     """A hollow tensor that shares this one's version counter, but not its memory."""
     witness = tensor.detach()
-    witness.data = tensor.new_empty(0)
+    witness.data = _empty(tensor.dtype, tensor.device)
     return witness
+
+
+@functools.cache
+def _empty(dtype: torch.dtype, where: torch.device) -> Tensor:
+    """Its ``data`` is a new tensor with a new version counter, and far quicker to make."""
+    with torch.inference_mode(False):
+        return torch_internals.unobserved(lambda: torch.empty(0, dtype=dtype, device=where))()
+
+
+def is_wrapper_type(kind: type[Tensor]) -> bool:
+    """Whether it decides for itself what each operator does."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
     """False for sparse, nested, quantized, fake, batched, lazy and wrapper tensors."""
     kind = type(tensor)
-    if kind is not Tensor and (
-        kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_lazy(tensor)
-    ):
+    if kind is not Tensor and (is_wrapper_type(kind) or is_lazy(tensor)):
         return False
     return torch_internals.has_storage(tensor) and not (
         tensor.is_nested or tensor.is_quantized or torch_internals.is_lazy_zeros(tensor)

@@ -34,6 +34,7 @@ class PassPolicy:
     budget_bytes: int | None = None  # what the report holds the peak against
     is_timed = False  # the trace is to have a tick for each node
     is_measuring = False  # every replay is to be tried, and described in the log
+    recomputes = False  # it may drop tensors, in some layer of some pass
     awaits_size = False  # it cannot plan until it has seen a tensor
     trials: Mapping[str, float | None] = MappingProxyType({})  # of the open layer, while measuring
 
@@ -60,15 +61,23 @@ class PassPolicy:
         """Asked once of each storage that is filled before its layer ends."""
         return ()
 
+    def wants_operators(self, part: str | None = None) -> bool:
+        """Whether to observe the open layer, or this child of it, which costs the host time."""
+        return False
+
+    def wants_operator(self, operator: str) -> bool:
+        """Whether it may want a replay of any call of this one, such as ``mm``."""
+        return False
+
     def wants_replay(self, name: str) -> bool:
         return False
 
     def note_trials(self, trials: Mapping[str, float | None]) -> None:
         """The seconds that each new replay of the open layer took, or None if it failed."""
 
-    def replays_to_drop(self) -> tuple[frozenset[str], frozenset[str]]:
-        """The replays whose products are to be dropped, and those that only run inside them."""
-        return frozenset(), frozenset()
+    def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
+        """The replays whose products are to be dropped, with the plan's names for their sources."""
+        return {}
 
     def end_layer(self) -> Orders:
         return ()
@@ -108,7 +117,7 @@ class Policy:
     """One way of offloading. The engine has one, and asks it for a ``PassPolicy`` for each pass."""
 
     is_manual = False  # the user gives the orders, and numbers layers across microbatches
-    plans_tensors = False  # it goes by the names of single tensors and replays
+    recompute = False  # its plans may drop tensors
 
     @property
     def is_settled(self) -> bool:

@@ -6,7 +6,6 @@ from ..plan.goals import Goal
 from ..plan.records import Action, LayerPlan
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.resources import DeviceResources
-from ..tensors.roles import Role
 from . import prediction
 from .base import Move, Orders, PassPolicy, Policy
 from .calibration import Calibrator, Phase
@@ -14,7 +13,7 @@ from .capped import CappedPass, LivePasses
 from .headroom import Headroom
 from .planning import Decision, PlanBook
 
-_UNPLANNED = LayerPlan({}, frozenset(), frozenset())
+_UNPLANNED = LayerPlan({}, {})
 _TOLERATED_SURPRISE = 0.2  # the share of a pass's bytes that the profile may never have seen
 
 
@@ -49,8 +48,6 @@ class Budget(Policy):
     The engine calls ``begin_pass``. Each pass calls ``note_backward``, and in the end either
     ``submit`` or ``start_over``.
     """
-
-    plans_tensors = True
 
     def __init__(self, goal: Goal, recompute: bool) -> None:
         self.goal = goal
@@ -114,6 +111,7 @@ class _PlannedPass(CappedPass):
         self._plans = budget.plans
         self._streamed_bytes = streamed_bytes
         self._moves_activations = resources.settings.offload_activations
+        self.recomputes = budget.recompute and self._moves_activations
         self._decision: Decision | None = None
         self._plan = _UNPLANNED  # of the open layer
 
@@ -127,11 +125,11 @@ class _PlannedPass(CappedPass):
 
     def take_size_from(self, saved: SavedStorage) -> None:
         assert self._plans is not None
-        if saved.role is not Role.WEIGHT:
-            scale = prediction.scale_of(self._plans.calibration.profile, self._layer_index, saved)
-        elif self._moves_activations and self._layer_index == 0:
-            return  # an activation will tell more
-        else:
+        profile = self._plans.calibration.profile
+        scale = prediction.scale_of(profile, self._layer_index, saved)
+        if scale is None:
+            if self._moves_activations and self._layer_index == 0:
+                return  # an activation will tell more
             scale = 1.0
         passes = self._budget.in_flight.count
         self._decision = self._plans.decide(scale, passes, self._streamed_bytes)
@@ -147,31 +145,42 @@ class _PlannedPass(CappedPass):
         action = self._plan.actions.get
         return [(Move.SEND, saved) for saved in filled if action(saved.name) is Action.OFFLOAD]
 
+    def wants_operators(self, part: str | None = None) -> bool:
+        if self._decision is not None:
+            return bool(self._plan.operators) if part is None else part in self._plan.parts
+        return self.recomputes and (
+            self._plans is None or self._plans.may_replay_operators(self._layer_index)
+        )
+
+    def wants_operator(self, operator: str) -> bool:
+        return self._decision is None or operator in self._plan.operators
+
     def wants_replay(self, name: str) -> bool:
-        if not (self._budget.recompute and self._moves_activations):
-            return False
+        if self._decision is not None:
+            return name in self._plan.replays
         if self._plans is None:
-            return self.trials.get(name, 0.0) is not None
-        if self.awaits_size:
-            return (self._layer_index, name) not in self._plans.calibration.unrepeatable
-        return name in self._plan.replays or name in self._plan.prerequisites
+            return self.recomputes and self.trials.get(name, 0.0) is not None
+        return (self._layer_index, name) in self._plans.calibration.proven
 
     def note_trials(self, trials: Mapping[str, float | None]) -> None:
         self._budget.calibrator.note_trials(self._layer_index, trials)
         self.trials = self._budget.calibrator.trials_of(self._layer_index)
 
-    def replays_to_drop(self) -> tuple[frozenset[str], frozenset[str]]:
+    def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
         if not self.is_measuring:
-            return self._plan.replays, self._plan.prerequisites
+            return self._plan.replays
         # Dropping all that costs no memory keeps the first step from pinning more than later ones.
         layer = self._log.layers[-1]
-        free = [r for r in layer.replays if layer.unsaved_sources.keys().isdisjoint(r.sources)]
-        prerequisites = frozenset(name for replay in free for name in replay.prerequisites)
-        return frozenset(replay.name for replay in free), prerequisites
+        lacking = {source.name for source in layer.unsaved_sources}
+        free = {}
+        for replay in layer.replays:
+            if lacking.isdisjoint(replay.sources):
+                free[replay.name] = replay.sources
+                lacking.difference_update(replay.products)
+        return free
 
     def end_layer(self) -> Orders:
-        yield from super().end_layer()
-        self._sample_memory()
+        return self._then_sampling_memory(super().end_layer())
 
     def _to_send(self, layer: LayerState) -> list[SavedStorage]:
         """That includes what the plan does not know, and what a failed replay was to drop."""
@@ -197,8 +206,8 @@ class _PlannedPass(CappedPass):
         return self._goal.why_all_is_kept(int(self.cap))
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
-        yield from super().before_node(layer, position)
-        self._sample_memory()
+        orders = super().before_node(layer, position)
+        return self._then_sampling_memory(orders) if self.is_measuring else orders
 
     def end_backward(self) -> str | None:
         if self._is_surprised():
@@ -225,7 +234,8 @@ class _PlannedPass(CappedPass):
         plans = () if self._decision is None else self._decision.layers
         self._plan = plans[self._layer_index] if self._layer_index < len(plans) else _UNPLANNED
 
-    def _sample_memory(self) -> None:
+    def _then_sampling_memory(self, orders: Orders) -> Orders:
+        yield from orders
         if self.is_measuring and self._budget.headroom is not None:
             self._budget.headroom.sample()
 

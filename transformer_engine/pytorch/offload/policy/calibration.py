@@ -23,7 +23,7 @@ class Calibration:
     """All that plans are made from. It is plain data."""
 
     profile: Profile  # the layers with their proven replays, and the link
-    unrepeatable: frozenset[tuple[int, str]]  # the replays that failed, by layer and name
+    proven: frozenset[tuple[int, str]]  # the replays that passed their trials, by layer and name
 
 
 class _TimedPass(NamedTuple):
@@ -65,7 +65,7 @@ class Calibrator:
             return
         log, scale = self._submitted
         if self.calibration is None:
-            calibration = Calibration(Profile.of(log), self._failed_trials())
+            calibration = Calibration(Profile.of(log), self._passed_trials())
             phase = Phase.RETIME
         else:
             profile = self.calibration.profile.retimed(log, scale)
@@ -82,10 +82,10 @@ class Calibrator:
         self._trials.clear()
         self.calibration, self.phase, self._submitted = None, Phase.MEASURE, None
 
-    def _failed_trials(self) -> frozenset[tuple[int, str]]:
+    def _passed_trials(self) -> frozenset[tuple[int, str]]:
         return frozenset(
             (layer, name)
             for layer, trials in self._trials.items()
             for name, seconds in trials.items()
-            if seconds is None
+            if seconds is not None
         )

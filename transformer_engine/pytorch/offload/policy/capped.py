@@ -104,8 +104,10 @@ class CappedPass(PassPolicy):
     def before_node(self, layer: LayerState, position: int) -> Orders:
         self.residents.advance(position)
         # What this node is about to fetch or replay has the first claim on the room.
-        reserved = sum([s.nbytes for s in self._needed.get(position, ()) if s.is_absent])
-        yield from self._make_room(reserved)
+        needed = self._needed.get(position)
+        reserved = sum([saved.nbytes for saved in needed if saved.is_absent]) if needed else 0
+        if self._ledger.resident + reserved > self.cap:
+            yield from self._make_room(reserved)
         while self._to_fetch and self._to_fetch[0][0] >= position:
             saved = self._to_fetch[0][1]
             if saved.is_absent and saved.first <= position:

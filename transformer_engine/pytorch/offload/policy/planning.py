@@ -49,6 +49,13 @@ class PlanBook:
             return Decision(_keeping_nothing(plan), cap, scale)
         return Decision(plan.layers, cap, scale)
 
+    def may_replay_operators(self, layer: int) -> bool:
+        """A guess, for a pass that has yet to decide: what the plans so far do in this layer."""
+        return not self._plans or any(
+            layer < len(plan.layers) and plan.layers[layer].operators
+            for plan in self._plans.values()
+        )
+
     def _layers(self, scale: float) -> Sequence[LayerRecord]:
         return prediction.layers_at(self.calibration.profile, scale)
 

@@ -7,13 +7,17 @@ from dataclasses import replace
 
 from ..plan.records import LayerRecord
 from ..tensors.log import SavedStorage
+from ..tensors.roles import Role
 from .profile import Profile
 
 
-def scale_of(profile: Profile, layer: int, saved: SavedStorage) -> float:
-    """How a pass compares with the profiled one, going by one of its activations."""
+def scale_of(profile: Profile, layer: int, saved: SavedStorage) -> float | None:
+    """How a pass compares with the profiled one, going by one tensor. A weight cannot tell."""
     tensors = profile.layers[layer].tensors if layer < len(profile.layers) else ()
-    return next((saved.nbytes / t.nbytes for t in tensors if t.name == saved.name), 1.0)
+    profiled = next((tensor for tensor in tensors if tensor.name == saved.name), None)
+    if saved.role is Role.WEIGHT or (profiled is not None and profiled.is_weight):
+        return None
+    return 1.0 if profiled is None else saved.nbytes / profiled.nbytes
 
 
 def layers_at(profile: Profile, scale: float) -> tuple[LayerRecord, ...]:
@@ -30,7 +34,10 @@ def _scaled(layer: LayerRecord, scale: float) -> LayerRecord:
         tuple(
             t if t.is_weight else replace(t, nbytes=round(t.nbytes * scale)) for t in layer.tensors
         ),
-        tuple(replace(replay, seconds=replay.seconds * scale) for replay in layer.replays),
+        tuple(
+            r if r.reads_only_weights else replace(r, seconds=r.seconds * scale)
+            for r in layer.replays
+        ),
         layer.forward_seconds * scale,
         layer.backward_seconds * scale,
         round(layer.fixed_bytes * scale),

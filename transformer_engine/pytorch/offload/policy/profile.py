@@ -83,14 +83,20 @@ def _record(layer: LayerState, spans: Sequence[Span]) -> LayerRecord:
 
     own = [saved for saved in layer.storages if saved.is_saved and not saved.is_duplicate]
     tensors = [tensor(saved) for saved in own if saved.stayed_because is None]
-    tensors += [TensorRecord(*source, saved=False) for source in layer.unsaved_sources.items()]
+    tensors += layer.unsaved_sources
     names = {record.name for record in tensors}
     droppable = names - {saved.name for saved in own if saved.is_saved_again}
     replays = tuple(
-        replace(replay, sources=tuple(name for name in replay.sources if name in names))
+        replace(
+            replay,
+            products=products,
+            sources=tuple(name if name in names else "" for name in replay.sources),
+        )
         for replay in layer.replays
-        if droppable.issuperset(replay.products)
+        if (products := tuple(name for name in replay.products if name in droppable))
     )
+    copies = {name for r in layer.replays if r.reads_only_weights for name in r.products}
+    tensors = [replace(t, is_weight=True) if t.name in copies else t for t in tensors]
     fixed = layer.small_bytes + sum(
         saved.nbytes for saved in own if saved.stayed_because is not None
     )

@@ -1,284 +1,214 @@
-"""The ways in which one layer's saved tensors could be computed again."""
+"""Which of a finished layer's steps can be replayed, and what each would free and need."""
 
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor, nn
-
+from ....common.sizes import KIB
 from ... import torch_internals
-from ..plan.records import ReplayRecord
-from ..platform.by_storage import ByStorage
-from ..platform.device import Mark
-from ..platform.views import View, has_plain_storage, is_emptied
+from ..plan.records import ReplayRecord, TensorRecord
+from ..platform.settings import SMALLEST_MOVED
 from ..tensors.handle import Handle, State
 from ..tensors.log import LayerState, Records, SavedStorage
-from ..tensors.packed import Packed
-from ..tensors.resources import DeviceResources
-from ..tensors.roles import Role
-from ..tensors.trace import Activity
-from . import purity
-from .checksums import ReplayWatch, checksum
-from .replay import Computation, Function, Intermediate, Product, Replay
+from .tape import Read, Step, Tape, Value
 
-Products = dict[int, tuple[SavedStorage, Handle]]  # by their index among the function's results
+_NEGLIGIBLE = 4 * KIB  # a scale or a count, which the planner need not hear of
+Saved = tuple[SavedStorage, Handle]
 
 
-class Offer(NamedTuple):
-    """A module's word that ``function(*sources)`` gives ``results`` again, bit for bit."""
+class Chosen(NamedTuple):
+    """A step that is to be replayed."""
 
-    name: str
-    function: Function | None  # None if it turned out that it cannot be repeated
-    sources: Sequence[Tensor | None]
-    results: Sequence[Tensor]
-    fused_share: float | None = None  # of the cost, if the module's backward can replay it itself
-    names_results: bool = True
-    is_trusted: bool = True  # False for other people's code
+    place: int  # on the tape
+    step: Step
+    frees: dict[int, Saved]  # by their place among its results
+    need: range  # the positions at which backward may run it
+    is_last: bool  # no other chosen step reads its results
 
 
-class ReplayCandidate:
-    """An offer that may be taken up, and the outcome of its trial.
+class Candidates:
+    """Sets a layer's tape against what the layer saved. It changes no handle and no record.
 
-    It holds the offer's sources, so it lives only until its layer ends.
-    """
-
-    def __init__(self, computation: Computation, offer: Offer) -> None:
-        self.computation = computation
-        self.name = computation.name
-        self.fused_share = offer.fused_share
-        # Streaming and FSDP may point a Parameter at other memory before the layer is closed.
-        self.sources = [s.detach() if isinstance(s, nn.Parameter) else s for s in offer.sources]
-        self._is_trusted = offer.is_trusted
-        self._versions = self._source_versions()
-        self._was_emptied = False
-        self._trial: tuple[Mark, Mark, Mark] | None = None  # begun, run, and summed
-        self._witnessed: list[tuple[Callable[[], torch.UntypedStorage | None], Tensor]] = []
-
-    def _source_versions(self) -> list[int]:
-        with torch_internals.no_torch_function():
-            return [
-                torch_internals.version(source) for source in self.sources if source is not None
-            ]
-
-    @property
-    def is_intact(self) -> bool:
-        return not self._was_emptied and self._versions == self._source_versions()
-
-    def note_use(self) -> None:
-        """A weight that is freed by the time of this use will be missing when it is replayed."""
-        self._was_emptied |= any(map(is_emptied, self.sources))
-
-    def try_out(self, resources: DeviceResources, watched: Sequence[torch.UntypedStorage]) -> bool:
-        """Times one replay, and takes checksums of its results and the ``watched`` sources."""
-        device = resources.device
-        with resources.trace.during(Activity.SETUP):
-            start = device.mark()
-            try:
-                storages = self.computation.run(self.sources, on_one_stream=not self._is_trusted)
-            except purity.NotRepeatable:
-                storages = None
-            end = device.mark()
-            if storages is None:
-                return False
-            originals = [product.storage for product in self.computation.products.values()]
-            self._witnessed = [
-                *zip(originals, map(checksum, storages.values())),
-                *((weakref.ref(storage), checksum(storage)) for storage in watched),
-            ]
-            self._trial = start, end, device.mark()
-            return True
-
-    def proven_seconds(self, resources: DeviceResources) -> float | None:
-        """What the trial took, if all it saw is still as it was. This waits for the device.
-
-        That catches what no version counter does: a kernel that is not repeatable, hidden state,
-        and writes through ``.data`` or a raw pointer.
-        """
-        if self._trial is None:
-            return None
-        start, end, summed = self._trial
-        resources.device.wait_for(summed)  # the trial may have been on another stream
-        for original, expected in self._witnessed:
-            storage = original()
-            if storage is not None and not torch.equal(checksum(storage), expected):
-                return None
-        return resources.device.seconds(start, end)
-
-
-class ReplayCandidates:
-    """One layer's candidates, and which of them makes each storage.
-
-    The recorder adds them during the layer's forward. When the layer ends it has them proved and
-    described for the planner, or has replays made of those that the policy picked. It waits until
-    then because a source may still change in place. This class changes no handle and no record.
+    The recorder makes it when the layer ends, since until then a source may still change in place.
+    It has the steps described for the planner, and asks which of the policy's choice still work.
     """
 
     def __init__(
-        self,
-        resources: DeviceResources,
-        layer: LayerState,
-        records: Records,
-        is_activation: Callable[[Tensor | None], bool],
+        self, tape: Tape, layer: LayerState, records: Records, small_saves: Container[int]
     ) -> None:
-        self._resources = resources
+        self._small_saves = small_saves  # the ids of the storages that are saved without a record
+        self._steps = tape.steps
         self._layer = layer
         self._records = records  # the whole pass's
-        self._is_activation = is_activation
-        self._candidates: list[ReplayCandidate] = []
-        self._makers: ByStorage[tuple[ReplayCandidate, int]] = ByStorage()
+        self._saved: dict[Value, Saved | None] = {}
 
-    # During the layer
+    def saved_as(self, value: Value) -> Saved | None:
+        """The record and the handle, if it is an activation that this layer saved."""
+        if value in self._saved:
+            return self._saved[value]
+        storage = None if value.is_overwritten else value.storage()
+        known = None if storage is None else self._records.find(storage)
+        if known is not None:
+            saved, handle = known
+            is_ours = saved.is_saved and saved.saved_first >= self._layer.first_position
+            if not (is_ours and handle.aliases and saved.version == value.version):
+                known = None
+        self._saved[value] = known
+        return known
 
-    def add(self, name: str, offer: Offer, needs_trial: bool) -> None:
-        assert offer.function is not None
-        sources = [source for source in offer.sources if source is not None]
-        if not all(map(has_plain_storage, sources)):
-            return
-        computation = Computation(name, offer.function, self._resources.device)
-        candidate = ReplayCandidate(computation, offer)
-        inputs = {id(source.untyped_storage()) for source in sources}
-        for index, result in enumerate(offer.results):
-            if not self._is_activation(result):
-                continue
-            storage = result.untyped_storage()
-            if id(storage) not in inputs and self._makers.find(storage) is None:
-                self._makers.put(storage, (candidate, index))
-                computation.add_product(index, Product.of(result))
-        for source in sources:
-            self.note_use(source.untyped_storage())
-        if not computation.products:
-            return
-        self._candidates.append(candidate)
-        if needs_trial:
-            watched = [s.untyped_storage() for s in sources if self._is_activation(s)]
-            if not candidate.try_out(self._resources, watched):
-                return
-        if not offer.is_trusted:
-            computation.take_sample()
-
-    def note_use(self, storage: torch.UntypedStorage) -> ReplayCandidate | None:
-        """Returns the candidate that makes this storage, if any."""
-        made = self._makers.find(storage)
-        if made is None:
-            return None
-        made[0].note_use()
-        return made[0]
-
-    # When it ends
-
-    def trials(self, known: Mapping[str, float | None]) -> dict[str, float | None]:
-        """The seconds that each candidate not yet ``known`` takes alone, or None if it failed."""
-        return {
-            candidate.name: candidate.proven_seconds(self._resources)
-            for candidate in self._candidates
-            if candidate.name not in known
-        }
+    # For the planner
 
     def describe(
         self, trials: Mapping[str, float | None]
-    ) -> tuple[list[ReplayRecord], dict[str, int]]:
-        """Records of those that work, and the sizes of their sources that nobody saved."""
-        self._keep_only({name for name, seconds in trials.items() if seconds is not None})
+    ) -> tuple[list[ReplayRecord], dict[Value, TensorRecord]]:
+        """Records of the steps that passed their trials, and of their sources that nobody saved."""
+        places = self._usable(lambda step: trials.get(step.name) is not None, _is_unchanged)
+        unsaved: dict[Value, TensorRecord] = {}
+        sources = {place: self._source_names(self._steps[place], unsaved) for place in places}
         records = []
-        unsaved: dict[int, tuple[str, int]] = {}
-        for candidate in self._candidates:
-            if products := self._products(candidate):
-                before = list(self._prerequisites(candidate))
-                seconds = sum(trials[each.name] or 0.0 for each in before)
-                seconds += (trials[candidate.name] or 0.0) * (candidate.fused_share or 1.0)
-                sources = {
-                    name for each in (*before, candidate) for name in self._names(each, unsaved)
-                }
-                made = tuple(saved.name for saved, _ in products.values())
-                names = tuple(each.name for each in before)
-                records.append(
-                    ReplayRecord(candidate.name, made, tuple(sorted(sources)), seconds, names)
-                )
-        return records, dict(unsaved.values())
+        from_weights: set[int | None] = set()
+        for place in places:
+            step = self._steps[place]
+            kinds = [
+                read.is_weight or read.value.maker in from_weights
+                for read in step.reads
+                if read and read.value
+            ]
+            if kinds and all(kinds):
+                from_weights.add(place)
+            products = [saved.name for saved, _ in self._frees(step).values()]
+            products += [
+                unsaved[value].name for value in step.products.values() if value in unsaved
+            ]
+            seconds = trials[step.name] or 0.0
+            flags = step.operator, place in from_weights
+            records.append(
+                ReplayRecord(step.name, tuple(products), sources[place], seconds, *flags)
+            )
+        return records, unsaved
 
-    def choose(
-        self, names: frozenset[str], prerequisites: frozenset[str]
-    ) -> list[tuple[ReplayCandidate, Products]]:
-        """Those of these names that still work, with the saved storages that each would free."""
-        self._keep_only(names | prerequisites)
-        chosen = [(each, self._products(each)) for each in self._candidates if each.name in names]
-        return [(candidate, products) for candidate, products in chosen if products]
-
-    def sources_to_hold(self, candidate: ReplayCandidate) -> Iterator[tuple[str, Tensor]]:
-        """What its replay reads, with a name for each in case it is not saved yet."""
-        for index, source in enumerate(candidate.sources):
-            if made := self._maker_of_unsaved(source):
-                yield from self.sources_to_hold(made[0])
-            elif source is not None:
-                yield _source_name(candidate, index), source
-
-    def replay_of(
-        self,
-        candidate: ReplayCandidate,
-        held: Mapping[int, Packed],
-        handles: Mapping[int, Handle],
-        watch: ReplayWatch,
-    ) -> Replay:
-        """``held`` has each of ``sources_to_hold``, packed, by its ``id``."""
-        sources: list[Packed | None] = []
-        for source in candidate.sources:
-            if source is None or id(source) in held:
-                sources.append(held.get(id(source)))
+    def _source_names(self, step: Step, unsaved: dict[Value, TensorRecord]) -> tuple[str, ...]:
+        names = []
+        for index, read in enumerate(step.reads):
+            value = None if read is None or read.is_weight else read.value
+            if read is None or value is None or value.nbytes < _NEGLIGIBLE:
+                names.append("")
+            elif known := self.saved_as(value):
+                names.append(known[0].name)
+            elif self._is_held_anyway(value):
+                names.append("")
             else:
-                made = self._maker_of_unsaved(source)
-                assert made is not None
-                inner = self.replay_of(made[0], held, {}, watch)
-                sources.append(Intermediate(inner, made[1], View.of(source)))
-        return Replay(self._resources, watch, candidate.computation, sources, handles)
+                if value not in unsaved:
+                    unsaved[value] = TensorRecord(
+                        source_name(step, index),
+                        value.nbytes,
+                        saved=False,
+                        can_be_held=_is_unchanged(read),
+                        can_leave=value.nbytes >= SMALLEST_MOVED,
+                    )
+                names.append(unsaved[value].name)
+        return tuple(names)
 
-    def _keep_only(self, names: frozenset[str] | set[str]) -> None:
-        self._candidates = [c for c in self._candidates if c.name in names and c.is_intact]
+    def _is_held_anyway(self, value: Value) -> bool:
+        """Whether it is small and saved, or an earlier layer has it."""
+        storage = value.storage()
+        if value.nbytes < SMALLEST_MOVED:
+            return id(storage) in self._small_saves
+        known = None if storage is None or value.is_local else self._records.find(storage)
+        return known is not None and known[1].replay is None
 
-    def _products(self, candidate: ReplayCandidate) -> Products:
-        """The results that were saved whole and unchanged, and that are free to go."""
-        found = {}
-        for index, product in candidate.computation.products.items():
-            storage = product.storage()
-            if storage is None or (known := self._records.find(storage)) is None:
+    # For backward
+
+    def choose(self, names: Mapping[str, object], failed: set[str]) -> list[Chosen]:
+        """Those of these steps that free something, with the others that they need, last first."""
+        failed = set(failed)
+        while True:
+            places = self._usable(lambda step: step.name not in failed, _is_held_unchanged)
+            chosen = self._with_needs(places, names)
+            late = {
+                each.step.name
+                for each in chosen
+                if each.step.expires_at is not None and each.need[-1] > each.step.expires_at
+            }
+            if not late:
+                return chosen
+            failed.update(late)
+
+    def _with_needs(self, places: Sequence[int], names: Mapping[str, object]) -> list[Chosen]:
+        chosen = []
+        read_at: dict[Value, tuple[int, int]] = {}  # by the chosen steps so far
+        for place in reversed(places):
+            step = self._steps[place]
+            frees = self._frees(step) if step.name in names else {}
+            spans = [(saved.first, saved.last) for saved, _ in frees.values()]
+            is_last = True
+            for index, value in step.products.items():
+                if value in read_at and (index in frees or not self.saved_as(value)):
+                    spans.append(read_at[value])
+                    is_last = False
+            if not spans:
                 continue
-            saved, handle = known
-            is_free = handle.state is State.RESIDENT and not (handle.stays_because or handle.stored)
-            is_ours = saved.is_saved and saved.saved_first >= self._layer.first_position
-            if is_free and is_ours and handle.is_whole and saved.version == product.version:
-                found[index] = known
+            first, last = spans[0] if len(spans) == 1 else _covering(spans)
+            chosen.append(Chosen(place, step, frees, range(first, last + 1), is_last))
+            for read in step.reads:
+                if read is not None and read.value is not None and read.tensor is None:
+                    earlier = read_at.get(read.value)
+                    read_at[read.value] = (
+                        (first, last) if earlier is None else _covering([earlier, (first, last)])
+                    )
+        return chosen
+
+    # Shared
+
+    def _usable(
+        self, is_trusted: Callable[[Step], bool], can_be_held: Callable[[Read], bool]
+    ) -> list[int]:
+        """The places of the steps whose every source can be had."""
+        usable: dict[int | None, int] = {}
+        for place, step in enumerate(self._steps):
+            if step.is_void or not is_trusted(step):
+                continue
+            for read in step.reads:
+                if read is None or read.value is None or self.saved_as(read.value):
+                    continue
+                if not ((read.tensor is None and read.value.maker in usable) or can_be_held(read)):
+                    break
+            else:
+                usable[place] = place
+        return list(usable.values())
+
+    def _frees(self, step: Step) -> dict[int, Saved]:
+        """The results that were saved whole, and that are free to go."""
+        found = {}
+        for index, value in step.products.items():
+            if known := self.saved_as(value):
+                handle = known[1]
+                is_free = not (handle.stays_because or handle.stored)
+                if is_free and handle.state is State.RESIDENT and handle.is_whole:
+                    found[index] = known
         return found
 
-    def _maker_of_unsaved(self, source: Tensor | None) -> tuple[ReplayCandidate, int] | None:
-        if source is None or self._records.find(source.untyped_storage()):
-            return None
-        made = self._makers.find(source.untyped_storage())
-        if made is None or made[0] not in self._candidates:
-            return None
-        product = made[0].computation.products[made[1]]
-        return made if product.version == torch_internals.version(source) else None
 
-    def _prerequisites(self, candidate: ReplayCandidate) -> Iterator[ReplayCandidate]:
-        for source in candidate.sources:
-            if made := self._maker_of_unsaved(source):
-                yield from self._prerequisites(made[0])
-                yield made[0]
-
-    def _names(
-        self, candidate: ReplayCandidate, unsaved: dict[int, tuple[str, int]]
-    ) -> Iterator[str]:
-        """What the planner calls its sources, leaving out those that it has no say over."""
-        for index, source in enumerate(candidate.sources):
-            if source is None or self._maker_of_unsaved(source):
-                continue
-            storage = source.untyped_storage()
-            if known := self._records.find(storage):
-                if known[0].role is not Role.WEIGHT and known[0] in self._layer.storages:
-                    yield known[0].name
-            elif self._is_activation(source):
-                named = _source_name(candidate, index), storage.nbytes()
-                yield unsaved.setdefault(id(storage), named)[0]
+def source_name(step: Step, index: int) -> str:
+    return f"{step.name}.input_{index}"
 
 
-def _source_name(candidate: ReplayCandidate, index: int) -> str:
-    return f"{candidate.name}.input_{index}"
+def _covering(spans: Sequence[tuple[int, int]]) -> tuple[int, int]:
+    firsts, lasts = zip(*spans)
+    return min(firsts), max(lasts)
+
+
+def _is_unchanged(read: Read) -> bool:
+    """Whether a later pass, which held this source, would find it as the step did."""
+    assert read.value is not None
+    return not read.value.is_overwritten if read.tensor is None else _is_held_unchanged(read)
+
+
+def _is_held_unchanged(read: Read) -> bool:
+    tensor, value = read.tensor, read.value
+    return (
+        tensor is not None
+        and value is not None
+        and not value.is_overwritten
+        and torch_internals.version(tensor) == value.version
+        and tensor.untyped_storage() is value.storage()
+    )

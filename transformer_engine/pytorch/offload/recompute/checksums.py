@@ -1,78 +1,117 @@
-"""Checksums of storages, and a watch on replays that never makes the host wait."""
+"""Checksums of storages, and the watch that holds every replay to those of its forward."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ... import torch_internals
+from ...torch_internals import unobserved
 from ..platform.device import Device, Mark, Stream
-from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import bytes_of
+from ..platform.views import View, bytes_of
 
+_WORD = 8  # bytes
 _COLUMNS = 509  # a prime, so that shifted or transposed values land in other columns
-_ROW_BYTES = 8 * _COLUMNS
+_STRETCHES = 8
+_SHORTEST_STRETCH = 2048  # words
+
+
+def _words(
+    storage: torch.UntypedStorage, start: int, shape: tuple[int, int], stride: tuple[int, int]
+) -> Tensor:
+    return View(torch.int64, torch.Size(shape), stride, start, False, False).on(storage)
 
 
 def checksum(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
-    """It reads the bytes once, but for a last few that do not fill a row."""
-    rows = ((storage.nbytes() if end is None else end) - start) // _ROW_BYTES
-    words = bytes_of(storage, start, start + rows * _ROW_BYTES).view(torch.int64)
-    return torch.sum(words.view(rows, _COLUMNS), 0, out=words.new_zeros(_COLUMNS))
+    """A short vector that depends on every byte of the range, which it reads once."""
+    end = storage.nbytes() if end is None else end
+    first = -(-start // _WORD)
+    rows = max(0, end // _WORD - first) // _COLUMNS
+    parts = [_words(storage, first, (rows, _COLUMNS), (_COLUMNS, 1)).sum(0)]
+    if start % _WORD:
+        parts.append(bytes_of(storage, start, first * _WORD))
+    parts.append(bytes_of(storage, (first + rows * _COLUMNS) * _WORD, end))
+    return torch.cat(parts)
 
 
-class Sample(NamedTuple):
-    """The checksum of a stretch in the middle of a storage, which costs next to nothing."""
+def checksum_under(tensor: Tensor) -> Tensor:
+    """Of the bytes from its first element to its last."""
+    return checksum(tensor.untyped_storage(), *View.of(tensor).byte_range())
+
+
+def sample(storage: torch.UntypedStorage, view: View) -> Tensor:
+    """Sums of a few stretches from end to end, each as long as a row. It costs next to nothing."""
+    words = storage.nbytes() // _WORD
+    row = view.shape[-1] * view.dtype.itemsize // _WORD + 1 if len(view.shape) > 1 else 0
+    length = min(words, max(row, _SHORTEST_STRETCH))
+    step = (words - length) // (_STRETCHES - 1)
+    return _words(storage, 0, (_STRETCHES, length), (step, 1)).sum(1)
+
+
+class Expected(NamedTuple):
+    """A checksum or a sample that forward took."""
 
     values: Tensor
     stream: Stream  # that it was taken on
 
-    @classmethod
-    def of(cls, storage: torch.UntypedStorage, device: Device) -> "Sample":
-        start = (storage.nbytes() - SMALLEST_MOVED) // 16 * 8
-        return cls(checksum(storage, start, start + SMALLEST_MOVED), device.stream())
-
 
 class ReplayWatch:
-    """Compares replays of other people's modules with samples of the originals.
+    """Raises if a replay read or made other values than its forward, before they can be applied.
 
-    Those modules may depend on state that we cannot see. The engine owns the watch, and each replay
-    calls ``compare``. The CPU tells at once. On a GPU the engine calls ``submit`` after a backward,
-    and ``raise_if_any_differed`` before each pass, by when the answer may have arrived.
+    The engine owns it, and replays call ``compare`` and then ``submit``. The CPU tells at once. A
+    GPU is asked when backward ends, and the host then waits only as far as the last replay.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._comparisons: list[tuple[str, Sample, Sample]] = []
-        self._verdicts: list[tuple[list[str], Tensor, Mark]] = []
+        self._comparisons: list[tuple[str, Tensor, Tensor]] = []
+        self._has_news = False
+        self._marks: dict[Stream, Mark] = {}  # after the last comparison on each
+        self._asks_after: int | None = None  # this backward
+        self._asks_at_once = not device.is_accelerator
 
-    def compare(self, name: str, expected: Sample, storage: torch.UntypedStorage) -> None:
-        self._comparisons.append((name, expected, Sample.of(storage, self._device)))
-        if not self._device.is_accelerator:
-            self.submit()
-            self.raise_if_any_differed()
+    def note_weight(self, weight: Tensor) -> None:
+        """An optimizer that steps inside backward cannot wait for its end."""
+        if not self._asks_at_once and torch_internals.is_stepped_in_backward(weight):
+            self._asks_at_once = True
+
+    def compare(self, name: str, expected: Expected, found: Tensor) -> None:
+        self._device.hand_over(expected.values, expected.stream)
+        self._comparisons.append((name, expected.values, found))
+        self._has_news = True
 
     def submit(self) -> None:
-        if self._comparisons:
-            names, expected, found = zip(*self._comparisons)
-            self._comparisons = []
-            differs = (self._stacked(expected) != self._stacked(found)).any(1)
-            self._verdicts.append((list(names), differs, self._device.mark()))
+        """Called on the stream of the comparisons since the last time."""
+        if not self._has_news:
+            return
+        self._marks[self._device.stream()] = self._device.mark()
+        self._has_news = False
+        task = torch_internals.backward_id()
+        if self._asks_at_once or task is None:
+            self.raise_if_any_differed()
+        elif task != self._asks_after:
+            torch_internals.after_backward(self.raise_if_any_differed)
+            self._asks_after = task
 
-    def _stacked(self, samples: tuple[Sample, ...]) -> Tensor:
-        for values, stream in samples:
-            self._device.hand_over(values, stream)
-        return torch.stack([sample.values for sample in samples])
-
+    @unobserved
     def raise_if_any_differed(self) -> None:
-        while self._verdicts:
-            names, differs, mark = self._verdicts[0]
-            flags = self._device.read_if_ready(differs, mark)
-            if flags is None:
-                return
-            del self._verdicts[0]
-            if any(flags):
-                raise RuntimeError(
-                    f"Recomputing {names[flags.index(True)]} gave other values than its forward, "
-                    "so that step's gradients are wrong. The module depends on something outside "
-                    "itself that changed before backward. Pass recompute=False."
-                )
+        """The engine calls it before each pass too, since a backward may have failed midway."""
+        if not self._comparisons:
+            return
+        if self._has_news:  # a replay was cut short
+            self._device.synchronize()
+        for mark in self._marks.values():
+            self._device.wait_for(mark)
+        comparisons = self._comparisons
+        _, expected, found = zip(*comparisons)
+        with self._device.on_idle_stream():  # the current one may have much more queued
+            differs = not torch.equal(torch.cat(expected), torch.cat(found))
+            culprits = [name for name, *pair in comparisons if differs and not torch.equal(*pair)]
+        self._comparisons, self._marks, self._has_news = [], {}, False
+        if differs:
+            raise RuntimeError(
+                f"Could not recompute {culprits[0]}: it gave other values than in forward, so this "
+                "backward's gradients are wrong. Something that it reads was changed in place "
+                "since then, as by an optimizer's step or a write to .data, or its kernel does not "
+                "repeat itself. Make the change after backward, or pass recompute=False."
+            )

@@ -1,96 +1,29 @@
 """Making a dropped tensor again."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from ... import torch_internals
-from ..platform.device import Device
+from ...torch_internals import unobserved
+from ..platform.device import Stream
 from ..platform.views import View, is_emptied
 from ..tensors.handle import Handle
-from ..tensors.packed import Packed
+from ..tensors.packed import Packed, PackedActivation, PackedSource
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
-from . import purity
-from .checksums import ReplayWatch, Sample
-
-Function = Callable[..., Sequence[Tensor]]
-
-
-class Product(NamedTuple):
-    """A result of a computation, as it was when forward made it."""
-
-    storage: "weakref.ref[torch.UntypedStorage]"
-    view: View
-    nbytes: int
-    version: int
-
-    @classmethod
-    def of(cls, result: Tensor) -> "Product":
-        storage = result.untyped_storage()
-        version = torch_internals.version(result)
-        return cls(weakref.ref(storage), View.of(result), storage.nbytes(), version)
-
-
-class Computation:
-    """A function, with the autocast state and attention kernels that it first ran under.
-
-    It owns the description of its products, which the layer's candidates fill in. It holds none of
-    its inputs. A trial or a ``Replay`` runs it.
-    """
-
-    def __init__(self, name: str, function: Function, device: Device) -> None:
-        self.name = name
-        self.products: dict[int, Product] = {}  # by their index among the function's results
-        self.sample: tuple[int, Sample] | None = None
-        self._function = function
-        self._device = device
-        kind = device.where.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self._attention_kernels = torch_internals.attention_kernels()
-
-    def add_product(self, index: int, product: Product) -> None:
-        self.products[index] = product
-
-    def take_sample(self) -> None:
-        """Has every replay compared with a sample of the last product, as it is now."""
-        index = max(self.products)
-        if (storage := self.products[index].storage()) is not None:
-            self.sample = index, Sample.of(storage, self._device)
-
-    def run(
-        self, sources: Sequence[Tensor | None], on_one_stream: bool = False
-    ) -> dict[int, torch.UntypedStorage] | None:
-        """None if the results are not laid out as they were the first time."""
-        autocast = torch.autocast(*self._autocast, cache_enabled=False)
-        streams = purity.on_one_stream(self._device) if on_one_stream else contextlib.nullcontext()
-        with torch.no_grad(), autocast, self._with_the_same_attention(), streams:
-            results = self._function(*sources)
-        if any(
-            index >= len(results)
-            or View.of(results[index]) != product.view
-            or results[index].untyped_storage().nbytes() != product.nbytes
-            for index, product in self.products.items()
-        ):
-            return None
-        return {index: results[index].untyped_storage() for index in self.products}
-
-    def _with_the_same_attention(self) -> contextlib.AbstractContextManager[object]:
-        if torch_internals.attention_kernels() == self._attention_kernels:
-            return contextlib.nullcontext()
-        return sdpa_kernel(self._attention_kernels, set_priority=True)
+from .checksums import ReplayWatch
+from .tape import Computation
 
 
 class Replay:
-    """A computation whose sources are saved, and which it owns.
+    """One step with its sources, which it owns.
 
-    The handles of its products keep it alive, and call ``run`` when backward needs one of them. It
-    runs on the stream of whichever node asks.
+    The handles of its products keep it alive, and call ``run`` when backward needs one of them. So
+    does each later replay that reads one of its results. It runs on the stream of whichever node
+    asks. A result that nobody saved stays with it until its last reader has run.
     """
 
     def __init__(
@@ -105,56 +38,114 @@ class Replay:
         self._watch = watch
         self._computation = computation
         self._sources = sources
-        self._handles = {index: weakref.ref(handle) for index, handle in handles.items()}
+        self._handles = [(index, handle.charge) for index, handle in handles.items()]
+        self._readers: dict[int, int] = {}  # how many each unsaved result has
+        self._waiting: dict[int, _Waiting] = {}
 
+    def unsaved_result(self, index: int, view: View) -> "Intermediate":
+        self._readers[index] = self._readers.get(index, 0) + 1
+        return Intermediate(self, index, view)
+
+    @unobserved
     def run(self) -> None:
-        for index, storage in self.results().items():
-            if index in self._handles and (handle := self._handles[index]()) is not None:
-                handle.refill(storage)
+        """Runs those that its sources need, and then itself."""
+        with self._resources.trace.during(Activity.REPLAY):
+            torch_internals.as_kernels(self._run_chain)
+        self._watch.submit()
 
-    def results(self) -> dict[int, torch.UntypedStorage]:
-        with self._explaining_errors():
-            sources = [None if source is None else source.load() for source in self._sources]
-            if any(map(is_emptied, sources)):
-                raise RuntimeError("the storage of one of its inputs has been freed")
-            self._note_uses(sources)
-            with self._resources.trace.during(Activity.REPLAY):
-                storages = self._computation.run(sources)
-            if storages is None:
-                raise RuntimeError("it gave other shapes than in forward")
-        if self._computation.sample is not None:
-            index, expected = self._computation.sample
-            self._watch.compare(self._computation.name, expected, storages[index])
-        return storages
+    def _run_chain(self) -> None:
+        """It may be too long to recurse."""
+        stream = self._resources.device.stream()
+        pending = [self]
+        while pending:
+            if (needed := pending[-1]._first_needed()) is not None:
+                pending.append(needed)
+            else:
+                pending.pop()._run_alone(stream)
 
-    def _note_uses(self, sources: Sequence[Tensor | None]) -> None:
-        """Forward may have read them on another stream, and the user knows only of that one."""
-        device = self._resources.device
-        if device.is_accelerator:
-            stream = device.stream()
-            for source in sources:
-                if source is not None and source.device == device.where:
-                    device.note_use(source, stream)
+    def _first_needed(self) -> "Replay | None":
+        for source in self._sources:
+            if type(source) is Intermediate:
+                if source.result not in source.replay._waiting:
+                    return source.replay
+            elif type(source) is PackedSource or type(source) is PackedActivation:
+                replay = source.handle.replay_needed()
+                if isinstance(replay, Replay):
+                    return replay
+        return None
 
-    @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
+    def _run_alone(self, stream: Stream) -> None:
+        computation = self._computation
         try:
-            yield
+            sources = self._load_sources(stream)
+            results = computation.run(sources)
+            if results is None:
+                raise RuntimeError("it gave another layout than in forward")
         except RuntimeError as error:
-            if type(error) is not RuntimeError or "recompute=False" in str(error):
+            if type(error) is not RuntimeError:  # such as running out of memory
                 raise
             raise RuntimeError(
-                f"Could not recompute {self._computation.name}: {error}. If the model runs without "
+                f"Could not recompute {computation.name}: {error}. If the model runs without "
                 "offloading, pass recompute=False."
             ) from error
+        if computation.checksums or computation.sample:
+            for expected, found in computation.evidence(sources, results):
+                self._watch.compare(computation.name, expected, found)
+        for index, readers in self._readers.items():
+            self._waiting[index] = _Waiting(results[index], stream, readers)
+        for index, reference in self._handles:
+            if (handle := reference()) is not None:
+                handle.refill(computation.layouts[index][0], results[index])
+
+    def _load_sources(self, stream: Stream) -> list[Tensor | None]:
+        sources = [None if source is None else source.load() for source in self._sources]
+        device = self._resources.device
+        for source, tensor in zip(self._sources, sources):
+            if type(source) is Intermediate:
+                source.replay._note_read(source.result)
+            elif tensor is not None:
+                if is_emptied(tensor):
+                    raise RuntimeError("the storage of one of its inputs has been freed")
+                if tensor.is_cuda:  # the user knows only of the stream that forward read it on
+                    device.note_use(tensor, stream)
+        first = self._sources[0] if self._computation.is_in_place else None
+        if type(first) is Intermediate and (shared := first.replay._waiting.get(first.result)):
+            sources[0] = first.view.on(shared.tensor.untyped_storage().clone())
+        return sources
+
+    def _note_read(self, index: int) -> None:
+        if (waiting := self._waiting.pop(index, None)) is not None and waiting.readers > 1:
+            self._waiting[index] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
+
+
+class _Waiting(NamedTuple):
+    tensor: Tensor
+    stream: Stream  # that it was made on
+    readers: int  # that have yet to run
 
 
 class Intermediate(NamedTuple):
-    """A source that nobody saved, made on the way to a product and freed straight after."""
+    """A source that nobody saved, which another replay makes on the way."""
 
     replay: Replay
     result: int
     view: View
 
     def load(self) -> Tensor:
-        return self.view.on(self.replay.results()[self.result])
+        replay = self.replay
+        tensor, stream, _ = replay._waiting[self.result]
+        replay._resources.device.hand_over(tensor, stream)
+        if self.view == replay._computation.layouts[self.result][0]:
+            return tensor
+        return self.view.on(tensor.untyped_storage())
+
+
+class Blank(NamedTuple):
+    """A source that its step fills without reading."""
+
+    view: View
+    device: torch.device
+
+    def load(self) -> Tensor:
+        view = self.view
+        return torch.empty_strided(view.shape, view.stride, dtype=view.dtype, device=self.device)

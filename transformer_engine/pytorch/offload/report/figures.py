@@ -84,7 +84,12 @@ def _seconds(spans: Sequence[Span], activity: Activity) -> float:
 
 def _rows(layer: LayerState) -> list[Row]:
     index = layer.index if layer.origin is None else layer.origin
-    rows = [_row(index, saved) for saved in layer.storages if not saved.is_duplicate]
+    rows = []
+    seen: Counter[str] = Counter()
+    for saved in [saved for saved in layer.storages if not saved.is_duplicate]:
+        title = layer.titles.get(saved.name, saved.name)
+        seen[title] += 1
+        rows.append(_row(index, title if seen[title] == 1 else f"{title}#{seen[title]}", saved))
     keep = Action.KEEP.value
     if layer.small_bytes:
         name = "small tensors" if layer.origin is None else "backward's small tensors"
@@ -95,10 +100,9 @@ def _rows(layer: LayerState) -> list[Row]:
     return rows
 
 
-def _row(layer: int, saved: SavedStorage) -> Row:
+def _row(layer: int, name: str, saved: SavedStorage) -> Row:
     note = None if saved.stayed_because is None else saved.stayed_because.value
     if saved.action is not Action.KEEP and not saved.is_freed:
         note = "other code still holds it"
     role = Role.RECOMPUTABLE if saved.action is Action.RECOMPUTE else saved.role
-    name = saved.title or saved.name
     return Row(layer, name, role.value, saved.action.value, saved.nbytes, saved.is_freed, note)

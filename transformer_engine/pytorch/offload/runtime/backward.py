@@ -91,7 +91,6 @@ class Backward:
             self._own_weights.make_readable()
         self.pause()
         self._derivation = None
-        self._watch.submit()
         if not self.is_nested and (warning := self._policy.end_backward()):
             self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)
 

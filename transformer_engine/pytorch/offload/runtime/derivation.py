@@ -17,6 +17,7 @@ from ..tensors.log import LayerState, SavedStorage
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
 from ..tensors.roles import Role
 from ..weights.known import KnownWeights
+from .names import Names
 from .passes import Pass, Ticket
 from .recorder import LayerRecorder
 
@@ -68,9 +69,8 @@ class _DerivedRecorder(LayerRecorder):
     def __init__(
         self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
     ) -> None:
-        super().__init__(pass_, weights, watch)
+        super().__init__(pass_, weights, watch, Names(None, {}))
         self.layer.origin = origin.index if origin.origin is None else origin.origin
-        self._names.enter("backward.")
         self._unpacked: ByStorage[Packed] = ByStorage()
 
     def note_unpacked(self, packed: Packed, tensor: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,9 +29,12 @@ from ..weights.movable import PassWeights, WeightIndex
 from ..weights.streaming import Streamer
 from .backward import Backward
 from .moves import carry_out, tidy
+from .names import ModulePaths, Names
+from .observer import Observer
 from .other_holders import HolderSearch
 from .passes import Pass, Ticket, audit
 from .recorder import LayerRecorder
+from .replays import LayerReplays
 
 _CPU = torch.device("cpu")
 
@@ -44,7 +48,8 @@ class Engine:
 
     It owns that device's resources, the policy, what is known of the weights, and which pass and
     layer are open. A frontend calls ``begin_layer`` and ``end_layer`` around each layer, and
-    ``end_pass`` if anything fails. Autograd calls ``pack`` and ``unpack``.
+    ``end_pass`` if anything fails. Around the layer's own code it calls ``observe`` and
+    ``stop_observing``. Autograd calls ``pack`` and ``unpack``.
     """
 
     def __init__(
@@ -53,10 +58,14 @@ class Engine:
         self.settings = settings
         self.notices = Notices()
         self.recorder: LayerRecorder | None = None  # of the open layer
+        self.observer: Observer | None = None
         self.finished_backwards = 0
         self._make_policy = make_policy
         self._follows_a_model = follows_a_model  # whose hooks say what each layer and pass is
         self._holder_search = HolderSearch(self.notices)
+        self._paths = ModulePaths()
+        self._titles: defaultdict[int, dict[str, str]] = defaultdict(dict)  # by layer
+        self._module: Callable[[], nn.Module | None] = _nothing  # of the open layer, if known
         self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
         self._passes: list[weakref.ref[Pass]] = []
@@ -105,7 +114,7 @@ class Engine:
         self._serve(where)
         for layer in layers_so_far:
             self.end_layer()
-            self.begin_layer(layer.module)
+            self.begin_layer(layer.module, self._module())
 
     def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         """Moves the model to the GPU that it serves, but for the layers' frozen weights."""
@@ -147,14 +156,16 @@ class Engine:
         return True
 
     @unobserved
-    def begin_layer(self, module: int | None = None) -> None:
-        """``module`` is the layer's place among those of ``enable_offload``."""
+    def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
+        """``enable_offload`` gives the layer's module, and its place among the model's layers."""
         pass_ = self._open() or self._begin_pass()
         log = pass_.log
         self._switch_to(None, log.trace)
         index = len(log.layers)
         log.trace.tick(Activity.FORWARD, index, log.position)
-        recorder = LayerRecorder(pass_, self.weights, self._watch, module)
+        self._module = _nothing if module is None else weakref.ref(module)
+        names = Names(self._paths, self._titles[index], module)
+        recorder = LayerRecorder(pass_, self.weights, self._watch, names, place)
         if (movable := self.weights.movable) is not None:
             if nbytes := movable.bytes_to_prepare(index):
                 carry_out(pass_.policy.admit(nbytes))
@@ -166,6 +177,30 @@ class Engine:
         self._layers_met = max(self._layers_met, index + 1)
         self._unchecked = log, torch_internals.node_count()
         self.recorder = recorder
+
+    @never_compiled
+    def observe(self) -> None:
+        """Records the open layer's operators, if its plan may replay some."""
+        if self.recorder is None or not self.recorder.pass_.policy.wants_operators():
+            return
+        # Under any dispatch mode, forward-mode derivatives take formulas that round differently.
+        if not (torch_internals.has_dual_tensors() or torch_internals.is_transformed()):
+            self.observer = Observer(self._replays_for)
+            torch_internals.push_mode_beneath_others(self.observer)
+
+    @never_compiled
+    def stop_observing(self) -> None:
+        """It may be repeated. It must not be called from an ``unobserved`` function."""
+        if self.observer is not None:
+            torch_internals.remove_mode(self.observer)
+            self.observer = None
+
+    def _replays_for(self, arguments: Sequence[Any]) -> LayerReplays | None:
+        if not self.resources.device.is_accelerator and self.recorder is not None:
+            for argument in arguments:
+                if isinstance(argument, Tensor) and not argument.is_cpu:
+                    self.notice_device(argument)
+        return None if self.recorder is None else self.recorder.replays()
 
     @never_compiled
     def note_outputs(self, outputs: Any, module: nn.Module | None = None) -> None:
@@ -230,6 +265,11 @@ class Engine:
 
     @never_compiled
     def pack(self, tensor: Tensor) -> Ticket:
+        if self.observer is None:
+            return self._pack(tensor)
+        return self.observer.hide(self._pack, tensor)
+
+    def _pack(self, tensor: Tensor) -> Ticket:
         if self.recorder is None:
             return PackedInPlace(tensor), None, None, -1
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
@@ -248,6 +288,9 @@ class Engine:
     def unpack(self, ticket: Ticket) -> Tensor:
         packed, pass_, layer, position = ticket
         task = torch_internals.backward_id()
+        if self.observer is not None and task is not None:
+            # A backward inside a layer must not see the mode. Autograd restores it after this node.
+            torch_internals.remove_mode(self.observer)
         backward: Any = None if pass_ is None else pass_.backward
         is_under_way = backward is not None and backward.task == task
         if is_under_way and backward.is_idle_in is layer and not torch.is_grad_enabled():
@@ -257,8 +300,6 @@ class Engine:
                 return self.unpack(ticket)
         if pass_ is None or layer is None or task is None or pass_.resources is not self.resources:
             return packed.load()
-        if self.recorder is not None:
-            self.recorder.note_backward()
         if not layer.is_closed:  # nothing of it has been evicted, and forward may go on
             return packed.load()
         if not is_under_way:

@@ -1,6 +1,8 @@
 """Turns an engine on for this thread, and tells modules which layer they are saving to."""
 
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -28,6 +30,7 @@ class InstalledHooks:
             torch_internals.push_hooks(self.pack, self.engine.unpack)
 
     def remove(self) -> None:
+        self.engine.stop_observing()
         if self.records:
             torch_internals.remove_hooks(self.pack)
         _thread.installed = tuple(each for each in _thread.installed if each is not self)
@@ -42,6 +45,12 @@ _thread = _Thread()
 
 def is_active() -> bool:
     return bool(_thread.installed)
+
+
+def described_by_its_module(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it without recording its operators, since its module will offer a replay of its own."""
+    observer = _thread.installed[-1].engine.observer if _thread.installed else None
+    return function(*args) if observer is None else observer.hide(function, *args)
 
 
 def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:

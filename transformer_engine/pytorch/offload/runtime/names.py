@@ -1,11 +1,19 @@
-"""The names of a layer's tensors and replays. Plans and reports go by them."""
+"""The names of a layer's tensors and replays, which plans go by, and their titles in reports."""
 
+import re
+import weakref
+from collections.abc import Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
+from ... import torch_internals
 from ..platform.by_storage import ByStorage
 from ..tensors.roles import Role
+
+_CAPITALS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 
 
 class Label(NamedTuple):
@@ -16,51 +24,120 @@ class Label(NamedTuple):
     is_declared: bool  # by a module that has finished writing it
 
 
-class Names:
-    """Gives out every name in one run of a layer, and owns the labels. The recorder calls it.
+class ModulePaths:
+    """Each module's path within its layer. The engine owns it, and keeps no module alive by it.
 
-    A name is the path of a module, and then either what the module declared or the number of the
-    save: ``mlp.fc1_out``, ``attn.saved_3``. A repeat gets ``#2``. No name depends on the plan, so
-    the same tensor has the same name in every step.
+    It needs no hooks: the running module is found on Python's stack.
     """
 
     def __init__(self) -> None:
-        self.scope = ""  # the path of the child that is running, with a dot
+        self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+
+    def running(self, layer: nn.Module | None, caller: nn.Module | None) -> str:
+        """If the layer is not known, it is the outermost module that ``caller`` has called."""
+        module = torch_internals.innermost_module()
+        if module is None or module is caller:
+            return ""
+        known = self._paths.get(id(module))
+        if known is None or known[0]() is not module:
+            self._learn(module, layer, caller)
+        return self._paths[id(module)][1]
+
+    def _learn(self, module: nn.Module, layer: nn.Module | None, caller: nn.Module | None) -> None:
+        """A module that is not part of the layer goes by the path of the one that called it."""
+        running = list(
+            takewhile(lambda each: each is not caller, torch_internals.running_modules())
+        )
+        root = running[-1] if layer is None else layer
+        found = {
+            id(inner): (weakref.ref(inner), path or type(root).__name__)
+            for path, inner in root.named_modules()
+        }
+        paths = [found[id(each)][1] for each in running if id(each) in found]
+        found[id(module)] = weakref.ref(module), paths[0] if paths else type(module).__name__
+        self._paths = found | {
+            key: each for key, each in self._paths.items() if each[0]() is not None
+        }
+
+
+class Names:
+    """Gives out every name in one run of a layer, and owns the labels. The recorder calls it.
+
+    A tensor's name is what its module declared, such as ``mlp.fc1_out``, or else the path of the
+    module that saved it and the number of the save. An operator's is its module's path and its
+    own, such as ``mlp.act_fn: silu``. A repeat gets ``#2``. No name depends on the plan, so the
+    same thing has the same name in every step.
+
+    Reports show an undeclared tensor under a *title*: the name of the operator that made it.
+    """
+
+    def __init__(
+        self, paths: ModulePaths | None, titles: dict[str, str], layer: nn.Module | None = None
+    ) -> None:
+        self.titles = titles  # by name. They last from pass to pass.
         self.labels: ByStorage[Label] = ByStorage()
-        self._count = 0  # of the saves in this scope
-        self._saves: dict[str, int] = {}  # the same, for the other scopes
+        self.scope = "backward"  # the path of the module whose node is saving, if there are paths
+        self.first_node = torch_internals.node_count()
+        self._paths = paths
+        self._layer = layer
+        self._caller = None if layer is not None else torch_internals.innermost_module()
+        self._scopes: dict[int, str] = {}  # of the nodes that saved something
+        self._saves: dict[str, int] = {}
         self._tensors: dict[str, int] = {}
         self._replays: dict[str, int] = {}
 
-    def enter(self, scope: str) -> None:
-        self._saves[self.scope] = self._count
-        self.scope = scope
-        self._count = self._saves.get(scope, 0)
+    def begin_node(self, node_count: int) -> None:
+        if self._paths is not None:
+            self.scope = self._paths.running(self._layer, self._caller)
+            self._scopes[node_count - 1] = self.scope
 
     def next_save(self) -> str:
         """Serves if nobody labels the storage."""
-        self._count += 1
-        return f"{self.scope}saved_{self._count}"
+        count = self._saves[self.scope] = self._saves.get(self.scope, 0) + 1
+        return f"{self.scope}.saved_{count}"
 
     def unique(self, name: str) -> str:
         count = self._tensors[name] = self._tensors.get(name, 0) + 1
-        return _numbered(name, count)
-
-    def peek_replay(self, name: str) -> str:
-        return _numbered(name, self._replays.get(name, 0) + 1)
+        return name if count == 1 else f"{name}#{count}"
 
     def next_replay(self, name: str) -> str:
         count = self._replays[name] = self._replays.get(name, 0) + 1
-        return _numbered(name, count)
+        return name if count == 1 else f"{name}#{count}"
 
-    def label(self, storage: torch.UntypedStorage, label: Label) -> bool:
-        """Returns whether it took. The first stands, unless a declaration follows a suggestion."""
+    def label(self, storage: torch.UntypedStorage, label: Label) -> None:
+        """The first stands, unless a declaration follows a suggestion."""
         earlier = self.labels.find(storage)
-        if earlier is not None and (earlier.is_declared or not label.is_declared):
-            return False
-        self.labels.put(storage, label)
-        return True
+        if earlier is None or (label.is_declared and not earlier.is_declared):
+            self.labels.put(storage, label)
+
+    # Titles
+
+    def title_here(self, operator: str) -> str:
+        assert self._paths is not None
+        return _titled(self._paths.running(self._layer, self._caller), operator)
+
+    def learn_titles(self, titles: Mapping[str, str]) -> None:
+        """Takes what the observer saw, in place of a guess. A declared name needs no title."""
+        self.titles.update(
+            (name, title) for name, title in titles.items() if title and name not in self._tensors
+        )
+
+    def guess_title(self, name: str, tensor: Tensor) -> None:
+        """Goes by the graph, which knows only operators that have a gradient."""
+        if self._paths is None:
+            return
+        node = torch_internals.view_base(tensor).grad_fn
+        if node is not None and node.name() == "UnsafeViewBackward0":
+            node = node.next_functions[0][0]
+        if node is None:
+            title = _titled(self.scope, "input" if tensor.requires_grad else "constant")
+        elif (number := torch_internals.node_number(node)) < self.first_node:
+            title = _titled(self.scope, "input")
+        else:
+            operator = _CAPITALS.sub("_", node.name().partition("Backward")[0]).lower()
+            title = _titled(self._scopes.get(number, self.scope), operator.lstrip("_"))
+        self.titles[name] = title
 
 
-def _numbered(name: str, count: int) -> str:
-    return name if count == 1 else f"{name}#{count}"
+def _titled(scope: str, operator: str) -> str:
+    return f"{scope}: {operator}" if scope else operator

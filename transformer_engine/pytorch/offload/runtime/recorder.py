@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
-from ..plan.records import Action
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors
-from ..recompute.candidates import Offer, ReplayCandidates
 from ..recompute.checksums import ReplayWatch
+from ..recompute.tape import Offer, Read
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
@@ -19,6 +18,7 @@ from ..tensors.packed import (
     Packed,
     PackedActivation,
     PackedInPlace,
+    PackedSource,
     PackedWeight,
     PackedWrapper,
     SmallTensors,
@@ -30,6 +30,7 @@ from ..weights.movable import WeightHandle
 from .moves import carry_out
 from .names import Label, Names
 from .passes import Pass
+from .replays import LayerReplays
 from .sorting import Sorter, is_too_slight, span_to_move
 
 _ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
@@ -50,6 +51,7 @@ class LayerRecorder:
         pass_: Pass,
         weights: KnownWeights,
         watch: ReplayWatch,
+        names: Names,
         module: int | None = None,
     ) -> None:
         self.pass_ = pass_
@@ -64,17 +66,18 @@ class LayerRecorder:
         self._timed = self._log.trace if self._policy.is_timed else None
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
-        self._names = Names()
-        self._sorter = Sorter(self._where, self._names, weights)
-        self._candidates: ReplayCandidates | None = None
+        self.layer.titles = names.titles
+        self._names = names
+        drops_casts = self._policy.recomputes and pass_.weights is None
+        self._sorter = Sorter(self._where, names, weights, drops_casts)
+        self._replays: LayerReplays | None = None
         self._current_stream = pass_.resources.device.stream
         self._node = -1  # torch's count of nodes, at the latest save
         self._stream: Stream = None  # that the running node was issued on
         self._sends_early = False
         self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
         self._small: tuple[SmallTensors, Charge] | None = None
-        self._collected: list[Tensor] | None = None  # what a child has saved, if it was asked for
-        self._child_stream: Stream = None
+        self._small_storages: set[int] = set()  # by their ids
 
     # What modules tell it
 
@@ -112,48 +115,30 @@ class LayerRecorder:
         storage = tensor.untyped_storage()
         if self._names.labels.find(storage) is not None or not self._sorter.is_activation(tensor):
             return
-        self._names.label(storage, Label(f"{self._names.scope}marked", _ACTIVATION, True))
+        self._names.label(storage, Label(self._names.title_here("marked"), _ACTIVATION, True))
         if known := self._records.find(storage):
             known[0].is_filled = True
             self._send_filled()
 
-    def wants(self, name: str) -> bool:
-        """Whether an offer of this name, if it came next, would be of any use."""
-        return self._policy.wants_replay(self._names.peek_replay(name)) and not (
-            torch_internals.is_transformed() or torch_internals.has_dual_tensors()
-        )
-
     def offer(self, offer: Offer) -> None:
         """Takes a way to make tensors again. It gives out its names even if it is not wanted."""
-        is_wanted = offer.function is not None and self.wants(offer.name)
         name = self._names.next_replay(offer.name)
-        for result in filter(has_plain_storage, offer.results) if offer.names_results else ():
-            storage = result.untyped_storage()
-            if self._names.label(storage, Label(offer.name, Role.RECOMPUTABLE, is_declared=False)):
-                known = self._records.find(storage)
-                if known and known[0].saved_first == self._log.position:
-                    known[0].title = self._names.unique(offer.name)
-        if is_wanted:
-            self._candidates = self._candidates or ReplayCandidates(
-                self._resources, self.layer, self._records, self._sorter.is_activation
+        for result in filter(has_plain_storage, offer.results):
+            label = Label(offer.name, Role.RECOMPUTABLE, is_declared=False)
+            self._names.label(result.untyped_storage(), label)
+        if self._policy.wants_replay(name) and not (
+            torch_internals.is_transformed() or torch_internals.has_dual_tensors()
+        ):
+            self.replays().add_offer(offer._replace(name=name))
+
+    def replays(self) -> LayerReplays:
+        if self._replays is None:
+            self._replays = LayerReplays(
+                self.pass_, self.layer, self._names, self._sorter, self._watch
             )
-            needs_trial = self._policy.is_measuring and name not in self._policy.trials
-            self._candidates.add(name, offer, needs_trial)
+        return self._replays
 
     # What the driver tells it
-
-    def begin_child(self, name: str, collects: bool) -> None:
-        self._names.enter(f"{name}.")
-        if collects:
-            self._collected = []
-            self._child_stream = self._current_stream()
-
-    def end_child(self) -> list[Tensor] | None:
-        """What the child saved, unless it used another stream or ran a backward."""
-        collected = self._collected
-        self._collected = None
-        self._names.enter("")
-        return collected
 
     def end_module(self) -> None:
         """The layer's own forward has returned, though more may be saved before the next begins."""
@@ -165,21 +150,15 @@ class LayerRecorder:
         carry_out(self._policy.begin_layer())
         self._sends_early = self._policy.may_send_early()
 
-    def note_backward(self) -> None:
-        """A backward is running inside this layer's forward."""
-        self._collected = None
-
     def pack(self, tensor: Tensor) -> Packed:
         node = torch_internals.node_count()
         if node != self._node:
             self._node = node
             self._begin_node()
-        if self._collected is not None:
-            self._collected.append(tensor)
         packed = self._capture(tensor, self._names.next_save())
-        if (self._candidates or self._unsent) and type(packed) is PackedActivation:
-            if self._candidates and (made := self._candidates.note_use(tensor.untyped_storage())):
-                packed.backward_can_replay = made.fused_share is not None
+        if (self._replays or self._unsent) and type(packed) is PackedActivation:
+            if self._replays and (maker := self._replays.tape.note_saved(tensor.untyped_storage())):
+                packed.backward_can_replay = maker.fused_share is not None
             if self._unsent and self._unsent[-1].is_filled:
                 self._send_filled()
         return packed
@@ -191,9 +170,10 @@ class LayerRecorder:
     def close(self) -> None:
         layer = self.layer
         layer.last_position = self._log.position
-        if self._candidates is not None:
-            self._drop_replayable(self._candidates)
-        self._candidates = None  # it holds aliases of weights, which would look like foreign owners
+        if self._replays is not None:
+            with torch_internals.no_torch_function():
+                self._replays.drop(self._hold, self._small_storages)
+        self._replays = None  # it holds aliases of weights, which would look like foreign owners
         for saved in layer.storages if self.pass_.weights else ():
             if saved.role is _WEIGHT:  # any part of the layer's backward may read it
                 saved.first = layer.first_position
@@ -205,10 +185,11 @@ class LayerRecorder:
     # Nodes
 
     def _begin_node(self) -> None:
+        if self._replays is not None:
+            self._replays.tape.look_for_emptied_weights(self._log.position)
         self._log.position += 1
         self._stream = self._current_stream()
-        if self._collected is not None and self._stream != self._child_stream:
-            self._collected = None
+        self._names.begin_node(self._node)
         if self._timed is not None:
             self._timed.tick(Activity.FORWARD, self.layer.index, self._log.position)
         if self._unsent:
@@ -239,6 +220,9 @@ class LayerRecorder:
         nbytes = tensor.nbytes
         room = storage.nbytes()
         if room < SMALLEST_MOVED or nbytes == 0:
+            if need is not None and id(storage) in self._small_storages:
+                return PackedInPlace(tensor)
+            self._small_storages.add(id(storage))
             return self._keep(tensor, min(nbytes, room))
         is_whole = nbytes == room
         start, end = (0, room) if is_whole else View.of(tensor).byte_range()
@@ -257,6 +241,8 @@ class LayerRecorder:
             handle.stay(Stay.ACTIVATIONS_ARE_OFF)
         saved = self._enter(handle, storage, name, _ACTIVATION, version, need)
         saved.was_saved_whole = is_whole
+        if saved.name is name and name not in self.layer.titles:
+            self._names.guess_title(name, tensor)
         if self._sends_early:
             self._unsent.append(saved)
         if known is not None and self._was_dropped_earlier(*known):
@@ -292,8 +278,7 @@ class LayerRecorder:
         if need is None:
             saved.saved_last = saved.last = self._log.position
         else:  # reading it for a replay is not saving it here
-            saved.first = min(saved.first, need[0])
-            saved.last = max(saved.last, need[-1])
+            saved.note_need(need)
 
     def _was_dropped_earlier(self, saved: SavedStorage, handle: Handle) -> bool:
         return handle.replay is not None and saved.saved_first < self.layer.first_position
@@ -310,7 +295,7 @@ class LayerRecorder:
         # Joining an earlier layer's dropped handle would chain replays through the whole model.
         if saved.version != version or self._was_dropped_earlier(saved, handle):
             return False
-        if self._stream != handle.stream:
+        if self._stream is not handle.stream:
             if not saved.was_saved_whole:  # the home stream may not have waited for this part
                 return False
             self._resources.device.note_use(tensor, self._stream)  # so that it may be freed early
@@ -401,27 +386,18 @@ class LayerRecorder:
 
     # Replays
 
-    def _drop_replayable(self, candidates: ReplayCandidates) -> None:
-        """Gives the products of the policy's choice a replay, and frees them."""
-        if self._policy.is_measuring:
-            self._policy.note_trials(candidates.trials(self._policy.trials))
-            described = candidates.describe(self._policy.trials)
-            self.layer.replays, self.layer.unsaved_sources = described
-        chosen = candidates.choose(*self._policy.replays_to_drop())
-        # In reverse, so that a source has heard from all its readers before it tells its own.
-        for candidate, products in reversed(chosen):
-            records = [saved for saved, _ in products.values()]
-            need = range(min(s.first for s in records), max(s.last for s in records) + 1)
-            held = {
-                id(source): self._capture(source, name, need=need)
-                for name, source in candidates.sources_to_hold(candidate)
-            }
-            handles = {index: handle for index, (_, handle) in products.items()}
-            replay = candidates.replay_of(candidate, held, handles, self._watch)
-            for saved, handle in products.values():
-                saved.last = need[-1]
-                saved.action = Action.RECOMPUTE
-                handle.set_replay(replay)
-        for _, products in chosen:
-            for _, handle in products.values():
-                handle.evict()
+    def _hold(self, read: Read, name: str, need: range, stream: Stream) -> Packed:
+        tensor, value = read.tensor, read.value
+        assert tensor is not None and value is not None
+        storage = tensor.untyped_storage()
+        self._stream = stream
+        if read.is_weight:
+            return self._capture_weight(tensor, storage, name, None)
+        # A slice of an activation would keep all of it, so all of it must be able to leave.
+        is_slice = tensor.nbytes < value.nbytes and value.nbytes >= SMALLEST_MOVED
+        if not (is_slice and (value.is_local or tensor.grad_fn)):
+            return self._capture(tensor, name, need=need)
+        whole = tensor.detach().as_strided((value.nbytes // tensor.itemsize,), (1,), 0)
+        packed = self._capture(whole, name, need=need)
+        assert isinstance(packed, PackedActivation)
+        return PackedSource(packed.handle, read.view, value.version)

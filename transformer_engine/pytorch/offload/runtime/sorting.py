@@ -1,18 +1,19 @@
 """What kind of tensor has been saved: a weight, an activation worth moving, or neither."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import has_plain_storage
+from ..platform.views import ALIGNMENT, has_plain_storage
 from ..tensors.roles import Role
 from ..weights.known import KnownWeights
 from .names import Names
 
 _WEIGHT = Role.WEIGHT  # looking up an enum's member is slow
 _THINNEST_VIEW = 16  # a view with more gaps than this to each byte is not worth its whole span
-_ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
 
 
 class Sorter:
@@ -22,7 +23,11 @@ class Sorter:
     frozen parameters.
     """
 
-    def __init__(self, where: torch.device, names: Names, weights: KnownWeights) -> None:
+    def __init__(
+        self, where: torch.device, names: Names, weights: KnownWeights, drops_casts: bool
+    ) -> None:
+        """With ``drops_casts``, autocast's copies of weights are activations of the layer."""
+        self._casts_from = names.first_node if drops_casts else math.inf
         self._where = where
         self._labels = names.labels
         self._weights = weights
@@ -49,7 +54,11 @@ class Sorter:
             return label.role is _WEIGHT
         base = torch_internals.view_base(tensor)
         if not base.is_leaf:  # autocast makes only 16-bit copies
-            return base.itemsize == 2 and torch_internals.parameter_cast_into(base) is not None
+            return (
+                base.itemsize == 2
+                and torch_internals.parameter_cast_into(base) is not None
+                and torch_internals.node_number(base.grad_fn) < self._casts_from
+            )
         return (
             issubclass(type(base), nn.Parameter)
             or self._weights.has(storage)
@@ -71,4 +80,4 @@ def span_to_move(storage: torch.UntypedStorage, start: int, end: int) -> tuple[i
     """The whole storage, unless the range is well under half of it."""
     if 2 * (end - start) >= storage.nbytes():
         return 0, storage.nbytes()
-    return start // _ALIGNMENT * _ALIGNMENT, end
+    return start // ALIGNMENT * ALIGNMENT, end

@@ -39,19 +39,19 @@ class HostStore:
         return self._ranges.size
 
     def put(self, source: Tensor, stream: Stream) -> "HostBytes | None":
-        if not self._make_room(len(source)):
+        if not self._make_room(source.nbytes):
             return None
         return HostBytes(self, source, stream)
 
     def send(self, owner: object, source: Tensor, stream: Stream) -> tuple[list[Range], Copy]:
-        ranges = self._ranges.lend(len(source), owner)
-        after = [self._device.mark(stream), *self._take_last_read()]
+        ranges = self._ranges.lend(source.nbytes, owner)
+        after = [self._device.fence(stream), *self._take_last_read()]
         return ranges, self._device.copy(self._pieces(ranges, source), self._send_stream, after)
 
     def fetch(self, stored: "HostBytes", target: Tensor, stream: Stream) -> Copy:
         pairs = ((piece, host) for host, piece in self._pieces(stored.ranges, target))
         # The target's memory may have had another use that the stream has not finished.
-        after = [self._device.mark(stream)]
+        after = [self._device.fence(stream)]
         copy = self._device.copy(pairs, self._fetch_stream, after)
         self._fetches += 1
         self._reads[weakref.ref(stored, self._ended.append)] = self._fetches, copy.end
@@ -76,15 +76,16 @@ class HostStore:
 
     def _pieces(self, ranges: Sequence[Range], data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pairs host memory with slices of ``data``. No copy may straddle two pinned blocks."""
-        done = 0
+        done, total = 0, data.nbytes
         for start, end in ranges:
-            while start < end and done < len(data):
+            while start < end and done < total:
                 index = bisect_right(self._blocks, start, key=itemgetter(0)) - 1
                 block_start, block = self._blocks[index]
                 offset = start - block_start
-                host = block.data[offset : offset + min(end - start, len(data) - done)]
-                yield host, data[done : done + len(host)]
-                start, done = start + len(host), done + len(host)
+                length = min(end - start, total - done, block.data.nbytes - offset)
+                part = data if length == total else data[done : done + length]
+                yield block.data[offset : offset + length], part
+                start, done = start + length, done + length
 
 
 class HostBytes:

@@ -26,7 +26,6 @@ from ..platform.views import View, bytes_of, witness_of
 from ..stores.protocol import StoredBytes
 from .ledger import Kind
 from .resources import DeviceResources
-from .trace import Activity
 
 
 class State(Enum):
@@ -76,6 +75,7 @@ class Handle:
     _transfer: Transfer | None = None
     _if_abandoned: "weakref.finalize[Any, Any] | None" = None
     _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
+    _shown: tuple[View, Tensor] | None = None  # the latest view to be made, which is often reused
     _released: Callable[[], torch.UntypedStorage | None] | None = None
 
     def __init__(
@@ -169,6 +169,7 @@ class Handle:
             device.note_use(bytes_of(self.storage), self.stream)
         self._detach_users()
         state = State.DROPPED if self.replay else State.AWAY
+        self._shown = None
         self._released, self.storage, self.state = weakref.ref(self.storage), None, state
         self._uncount()
 
@@ -191,28 +192,38 @@ class Handle:
             raise
         self.count()
 
-    def refill(self, storage: torch.UntypedStorage) -> None:
-        """Takes a storage that a replay has just made on the current stream."""
+    def refill(self, view: View, result: Tensor) -> None:
+        """Takes the storage of a tensor that a replay has just made on the current stream."""
         if self.state is State.DROPPED:
+            storage = result.untyped_storage()
             self._resources.device.hand_back(storage, self.stream)
-            self.storage, self.state = storage, State.RESIDENT
+            self.storage, self._shown, self.state = storage, (view, result), State.RESIDENT
             self.count()
+
+    def replay_needed(self) -> Replayable | None:
+        """Its replay, if that has to run before the storage can be read."""
+        return self.replay if self.state is State.DROPPED and not self._reclaim() else None
 
     def tensor(self, view: View) -> Tensor:
         """A view of the storage, which the current stream may read."""
-        if self.state is State.DROPPED and not self._reclaim():
-            assert self.replay is not None
-            self.replay.run()
-        self.fetch()
-        if self.state is State.FETCHING:
-            self.finish_transfer()
+        if self.state is not State.RESIDENT:
+            if (replay := self.replay_needed()) is not None:
+                replay.run()
+            self.fetch()
+            if self.state is State.FETCHING:
+                self.finish_transfer()
         assert self.storage is not None
         if self.storage.nbytes() < self.end - self._missing_bytes:
             raise RuntimeError(
                 "A tensor that was saved for backward had its storage freed, and not filled again "
                 "before backward needed it."
             )
-        tensor = view.on(self.storage, self._missing_bytes)
+        if self._shown is not None and self._shown[0] == view:
+            tensor = self._shown[1]
+        else:
+            tensor = view.on(self.storage, self._missing_bytes)
+            if self.aliases:  # to a weight, it would look like a foreign owner
+                self._shown = view, tensor
         self._resources.device.hand_over(tensor, self.stream)
         return tensor
 
@@ -221,8 +232,7 @@ class Handle:
         if self._transfer is None:
             return
         try:
-            with self._resources.trace.during(Activity.STALL):
-                self._transfer.wait(self.stream)
+            self._resources.trace.wait(self._transfer, self.stream)
         except OSError as error:
             if self.state is State.FETCHING:
                 self.storage, self._transfer, self.state = None, None, State.AWAY

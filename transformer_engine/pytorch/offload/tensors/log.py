@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..plan.records import Action, ReplayRecord
+from ..plan.records import Action, ReplayRecord, TensorRecord
 from .handle import Handle, Stay
 from .roles import Role
 from .trace import Trace
@@ -22,7 +22,6 @@ class SavedStorage:
     """One storage in one pass: its name, when backward needs it, and what became of it."""
 
     # Defaults on the class keep a record cheap to make.
-    title = ""  # for reports, if a better name came after plans had used the first
     is_saved = True  # if not, only a replay holds it
     is_filled = False  # by the time it was saved, and not only by the next node
     was_saved_whole = False  # the first view to be saved covered all of the storage
@@ -42,6 +41,11 @@ class SavedStorage:
         self.saved_first = self.saved_last = position
         # Wider than the above if replays read it: backward needs it from `last` down to `first`.
         self.first = self.last = position
+
+    def note_need(self, need: range) -> None:
+        """A replay that runs at those positions reads it."""
+        self.first = min(self.first, need[0])
+        self.last = max(self.last, need[-1])
 
     @property
     def resident_bytes(self) -> int:
@@ -80,9 +84,10 @@ class LayerState:
     module: int | None = None  # its place among the layers of enable_offload...
     module_ends_at: int = -1  # ...and the position at which its forward returned
     origin: int | None = None  # in a derived pass, the index of the layer whose backward this is
+    titles: dict[str, str] = field(default_factory=dict)  # for reports, by the storages' names
     # Filled while the layer is being measured:
     replays: list[ReplayRecord] = field(default_factory=list)
-    unsaved_sources: dict[str, int] = field(default_factory=dict)
+    unsaved_sources: list[TensorRecord] = field(default_factory=list)
 
 
 @dataclass(eq=False)

@@ -90,6 +90,23 @@ class PackedActivation:
         return alias if view is None else self.handle.tensor(view)
 
 
+class PackedSource:
+    """A replay's view of a storage that is saved already, whole, and so needs no alias."""
+
+    __slots__ = ("_expected_version", "_view", "handle")
+
+    def __init__(self, handle: Handle, view: View, version: int) -> None:
+        self.handle = handle
+        self._view = view
+        self._expected_version = version
+
+    def load(self) -> Tensor:
+        witness = self.handle.aliases[0]
+        if torch_internals.version(witness) != self._expected_version:
+            raise _modified(witness, self._expected_version, self._view)
+        return self.handle.tensor(self._view)
+
+
 class PackedWeight:
     """A view of a weight that may be elsewhere. An alias would look like a foreign owner."""
 

@@ -34,13 +34,13 @@ class DeviceResources:
     def send(self, source: Tensor, stream: Stream) -> StoredBytes:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
         stored = self.stores.put(source, stream)
-        self.trace.add_transfer(stored.sent, len(source), outbound=True)
+        self.trace.add_transfer(stored.sent, source.nbytes, outbound=True)
         return stored
 
     def fetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling a vector of bytes that was just allocated on ``stream``."""
         transfer = stored.fetch(target, stream)
-        self.trace.add_transfer(transfer, len(target), outbound=False)
+        self.trace.add_transfer(transfer, target.nbytes, outbound=False)
         return transfer
 
     def upload(self, pairs: list[tuple[Tensor, Tensor]], on: Stream, is_training: bool) -> Copy:

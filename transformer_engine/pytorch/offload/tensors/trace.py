@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
-from ..platform.device import Device, Mark, Transfer
+from ..platform.device import Copy, Device, Mark, Stream, Transfer
 from .ledger import Ledger
 
 
@@ -26,6 +26,7 @@ class Tick(NamedTuple):
     layer: int
     position: int
     peak_before: int  # the most bytes that were resident since the previous tick
+    not_before: Mark = None  # if this is later than the mark, it is the time of the tick
 
 
 class Span(NamedTuple):
@@ -70,12 +71,27 @@ class Trace:
         """Interrupts the current activity."""
         if not self._ticks:
             self.tick(Activity.ELSEWHERE)
-        _, outer, layer, position, _ = self._ticks[-1]
+        _, outer, layer, position, *_ = self._ticks[-1]
         self.tick(activity, layer, position)
         try:
             yield
         finally:
             self.tick(outer, layer, position)
+
+    def wait(self, transfer: Transfer, stream: Stream) -> None:
+        """Has the stream wait for the transfer, which counts as a stall."""
+        if type(transfer) is not Copy or not self._ticks:
+            with self.during(Activity.STALL):
+                transfer.wait(stream)
+            return
+        # Marks are costly, and the copy's own says when the stall ends.
+        _, outer, layer, position, *_ = self._ticks[-1]
+        mark, peak = self._device.mark(), self._ledger.take_recent_peak()
+        transfer.wait(stream)
+        self._ticks += (
+            Tick(mark, Activity.STALL, layer, position, peak),
+            Tick(mark, outer, layer, position, self._ledger.resident, transfer.end),
+        )
 
     @property
     def has_transfers(self) -> bool:
@@ -85,7 +101,7 @@ class Trace:
         self._transfers.append((outbound, nbytes, transfer))
 
     def spans(self) -> list[Span]:
-        times = [self._since_start(tick.mark) for tick in self._ticks]
+        times = [self._time_of(tick) for tick in self._ticks]
         return [
             Span(tick.activity, tick.layer, tick.position, start, end, following.peak_before)
             for tick, following, start, end in zip(self._ticks, self._ticks[1:], times, times[1:])
@@ -97,6 +113,10 @@ class Trace:
             for outbound, nbytes, transfer in self._transfers
             if (span := transfer.span()) is not None
         ]
+
+    def _time_of(self, tick: Tick) -> float:
+        marks = [tick.mark] if tick.not_before is None else [tick.mark, tick.not_before]
+        return max(map(self._since_start, marks))
 
     def _since_start(self, mark: Mark) -> float:
         return self._device.seconds(self._ticks[0].mark, mark)

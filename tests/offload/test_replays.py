@@ -1,0 +1,374 @@
+"""Replays of operators: what they cover, what ends a chain, and that no user code runs twice."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import transformer_engine.pytorch as te
+from tests.support import (
+    DEVICE,
+    KIB,
+    ROWS,
+    WIDTH,
+    Block,
+    Hooked,
+    Lambda,
+    Offloaded,
+    check_offloading,
+    check_program,
+    gpt_layer,
+    loss_of,
+    randn,
+    recomputed,
+    stack,
+)
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget"),
+    pytest.mark.usefixtures("slow_link"),
+]
+TIGHT = {"via": Hooked, "activation_budget": "30%"}
+
+
+def around_linear(function):
+    """Layers in which the function's result is saved by the second linear map."""
+    return stack(
+        lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Lambda(function), nn.Linear(WIDTH, WIDTH))
+    )
+
+
+def operators_recomputed(report):
+    return {name.split("#")[0] for name in recomputed(report)}
+
+
+# What is covered
+
+
+def with_a_shared_intermediate(x):
+    shared = x + 1
+    return (shared * 2).sin() + (shared + shared).cos()
+
+
+def written_after_it_was_read(x):
+    y = x + 1
+    early = (y * 2).sin()
+    return early + y.mul_(3).add_(x).relu_()
+
+
+def written_in_parts(x):
+    y = x * 2
+    y[:, :8] += 1
+    y[:, 8:16] = x[:, :8]
+    return y
+
+
+def through_views(x):
+    left, right = (x + 1).t().chunk(2)
+    return torch.cat((right, -left)).t().contiguous()
+
+
+def filled(x):
+    return x * torch.empty_like(x).uniform_().add_(torch.rand_like(x))
+
+
+def long_chain(x):
+    for _ in range(400):
+        x = x + 1e-3
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "made"),
+    [
+        (with_a_shared_intermediate, {"1: mul", "1: add"}),
+        (written_after_it_was_read, {"1: mul", "1: relu_", "1: add"}),
+        (written_in_parts, {"1: copy_"}),
+        (through_views, {"1: clone"}),
+        (filled, {"1: add_", "1: mul"}),
+        (lambda x: x.to(torch.float64).tanh().float(), {"1: tanh", "1: to_copy"}),
+        (lambda x: x * torch.tensor(3.0), {"1: mul"}),
+        (
+            lambda x: torch.view_as_real(
+                torch.view_as_complex(x.view(ROWS, -1, 2)).conj() * 2j
+            ).view_as(x),
+            {"1: mul"},
+        ),
+    ],
+)
+@pytest.mark.parametrize("via", [Hooked, Offloaded])
+def test_chains_of_operators(function, made, via):
+    report = check_offloading(around_linear(function), randn(), via=via, activation_budget="30%")
+    assert operators_recomputed(report) >= made
+
+
+@pytest.mark.cpu
+def test_a_chain_longer_than_the_recursion_limit_allows():
+    model = around_linear(long_chain)[:2]
+    report = check_offloading(model, randn(), steps=1, **TIGHT)
+    assert "1: add" in recomputed(report)
+
+
+@pytest.mark.parametrize("function", [with_a_shared_intermediate, written_after_it_was_read])
+def test_a_retained_graph_is_replayed_again(function):
+    def program(runner):
+        loss = loss_of(runner(randn()))
+        for _ in range(3):
+            loss.backward(retain_graph=True)
+
+    check_program(program, around_linear(function), via=Hooked, activation_budget=0)
+
+
+@pytest.mark.cpu
+def test_a_shared_intermediate_is_made_once():
+    model = around_linear(with_a_shared_intermediate)
+    te.enable_offload(model, activation_budget=0)
+    loss = loss_of(model(randn()))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        loss.backward()
+    assert sum(event.name == "aten::addmm" for event in profiler.events()) == len(model)
+
+
+def test_a_source_that_nobody_saved_is_held_for_its_replays():
+    model = stack(lambda: Lambda(lambda x: x.repeat(1, 8).sin().view(-1, 8, WIDTH).sum(1)), 8)
+    report = check_offloading(model, randn(grad=True), layers=Lambda, **TIGHT)
+    first = {row["name"]: row["bytes"] for row in report["tensors"] if row["layer"] == 1}
+    assert first == {"Lambda: repeat": 8 * 256 * KIB, "Lambda: input": 256 * KIB}
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_autocasts_copies_of_weights(trained):
+    def around(runner, x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return runner(x)
+
+    model = stack(lambda: nn.Linear(512, 512).requires_grad_(trained), 6)
+    report = check_offloading(model, randn(16, 512, grad=True), around=around, **TIGHT)
+    assert recomputed(report) == {"Linear: to_copy"} and report["freed_bytes"] >= 4 * 512 * KIB
+
+
+def test_plain_operators_beside_our_modules():
+    def layer():
+        return nn.Sequential(te.LayerNormLinear(WIDTH, WIDTH), nn.SiLU(), te.Linear(WIDTH, WIDTH))
+
+    report = check_offloading(stack(layer), randn(), **TIGHT)
+    assert recomputed(report) >= {"LayerNormLinear.y", "Linear.x"}
+
+
+def test_our_attention_and_its_dropout():
+    model = stack(lambda: gpt_layer(attention_dropout=0.2, hidden_dropout=0.2))
+    report = check_offloading(model, randn(64, 16, WIDTH), activation_budget="30%")
+    assert report["recomputed_bytes"] > 0.6 * report["saved_bytes"]
+
+
+@pytest.mark.parametrize("wrapper", ["peft", "checkpointed mlp"])
+def test_our_gemms_and_attention_under_a_wrapper(wrapper):
+    model = stack(lambda: gpt_layer(fuse_qkv_params=True))
+    if wrapper == "peft":
+        peft = pytest.importorskip("peft")
+        targets = ["layernorm_qkv", "proj"]
+        config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
+        model = peft.inject_adapter_in_model(config, model)
+    for layer in model if wrapper != "peft" else ():
+        layer.layernorm_mlp = Checkpointed(layer.layernorm_mlp)
+    report = check_offloading(model, randn(64, 16, WIDTH, grad=True), **TIGHT)
+    last_but_one = [row for row in report["tensors"] if row["layer"] == 2 and row["freed"]]
+    assert sum(row["bytes"] for row in last_but_one if row["action"] != "recompute") <= 256 * KIB
+    assert any("scaled_dot_product" in name for name in recomputed(report))
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args):
+        return checkpoint(self.inner, *args, use_reentrant=False)
+
+
+def test_a_bias_that_thaws_changes_attentions_kernel():
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = gpt_layer()
+            self.bias = nn.Parameter(randn(1, 4, 64, 64), requires_grad=False)
+
+        def forward(self, x):
+            kind = "post_scale_bias"
+            return self.layer(x, core_attention_bias_type=kind, core_attention_bias=self.bias)
+
+    def program(runner):
+        for step in range(5):
+            runner.layers.requires_grad_(True) if step == 3 else None
+            loss_of(runner(randn(64, 16, WIDTH))).backward()
+
+    check_program(program, stack(Biased, 3), via=Hooked, activation_budget=0)
+
+
+# No user code runs twice
+
+
+class Stateful(nn.Module):
+    """Has every side effect at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+        self.norm = nn.BatchNorm1d(WIDTH)
+        self.mean = nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
+        self.register_buffer("calls", torch.zeros(()))
+        self.history = []
+        self.linear.register_forward_hook(self.note)
+
+    def note(self, *_):
+        self.history.append(random.random())
+
+    def forward(self, x):
+        self.calls += 1
+        self.mean.data.lerp_(x.detach().mean(0), 0.1)
+        noise = torch.rand(x.shape, generator=self.generator, device=DEVICE)
+        hidden = self.linear(x.tanh() - self.mean) * self.history[-1]
+        return (self.norm(hidden.sin()) * noise).cos()
+
+
+def test_state_and_generators_advance_once():
+    def program(runner):
+        random.seed(0)
+        for layer in runner.layers:
+            layer.generator = torch.Generator(DEVICE).manual_seed(2)
+        for _ in range(3):  # with two microbatches in flight, so that the state moves on
+            sum(loss_of(runner(randn() + shift)) for shift in (0, 5)).backward()
+        return [random.random(), runner.layers.state_dict()] + [
+            [layer.history, layer.generator.get_state()] for layer in runner.layers
+        ]
+
+    report = check_program(program, stack(Stateful), **TIGHT)
+    assert recomputed(report) >= {"Stateful: sub", "Stateful: sin"}
+    assert not any("rand" in name or "batch_norm" in name for name in recomputed(report))
+
+
+def test_what_a_module_reads_may_be_replaced_before_backward():
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = Block(dropout=0.1)
+
+        def forward(self, x):
+            return self.block(x * self.mask + self.shift)
+
+    def program(runner):
+        losses = []
+        for length in (ROWS, ROWS - 1):
+            for layer in runner.layers:
+                layer.mask, layer.shift = torch.ones(ROWS, 1, device=DEVICE), length / ROWS
+                layer.mask[length:] = 0
+            losses.append(loss_of(runner(randn())))
+        for layer in runner.layers:
+            layer.block.mlp[2].p = 0.9
+            layer.block.mlp[1] = nn.Identity()
+        sum(losses).backward()
+
+    report = check_program(program, stack(Masked), via=Hooked, activation_budget=0)
+    assert recomputed(report) >= {"block.norm: native_layer_norm", "block.mlp.0: addmm"}
+
+
+CALLS = []
+
+
+@torch.library.custom_op("te_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    CALLS.append(0)
+    return x * 2
+
+
+class Unseen(torch.autograd.Function):
+    """Changes its input as a hand-written kernel would: no operator, and no version."""
+
+    @staticmethod
+    def forward(ctx, x):
+        CALLS.append(0)
+        with torch._C._DisableTorchDispatch():
+            x.data.add_(1)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * doubled(x.detach()).cos(),
+        lambda x: Unseen.apply(x * 2).cos(),
+        lambda x: (x + 1).sin() * Unseen.apply(x).cos(),
+    ],
+    ids=["custom operator", "writes a product", "writes a source"],
+)
+def test_a_kernel_that_cannot_be_seen_into_ends_a_chain(function):
+    CALLS.clear()
+    report = check_offloading(around_linear(function), randn(), **TIGHT)
+    assert len(CALLS) == 2 * 3 * 4 and recomputed(report)  # off and on, steps, layers
+
+
+# Living with others
+
+
+def test_another_dispatch_mode_sees_only_the_models_operators():
+    def program(runner):
+        with FlopCounterMode(display=False) as counter:
+            loss_of(runner(randn())).backward()
+        return counter.get_total_flops()
+
+    assert recomputed(check_program(program, **TIGHT))
+
+
+def test_a_compiled_part_stays_compiled_and_ends_a_chain():
+    torch._dynamo.reset()
+    runs = []
+
+    def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *args: runs.append(0) or compiled(*args)
+
+    part = torch.compile(lambda x: x.sin().exp(), backend=backend)
+    report = check_offloading(around_linear(lambda x: part(x).cos()), randn(), **TIGHT)
+    assert len(runs) == 2 * 3 * 4
+    assert operators_recomputed(report) & {"1: cos", "1: exp"} == {"1: cos"}
+
+
+def test_a_backward_inside_the_context_takes_its_usual_formulas():
+    def program(runner):
+        x = randn(grad=True)
+        for layer in runner.layers[:-1]:
+            with runner.context:
+                x = layer(x)
+        with runner.context:
+            runner.layers[-1](x).tanh().mul(0.01).add(1).cumprod(1).prod(1).sum().backward()
+
+    check_program(program, activation_budget="30%")
+
+
+def test_only_the_parts_with_planned_replays_are_observed():
+    def probe(x):
+        modes.append(torch._C._len_torch_dispatch_stack())
+        return x
+
+    def layer():
+        return nn.Sequential(nn.Sequential(Lambda(probe)), nn.Sequential(Block(), Lambda(probe)))
+
+    modes = []
+    report = check_offloading(stack(layer), randn(), **TIGHT)
+    assert modes[-4:] == [0, 1, 0, 0] and recomputed(report)  # the last layer keeps everything
+
+
+def test_without_recompute_no_operator_is_observed():
+    modes = []
+    model = around_linear(lambda x: modes.append(torch._C._len_torch_dispatch_stack()) or x.sin())
+    for recompute in (True, False):
+        with te.enable_offload(model, recompute=recompute):
+            model(randn())
+    assert modes == [1] * 4 + [0] * 4

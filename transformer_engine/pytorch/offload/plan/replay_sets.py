@@ -1,0 +1,157 @@
+"""The sets of a layer's replays that are worth choosing between, from the cheapest to the smallest.
+
+A replay frees its saved products, and needs each source to be saved, held for it, or replayed in
+turn. Put a price in seconds on each byte that stays, and the best set is a minimum cut. The sets
+that are best at some price are the corners of the curve of time against memory.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from .records import LayerRecord, ReplayRecord, TensorRecord
+
+_TICKS_PER_SECOND = 10**9  # whole numbers keep the cuts exact
+_RUN, _SKIP = -1, -2  # the two sides of a cut
+
+
+class Upgrade(NamedTuple):
+    """A move from one corner of a group of replays to its next."""
+
+    seconds_per_byte: float
+    seconds: float
+    added: frozenset[str]
+    removed: frozenset[str]
+
+
+class _Corner(NamedTuple):
+    replays: frozenset[int]  # by their place in the group
+    ticks: int
+    freed: int
+
+
+def upgrades(layer: LayerRecord, holds_unsaved: bool) -> list[Upgrade]:
+    """Cheapest first. Without ``holds_unsaved``, none adds to what the layer has at its peak."""
+    tensors = {tensor.name: tensor for tensor in layer.tensors}
+    found = [
+        upgrade
+        for replays in _groups(layer.replays, tensors)
+        for upgrade in _Group(replays, tensors, holds_unsaved).upgrades()
+    ]
+    return sorted(found, key=lambda upgrade: upgrade.seconds_per_byte)
+
+
+def _groups(
+    replays: Sequence[ReplayRecord], tensors: Mapping[str, TensorRecord]
+) -> Iterator[list[ReplayRecord]]:
+    """Replays affect each other's worth only through tensors that nobody saved."""
+    unsaved = [
+        [name for name in (*replay.sources, *replay.products) if name and not tensors[name].saved]
+        for replay in replays
+    ]
+    users = defaultdict(list)
+    for place, names in enumerate(unsaved):
+        for name in names:
+            users[name].append(place)
+    seen: set[int] = set()
+    for start in range(len(replays)):
+        group, pending = [], [start]
+        while pending:
+            if (place := pending.pop()) not in seen:
+                seen.add(place)
+                group.append(replays[place])
+                pending += [user for name in unsaved[place] for user in users.pop(name, ())]
+        if group:
+            yield group
+
+
+class _Group:
+    def __init__(
+        self, replays: list[ReplayRecord], tensors: Mapping[str, TensorRecord], holds_unsaved: bool
+    ) -> None:
+        self._names = [replay.name for replay in replays]
+        self._ticks = [1 + round(replay.seconds * _TICKS_PER_SECOND) for replay in replays]
+        self._frees = [
+            sum(tensors[name].nbytes for name in replay.products if tensors[name].saved)
+            for replay in replays
+        ]
+        makers = {name: place for place, replay in enumerate(replays) for name in replay.products}
+        readers = defaultdict(set)
+        for place, replay in enumerate(replays):
+            for name in replay.sources:
+                if name and not tensors[name].saved:
+                    readers[name].add(place)
+        too_much = 1 + sum(self._frees)
+        self._unsaved = [  # who reads each, who makes it, and the bytes that holding it costs
+            (
+                places,
+                makers.get(name, _SKIP),
+                tensors[name].nbytes if holds_unsaved and tensors[name].can_be_held else too_much,
+            )
+            for name, places in readers.items()
+        ]
+
+    def upgrades(self) -> Iterator[Upgrade]:
+        if not any(self._frees):
+            return
+        done = _Corner(frozenset(), 0, 0)
+        ahead = [self._best(ticks=1 + sum(self._ticks), per_bytes=1)]
+        while ahead and ahead[-1].freed > done.freed:
+            ticks, freed = ahead[-1].ticks - done.ticks, ahead[-1].freed - done.freed
+            if len(self._names) > 1:
+                between = self._best(ticks, freed)
+                if (between.freed - done.freed) * ticks > (between.ticks - done.ticks) * freed:
+                    ahead.append(between)
+                    continue
+            before, done = done.replays, ahead.pop()
+            added, removed = (
+                frozenset(self._names[place] for place in places)
+                for places in (done.replays - before, before - done.replays)
+            )
+            seconds = ticks / _TICKS_PER_SECOND
+            yield Upgrade(seconds / freed, seconds, added, removed)
+
+    def _best(self, ticks: int, per_bytes: int) -> _Corner:
+        """The set with the least cost, if so many bytes are worth so many ticks."""
+        edges: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        for place, (cost, frees) in enumerate(zip(self._ticks, self._frees)):
+            gain = frees * ticks - cost * per_bytes
+            if gain > 0:
+                edges[_RUN][place] = gain
+            else:
+                edges[place][_SKIP] = -gain
+        unlimited = 1 + sum(edges[_RUN].values())
+        for node, (readers, maker, nbytes) in enumerate(self._unsaved, len(self._names)):
+            edges[node][maker] = nbytes * ticks
+            for reader in readers:
+                edges[reader][node] = unlimited
+        chosen = frozenset(node for node in _cut(edges) if 0 <= node < len(self._names))
+        held = sum(
+            nbytes
+            for readers, maker, nbytes in self._unsaved
+            if maker not in chosen and not chosen.isdisjoint(readers)
+        )
+        freed = sum(self._frees[place] for place in chosen) - held
+        return _Corner(chosen, sum(self._ticks[place] for place in chosen), freed)
+
+
+def _cut(room: defaultdict[int, dict[int, int]]) -> Mapping[int, int]:
+    """The nodes on ``_RUN``'s side of a minimum cut. It pushes flow until no path has room."""
+    while True:
+        came_from = {_RUN: _RUN}
+        frontier = deque([_RUN])
+        while frontier and _SKIP not in came_from:
+            node = frontier.popleft()
+            for following, left in room[node].items():
+                if left and following not in came_from:
+                    came_from[following] = node
+                    frontier.append(following)
+        if _SKIP not in came_from:
+            return came_from
+        path = [(came_from[_SKIP], _SKIP)]
+        while path[-1][0] != _RUN:
+            path.append((came_from[path[-1][0]], path[-1][0]))
+        flow = min(room[start][end] for start, end in path)
+        for start, end in path:
+            room[start][end] -= flow
+            room[end][start] = room[end].get(start, 0) + flow

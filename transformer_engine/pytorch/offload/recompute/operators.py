@@ -1,0 +1,147 @@
+"""What each of torch's operators does, as far as a replay has to know, and one call of it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals
+from ..platform.device import Device
+
+# Their schemas do not say that the result shares its argument's memory.
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+# Each of these is part of a name. They leave their result unfilled, update state that their schemas
+# do not mention, or add up in an order that varies on a GPU, where a trial could pass by luck.
+_UNREPEATABLE = (
+    *("empty", "batch_norm", "rrelu", "_rnn", "record_stream"),
+    *("index_add", "index_reduce", "index_copy", "put", "scatter", "cumsum", "hist"),
+)
+_UNREPEATABLE_TAGS = {
+    torch.Tag.data_dependent_output,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.inplace_view,
+    torch.Tag.nondeterministic_bitwise,
+}
+_FILLS = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
+_RIGHT_FACTORS = {"mm": 1, "addmm": 2}
+
+
+class Operator(NamedTuple):
+    """The facts about one overload."""
+
+    overload: Any
+    call: Callable[..., Any]
+    name: str
+    is_view: bool = False  # it makes no memory and changes none
+    is_repeatable: bool = False
+    is_random: bool = False
+    is_in_place: bool = False  # it writes its first argument, and no other
+    is_fill: bool = False  # ...without reading it
+    writes: bool = False
+    communicates: bool = False  # so it may write any argument, whatever its schema says
+    right_factor: int | None = None  # which of its tensors, if it is a product of two matrices
+
+    def written_by(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        if self.communicates:
+            written = torch_internals.tree_flatten((args, kwargs))[0]
+        else:
+            written = torch_internals.written_arguments(self.overload, args, kwargs)
+        return [each for each in written if isinstance(each, Tensor)]
+
+
+class Operators(dict[int, Operator]):
+    """By the ``id`` of the overload, whose own hash is slow."""
+
+    def learn(self, overload: Any) -> Operator:
+        operator = self[id(overload)] = _facts_of(overload)
+        return operator
+
+
+def _facts_of(overload: Any) -> Operator:
+    schema = torch_internals.schema_of(overload)
+    if schema is None:  # it runs a graph of its own, as flex_attention does
+        return Operator(overload, overload, overload.name())
+    name = schema.name
+    is_builtin = schema.namespace == "aten"  # any other may run its author's Python
+    is_in_place = schema.written == (0,) and name.endswith("_")
+    return Operator(
+        overload,
+        schema.call,
+        name.lstrip("_"),
+        is_view=is_builtin and (schema.is_view or name in _UNMARKED_VIEWS),
+        is_repeatable=is_builtin
+        and (is_in_place or not schema.written)
+        and _UNREPEATABLE_TAGS.isdisjoint(overload.tags)
+        and not any(part in name for part in _UNREPEATABLE),
+        is_random=torch.Tag.nondeterministic_seeded in overload.tags,
+        is_in_place=is_in_place,
+        is_fill=name in _FILLS,
+        writes=bool(schema.written) or "c10d" in schema.namespace,
+        communicates="c10d" in schema.namespace,
+        right_factor=_RIGHT_FACTORS.get(name),
+    )
+
+
+class Call:
+    """An operator with all of its arguments but the tensors, and the random state that it met.
+
+    Calling it with tensors like the first ones runs the same kernel, and draws no random number
+    that the program would otherwise have got.
+    """
+
+    __slots__ = ("_call", "_device", "_keywords", "_lists", "_places", "_random_state", "_values")
+
+    def __init__(self, operator: Operator, device: Device) -> None:
+        self._call = operator.call
+        self._device = device
+        self._random_state = device.random_state() if operator.is_random else None
+
+    def take_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """Returns the tensors, or None if there is a generator, which is its owner's to advance."""
+        values = self._values = [*args, *kwargs.values()]
+        self._keywords = tuple(kwargs)
+        self._places: list[tuple[int, int | None]] = []  # among the values, and in a list there
+        self._lists: list[int] = []
+        tensors = []
+        for place, value in enumerate(values):
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                self._places.append((place, None))
+                values[place] = None
+            elif type(value) is list:
+                if inner := [i for i, item in enumerate(value) if isinstance(item, Tensor)]:
+                    tensors += [value[i] for i in inner]
+                    self._places += [(place, i) for i in inner]
+                    self._lists.append(place)
+                    values[place] = [None] * len(value)
+            elif type(value) is torch.Generator:
+                return None
+        return tensors
+
+    def __call__(self, *tensors: Tensor | None) -> Sequence[Tensor]:
+        values = self._values.copy()
+        for place in self._lists:
+            values[place] = values[place].copy()
+        for (place, inner), tensor in zip(self._places, tensors):
+            if inner is None:
+                values[place] = tensor
+            else:
+                values[place][inner] = tensor
+        kwargs = {name: values.pop() for name in reversed(self._keywords)} if self._keywords else {}
+        if self._random_state is None:
+            return results_of(self._call(*values, **kwargs))
+        present = self._device.random_state()
+        try:
+            self._device.set_random_state(self._random_state)
+            returned = self._call(*values, **kwargs)
+            self._device.set_random_state(present)
+        except BaseException:  # not `finally`, since the interrupt may have come in the line above
+            self._device.set_random_state(present)
+            raise
+        return results_of(returned)
+
+
+def results_of(returned: Any) -> Sequence[Any]:
+    """What an operator returned, as a sequence. Not every item need be a tensor."""
+    return returned if isinstance(returned, (tuple, list)) else (returned,)

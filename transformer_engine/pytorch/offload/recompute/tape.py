@@ -1,0 +1,279 @@
+"""The steps of one layer's forward that could be run again, and the values between them.
+
+Note [Values]
+A *value* is what one storage holds from one write to the next, whichever views show it. A *step*
+reads values and makes new ones. It is one of torch's operators, or what one of our modules offers.
+A value that no step made is where a chain of replays starts: it has to be kept or offloaded.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ... import torch_internals
+from ..platform.device import Device, Stream
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import View, copy_of, has_plain_storage
+from .checksums import Expected, ReplayWatch, checksum_under, sample
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+class Offer(NamedTuple):
+    """A module's word that ``function(*sources)`` gives ``results`` again, bit for bit."""
+
+    name: str
+    function: Function
+    sources: Sequence[Tensor | None]
+    results: Sequence[Tensor]
+    fused_share: float | None = None  # of the cost, if the module's backward can replay it itself
+    private: Collection[int] = ()  # the sources that the module made, and showed to nobody
+    in_every_row: Collection[int] = ()  # the sources on which every row of the result depends
+
+
+class Value:
+    """See Note [Values]. It holds no memory. Only the tape writes its fields."""
+
+    # Defaults on the class keep a value cheap to make.
+    maker: int | None = None  # its step's place on the tape...
+    result = 0  # ...and its own among that step's results
+    title = ""  # the module and the operator that made it
+    is_local = False  # its storage was made in this layer
+    is_overwritten = False
+
+    def __init__(self, storage: torch.UntypedStorage, version: int) -> None:
+        self.storage = weakref.ref(storage)
+        self.nbytes = storage.nbytes()
+        self.version = version
+
+
+class Read(NamedTuple):
+    """One tensor that a step reads."""
+
+    view: View
+    value: Value | None  # None if the step has a copy, or does not care what is in it
+    tensor: Tensor | None  # the copy, or the tensor itself if no step could make it again
+    is_weight: bool = False
+
+
+class Computation:
+    """The part of a step that a replay keeps. It holds none of the step's tensors."""
+
+    is_in_place = False  # it writes its first source
+    sample: tuple[int, Expected] | None = None  # of one result, by its place
+
+    def __init__(self, name: str, function: Function) -> None:
+        self.name = name
+        self.function = function
+        self.layouts: dict[int, tuple[View, int]] = {}  # the large results, with storages' sizes
+        self.checksums: dict[int, Expected] = {}  # of the sources that other code could write
+
+    def run(self, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
+        """The large results, or None if they are not laid out as they were the first time."""
+        results = self.function(*sources)
+        found = {}
+        for index, (view, nbytes) in self.layouts.items():
+            result = found[index] = results[index]
+            if result.untyped_storage().nbytes() != nbytes or result.stride() != view.stride:
+                return None
+        return found
+
+    def evidence(
+        self, sources: Sequence[Any], results: dict[int, Tensor]
+    ) -> list[tuple[Expected, Tensor]]:
+        """Each thing that forward noted, with what it is now."""
+        pairs = [(then, checksum_under(sources[index])) for index, then in self.checksums.items()]
+        if self.sample is not None:
+            index, then = self.sample
+            pairs.append((then, sample(results[index].untyped_storage(), self.layouts[index][0])))
+        return pairs
+
+
+class Step:
+    """See Note [Values]. It may hold what it read, so it lives only until its layer ends."""
+
+    fused_share: float | None = None
+    operator = ""  # its name, if it is one of torch's
+    expires_at: int | None = None  # the position after which one of its weights had no memory
+    is_void = False  # one of its results was used after that
+
+    def __init__(self, computation: Computation, stream: Stream) -> None:
+        self.computation = computation
+        self.name = computation.name
+        self.stream = stream
+        self.reads: list[Read | None] = []
+        self.products: dict[int, Value] = {}  # by their place among its results
+
+
+class Tape:
+    """Owns one layer's steps, in order, and the latest value of each storage that they have met.
+
+    The recorder adds offers, and the observer adds operators. Of an operator that is not to be a
+    step, the observer still tells it what was made and what was written.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        watch: ReplayWatch,
+        is_weight: Callable[[Tensor, torch.UntypedStorage], bool],
+    ) -> None:
+        self.device = device
+        self.steps: list[Step] = []
+        self._watch = watch
+        self._is_weight = is_weight
+        self._values: dict[int, Value] = {}  # by the id of the storage
+        self._weights: list[tuple[torch.UntypedStorage, Step]] = []  # that still have memory
+
+    def value_in(self, storage: torch.UntypedStorage) -> Value | None:
+        value = self._values.get(id(storage))
+        return value if value is not None and value.storage() is storage else None
+
+    # What is not a step
+
+    def note_made(self, results: Sequence[Any], title: str) -> None:
+        for result in results:
+            if isinstance(result, Tensor) and has_plain_storage(result):
+                storage = result.untyped_storage()
+                if self.value_in(storage) is None:
+                    self._new_value(result, storage, title)
+
+    def note_written(self, tensor: Tensor, title: str) -> Value | None:
+        """Called from below autograd, which is yet to count the write."""
+        if not has_plain_storage(tensor):
+            return None
+        storage = tensor.untyped_storage()
+        value = self._replace(storage, torch_internals.version(tensor) + 1)
+        value.title = title
+        return value
+
+    def note_saved(self, storage: torch.UntypedStorage) -> Step | None:
+        """Returns the step that made it, if any."""
+        value = self.value_in(storage)
+        return None if value is None else self._note_use(value)
+
+    def look_for_emptied_weights(self, position: int) -> None:
+        """FSDP frees a module's weights when it returns, and refills them only for its backward."""
+        for storage, step in self._weights:
+            if not storage.nbytes() and step.expires_at is None:
+                step.expires_at = position
+
+    # Steps
+
+    def can_hold(self, tensors: Sequence[Tensor | None]) -> bool:
+        """Each has to be plain, and on our device unless it is a small one on the host."""
+        where = self.device.where
+        for tensor in tensors:
+            if tensor is not None and not (
+                has_plain_storage(tensor)
+                and (tensor.device == where or (tensor.is_cpu and tensor.nbytes < SMALLEST_MOVED))
+            ):
+                return False
+        return True
+
+    def is_large(self, result: Any) -> bool:
+        return (
+            isinstance(result, Tensor)
+            and has_plain_storage(result)
+            and result.untyped_storage().nbytes() >= SMALLEST_MOVED
+            and result.device == self.device.where
+        )
+
+    def add(self, offer: Offer, title: str, is_in_place: bool = False) -> Step | None:
+        """Adds a step that has just run, unless it made nothing that is worth making again."""
+        made = {
+            index: result for index, result in enumerate(offer.results) if self.is_large(result)
+        }
+        if not is_in_place:
+            read = [source.untyped_storage() for source in offer.sources if source is not None]
+            made = {i: result for i, result in made.items() if self._is_new(result, read)}
+        if not made:
+            return None
+        computation = Computation(offer.name, offer.function)
+        step = Step(computation, self.device.stream())
+        step.fused_share = offer.fused_share
+        computation.is_in_place = is_in_place
+        step.reads = [
+            None if source is None else self._read(step, offer, index, source)
+            for index, source in enumerate(offer.sources)
+        ]
+        for index, result in made.items():
+            storage = result.untyped_storage()
+            value = self.note_written(result, title) if is_in_place else self.value_in(storage)
+            if value is None:
+                value = self._new_value(result, storage, title)
+            elif value.maker is not None:  # two results share a storage
+                continue
+            value.maker, value.result, value.is_local = len(self.steps), index, True
+            step.products[index] = value
+            computation.layouts[index] = View.of(result), value.nbytes
+        self.steps.append(step)
+        if offer.in_every_row:
+            self.take_sample(step, min(step.products))
+        return step
+
+    def take_sample(self, step: Step, index: int) -> None:
+        """Has every replay of the step compared with a sample of this result, as it is now."""
+        storage = step.products[index].storage()
+        assert storage is not None
+        values = sample(storage, step.computation.layouts[index][0])
+        step.computation.sample = index, Expected(values, self.device.stream())
+
+    def _is_new(self, result: Tensor, read: list[torch.UntypedStorage]) -> bool:
+        storage = result.untyped_storage()
+        value = self.value_in(storage)
+        return storage not in read and (value is None or value.maker is None)
+
+    def _read(self, step: Step, offer: Offer, index: int, tensor: Tensor) -> Read:
+        """What other code can reach may be written with no version counted, so it is guarded.
+
+        A small source is copied. A large one gets a checksum, unless a sample of the result's rows
+        would show any change to it.
+        """
+        storage = tensor.untyped_storage()
+        view = View.of(tensor)
+        version = torch_internals.version(tensor)
+        value = self.value_in(storage)
+        if value is None or value.version != version:
+            value = self._replace(storage, version)
+        is_weight = self._is_weight(tensor, storage)
+        if self._note_use(value) is not None and not is_weight:
+            return Read(view, value, None)
+        base = torch_internals.view_base(tensor)
+        if is_weight:
+            self._watch.note_weight(base)
+        is_exposed = not (value.is_local or base.grad_fn or index in offer.private)
+        if (is_exposed and index not in offer.in_every_row) or tensor.device != self.device.where:
+            if tensor.numel() == 0 or view.extent < SMALLEST_MOVED or not value.nbytes:
+                return Read(view, None, copy_of(tensor, view))
+            step.computation.checksums[index] = Expected(checksum_under(tensor), step.stream)
+        if is_weight:
+            self._weights.append((storage, step))
+        if isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
+            tensor = torch_internals.alias_of(tensor)
+        return Read(view, value, tensor, is_weight)
+
+    def _note_use(self, value: Value) -> Step | None:
+        if value.maker is None:
+            return None
+        maker = self.steps[value.maker]
+        if maker.expires_at is not None:
+            maker.is_void = True
+        return maker
+
+    def _new_value(self, result: Tensor, storage: torch.UntypedStorage, title: str) -> Value:
+        value = self._values[id(storage)] = Value(storage, torch_internals.version(result))
+        value.title = title
+        value.is_local = True
+        return value
+
+    def _replace(self, storage: torch.UntypedStorage, version: int) -> Value:
+        earlier = self.value_in(storage)
+        value = self._values[id(storage)] = Value(storage, version)
+        if earlier is not None:
+            earlier.is_overwritten = True
+            value.is_local = earlier.is_local
+        return value

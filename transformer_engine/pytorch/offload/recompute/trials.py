@@ -1,0 +1,69 @@
+"""The proof that a step gives its forward's bits, and what it costs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals
+from ..platform.device import Mark
+from ..platform.settings import SMALLEST_MOVED
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity
+from .checksums import checksum
+from .tape import Step, Value
+
+
+class Trials:
+    """Runs each of one layer's steps a second time, right after the first. The recorder owns it.
+
+    It takes a checksum of every value that a step makes or reads, and a last one when the layer
+    ends. A step passes if each of its own is the last of that value. That catches what no version
+    counter does: a kernel that does not repeat itself, and one that writes through a raw pointer.
+    """
+
+    def __init__(self, resources: DeviceResources) -> None:
+        self._resources = resources
+        self._marks: dict[Step, tuple[Mark, Mark, Mark]] = {}  # begun, run, and checked
+        self._checksums: defaultdict[Value, list[tuple[Step, Tensor]]] = defaultdict(list)
+
+    def run(self, step: Step, sources: Sequence[Tensor | None]) -> None:
+        """A step that works in place needs a copy of what its first source was."""
+        device = self._resources.device
+        with self._resources.trace.during(Activity.SETUP):
+            for read, source in zip(step.reads, sources):
+                if source is None or read is None or read.value is None or read.is_weight:
+                    continue
+                if read.value.nbytes >= SMALLEST_MOVED:
+                    self._checksums[read.value].append((step, checksum(source.untyped_storage())))
+            start = device.mark()
+            results = torch_internals.as_kernels(step.computation.run, sources)
+            end = device.mark()
+            if results is None:
+                return
+            step.computation.evidence(sources, results)
+            self._marks[step] = start, end, device.mark()
+            for index, value in step.products.items():
+                self._checksums[value].append((step, checksum(results[index].untyped_storage())))
+
+    def verdicts(self, steps: Sequence[Step]) -> dict[str, float | None]:
+        """The seconds that each of these steps adds, or None if it failed. This waits."""
+        device = self._resources.device
+        failed: set[Step] = set()
+        if self._checksums:
+            device.synchronize()  # the steps may have been on several streams
+        for value, taken in self._checksums.items():
+            storage = None if value.is_overwritten else value.storage()
+            is_there = storage is not None and storage.nbytes() == value.nbytes
+            last = checksum(storage) if storage is not None and is_there else taken[-1][1]
+            failed.update(step for step, found in taken if not torch.equal(found, last))
+        return {step.name: None if step in failed else self._seconds(step) for step in steps}
+
+    def _seconds(self, step: Step) -> float | None:
+        if step not in self._marks:
+            return None
+        start, end, checked = self._marks[step]
+        seconds = self._resources.device.seconds
+        # The evidence is gathered in forward too.
+        return seconds(start, end) * (step.fused_share or 1.0) + 2 * seconds(end, checked)

@@ -1,0 +1,154 @@
+"""One layer's replays, from the first step that is recorded until their products are dropped."""
+
+from collections.abc import Container, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from ... import torch_internals
+from ..plan.records import Action
+from ..platform.device import Stream
+from ..recompute.candidates import Candidates, Chosen, source_name
+from ..recompute.checksums import ReplayWatch
+from ..recompute.replay import Blank, Replay
+from ..recompute.tape import Offer, Read, Step, Tape
+from ..recompute.trials import Trials
+from ..tensors.log import LayerState
+from ..tensors.packed import Packed, PackedInPlace, PackedSource
+from .names import Names
+from .passes import Pass
+from .sorting import Sorter
+
+
+class Holder(Protocol):
+    def __call__(self, read: Read, name: str, need: range, stream: Stream) -> Packed:
+        """Saves a source for a replay that runs at those positions."""
+
+
+class LayerReplays:
+    """Owns a layer's tape and its trials, and asks the policy which steps to record and to use.
+
+    The recorder makes it for the first step, gives it offers, and calls ``drop`` when the layer
+    ends. The observer gives it operators.
+    """
+
+    def __init__(
+        self, pass_: Pass, layer: LayerState, names: Names, sorter: Sorter, watch: ReplayWatch
+    ) -> None:
+        self.tape = Tape(pass_.resources.device, watch, sorter.is_weight)
+        self.is_measuring = pass_.policy.is_measuring
+        self._pass = pass_
+        self._policy = pass_.policy
+        self._layer = layer
+        self._names = names
+        self._watch = watch
+        self._trials = Trials(pass_.resources) if self.is_measuring else None
+
+    # During the layer
+
+    def name_operator(self, operator: str, may_repeat: bool) -> tuple[str, str | None]:
+        """The title of what is about to run, if that is of use, and its name if it is a step."""
+        if not self._policy.wants_operator(operator):
+            return "", None
+        title = self._names.title_here(operator)
+        if may_repeat:
+            name = self._names.next_replay(title)
+            if self._policy.wants_replay(name):
+                self.tape.look_for_emptied_weights(self._pass.log.position)
+                return title, name
+        return title, None
+
+    def add_offer(self, offer: Offer) -> None:
+        self.tape.look_for_emptied_weights(self._pass.log.position)
+        if self.tape.can_hold(offer.sources) and (step := self.tape.add(offer, offer.name)):
+            self.try_out(step, offer.sources)
+
+    def needs_trial(self, name: str) -> bool:
+        return self._trials is not None and name not in self._policy.trials
+
+    def try_out(self, step: Step, sources: Sequence[Tensor | None]) -> None:
+        if self._trials is not None and self.needs_trial(step.name):
+            self._trials.run(step, sources)
+
+    # When it ends
+
+    def drop(self, hold: Holder, small_saves: Container[int]) -> None:
+        """Gives the products of the policy's choice a replay, and frees them."""
+        candidates = Candidates(self.tape, self._layer, self._pass.records, small_saves)
+        failed = set() if self._trials is None else self._measure(self._trials, candidates)
+        wanted = self._policy.replays_to_drop()
+        chosen = candidates.choose(wanted, failed)
+        replays: dict[int | None, Replay] = {}
+        for each in reversed(chosen):
+            names = wanted.get(each.step.name, ())
+            sources = [
+                self._source(each, index, names, candidates, replays, hold)
+                for index in range(len(each.step.reads))
+            ]
+            handles = {index: handle for index, (_, handle) in each.frees.items()}
+            replays[each.place] = Replay(
+                self._pass.resources, self._watch, each.step.computation, sources, handles
+            )
+            self._sample_if_last(each)
+        for each in chosen:
+            for saved, handle in each.frees.values():
+                saved.last = each.need[-1]
+                saved.action = Action.RECOMPUTE
+                handle.set_replay(replays[each.place])
+                handle.evict()
+
+    def _measure(self, trials: Trials, candidates: Candidates) -> set[str]:
+        """Describes the layer for the planner. Returns the steps that have failed."""
+        layer = self._layer
+        tried = [step for step in self.tape.steps if self.needs_trial(step.name)]
+        self._policy.note_trials(trials.verdicts(tried))
+        layer.replays, unsaved = candidates.describe(self._policy.trials)
+        layer.unsaved_sources = list(unsaved.values())
+        self._names.learn_titles({record.name: value.title for value, record in unsaved.items()})
+        for saved in layer.storages:
+            handle = saved.handle()
+            storage = None if handle is None else handle.storage
+            if storage is not None and (value := self.tape.value_in(storage)):
+                self._names.learn_titles({saved.name: value.title})
+        return {name for name, seconds in self._policy.trials.items() if seconds is None}
+
+    def _source(
+        self,
+        chosen: Chosen,
+        index: int,
+        names: Sequence[str],
+        candidates: Candidates,
+        replays: dict[int | None, Replay],
+        hold: Holder,
+    ) -> Packed | None:
+        step, need = chosen.step, chosen.need
+        read = step.reads[index]
+        if read is None:
+            return None
+        value = read.value
+        if value is None:
+            where = self._pass.resources.device.where
+            return Blank(read.view, where) if read.tensor is None else PackedInPlace(read.tensor)
+        if known := candidates.saved_as(value):
+            saved, handle = known
+            if handle.is_whole and handle.stream is step.stream:
+                saved.note_need(need)
+                return PackedSource(handle, read.view, saved.version)
+            if read.tensor is None:
+                assert handle.storage is not None
+                tensor = read.view.on(handle.storage)
+                torch_internals.set_version(tensor, saved.version)
+                read = read._replace(tensor=tensor)
+        elif read.tensor is None:
+            return replays[value.maker].unsaved_result(value.result, read.view)
+        name = names[index] if index < len(names) else ""
+        return hold(read, name or source_name(step, index), need, step.stream)
+
+    def _sample_if_last(self, chosen: Chosen) -> None:
+        """An error anywhere in a chain shows at its end. A module's backward checks nothing."""
+        step = chosen.step
+        is_sampled = step.computation.sample is not None and not step.operator
+        if chosen.is_last and step.fused_share is None and not is_sampled:
+            index, (_, handle) = next(iter(chosen.frees.items()))
+            with self._pass.resources.device.on(handle.stream):
+                self.tape.take_sample(step, index)
