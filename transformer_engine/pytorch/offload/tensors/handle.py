@@ -12,6 +12,8 @@ must agree in one statement, does the step that could lose values last, and can 
 that was cut short. It avoids finalizers written in Python, because they would swallow the Ctrl-C.
 """
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
@@ -73,7 +75,6 @@ class Handle:
     stays_because: Stay | None = None
     views: tuple[View, ...] = ()  # of the aliases that have been swapped for hollow ones
     _transfer: Transfer | None = None
-    _if_abandoned: "weakref.finalize[Any, Any] | None" = None
     _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
     _shown: tuple[View, Tensor] | None = None  # the latest view to be made, which is often reused
     _released: Callable[[], torch.UntypedStorage | None] | None = None
@@ -240,8 +241,7 @@ class Handle:
                 raise
             self._stay_after(error)
         self._transfer, self.state = None, State.RESIDENT
-        if self._if_abandoned is not None:
-            self._if_abandoned.detach()
+        _under_way.pop(id(self), None)
 
     # Parts of the above
 
@@ -261,8 +261,8 @@ class Handle:
     def _cover_abandonment(self, transfer: Transfer) -> None:
         """If the graph is dropped during a copy, the memory must not be reused before it ends."""
         if self._resources.device.is_accelerator:
-            self._if_abandoned = weakref.finalize(self, transfer.abandon, self.stream)
-            self._if_abandoned.atexit = False
+            abandon = functools.partial(_abandon, id(self), transfer, self.stream)
+            _under_way[id(self)] = weakref.ref(self, abandon)
 
     def _reclaim(self) -> bool:
         """Takes back a storage that someone else kept alive, in place of making a second one."""
@@ -285,7 +285,20 @@ class Handle:
 
     def _watch_for_resizing(self) -> None:
         assert self.storage is not None
-        vars(self.storage).setdefault("resize_", _ResizeWatch(self.storage)).add(self)
+        attributes = vars(self.storage)
+        if "resize_" not in attributes:
+            attributes["resize_"] = _ResizeWatch(self.storage)
+        attributes["resize_"].add(self)
+
+
+# The handles that have a copy under way, by id. It is several times cheaper than weakref.finalize.
+_under_way: dict[int, weakref.ref[Handle]] = {}
+
+
+def _abandon(key: int, transfer: Transfer, stream: Stream, _: object) -> None:
+    if not sys.is_finalizing():
+        del _under_way[key]
+        transfer.abandon(stream)
 
 
 class _ResizeWatch:
@@ -302,7 +315,8 @@ class _ResizeWatch:
         self.was_called = False
 
     def add(self, handle: Handle) -> None:
-        self._handles = [*(ref for ref in self._handles if ref() is not None), weakref.ref(handle)]
+        alive = [ref for ref in self._handles if ref() is not None] if self._handles else []
+        self._handles = [*alive, handle.charge]
 
     def __call__(self, size: int) -> Any:
         storage = self._storage()
