@@ -311,6 +311,19 @@ def test_a_mode_that_a_node_removes_is_back_for_the_next():
     assert seen == [0, 1]
 
 
+def test_inside_compiled_code():
+    class Asks(Listener):
+        def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
+            self.heard.append(internals.inside_compiled_code())
+            return overload(*args, **kwargs or {})
+
+    torch._dynamo.reset()
+    compiled, x = torch.compile(lambda x: x.sin(), backend="aot_eager"), torch.ones(2)
+    with Asks() as mode:
+        compiled(x).cos()
+    assert mode.heard[-2:] == [True, False]
+
+
 def test_schemas():
     aten = torch.ops.aten
     facts = [internals.schema_of(each) for each in (aten.t.default, aten.add_.Tensor, aten.mm.out)]

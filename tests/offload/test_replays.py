@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -75,6 +76,16 @@ def filled(x):
     return x * torch.empty_like(x).uniform_().add_(torch.rand_like(x))
 
 
+class Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return F.silu(x).mul_(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
 def long_chain(x):
     for _ in range(400):
         x = x + 1e-3
@@ -87,6 +98,7 @@ def long_chain(x):
         (with_a_shared_intermediate, {"1: mul", "1: add"}),
         (written_after_it_was_read, {"1: mul", "1: relu_", "1: add"}),
         (written_in_parts, {"1: copy_"}),
+        (Gated.apply, {"1: mul_"}),
         (through_views, {"1: clone"}),
         (filled, {"1: add_", "1: mul"}),
         (lambda x: x.to(torch.float64).tanh().float(), {"1: tanh", "1: to_copy"}),

@@ -414,6 +414,17 @@ def innermost_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
+@never_compiled
+def inside_compiled_code() -> bool:
+    """Whether this thread is running a graph that went through AOTAutograd."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.runtime_wrappers":
+            return True
+        frame = frame.f_back
+    return False
+
+
 def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     """Calls back when anything is raised out of the module's call, its hooks included.
 

@@ -24,7 +24,7 @@ _UNREPEATABLE_TAGS = {
     torch.Tag.nondeterministic_bitwise,
 }
 _FILLS = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
-_RIGHT_FACTORS = {"mm": 1, "addmm": 2}
+_RIGHT_FACTORS = {"mm": (1,), "addmm": (2,)}
 
 
 class Operator(NamedTuple):
@@ -40,7 +40,7 @@ class Operator(NamedTuple):
     is_fill: bool = False  # ...without reading it
     writes: bool = False
     communicates: bool = False  # so it may write any argument, whatever its schema says
-    right_factor: int | None = None  # which of its tensors, if it is a product of two matrices
+    in_every_row: tuple[int, ...] = ()  # its tensors on which every row of the result depends
 
     def written_by(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.communicates:
@@ -64,7 +64,7 @@ def _facts_of(overload: Any) -> Operator:
         return Operator(overload, overload, overload.name())
     name = schema.name
     is_builtin = schema.namespace == "aten"  # any other may run its author's Python
-    is_in_place = schema.written == (0,) and name.endswith("_")
+    is_in_place = schema.written == (0,) and name.endswith("_") and "foreach" not in name
     return Operator(
         overload,
         schema.call,
@@ -79,7 +79,7 @@ def _facts_of(overload: Any) -> Operator:
         is_fill=name in _FILLS,
         writes=bool(schema.written) or "c10d" in schema.namespace,
         communicates="c10d" in schema.namespace,
-        right_factor=_RIGHT_FACTORS.get(name),
+        in_every_row=_RIGHT_FACTORS.get(name, ()),
     )
 
 

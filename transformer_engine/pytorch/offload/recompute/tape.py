@@ -18,6 +18,7 @@ from ..platform.device import Device, Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
 from .checksums import Expected, ReplayWatch, checksum_under, sample
+from .operators import Operator
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -163,6 +164,10 @@ class Tape:
 
     # Steps
 
+    def has_maker(self, tensor: Tensor) -> bool:
+        value = self.value_in(tensor.untyped_storage()) if has_plain_storage(tensor) else None
+        return value is not None and value.maker is not None
+
     def can_hold(self, tensors: Sequence[Tensor | None]) -> bool:
         """Each has to be plain, and on our device unless it is a small one on the host."""
         where = self.device.where
@@ -174,7 +179,7 @@ class Tape:
                 return False
         return True
 
-    def is_large(self, result: Any) -> bool:
+    def _is_large(self, result: Any) -> bool:
         return (
             isinstance(result, Tensor)
             and has_plain_storage(result)
@@ -182,10 +187,11 @@ class Tape:
             and result.device == self.device.where
         )
 
-    def add(self, offer: Offer, title: str, is_in_place: bool = False) -> Step | None:
+    def add(self, offer: Offer, title: str, operator: Operator | None = None) -> Step | None:
         """Adds a step that has just run, unless it made nothing that is worth making again."""
+        is_in_place = operator is not None and operator.is_in_place
         made = {
-            index: result for index, result in enumerate(offer.results) if self.is_large(result)
+            index: result for index, result in enumerate(offer.results) if self._is_large(result)
         }
         if not is_in_place:
             read = [source.untyped_storage() for source in offer.sources if source is not None]
@@ -195,11 +201,14 @@ class Tape:
         computation = Computation(offer.name, offer.function)
         step = Step(computation, self.device.stream())
         step.fused_share = offer.fused_share
+        step.operator = "" if operator is None else operator.name
         computation.is_in_place = is_in_place
         step.reads = [
             None if source is None else self._read(step, offer, index, source)
             for index, source in enumerate(offer.sources)
         ]
+        if is_in_place and step.reads[0] is None:  # it fills its result without reading it
+            step.reads[0] = Read(View.of(made[0]), None, None)
         for index, result in made.items():
             storage = result.untyped_storage()
             value = self.note_written(result, title) if is_in_place else self.value_in(storage)

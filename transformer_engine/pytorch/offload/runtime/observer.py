@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ... import torch_internals
 from ...torch_internals import never_compiled
-from ..platform.views import View, is_wrapper_type
+from ..platform.views import View, has_plain_storage, is_wrapper_type
 from ..recompute.operators import Call, Operator, Operators, results_of
-from ..recompute.tape import Offer, Read, Tape
+from ..recompute.tape import Offer, Tape
 from .replays import LayerReplays
 
 _Result = TypeVar("_Result")
@@ -22,8 +22,8 @@ class Observer(torch_internals.OperatorMode):
     """A dispatch mode, so it sees the kernels that autocast, autograd and SDPA have settled on.
 
     The engine has one while a layer runs whose plan may replay operators. It sits beneath any other
-    mode, and changes no result. What runs with gradients off never becomes a step: that is the
-    inside of a custom Function or of compiled code, where other kernels may work unseen.
+    mode. It sees into a custom Function too, where the trials find out any kernel that works
+    unseen. Compiled code is full of those, so nothing in it becomes a step.
     """
 
     def __init__(self, replays_for: Callable[[Sequence[Any]], LayerReplays | None]) -> None:
@@ -55,7 +55,7 @@ class Observer(torch_internals.OperatorMode):
         replays = self._replays_for(args)
         if replays is None:
             return operator.call(*args, **kwargs)
-        may_repeat = operator.is_repeatable and torch.is_grad_enabled()
+        may_repeat = operator.is_repeatable and (torch.is_grad_enabled() or _is_ordinary_code())
         title, name = replays.name_operator(operator.name, may_repeat)
         if name is not None:
             return _run_as_step(replays, operator, args, kwargs, title, name)
@@ -70,33 +70,37 @@ def _run_as_step(
 ) -> Any:
     tape = replays.tape
     call = Call(operator, tape.device)
-    sources = call.take_arguments(args, kwargs)
-    if sources is not None and not tape.can_hold(sources):
-        sources = None
-    as_before = sources
-    if operator.is_in_place and sources is not None:
-        if not tape.is_large(args[0]):
-            sources = None
-        elif replays.needs_trial(name):
-            as_before = [View.of(args[0]).on(args[0].untyped_storage().clone()), *sources[1:]]
-    returned = operator.call(*args, **kwargs)
-    step = None
-    if sources is not None and as_before is not None:
-        factor = () if operator.right_factor is None else (operator.right_factor,)
-        is_blank = operator.is_fill and _covers_its_storage(sources[0])
-        read = [None, *sources[1:]] if is_blank else sources
-        offer = Offer(name, call, read, results_of(returned), in_every_row=factor)
-        step = tape.add(offer, title, operator.is_in_place)
-    if step is None or as_before is None:
+    tensors = call.take_arguments(args, kwargs)
+    is_blank = operator.is_fill and _covers_its_storage(args[0])
+    # What is written in place has to be made afresh for each replay.
+    can_start = not operator.is_in_place or is_blank or tape.has_maker(args[0])
+    if tensors is None or not (can_start and tape.can_hold(tensors)):
+        returned = operator.call(*args, **kwargs)
         _note_effects(tape, operator, args, kwargs, returned, title)
         return returned
-    step.operator = operator.name
-    if is_blank:
-        step.reads[0] = Read(View.of(args[0]), None, None)
+    for_trial = tensors
+    if operator.is_in_place and replays.needs_trial(name):
+        for_trial = [View.of(args[0]).on(args[0].untyped_storage().clone()), *tensors[1:]]
+    returned = operator.call(*args, **kwargs)
+    offer = Offer(
+        name,
+        call,
+        [None, *tensors[1:]] if is_blank else tensors,
+        results_of(returned),
+        in_every_row=operator.in_every_row,
+    )
+    step = tape.add(offer, title, operator)
+    if step is None:
+        _note_effects(tape, operator, args, kwargs, returned, title)
+        return returned
     if len(step.products) < len(offer.results):
         tape.note_made(offer.results, title)
-    replays.try_out(step, as_before)
+    replays.try_out(step, for_trial)
     return returned
+
+
+def _is_ordinary_code() -> bool:
+    return not (torch.is_inference_mode_enabled() or torch_internals.inside_compiled_code())
 
 
 def _will_join_the_graph(args: Any, returned: Any) -> bool:
@@ -106,11 +110,15 @@ def _will_join_the_graph(args: Any, returned: Any) -> bool:
         and bool(args)
         and getattr(args[0], "requires_grad", False)
         and returned.dtype.is_floating_point
+        and torch.is_grad_enabled()
     )
 
 
 def _covers_its_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes() == View.of(tensor).extent
+    return (
+        has_plain_storage(tensor)
+        and tensor.nbytes == tensor.untyped_storage().nbytes() == View.of(tensor).extent
+    )
 
 
 def _note_effects(
