@@ -324,6 +324,25 @@ def test_inside_compiled_code():
     assert mode.heard[-2:] == [True, False]
 
 
+def test_is_tracing():
+    with torch._subclasses.FakeTensorMode():
+        assert internals.is_tracing()
+    assert not internals.is_tracing()
+
+
+@pytest.mark.parametrize(("get", "put"), internals.KERNEL_SETTINGS[:7])
+def test_a_kernel_setting_is_read_as_it_was_written(get, put):
+    before = [each() for each, _ in internals.KERNEL_SETTINGS]
+    old = get()
+    new = {torch.float32: torch.float64, "highest": "high"}.get(old, not old)
+    put(new)
+    found = get()
+    put(old)
+    for (_, restore), value in zip(internals.KERNEL_SETTINGS[7:], before[7:]):
+        restore(value)
+    assert found == new and [each() for each, _ in internals.KERNEL_SETTINGS] == before
+
+
 def test_schemas():
     aten = torch.ops.aten
     facts = [internals.schema_of(each) for each in (aten.t.default, aten.add_.Tensor, aten.mm.out)]

@@ -46,7 +46,10 @@ WAITS = {
         "self._resources.device.note_use(tensor, self._stream)",
         "streamed.note_use()",
     ],
-    "runtime/replays.py": [("device.on(handle.stream)", "device.on(self.tape.device.stream())")],
+    "runtime/replays.py": [
+        (f"device.on(handle.stream):\n{code}", f"device.on(device.stream()):\n{code}")
+        for code in (" " * 24 + "values", " " * 16 + "computation.take_sample")
+    ],
     "recompute/trials.py": ["device.synchronize()"],
     "recompute/checksums.py": [
         "self._device.hand_over(expected.values, expected.stream)",

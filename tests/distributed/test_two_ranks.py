@@ -30,6 +30,7 @@ from tests.support import (
     live_bytes,
     loss_of,
     randn,
+    recomputed,
     stack,
 )
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
@@ -225,20 +226,28 @@ def tensor_parallel_offloading(sequence_parallel, goal, fp8):
     check_offloading(model, randn(16, 32, 128, grad=True), around=around, **goal)
 
 
-@scenario({"style": "ours"}, {"style": "by hand"}, {"style": "DTensor"})
+@scenario({"style": "ours"}, {"style": "by hand"}, {"style": "ring"}, {"style": "DTensor"})
 def ranks_with_different_plans_do_not_deadlock(style):
     def summed(x):
         total = x.detach().clone()
         dist.all_reduce(total)
         return (x + total).sin()
 
+    def passed_on(x):
+        sent, received, other = x.detach() * 2, x.detach() + 1, 1 - dist.get_rank()
+        requests = [dist.P2POp(dist.isend, sent, other), dist.P2POp(dist.irecv, received, other)]
+        for request in dist.batch_isend_irecv(requests):
+            request.wait()
+        return (x + received).sin()
+
     def layer():
         if style == "ours":
             return te.LayerNormMLP(
                 WIDE, 512, tp_group=dist.group.WORLD, set_parallel_mode=True, sequence_parallel=True
             )
-        if style == "by hand":
-            return nn.Sequential(nn.Linear(WIDE, WIDE), Lambda(summed), nn.Linear(WIDE, WIDE))
+        if style != "DTensor":
+            talks = Lambda(passed_on if style == "ring" else summed)
+            return nn.Sequential(nn.Linear(WIDE, WIDE), talks, nn.Linear(WIDE, WIDE))
         plan = {"mlp.0": ColwiseParallel(), "mlp.3": RowwiseParallel()}
         return parallelize_module(Block(WIDE, 512).to(DEVICE), init_device_mesh(DEVICE, (2,)), plan)
 
@@ -345,17 +354,36 @@ def fsdp2(hooked, goal, cpu_offload=False):
     assert notes == ({"another system owns or shares its memory"} if goal is BY_COUNT else set())
 
 
-@scenario()
-def fsdp2_around_each_part_of_a_layer():
+@scenario({"hooked": False}, {"hooked": True})
+def fsdp2_leaves_gemms_and_attention_replayable(hooked):
+    layers = stack(lambda: gpt_layer(WIDE, attn_input_format="bshd"))
+    batches = [randn(8, 64, WIDE)]
+
+    def wrap(model):
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+        return model
+
+    off, *_ = data_parallel_run(wrap, layers, batches, hooked)
+    on, _, report = data_parallel_run(wrap, layers, batches, hooked, **BY_BUDGET)
+    assert_same(on, off)
+    assert recomputed(report) >= {"layernorm_mlp.fc1_out", "self_attention.layernorm_qkv.y"}
+    assert any("scaled_dot_product" in name for name in recomputed(report))
+
+
+@scenario({"plain": False}, {"plain": True})
+def fsdp2_around_each_part_of_a_layer(plain):
     def wrap(model):
         for module in (*(part for layer in model.layers for part in layer), model):
             fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
         return model
 
     def layer():  # the second part saves the first's output, when the first's weights have gone
+        if plain:
+            return nn.Sequential(Block(WIDE, WIDE), Block(WIDE, WIDE))
         return nn.Sequential(te.LayerNormLinear(WIDE, WIDE), te.LayerNormMLP(WIDE, WIDE))
 
-    check_data_parallel(wrap, False, BY_BUDGET, layer)
+    check_data_parallel(wrap, plain, BY_BUDGET, layer)
 
 
 @scenario(

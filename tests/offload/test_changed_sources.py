@@ -6,15 +6,18 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.support import (
+    DEVICE,
     ROWS,
     WIDTH,
     Hooked,
+    Lambda,
     check_program,
     loss_of,
     randn,
     recomputed,
     stack,
 )
+from transformer_engine.pytorch.offload.recompute.checksums import checksum
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget"),
@@ -62,6 +65,43 @@ def test_one_element_written_with_no_version_fails_that_backward(make, name, ele
     with pytest.raises(RuntimeError, match=REFUSAL):
         loss.backward()
     loss_of(model(randn())).backward()  # and is not held against the next
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, te.Linear])
+def test_a_weight_that_only_one_row_of_the_input_uses(kind):
+    def layer():
+        return nn.Sequential(Lambda(lambda x: x.tanh() * mask), kind(WIDTH, 8 * WIDTH), tail())
+
+    def tail():
+        return Lambda(lambda x: x.sin().view(ROWS, 8, WIDTH).sum(1))
+
+    mask = torch.ones(ROWS, WIDTH, device=DEVICE)
+    mask[:, 7] = torch.arange(ROWS, device=DEVICE) == 100
+    model, loss = after_a_forward(layer, steps=0)
+    model[1][1].weight.data[:, 7] += 1
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        loss.backward()
+
+
+@pytest.mark.parametrize("rows", [ROWS, 8])
+def test_an_activation_that_the_user_holds_and_autograd_does_not(rows):
+    def layer():
+        return Lambda(lambda x: (x.repeat(8 * ROWS // len(x), 1) + 1).sin()[: len(x)] * 2)
+
+    def program(runner):
+        for step in range(3):
+            x = randn(rows, WIDTH, grad=True) * 2
+            loss = loss_of(runner(x))
+            x.data[rows // 10] += step == 2
+            loss.backward()
+        return x.grad_fn.next_functions[0][0].variable.grad
+
+    options = {"activation_budget": "40%"}
+    if rows == ROWS:
+        with pytest.raises(RuntimeError, match=REFUSAL):
+            check_program(program, stack(layer), **options)
+    else:  # a small one is copied
+        assert recomputed(check_program(program, stack(layer), **options))
 
 
 @pytest.mark.parametrize("make", [Plain, ours])
@@ -135,3 +175,15 @@ def test_an_optimizer_inside_backward_never_gets_a_wrong_gradient(make):
     with pytest.raises(RuntimeError, match=REFUSAL):
         loss.backward()
     assert {id(each) for each in stepped} <= {*map(id, model[3].parameters())}
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(("start", "end"), [(0, 8 * 1024), (3, 8 * 2003 + 5), (16, 80), (0, 2**14)])
+def test_a_checksum_depends_on_each_byte_of_its_range_and_no_other(start, end):
+    data = torch.zeros(2**14, dtype=torch.uint8)
+    before = checksum(data.untyped_storage(), start, end)
+    for place in {*range(24), *range(end - 24, min(end + 8, len(data))), *range(0, 2**14, 97)}:
+        data[place] = 1
+        is_same = torch.equal(checksum(data.untyped_storage(), start, end), before)
+        assert is_same != (start <= place < end)
+        data[place] = 0

@@ -1,5 +1,6 @@
 """Replays of operators: what they cover, what ends a chain, and that no user code runs twice."""
 
+import contextlib
 import random
 
 import pytest
@@ -27,6 +28,7 @@ from tests.support import (
     recomputed,
     stack,
 )
+from transformer_engine.pytorch.offload.recompute import kernel_settings
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget"),
@@ -220,6 +222,63 @@ def test_a_bias_that_thaws_changes_attentions_kernel():
     check_program(program, stack(Biased, 3), via=Hooked, activation_budget=0)
 
 
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@contextlib.contextmanager
+def matmul_precision(precision):
+    torch.set_float32_matmul_precision(precision)
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: default_dtype(torch.float64),
+        lambda: matmul_precision("medium"),
+        lambda: torch.backends.mkldnn.flags(enabled=False),
+    ],
+)
+def test_a_setting_that_holds_only_during_forward(setting):
+    def around(runner, x):
+        with setting():
+            return runner(x)
+
+    model = around_linear(lambda x: F.gelu(x * torch.rand(x.shape, device=DEVICE).float()).sin())
+    before = kernel_settings.current()
+    report = check_offloading(model, randn(), around=around, **TIGHT)
+    assert "1: gelu" in recomputed(report)
+    assert kernel_settings.current()[:7] == before[:7]
+
+
+def test_a_grouped_gemm_whose_groups_stop_short():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(randn(2, WIDTH, WIDTH) / 8, requires_grad=False)
+
+        def forward(self, x):
+            offsets = torch.tensor([ROWS // 4, used[0]], dtype=torch.int32, device=DEVICE)
+            rows = F.grouped_mm(x.detach(), self.weight, offs=offsets)
+            return x.sin() + F.pad((x * rows)[: ROWS // 2] / 16, (0, 0, 0, ROWS // 2))
+
+    def program(runner):
+        for used[0] in (ROWS, ROWS, ROWS // 2, ROWS // 2):
+            x = randn(grad=True)
+            loss_of(runner(x)).backward()
+        return x.grad[: ROWS // 2]
+
+    used = [ROWS]
+    report = check_program(program, stack(Experts, 8), via=Hooked, activation_budget="90%")
+    assert "Experts: grouped_mm" in recomputed(report)
+
+
 # No user code runs twice
 
 
@@ -350,6 +409,14 @@ def test_a_compiled_part_stays_compiled_and_ends_a_chain():
     report = check_offloading(around_linear(lambda x: part(x).cos()), randn(), **TIGHT)
     assert len(runs) == 2 * 3 * 4
     assert operators_recomputed(report) & {"1: cos", "1: exp"} == {"1: cos"}
+
+
+@pytest.mark.cpu
+def test_torch_cond_traces_its_branches_in_peace():
+    def branched(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.tanh() + 1,)).exp()
+
+    assert recomputed(check_offloading(around_linear(branched), randn(), **TIGHT))
 
 
 def test_a_backward_inside_the_context_takes_its_usual_formulas():

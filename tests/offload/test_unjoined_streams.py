@@ -127,6 +127,37 @@ def test_the_samples_of_replays_on_a_side_stream(side):
     assert runner.report()["recomputed_bytes"] > 0
 
 
+def test_an_unsaved_intermediate_is_read_by_replays_on_two_streams(side):
+    x = randn(grad=True)
+
+    def layer(x):
+        shared = x.tanh() + 1
+        return aside(side, lambda: (shared * 2).sin()), (shared * 3).sin()
+
+    runner = Offloaded([layer], activation_budget=0)
+    outputs = runner(x.sin())
+    gradients = [torch.ones_like(output) for output in outputs]
+    torch.cuda.synchronize()
+    torch.autograd.backward(outputs, gradients)
+    assert runner.report()["recomputed_bytes"] == 2 * x.nbytes
+
+
+@pytest.mark.usefixtures("slow_link")
+def test_a_layer_ends_before_the_stream_that_made_its_products(side):
+    def layer(x):
+        return aside(side, lambda: (x.tanh() + 1).sin())
+
+    runner = Offloaded([layer], model_layers=2, activation_budget=0)
+    for _ in range(3):
+        x = randn(grad=True)
+        y = runner(x)
+        with runner.context:
+            z = (x.tanh() + 1).sin()
+        torch.cuda.synchronize()
+        finish(y + z)
+    assert runner.report()["recomputed_bytes"] == x.nbytes
+
+
 def test_a_replay_repeats_nothing_of_a_stream_that_it_does_not_need(side):
     def child(x):
         hidden = x + 1

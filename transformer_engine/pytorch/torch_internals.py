@@ -30,6 +30,12 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def compiled_only_inline(function: _Function) -> _Function:
+    """The compiler may trace through it, but does not compile it anew for each of its callers."""
+    _skip_frames(function, and_callees=False)
+    return function
+
+
 def _skip_frames(function: Callable[..., Any], and_callees: bool) -> None:
     frames = torch._C._dynamo.eval_frame
     actions = frames._FrameAction
@@ -134,6 +140,42 @@ def schema_of(overload: Any) -> Schema | None:
 
 # Takes a device's index. It is ten times faster than torch.cuda's, but gives a plain torch.Stream.
 current_stream = torch._C._accelerator_getStream
+
+
+def _older_setting(get: Callable[[], Any]) -> Any:
+    """None if the program uses the newer ``fp32_precision``, after which torch refuses to say."""
+    try:
+        return get()
+    except RuntimeError:
+        return None
+
+
+_C: Any = torch._C
+# A way to read and a way to write each global that decides an operator's bits.
+KERNEL_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    (functools.partial(_older_setting, _C._get_cudnn_allow_tf32), _C._set_cudnn_allow_tf32),
+    (
+        functools.partial(_older_setting, _C._get_float32_matmul_precision),
+        _C._set_float32_matmul_precision,
+    ),
+    *(
+        (
+            functools.partial(_C._get_fp32_precision_getter, *key),
+            functools.partial(_C._set_fp32_precision_setter, *key),
+        )
+        for key in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ),
+]
+
+
+def is_tracing() -> bool:
+    """Whether fake tensors stand in for real ones, as while ``torch.cond`` traces its branches."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
 # Transforms
@@ -459,6 +501,7 @@ class _FailureWatch:
         self.callbacks: list[Callable[[nn.Module], None]] = []
         self.is_leftover = True  # in a deep copy or in compiled code, which must trace through it
 
+    @compiled_only_inline
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A shallow copy of the module, such as DataParallel makes, has this very object too.
         is_traced = self.is_leftover and torch.compiler.is_compiling()
@@ -477,9 +520,6 @@ class _FailureWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy of the module gets a watch that calls nobody back."""
         return _FailureWatch, (self.module(),)
-
-
-_skip_frames(_FailureWatch.__call__, and_callees=False)
 
 
 def is_compiled(module: nn.Module) -> bool:

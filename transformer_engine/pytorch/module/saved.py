@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import cpu_offload, torch_internals
 from ..compute.linear import LinearOp
@@ -26,7 +26,7 @@ class Declaration(NamedTuple):
     replay: Callable[..., Value] | None = None
     sources: tuple[str, ...] = ()
     fused_share: float | None = None
-    is_gemm: bool = False
+    is_dense_gemm: bool = False
 
 
 def may_offload(value: Value, *, saved: bool = True) -> Declaration:
@@ -50,10 +50,15 @@ def recomputable(
     return Declaration(value, role, saved, replay, sources, fused_share)
 
 
-def gemm_output(value: Tensor, op: LinearOp, *sources: str, saved: bool = True) -> Declaration:
-    """Recomputable unless that needs a collective, which ranks planning alone could not match."""
+def gemm_output(
+    value: Tensor, op: LinearOp, *sources: str, saved: bool = True, dense: bool = False
+) -> Declaration:
+    """Recomputable unless that needs a collective, which ranks planning alone could not match.
+
+    With a ``dense`` input, such as a norm's output, any row would show a change to the weight.
+    """
     replay = None if op.layout.communicates_in_forward else op.forward
-    return recomputable(value, replay, *sources, saved=saved)._replace(is_gemm=True)
+    return recomputable(value, replay, *sources, saved=saved)._replace(is_dense_gemm=dense)
 
 
 def weight(value: Value, *, saved: bool = True) -> Declaration:
@@ -137,21 +142,39 @@ def _declare(
     for tensor in tensors:
         recorder.declare(name, tensor, declared.role)
     if declared.replay is not None:
-        sources = [table[source].value for source in declared.sources]
-        replay = _on_flat_tensors(declared.replay, [_form(value) for value in sources])
-        flat = [(each, t) for each in declared.sources for t in _flatten(table[each].value)]
-        weights = [i for i, (each, _) in enumerate(flat) if table[each].role is Role.WEIGHT]
-        recorder.offer(
-            Offer(
-                name,
-                replay,
-                [tensor for _, tensor in flat],
-                tensors,
-                declared.fused_share,
-                private=[i for i, (each, _) in enumerate(flat) if each != "x" and i not in weights],
-                in_every_row=weights if declared.is_gemm else (),
-            )
-        )
+        recorder.offer(_offer(name, declared.replay, tensors, declared, table))
+
+
+def _offer(
+    name: str,
+    replay: Callable[..., Any],
+    results: Sequence[Tensor],
+    declared: Declaration,
+    table: dict[str, Declaration],
+) -> Offer:
+    sources: list[Tensor | None] = []
+    private: list[int] = []
+    weights: list[int] = []
+    for source in declared.sources:
+        value, role = table[source][:2]
+        places = range(len(sources), len(sources) + len(_flatten(value)))
+        sources += _flatten(value)
+        if role is Role.WEIGHT and not _is_own_cast(value, table):
+            weights += places
+        elif source != "x":
+            private += places
+    function = _on_flat_tensors(replay, [_form(table[each].value) for each in declared.sources])
+    in_every_row = weights if declared.is_dense_gemm else ()
+    return Offer(name, function, sources, results, declared.fused_share, private, in_every_row)
+
+
+def _is_own_cast(value: Value, table: dict[str, Declaration]) -> bool:
+    """Whether the module made this operand from its parameters, so that no write can reach it."""
+    parameters = [p for each in table.values() if each.role is Role.MUST_STAY for p in each.value]
+    return isinstance(value, Operand) and all(
+        type(parameter) is nn.Parameter and parameter.dtype != value.data.dtype
+        for parameter in parameters
+    )
 
 
 def _on_flat_tensors(

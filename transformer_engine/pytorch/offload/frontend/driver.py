@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ... import torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ...torch_internals import compiled_only_inline, never_compiled, unobserved
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
 from ..runtime.engine import Engine
@@ -29,6 +29,7 @@ class Hook:
         self._action, self._context = action, context
         self.is_live = action is not None
 
+    @compiled_only_inline
     def __call__(self, module: nn.Module, *call: Any) -> None:
         if self._action is not None:
             self._action(module, *self._context, *call)
@@ -38,6 +39,7 @@ class Hook:
 
 
 class PartHook(Hook):
+    @compiled_only_inline
     def __call__(self, module: nn.Module, *call: Any) -> None:
         if not torch.compiler.is_compiling():  # where it would break the graph
             super().__call__(module, *call)

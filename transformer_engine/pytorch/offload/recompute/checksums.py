@@ -1,5 +1,6 @@
 """Checksums of storages, and the watch that holds every replay to those of its forward."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,8 @@ from ..platform.device import Device, Mark, Stream
 from ..platform.views import View, bytes_of
 
 _WORD = 8  # bytes
-_COLUMNS = 509  # a prime, so that shifted or transposed values land in other columns
+# A checksum sums the columns of so many words: a prime, so that values that move change column.
+_WIDTHS = [n for n in range(500, 1000) if all(n % factor for factor in range(2, 32))]
 _STRETCHES = 8
 _SHORTEST_STRETCH = 2048  # words
 
@@ -25,13 +27,19 @@ def _words(
 def checksum(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
     """A short vector that depends on every byte of the range, which it reads once."""
     end = storage.nbytes() if end is None else end
-    first = -(-start // _WORD)
-    rows = max(0, end // _WORD - first) // _COLUMNS
-    parts = [_words(storage, first, (rows, _COLUMNS), (_COLUMNS, 1)).sum(0)]
-    if start % _WORD:
-        parts.append(bytes_of(storage, start, first * _WORD))
-    parts.append(bytes_of(storage, (first + rows * _COLUMNS) * _WORD, end))
-    return torch.cat(parts)
+    first, last = -(-start // _WORD), end // _WORD
+    width, rest = _width_for(last - first)
+    # Each row overlaps the next by the few words that are left over, so one kernel covers them all.
+    sums = _words(storage, first, ((last - first) // width, width + rest), (width, 1)).sum(0)
+    edges = (start, first * _WORD), (last * _WORD, end)
+    odd_bytes = [bytes_of(storage, *edge) for edge in edges if edge[0] < edge[1]]
+    return torch.cat([sums, *odd_bytes]) if odd_bytes else sums
+
+
+@functools.lru_cache(maxsize=256)
+def _width_for(words: int) -> tuple[int, int]:
+    width = min(_WIDTHS, key=lambda width: words % width) if words > _WIDTHS[-1] else max(1, words)
+    return width, words % width
 
 
 def checksum_under(tensor: Tensor) -> Tensor:

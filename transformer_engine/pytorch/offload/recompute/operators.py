@@ -1,5 +1,6 @@
 """What each of torch's operators does, as far as a replay has to know, and one call of it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "u
 # Each of these is part of a name. They leave their result unfilled, update state that their schemas
 # do not mention, or add up in an order that varies on a GPU, where a trial could pass by luck.
 _UNREPEATABLE = (
-    *("empty", "batch_norm", "rrelu", "_rnn", "record_stream"),
+    *("empty", "scaled_grouped", "batch_norm", "rrelu", "_rnn", "record_stream"),
     *("index_add", "index_reduce", "index_copy", "put", "scatter", "cumsum", "hist"),
 )
 _UNREPEATABLE_TAGS = {
@@ -24,7 +25,6 @@ _UNREPEATABLE_TAGS = {
     torch.Tag.nondeterministic_bitwise,
 }
 _FILLS = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
-_RIGHT_FACTORS = {"mm": (1,), "addmm": (2,)}
 
 
 class Operator(NamedTuple):
@@ -40,7 +40,11 @@ class Operator(NamedTuple):
     is_fill: bool = False  # ...without reading it
     writes: bool = False
     communicates: bool = False  # so it may write any argument, whatever its schema says
-    in_every_row: tuple[int, ...] = ()  # its tensors on which every row of the result depends
+
+    @property
+    def call_as_step(self) -> Callable[..., Any]:
+        """What forward and its replays both run."""
+        return functools.partial(_grouped_mm, self.call) if self.name == "grouped_mm" else self.call
 
     def written_by(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.communicates:
@@ -48,6 +52,16 @@ class Operator(NamedTuple):
         else:
             written = torch_internals.written_arguments(self.overload, args, kwargs)
         return [each for each in written if isinstance(each, Tensor)]
+
+
+def _grouped_mm(call: Callable[..., Tensor], left: Tensor, right: Tensor, *rest: Any) -> Tensor:
+    """It leaves unfilled what lies past its last group. Zeros there can be repeated."""
+    result = call(left, right, *rest)
+    if left.dim() == right.dim():
+        return result
+    by_rows = left.dim() == 2
+    past = torch.arange(result.size(0 if by_rows else 1), device=result.device) >= rest[0][-1]
+    return result.masked_fill_(past[:, None] if by_rows else past, 0)
 
 
 class Operators(dict[int, Operator]):
@@ -77,9 +91,8 @@ def _facts_of(overload: Any) -> Operator:
         is_random=torch.Tag.nondeterministic_seeded in overload.tags,
         is_in_place=is_in_place,
         is_fill=name in _FILLS,
-        writes=bool(schema.written) or "c10d" in schema.namespace,
-        communicates="c10d" in schema.namespace,
-        in_every_row=_RIGHT_FACTORS.get(name, ()),
+        writes=bool(schema.written) or schema.namespace == "c10d",
+        communicates=schema.namespace == "c10d",
     )
 
 
@@ -93,7 +106,7 @@ class Call:
     __slots__ = ("_call", "_device", "_keywords", "_lists", "_places", "_random_state", "_values")
 
     def __init__(self, operator: Operator, device: Device) -> None:
-        self._call = operator.call
+        self._call = operator.call_as_step
         self._device = device
         self._random_state = device.random_state() if operator.is_random else None
 

@@ -85,8 +85,8 @@ class Replay:
             if type(error) is not RuntimeError:  # such as running out of memory
                 raise
             raise RuntimeError(
-                f"Could not recompute {computation.name}: {error}. If the model runs without "
-                "offloading, pass recompute=False."
+                f"Could not recompute {computation.name}: {str(error).rstrip('.')}. If the model "
+                "runs without offloading, pass recompute=False."
             ) from error
         if computation.checksums or computation.sample:
             for expected, found in computation.evidence(sources, results):

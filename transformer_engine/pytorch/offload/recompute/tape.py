@@ -17,6 +17,7 @@ from ... import torch_internals
 from ..platform.device import Device, Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
+from . import kernel_settings
 from .checksums import Expected, ReplayWatch, checksum_under, sample
 from .operators import Operator
 
@@ -32,7 +33,7 @@ class Offer(NamedTuple):
     results: Sequence[Tensor]
     fused_share: float | None = None  # of the cost, if the module's backward can replay it itself
     private: Collection[int] = ()  # the sources that the module made, and showed to nobody
-    in_every_row: Collection[int] = ()  # the sources on which every row of the result depends
+    in_every_row: Collection[int] = ()  # those whose every element counts in each row of the result
 
 
 class Value:
@@ -68,19 +69,24 @@ class Computation:
 
     def __init__(self, name: str, function: Function) -> None:
         self.name = name
-        self.function = function
+        self._function = function
+        self._settings = kernel_settings.current()
         self.layouts: dict[int, tuple[View, int]] = {}  # the large results, with storages' sizes
         self.checksums: dict[int, Expected] = {}  # of the sources that other code could write
 
     def run(self, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
         """The large results, or None if they are not laid out as they were the first time."""
-        results = self.function(*sources)
+        results = kernel_settings.run_under(self._settings, self._function, *sources)
         found = {}
         for index, (view, nbytes) in self.layouts.items():
             result = found[index] = results[index]
             if result.untyped_storage().nbytes() != nbytes or result.stride() != view.stride:
                 return None
         return found
+
+    def take_sample(self, index: int, storage: torch.UntypedStorage, stream: Stream) -> None:
+        """Has every replay compared with a sample of this result, as it is now."""
+        self.sample = index, Expected(sample(storage, self.layouts[index][0]), stream)
 
     def evidence(
         self, sources: Sequence[Any], results: dict[int, Tensor]
@@ -219,17 +225,15 @@ class Tape:
             value.maker, value.result, value.is_local = len(self.steps), index, True
             step.products[index] = value
             computation.layouts[index] = View.of(result), value.nbytes
-        self.steps.append(step)
         if offer.in_every_row:
-            self.take_sample(step, min(step.products))
+            computation.take_sample(0, offer.results[0].untyped_storage(), step.stream)
+        self.steps.append(step)
         return step
 
-    def take_sample(self, step: Step, index: int) -> None:
-        """Has every replay of the step compared with a sample of this result, as it is now."""
-        storage = step.products[index].storage()
-        assert storage is not None
-        values = sample(storage, step.computation.layouts[index][0])
-        step.computation.sample = index, Expected(values, self.device.stream())
+    def let_go(self) -> None:
+        """Gives up the tensors that the steps hold."""
+        for step in self.steps:
+            step.reads.clear()
 
     def _is_new(self, result: Tensor, read: list[torch.UntypedStorage]) -> bool:
         storage = result.untyped_storage()
@@ -237,10 +241,10 @@ class Tape:
         return storage not in read and (value is None or value.maker is None)
 
     def _read(self, step: Step, offer: Offer, index: int, tensor: Tensor) -> Read:
-        """What other code can reach may be written with no version counted, so it is guarded.
+        """A weight, a buffer or an input may be written with no version counted.
 
-        A small source is copied. A large one gets a checksum, unless a sample of the result's rows
-        would show any change to it.
+        So a small one is copied, and a large one gets a checksum, unless a sample of the result's
+        rows would show the change.
         """
         storage = tensor.untyped_storage()
         view = View.of(tensor)

@@ -87,7 +87,7 @@ def _rows(layer: LayerState) -> list[Row]:
     rows = []
     seen: Counter[str] = Counter()
     for saved in [saved for saved in layer.storages if not saved.is_duplicate]:
-        title = layer.titles.get(saved.name, saved.name)
+        title = saved.title or saved.name
         seen[title] += 1
         rows.append(_row(index, title if seen[title] == 1 else f"{title}#{seen[title]}", saved))
     keep = Action.KEEP.value

@@ -29,7 +29,7 @@ from ..weights.movable import PassWeights, WeightIndex
 from ..weights.streaming import Streamer
 from .backward import Backward
 from .moves import carry_out, tidy
-from .names import ModulePaths, Names
+from .names import ModulePaths, Names, Titles
 from .observer import Observer
 from .other_holders import HolderSearch
 from .passes import Pass, Ticket, audit
@@ -64,7 +64,7 @@ class Engine:
         self._follows_a_model = follows_a_model  # whose hooks say what each layer and pass is
         self._holder_search = HolderSearch(self.notices)
         self._paths = ModulePaths()
-        self._titles: defaultdict[int, dict[str, str]] = defaultdict(dict)  # by layer
+        self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
         self._module: Callable[[], nn.Module | None] = _nothing  # of the open layer, if known
         self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
@@ -270,7 +270,8 @@ class Engine:
         return self.observer.hide(self._pack, tensor)
 
     def _pack(self, tensor: Tensor) -> Ticket:
-        if self.recorder is None:
+        is_traced = torch_internals.dispatch_mode_count() and torch_internals.is_tracing()
+        if self.recorder is None or is_traced:
             return PackedInPlace(tensor), None, None, -1
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
             self.notice_device(tensor)

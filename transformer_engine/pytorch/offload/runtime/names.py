@@ -2,7 +2,6 @@
 
 import re
 import weakref
-from collections.abc import Mapping
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -14,6 +13,10 @@ from ..platform.by_storage import ByStorage
 from ..tensors.roles import Role
 
 _CAPITALS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+
+# One layer's titles, which last from pass to pass. They go by a tensor's name and its *age*: how
+# many nodes lie between its maker and its first save. That tells when the saves have shifted.
+Titles = dict[tuple[str, int], str]
 
 
 class Label(NamedTuple):
@@ -72,9 +75,10 @@ class Names:
     """
 
     def __init__(
-        self, paths: ModulePaths | None, titles: dict[str, str], layer: nn.Module | None = None
+        self, paths: ModulePaths | None, titles: Titles, layer: nn.Module | None = None
     ) -> None:
-        self.titles = titles  # by name. They last from pass to pass.
+        self._titles = titles
+        self._ages: dict[str, int] = {}  # of the tensors that have been given titles
         self.labels: ByStorage[Label] = ByStorage()
         self.scope = "backward"  # the path of the module whose node is saving, if there are paths
         self.first_node = torch_internals.node_count()
@@ -116,27 +120,36 @@ class Names:
         assert self._paths is not None
         return _titled(self._paths.running(self._layer, self._caller), operator)
 
-    def learn_titles(self, titles: Mapping[str, str]) -> None:
-        """Takes what the observer saw, in place of a guess. A declared name needs no title."""
-        self.titles.update(
-            (name, title) for name, title in titles.items() if title and name not in self._tensors
-        )
-
-    def guess_title(self, name: str, tensor: Tensor) -> None:
-        """Goes by the graph, which knows only operators that have a gradient."""
+    def title_of(self, name: str, tensor: Tensor, is_saved: bool) -> str:
+        """Of a tensor that no module has declared."""
         if self._paths is None:
-            return
+            return ""
+        node = tensor.grad_fn if is_saved else None
+        now = torch_internals.node_count()
+        age = 0 if node is None else now - torch_internals.node_number(node)
+        self._ages[name] = age
+        title = self._titles.get((name, age))
+        if title is None:
+            title = self._titles[name, age] = self._guess_title(tensor)
+        return title
+
+    def learn_title(self, name: str, title: str) -> str:
+        """Takes what the observer saw, if anything, in place of a guess."""
+        if title:
+            self._titles[name, self._ages.get(name, 0)] = title
+        return title
+
+    def _guess_title(self, tensor: Tensor) -> str:
+        """Goes by the graph, which knows only operators that have a gradient."""
         node = torch_internals.view_base(tensor).grad_fn
         if node is not None and node.name() == "UnsafeViewBackward0":
             node = node.next_functions[0][0]
         if node is None:
-            title = _titled(self.scope, "input" if tensor.requires_grad else "constant")
-        elif (number := torch_internals.node_number(node)) < self.first_node:
-            title = _titled(self.scope, "input")
-        else:
-            operator = _CAPITALS.sub("_", node.name().partition("Backward")[0]).lower()
-            title = _titled(self._scopes.get(number, self.scope), operator.lstrip("_"))
-        self.titles[name] = title
+            return _titled(self.scope, "input" if tensor.requires_grad else "constant")
+        if (number := torch_internals.node_number(node)) < self.first_node:
+            return _titled(self.scope, "input")
+        operator = _CAPITALS.sub("_", node.name().partition("Backward")[0]).lower()
+        return _titled(self._scopes.get(number, self.scope), operator.lstrip("_"))
 
 
 def _titled(scope: str, operator: str) -> str:

@@ -81,14 +81,8 @@ def _run_as_step(
     for_trial = tensors
     if operator.is_in_place and replays.needs_trial(name):
         for_trial = [View.of(args[0]).on(args[0].untyped_storage().clone()), *tensors[1:]]
-    returned = operator.call(*args, **kwargs)
-    offer = Offer(
-        name,
-        call,
-        [None, *tensors[1:]] if is_blank else tensors,
-        results_of(returned),
-        in_every_row=operator.in_every_row,
-    )
+    returned = operator.call_as_step(*args, **kwargs)
+    offer = Offer(name, call, [None, *tensors[1:]] if is_blank else tensors, results_of(returned))
     step = tape.add(offer, title, operator)
     if step is None:
         _note_effects(tape, operator, args, kwargs, returned, title)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ... import torch_internals
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, has_plain_storage, inner_tensors
+from ..platform.views import View, copy_of, has_plain_storage, inner_tensors
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Offer, Read
 from ..tensors.handle import Handle, Stay
@@ -66,7 +66,6 @@ class LayerRecorder:
         self._timed = self._log.trace if self._policy.is_timed else None
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
-        self.layer.titles = names.titles
         self._names = names
         drops_casts = self._policy.recomputes and pass_.weights is None
         self._sorter = Sorter(self._where, names, weights, drops_casts)
@@ -220,8 +219,6 @@ class LayerRecorder:
         nbytes = tensor.nbytes
         room = storage.nbytes()
         if room < SMALLEST_MOVED or nbytes == 0:
-            if need is not None and id(storage) in self._small_storages:
-                return PackedInPlace(tensor)
             self._small_storages.add(id(storage))
             return self._keep(tensor, min(nbytes, room))
         is_whole = nbytes == room
@@ -241,8 +238,8 @@ class LayerRecorder:
             handle.stay(Stay.ACTIVATIONS_ARE_OFF)
         saved = self._enter(handle, storage, name, _ACTIVATION, version, need)
         saved.was_saved_whole = is_whole
-        if saved.name is name and name not in self.layer.titles:
-            self._names.guess_title(name, tensor)
+        if saved.name is name:
+            saved.title = self._names.title_of(name, tensor, need is None)
         if self._sends_early:
             self._unsent.append(saved)
         if known is not None and self._was_dropped_earlier(*known):
@@ -393,9 +390,12 @@ class LayerRecorder:
         self._stream = stream
         if read.is_weight:
             return self._capture_weight(tensor, storage, name, None)
+        if value.nbytes < SMALLEST_MOVED:
+            if id(storage) in self._small_storages:
+                return PackedInPlace(tensor)
+            return self._keep(copy_of(tensor, read.view), value.nbytes)  # which nobody can write
         # A slice of an activation would keep all of it, so all of it must be able to leave.
-        is_slice = tensor.nbytes < value.nbytes and value.nbytes >= SMALLEST_MOVED
-        if not (is_slice and (value.is_local or tensor.grad_fn)):
+        if tensor.nbytes >= value.nbytes or not (value.is_local or tensor.grad_fn):
             return self._capture(tensor, name, need=need)
         whole = tensor.detach().as_strided((value.nbytes // tensor.itemsize,), (1,), 0)
         packed = self._capture(whole, name, need=need)

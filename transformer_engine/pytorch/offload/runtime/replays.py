@@ -9,12 +9,12 @@ from ... import torch_internals
 from ..plan.records import Action
 from ..platform.device import Stream
 from ..recompute.candidates import Candidates, Chosen, source_name
-from ..recompute.checksums import ReplayWatch
+from ..recompute.checksums import Expected, ReplayWatch, checksum_under
 from ..recompute.replay import Blank, Replay
 from ..recompute.tape import Offer, Read, Step, Tape
 from ..recompute.trials import Trials
 from ..tensors.log import LayerState
-from ..tensors.packed import Packed, PackedInPlace, PackedSource
+from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
 from .names import Names
 from .passes import Pass
 from .sorting import Sorter
@@ -79,6 +79,7 @@ class LayerReplays:
         wanted = self._policy.replays_to_drop()
         chosen = candidates.choose(wanted, failed)
         replays: dict[int | None, Replay] = {}
+        sourced = []
         for each in reversed(chosen):
             names = wanted.get(each.step.name, ())
             sources = [
@@ -89,7 +90,10 @@ class LayerReplays:
             replays[each.place] = Replay(
                 self._pass.resources, self._watch, each.step.computation, sources, handles
             )
-            self._sample_if_last(each)
+            sourced.append((each, sources))
+        self.tape.let_go()
+        for each, sources in sourced:
+            self._guard(each, sources)
         for each in chosen:
             for saved, handle in each.frees.values():
                 saved.last = each.need[-1]
@@ -104,12 +108,13 @@ class LayerReplays:
         self._policy.note_trials(trials.verdicts(tried))
         layer.replays, unsaved = candidates.describe(self._policy.trials)
         layer.unsaved_sources = list(unsaved.values())
-        self._names.learn_titles({record.name: value.title for value, record in unsaved.items()})
+        for value, record in unsaved.items():
+            self._names.learn_title(record.name, value.title)
         for saved in layer.storages:
             handle = saved.handle()
             storage = None if handle is None else handle.storage
-            if storage is not None and (value := self.tape.value_in(storage)):
-                self._names.learn_titles({saved.name: value.title})
+            if storage is not None and saved.title and (made := self.tape.value_in(storage)):
+                saved.title = self._names.learn_title(saved.name, made.title) or saved.title
         return {name for name, seconds in self._policy.trials.items() if seconds is None}
 
     def _source(
@@ -144,11 +149,21 @@ class LayerReplays:
         name = names[index] if index < len(names) else ""
         return hold(read, name or source_name(step, index), need, step.stream)
 
-    def _sample_if_last(self, chosen: Chosen) -> None:
-        """An error anywhere in a chain shows at its end. A module's backward checks nothing."""
-        step = chosen.step
-        is_sampled = step.computation.sample is not None and not step.operator
-        if chosen.is_last and step.fused_share is None and not is_sampled:
+    def _guard(self, chosen: Chosen, sources: Sequence[Packed | None]) -> None:
+        """Notes what the replay will be compared with, beyond what the tape has."""
+        computation = chosen.step.computation
+        device = self._pass.resources.device
+        # Whoever else still has an activation could write to it with no version counted.
+        for index, source in enumerate(sources):
+            if type(source) is PackedSource or type(source) is PackedActivation:
+                handle = source.handle
+                if handle.has_other_holders and index not in computation.checksums:
+                    with device.on(handle.stream):
+                        values = checksum_under(source.load())
+                    computation.checksums[index] = Expected(values, handle.stream)
+        # A fault anywhere in a chain shows at its end. A fused backward does not use the replay.
+        if chosen.is_last and chosen.step.fused_share is None and computation.sample is None:
             index, (_, handle) = next(iter(chosen.frees.items()))
-            with self._pass.resources.device.on(handle.stream):
-                self.tape.take_sample(step, index)
+            assert handle.storage is not None
+            with device.on(handle.stream):
+                computation.take_sample(index, handle.storage, handle.stream)

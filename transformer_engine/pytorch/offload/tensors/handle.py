@@ -22,6 +22,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from ... import torch_internals
 from ..platform.device import Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of, witness_of
@@ -108,6 +109,12 @@ class Handle:
     def is_freed(self) -> bool:
         """Whether the memory is really gone, and not held by someone else."""
         return self.storage is None and (self._released is None or self._released() is None)
+
+    @property
+    def has_other_holders(self) -> bool:
+        """Whether it is on the device, and any tensor but its own shows its storage."""
+        own = len(self.aliases) - len(self.views) + (self._shown is not None)
+        return self.storage is not None and torch_internals.tensors_sharing(self.storage) > own
 
     def stands_for(self, storage: torch.UntypedStorage) -> bool:
         """Whether this is its storage, or the one that it let go of."""

@@ -22,6 +22,7 @@ class SavedStorage:
     """One storage in one pass: its name, when backward needs it, and what became of it."""
 
     # Defaults on the class keep a record cheap to make.
+    title = ""  # what reports call it, if not by its name
     is_saved = True  # if not, only a replay holds it
     is_filled = False  # by the time it was saved, and not only by the next node
     was_saved_whole = False  # the first view to be saved covered all of the storage
@@ -84,7 +85,6 @@ class LayerState:
     module: int | None = None  # its place among the layers of enable_offload...
     module_ends_at: int = -1  # ...and the position at which its forward returned
     origin: int | None = None  # in a derived pass, the index of the layer whose backward this is
-    titles: dict[str, str] = field(default_factory=dict)  # for reports, by the storages' names
     # Filled while the layer is being measured:
     replays: list[ReplayRecord] = field(default_factory=list)
     unsaved_sources: list[TensorRecord] = field(default_factory=list)
