@@ -132,7 +132,8 @@ def test_hidden_imports_are_seen():
 
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
-compute distributed fp8 quantization kernels ops utils options common_types torch_internals"""
+compute distributed fp8 quantization kernels ops utils options common_types torch_internals
+dispatch_internals"""
 ENGINE = "frontend runtime report policy recompute weights tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 
@@ -158,6 +159,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
     assert edges == {
         (("pytorch", "cpu_offload"), OFFLOAD),
         (OFFLOAD, ("pytorch", "torch_internals")),
+        (OFFLOAD, ("pytorch", "dispatch_internals")),
         (OFFLOAD, ("common", "sizes")),
         (OFFLOAD, ("common", "system")),
     }
@@ -179,7 +181,9 @@ def test_type_checkers_see_the_signature_of_get_cpu_offload_context(monkeypatch,
 
 
 def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
-    sources = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
+    sources = {
+        str(path.relative_to(PACKAGE)): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))
+    }
     private = re.compile(
         r"(?<![\"\w])torch(\.\w+)*\._[A-Za-z]|\._(version|base|cdata)\b(?! ?[=,)])"
     )
@@ -187,7 +191,7 @@ def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
         name
         for name, code in sources.items()
         if private.search(code.replace("from ._version", "").replace("from .._version", ""))
-    ] == ["pytorch/torch_internals.py"]
+    ] == ["pytorch/dispatch_internals.py", "pytorch/torch_internals.py"]
     in_engine = [
         name
         for name, code in sources.items()

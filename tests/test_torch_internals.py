@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import DEVICE, randn
+from transformer_engine.pytorch import dispatch_internals as dispatch
 from transformer_engine.pytorch import torch_internals as internals
 from transformer_engine.pytorch.kernels.gemm import has_fp8_hardware
 
@@ -265,27 +266,27 @@ def test_no_torch_function():
         assert torch.ones(2).as_subclass(Loud).sum() == 2
 
 
-class Listener(internals.OperatorMode):
+class Listener(dispatch.OperatorMode):
     def __init__(self):
         self.heard = []
 
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
-        self.heard.append(internals.schema_of(overload).name)
-        self.alias = internals.alias_of(args[0]) if args and self.heard == ["neg"] else None
+        self.heard.append(dispatch.schema_of(overload).name)
+        self.alias = dispatch.alias_of(args[0]) if args and self.heard == ["neg"] else None
         return overload(*args, **kwargs or {})
 
 
 def test_a_mode_goes_beneath_others_and_is_removed_from_anywhere():
     mode, x = Listener(), torch.ones(2, 2)
     with FlopCounterMode(display=False) as counter:
-        internals.push_mode_beneath_others(mode)
-        assert not internals.pop_mode_if_on_top(mode)
+        dispatch.push_mode_beneath_others(mode)
+        assert not dispatch.pop_mode_if_on_top(mode)
         x @ x
-    assert internals.pop_mode_if_on_top(mode)
-    internals.push_mode(mode)
+    assert dispatch.pop_mode_if_on_top(mode)
+    dispatch.push_mode(mode)
     with FlopCounterMode(display=False):
         for _ in range(2):
-            internals.remove_mode(mode)
+            dispatch.remove_mode(mode)
             assert internals.dispatch_mode_count() == 1
     assert mode.heard == ["mm"] and counter.get_total_flops() == 16
 
@@ -303,7 +304,7 @@ def test_a_mode_that_a_node_removes_is_back_for_the_next():
     y = x.sin()
     z = y.cos()
     mode = Listener()
-    z.grad_fn.register_prehook(lambda _: internals.remove_mode(mode))
+    z.grad_fn.register_prehook(lambda _: dispatch.remove_mode(mode))
     for node in (z.grad_fn, y.grad_fn):
         node.register_hook(lambda *_: seen.append(internals.dispatch_mode_count()))
     with mode:
@@ -314,7 +315,7 @@ def test_a_mode_that_a_node_removes_is_back_for_the_next():
 def test_inside_compiled_code():
     class Asks(Listener):
         def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
-            self.heard.append(internals.inside_compiled_code())
+            self.heard.append(dispatch.inside_compiled_code())
             return overload(*args, **kwargs or {})
 
     torch._dynamo.reset()
@@ -326,39 +327,39 @@ def test_inside_compiled_code():
 
 def test_is_tracing():
     with torch._subclasses.FakeTensorMode():
-        assert internals.is_tracing()
-    assert not internals.is_tracing()
+        assert dispatch.is_tracing()
+    assert not dispatch.is_tracing()
 
 
-@pytest.mark.parametrize(("get", "put"), internals.KERNEL_SETTINGS[:7])
+@pytest.mark.parametrize(("get", "put"), dispatch.KERNEL_SETTINGS[:7])
 def test_a_kernel_setting_is_read_as_it_was_written(get, put):
-    before = [each() for each, _ in internals.KERNEL_SETTINGS]
+    before = [each() for each, _ in dispatch.KERNEL_SETTINGS]
     old = get()
     new = {torch.float32: torch.float64, "highest": "high"}.get(old, not old)
     put(new)
     found = get()
     put(old)
-    for (_, restore), value in zip(internals.KERNEL_SETTINGS[7:], before[7:]):
+    for (_, restore), value in zip(dispatch.KERNEL_SETTINGS[7:], before[7:]):
         restore(value)
-    assert found == new and [each() for each, _ in internals.KERNEL_SETTINGS] == before
+    assert found == new and [each() for each, _ in dispatch.KERNEL_SETTINGS] == before
 
 
 def test_schemas():
     aten = torch.ops.aten
-    facts = [internals.schema_of(each) for each in (aten.t.default, aten.add_.Tensor, aten.mm.out)]
+    facts = [dispatch.schema_of(each) for each in (aten.t.default, aten.add_.Tensor, aten.mm.out)]
     assert [(each.name, each.written, each.is_view) for each in facts] == [
         ("t", (), True),
         ("add_", (0,), False),
         ("mm", (2,), False),
     ]
     assert facts[1].namespace == "aten" and facts[1].call(torch.ones(()), 2) == 3
-    assert internals.schema_of(torch.ops.higher_order.cond) is None
+    assert dispatch.schema_of(torch.ops.higher_order.cond) is None
 
 
 def test_as_kernels():
     x = randn(2, 2, grad=True)
     with torch.autocast(DEVICE, torch.bfloat16):
-        y = internals.as_kernels(torch.mm, x, x)
+        y = dispatch.as_kernels(torch.mm, x, x)
         assert y.dtype == torch.float32 != (x @ x).dtype and not y.requires_grad
 
 

@@ -153,6 +153,16 @@ def test_a_source_that_nobody_saved_is_held_for_its_replays():
     assert first == {"Lambda: repeat": 8 * 256 * KIB, "Lambda: input": 256 * KIB}
 
 
+@pytest.mark.parametrize("recompute", [True, False])
+def test_a_context_finds_its_gpu_inside_the_first_layer_and_names_that_like_the_rest(recompute):
+    runner = Offloaded(stack(), activation_budget="30%", recompute=recompute)
+    loss_of(runner(randn(grad=True))).backward()
+    first, second = (
+        [r["name"] for r in runner.report()["tensors"] if r["layer"] == i] for i in (0, 1)
+    )
+    assert first == second and "mlp.1: gelu" in first
+
+
 @pytest.mark.parametrize("trained", [True, False])
 def test_autocasts_copies_of_weights(trained):
     def around(runner, x):

@@ -1,6 +1,6 @@
-"""Every use of a private or undocumented torch interface, so that an upgrade has one file to check.
+"""Private and undocumented torch interfaces, so that an upgrade has only two files to check.
 
-tests/test_torch_internals.py pins the behaviour of each.
+The other is ``dispatch_internals``. tests/test_torch_internals.py pins the behaviour of each.
 """
 
 import contextlib
@@ -17,7 +17,6 @@ from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch, _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Result = TypeVar("_Result")
 
 tree_flatten = _pytree.tree_flatten
 tree_map_only = _pytree.tree_map_only
@@ -61,126 +60,10 @@ def unobserved(function: _Function) -> _Function:
     return never_compiled(run)  # type: ignore[return-value]
 
 
-# Operators and dispatch modes
-
-
-dispatch_mode_count = _modes = torch._C._len_torch_dispatch_stack
-push_mode = torch._C._push_on_torch_dispatch_stack
-_pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
-_VIEWS_AND_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
-
-
-class OperatorMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode under which ``torch.compile`` still compiles, and ``flex_attention`` runs."""
-
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch's way imports the compiler: use never_compiled
-
-
-def push_mode_beneath_others(mode: OperatorMode) -> None:
-    """Others may then come and go in any order with it."""
-    above = [_pop_mode() for _ in range(_modes())]
-    for each in (mode, *reversed(above)):
-        push_mode(each)
-
-
-def pop_mode_if_on_top(mode: OperatorMode) -> bool:
-    count = _modes()
-    if count and torch._C._get_dispatch_stack_at(count - 1) is mode:
-        _pop_mode()
-        return True
-    return False
-
-
-def remove_mode(mode: OperatorMode) -> None:
-    """Takes it off this thread's stack, wherever it is in it, and if it is."""
-    if not pop_mode_if_on_top(mode):
-        for each in reversed([_pop_mode() for _ in range(_modes())]):
-            if each is not mode:
-                push_mode(each)
-
-
-def alias_of(tensor: Tensor) -> Tensor:
-    """As ``detach``, which inside a dispatch mode would not share the version counter."""
-    with torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False):
-        return tensor.detach()
-
-
-def as_kernels(function: Callable[..., _Result], *args: Any) -> _Result:
-    """Calls it so that operators run as a dispatch mode saw them: no autocast, and no graph."""
-    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
-        return function(*args)
-
-
-class Schema(NamedTuple):
-    namespace: str
-    name: str
-    call: Callable[..., Any]  # the overload, without a call in Python around it
-    written: tuple[int, ...]  # the places of the arguments that it changes
-    is_view: bool
-
-
-def schema_of(overload: Any) -> Schema | None:
-    """None for a higher-order operator."""
-    if not isinstance(overload, torch._ops.OpOverload):
-        return None
-    schema = overload._schema
-    aliases = [argument.alias_info for argument in schema.arguments]
-    written = tuple(place for place, alias in enumerate(aliases) if alias and alias.is_write)
-    namespace, _, name = schema.name.partition("::")
-    return Schema(namespace, name, overload._op, written, any(aliases) and not written)
-
-
-# Takes a device's index. It is ten times faster than torch.cuda's, but gives a plain torch.Stream.
-current_stream = torch._C._accelerator_getStream
-
-
-def _older_setting(get: Callable[[], Any]) -> Any:
-    """None if the program uses the newer ``fp32_precision``, after which torch refuses to say."""
-    try:
-        return get()
-    except RuntimeError:
-        return None
-
-
-_C: Any = torch._C
-# A way to read and a way to write each global that decides an operator's bits.
-KERNEL_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
-    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
-    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
-    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
-    (functools.partial(_older_setting, _C._get_cudnn_allow_tf32), _C._set_cudnn_allow_tf32),
-    (
-        functools.partial(_older_setting, _C._get_float32_matmul_precision),
-        _C._set_float32_matmul_precision,
-    ),
-    *(
-        (
-            functools.partial(_C._get_fp32_precision_getter, *key),
-            functools.partial(_C._set_fp32_precision_setter, *key),
-        )
-        for key in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
-    ),
-]
-
-
-def is_tracing() -> bool:
-    """Whether fake tensors stand in for real ones, as while ``torch.cond`` traces its branches."""
-    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
-
-
 # Transforms
 
 
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
 
 
@@ -343,12 +226,14 @@ def checkpoint_contents(unpack_hook: Any) -> CheckpointContents:
     context = _closed_over(frame.recompute_fn, "recompute_context")
     if hasattr(frame, "saved_args"):
         hooks = [getattr(each, "unpack_hook", None) for each in frame.saved_args]
+        keywords = _closed_over(frame.recompute_fn, "kwargs")
     else:  # torch 2.11
         hooks = unpack_hooks_of(frame.input_saver.grad_fn)
+        keywords = _closed_over(frame.input_saver.grad_fn.get_args, "args")[1]
     return CheckpointContents(
         isinstance(context, torch.utils.checkpoint._CachedTorchDispatchMode),
         [hook for hook in hooks if hook is not None],
-        list(_closed_over(frame.recompute_fn, "kwargs").values()),
+        list(keywords.values()),
     )
 
 
@@ -456,17 +341,6 @@ def innermost_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-@never_compiled
-def inside_compiled_code() -> bool:
-    """Whether this thread is running a graph that went through AOTAutograd."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.runtime_wrappers":
-            return True
-        frame = frame.f_back
-    return False
-
-
 def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     """Calls back when anything is raised out of the module's call, its hooks included.
 
@@ -532,7 +406,11 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
     module._apply(convert)
 
 
-# Kernels that have no public form
+# Streams, and kernels that have no public form
+
+
+# Takes a device's index. It is ten times faster than torch.cuda's, but gives a plain torch.Stream.
+current_stream = torch._C._accelerator_getStream
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -6,7 +6,7 @@ A program may change them just for its forward, and a replay has to meet them as
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...torch_internals import KERNEL_SETTINGS
+from ...dispatch_internals import KERNEL_SETTINGS
 
 _Result = TypeVar("_Result")
 _GETTERS = [get for get, _ in KERNEL_SETTINGS]

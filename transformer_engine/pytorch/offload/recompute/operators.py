@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 from ..platform.device import Device
 
 # Their schemas do not say that the result shares its argument's memory.
@@ -73,7 +73,7 @@ class Operators(dict[int, Operator]):
 
 
 def _facts_of(overload: Any) -> Operator:
-    schema = torch_internals.schema_of(overload)
+    schema = dispatch_internals.schema_of(overload)
     if schema is None:  # it runs a graph of its own, as flex_attention does
         return Operator(overload, overload, overload.name())
     name = schema.name

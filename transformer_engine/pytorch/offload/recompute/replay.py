@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ... import dispatch_internals
 from ...torch_internals import unobserved
 from ..platform.device import Stream
 from ..platform.views import View, is_emptied
@@ -50,7 +50,7 @@ class Replay:
     def run(self) -> None:
         """Runs those that its sources need, and then itself."""
         with self._resources.trace.during(Activity.REPLAY):
-            torch_internals.as_kernels(self._run_chain)
+            dispatch_internals.as_kernels(self._run_chain)
         self._watch.submit()
 
     def _run_chain(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 from ..platform.device import Device, Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
@@ -266,7 +266,7 @@ class Tape:
         if is_weight:
             self._weights.append((storage, step))
         if isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
-            tensor = torch_internals.alias_of(tensor)
+            tensor = dispatch_internals.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 
     def _note_use(self, value: Value) -> Step | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ... import dispatch_internals
 from ..platform.device import Mark
 from ..platform.settings import SMALLEST_MOVED
 from ..tensors.resources import DeviceResources
@@ -38,7 +38,7 @@ class Trials:
                 if read.value.nbytes >= SMALLEST_MOVED:
                     self._checksums[read.value].append((step, checksum(source.untyped_storage())))
             start = device.mark()
-            results = torch_internals.as_kernels(step.computation.run, sources)
+            results = dispatch_internals.as_kernels(step.computation.run, sources)
             end = device.mark()
             if results is None:
                 return

@@ -17,7 +17,7 @@ from ..tensors.log import LayerState, SavedStorage
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
 from ..tensors.roles import Role
 from ..weights.known import KnownWeights
-from .names import Names
+from .names import Names, Site
 from .passes import Pass, Ticket
 from .recorder import LayerRecorder
 
@@ -69,7 +69,7 @@ class _DerivedRecorder(LayerRecorder):
     def __init__(
         self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
     ) -> None:
-        super().__init__(pass_, weights, watch, Names(None, {}))
+        super().__init__(pass_, weights, watch, Names(None, {}, Site()))
         self.layer.origin = origin.index if origin.origin is None else origin.origin
         self._unpacked: ByStorage[Packed] = ByStorage()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
@@ -29,7 +29,7 @@ from ..weights.movable import PassWeights, WeightIndex
 from ..weights.streaming import Streamer
 from .backward import Backward
 from .moves import carry_out, tidy
-from .names import ModulePaths, Names, Titles
+from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
 from .other_holders import HolderSearch
 from .passes import Pass, Ticket, audit
@@ -65,7 +65,6 @@ class Engine:
         self._holder_search = HolderSearch(self.notices)
         self._paths = ModulePaths()
         self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
-        self._module: Callable[[], nn.Module | None] = _nothing  # of the open layer, if known
         self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
         self._passes: list[weakref.ref[Pass]] = []
@@ -108,13 +107,14 @@ class Engine:
             )
             return
         layers_so_far = [] if self.recorder is None else self.recorder.pass_.log.layers
+        site = Site() if self.recorder is None else self.recorder.site
         self.end_pass()
         self._passes = []
         self._layers_met = 0
         self._serve(where)
         for layer in layers_so_far:
             self.end_layer()
-            self.begin_layer(layer.module, self._module())
+            self._begin_layer(layer.module, site)
 
     def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         """Moves the model to the GPU that it serves, but for the layers' frozen weights."""
@@ -155,16 +155,20 @@ class Engine:
             return False
         return True
 
-    @unobserved
+    @never_compiled
     def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
         """``enable_offload`` gives the layer's module, and its place among the model's layers."""
+        caller = torch_internals.innermost_module() if module is None else None
+        self._begin_layer(place, Site(module, caller, torch_internals.node_count()))
+
+    @unobserved
+    def _begin_layer(self, place: int | None, site: Site) -> None:
         pass_ = self._open() or self._begin_pass()
         log = pass_.log
         self._switch_to(None, log.trace)
         index = len(log.layers)
         log.trace.tick(Activity.FORWARD, index, log.position)
-        self._module = _nothing if module is None else weakref.ref(module)
-        names = Names(self._paths, self._titles[index], module)
+        names = Names(self._paths, self._titles[index], site)
         recorder = LayerRecorder(pass_, self.weights, self._watch, names, place)
         if (movable := self.weights.movable) is not None:
             if nbytes := movable.bytes_to_prepare(index):
@@ -175,7 +179,7 @@ class Engine:
             tidy(self.resources, log.layers[index - 1])
         self._looks_for_modules = index >= self._layers_met
         self._layers_met = max(self._layers_met, index + 1)
-        self._unchecked = log, torch_internals.node_count()
+        self._unchecked = log, site.first_node
         self.recorder = recorder
 
     @never_compiled
@@ -186,13 +190,13 @@ class Engine:
         # Under any dispatch mode, forward-mode derivatives take formulas that round differently.
         if not (torch_internals.has_dual_tensors() or torch_internals.is_transformed()):
             self.observer = Observer(self._replays_for)
-            torch_internals.push_mode_beneath_others(self.observer)
+            dispatch_internals.push_mode_beneath_others(self.observer)
 
     @never_compiled
     def stop_observing(self) -> None:
         """It may be repeated. It must not be called from an ``unobserved`` function."""
         if self.observer is not None:
-            torch_internals.remove_mode(self.observer)
+            dispatch_internals.remove_mode(self.observer)
             self.observer = None
 
     def _replays_for(self, arguments: Sequence[Any]) -> LayerReplays | None:
@@ -270,7 +274,7 @@ class Engine:
         return self.observer.hide(self._pack, tensor)
 
     def _pack(self, tensor: Tensor) -> Ticket:
-        is_traced = torch_internals.dispatch_mode_count() and torch_internals.is_tracing()
+        is_traced = torch_internals.dispatch_mode_count() and dispatch_internals.is_tracing()
         if self.recorder is None or is_traced:
             return PackedInPlace(tensor), None, None, -1
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
@@ -291,7 +295,7 @@ class Engine:
         task = torch_internals.backward_id()
         if self.observer is not None and task is not None:
             # A backward inside a layer must not see the mode. Autograd restores it after this node.
-            torch_internals.remove_mode(self.observer)
+            dispatch_internals.remove_mode(self.observer)
         backward: Any = None if pass_ is None else pass_.backward
         is_under_way = backward is not None and backward.task == task
         if is_under_way and backward.is_idle_in is layer and not torch.is_grad_enabled():

@@ -27,6 +27,14 @@ class Label(NamedTuple):
     is_declared: bool  # by a module that has finished writing it
 
 
+class Site(NamedTuple):
+    """Where a layer runs: ``enable_offload`` knows its module, and a context who entered it."""
+
+    layer: nn.Module | None = None
+    caller: nn.Module | None = None
+    first_node: int = 0  # the number of the first autograd node that it makes
+
+
 class ModulePaths:
     """Each module's path within its layer. The engine owns it, and keeps no module alive by it.
 
@@ -36,14 +44,14 @@ class ModulePaths:
     def __init__(self) -> None:
         self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
-    def running(self, layer: nn.Module | None, caller: nn.Module | None) -> str:
-        """If the layer is not known, it is the outermost module that ``caller`` has called."""
+    def running(self, site: Site) -> str:
+        """If the layer is not known, it is the outermost module that the caller has called."""
         module = torch_internals.innermost_module()
-        if module is None or module is caller:
+        if module is None or module is site.caller:
             return ""
         known = self._paths.get(id(module))
         if known is None or known[0]() is not module:
-            self._learn(module, layer, caller)
+            self._learn(module, site.layer, site.caller)
         return self._paths[id(module)][1]
 
     def _learn(self, module: nn.Module, layer: nn.Module | None, caller: nn.Module | None) -> None:
@@ -74,17 +82,13 @@ class Names:
     Reports show an undeclared tensor under a *title*: the name of the operator that made it.
     """
 
-    def __init__(
-        self, paths: ModulePaths | None, titles: Titles, layer: nn.Module | None = None
-    ) -> None:
+    def __init__(self, paths: ModulePaths | None, titles: Titles, site: Site) -> None:
         self._titles = titles
         self._ages: dict[str, int] = {}  # of the tensors that have been given titles
+        self.site = site
         self.labels: ByStorage[Label] = ByStorage()
         self.scope = "backward"  # the path of the module whose node is saving, if there are paths
-        self.first_node = torch_internals.node_count()
         self._paths = paths
-        self._layer = layer
-        self._caller = None if layer is not None else torch_internals.innermost_module()
         self._scopes: dict[int, str] = {}  # of the nodes that saved something
         self._saves: dict[str, int] = {}
         self._tensors: dict[str, int] = {}
@@ -92,7 +96,7 @@ class Names:
 
     def begin_node(self, node_count: int) -> None:
         if self._paths is not None:
-            self.scope = self._paths.running(self._layer, self._caller)
+            self.scope = self._paths.running(self.site)
             self._scopes[node_count - 1] = self.scope
 
     def next_save(self) -> str:
@@ -118,7 +122,7 @@ class Names:
 
     def title_here(self, operator: str) -> str:
         assert self._paths is not None
-        return _titled(self._paths.running(self._layer, self._caller), operator)
+        return _titled(self._paths.running(self.site), operator)
 
     def title_of(self, name: str, tensor: Tensor, is_saved: bool) -> str:
         """Of a tensor that no module has declared."""
@@ -146,7 +150,7 @@ class Names:
             node = node.next_functions[0][0]
         if node is None:
             return _titled(self.scope, "input" if tensor.requires_grad else "constant")
-        if (number := torch_internals.node_number(node)) < self.first_node:
+        if (number := torch_internals.node_number(node)) < self.site.first_node:
             return _titled(self.scope, "input")
         operator = _CAPITALS.sub("_", node.name().partition("Backward")[0]).lower()
         return _titled(self._scopes.get(number, self.scope), operator.lstrip("_"))

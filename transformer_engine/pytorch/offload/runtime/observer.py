@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 from ...torch_internals import never_compiled
 from ..platform.views import View, has_plain_storage, is_wrapper_type
 from ..recompute.operators import Call, Operator, Operators, results_of
@@ -18,7 +18,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 _operators = Operators()
 
 
-class Observer(torch_internals.OperatorMode):
+class Observer(dispatch_internals.OperatorMode):
     """A dispatch mode, so it sees the kernels that autocast, autograd and SDPA have settled on.
 
     The engine has one while a layer runs whose plan may replay operators. It sits beneath any other
@@ -33,14 +33,14 @@ class Observer(torch_internals.OperatorMode):
     def hide(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Runs the engine's own work, or that of a module that describes itself."""
         was_paused = self._is_paused
-        was_on_top = torch_internals.pop_mode_if_on_top(self)  # even a paused mode costs time
+        was_on_top = dispatch_internals.pop_mode_if_on_top(self)  # even a paused mode costs time
         try:
             self._is_paused = True
             return function(*args)
         finally:
             self._is_paused = was_paused
             if was_on_top:
-                torch_internals.push_mode(self)
+                dispatch_internals.push_mode(self)
 
     @never_compiled
     def __torch_dispatch__(
@@ -94,7 +94,7 @@ def _run_as_step(
 
 
 def _is_ordinary_code() -> bool:
-    return not (torch.is_inference_mode_enabled() or torch_internals.inside_compiled_code())
+    return not (torch.is_inference_mode_enabled() or dispatch_internals.inside_compiled_code())
 
 
 def _will_join_the_graph(args: Any, returned: Any) -> bool:

@@ -66,6 +66,7 @@ class LayerRecorder:
         self._timed = self._log.trace if self._policy.is_timed else None
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
+        self.site = names.site
         self._names = names
         drops_casts = self._policy.recomputes and pass_.weights is None
         self._sorter = Sorter(self._where, names, weights, drops_casts)

@@ -27,7 +27,7 @@ class Sorter:
         self, where: torch.device, names: Names, weights: KnownWeights, drops_casts: bool
     ) -> None:
         """With ``drops_casts``, autocast's copies of weights are activations of the layer."""
-        self._casts_from = names.first_node if drops_casts else math.inf
+        self._casts_from = names.site.first_node if drops_casts else math.inf
         self._where = where
         self._labels = names.labels
         self._weights = weights

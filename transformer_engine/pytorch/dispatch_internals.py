@@ -1,0 +1,134 @@
+"""The private interfaces of torch's dispatcher, through which operators are recorded and replayed.
+
+tests/test_torch_internals.py pins the behaviour of each.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _python_dispatch
+
+_Result = TypeVar("_Result")
+
+_modes = torch._C._len_torch_dispatch_stack
+push_mode = torch._C._push_on_torch_dispatch_stack
+_pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+_VIEWS_AND_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
+
+
+class OperatorMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode under which ``torch.compile`` still compiles, and ``flex_attention`` runs."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch's way imports the compiler: use never_compiled
+
+
+def push_mode_beneath_others(mode: OperatorMode) -> None:
+    """Others may then come and go in any order with it."""
+    above = [_pop_mode() for _ in range(_modes())]
+    for each in (mode, *reversed(above)):
+        push_mode(each)
+
+
+def pop_mode_if_on_top(mode: OperatorMode) -> bool:
+    count = _modes()
+    if count and torch._C._get_dispatch_stack_at(count - 1) is mode:
+        _pop_mode()
+        return True
+    return False
+
+
+def remove_mode(mode: OperatorMode) -> None:
+    """Takes it off this thread's stack, wherever it is in it, and if it is."""
+    if not pop_mode_if_on_top(mode):
+        for each in reversed([_pop_mode() for _ in range(_modes())]):
+            if each is not mode:
+                push_mode(each)
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """As ``detach``, which inside a dispatch mode would not share the version counter."""
+    with torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False):
+        return tensor.detach()
+
+
+def as_kernels(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls it so that operators run as a dispatch mode saw them: no autocast, and no graph."""
+    with torch._C._DisableAutocast(), torch._C.DisableTorchFunction(), torch.no_grad():
+        return function(*args)
+
+
+class Schema(NamedTuple):
+    namespace: str
+    name: str
+    call: Callable[..., Any]  # the overload, without a call in Python around it
+    written: tuple[int, ...]  # the places of the arguments that it changes
+    is_view: bool
+
+
+def schema_of(overload: Any) -> Schema | None:
+    """None for a higher-order operator."""
+    if not isinstance(overload, torch._ops.OpOverload):
+        return None
+    schema = overload._schema
+    aliases = [argument.alias_info for argument in schema.arguments]
+    written = tuple(place for place, alias in enumerate(aliases) if alias and alias.is_write)
+    namespace, _, name = schema.name.partition("::")
+    return Schema(namespace, name, overload._op, written, any(aliases) and not written)
+
+
+def _older_setting(get: Callable[[], Any]) -> Any:
+    """None if the program uses the newer ``fp32_precision``, after which torch refuses to say."""
+    try:
+        return get()
+    except RuntimeError:
+        return None
+
+
+_C: Any = torch._C
+# A way to read and a way to write each global that decides an operator's bits.
+KERNEL_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (_C._get_mkldnn_enabled, _C._set_mkldnn_enabled),
+    (_C._get_cudnn_enabled, _C._set_cudnn_enabled),
+    (_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
+    (_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
+    (functools.partial(_older_setting, _C._get_cudnn_allow_tf32), _C._set_cudnn_allow_tf32),
+    (
+        functools.partial(_older_setting, _C._get_float32_matmul_precision),
+        _C._set_float32_matmul_precision,
+    ),
+    *(
+        (
+            functools.partial(_C._get_fp32_precision_getter, *key),
+            functools.partial(_C._set_fp32_precision_setter, *key),
+        )
+        for key in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ),
+]
+
+
+def is_tracing() -> bool:
+    """Whether fake tensors stand in for real ones, as while ``torch.cond`` traces its branches."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def inside_compiled_code() -> bool:
+    """Whether this thread is running a graph that went through AOTAutograd."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.runtime_wrappers":
+            return True
+        frame = frame.f_back
+    return False
