@@ -331,6 +331,22 @@ def test_state_and_generators_advance_once():
     assert not any("rand" in name or "batch_norm" in name for name in recomputed(report))
 
 
+def test_state_that_is_too_large_to_copy_ends_a_chain():
+    class Centred(nn.Linear):
+        def forward(self, x):
+            self.mean.data.lerp_(x.detach(), 0.1)
+            return super().forward((x.tanh() - self.mean).sin())
+
+    def program(runner):
+        for layer in runner.layers:
+            layer.mean = torch.zeros(ROWS, WIDTH, device=DEVICE)
+        for _ in range(3):
+            sum(loss_of(runner(randn(grad=True))) for _ in range(2)).backward()
+
+    report = check_program(program, stack(lambda: Centred(WIDTH, WIDTH)), **TIGHT)
+    assert recomputed(report) & {"Centred: sub", "Centred: sin"} == {"Centred: sin"}
+
+
 def test_what_a_module_reads_may_be_replaced_before_backward():
     class Masked(nn.Module):
         def __init__(self):

@@ -44,6 +44,7 @@ class Value:
     result = 0  # ...and its own among that step's results
     title = ""  # the module and the operator that made it
     is_local = False  # its storage was made in this layer
+    is_updated = False  # an operator that works in place made it
     is_overwritten = False
 
     def __init__(self, storage: torch.UntypedStorage, version: int) -> None:
@@ -105,7 +106,7 @@ class Step:
     fused_share: float | None = None
     operator = ""  # its name, if it is one of torch's
     expires_at: int | None = None  # the position after which one of its weights had no memory
-    is_void = False  # one of its results was used after that
+    is_void = False  # one of its results was used after that, or it reads state that moves on
 
     def __init__(self, computation: Computation, stream: Stream) -> None:
         self.computation = computation
@@ -148,13 +149,14 @@ class Tape:
                 if self.value_in(storage) is None:
                     self._new_value(result, storage, title)
 
-    def note_written(self, tensor: Tensor, title: str) -> Value | None:
+    def note_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
         """Called from below autograd, which is yet to count the write."""
         if not has_plain_storage(tensor):
             return None
         storage = tensor.untyped_storage()
         value = self._replace(storage, torch_internals.version(tensor) + 1)
         value.title = title
+        value.is_updated = is_in_place
         return value
 
     def note_saved(self, storage: torch.UntypedStorage) -> Step | None:
@@ -262,6 +264,8 @@ class Tape:
         if (is_exposed and index not in offer.in_every_row) or tensor.device != self.device.where:
             if tensor.numel() == 0 or view.extent < SMALLEST_MOVED or not value.nbytes:
                 return Read(view, None, copy_of(tensor, view))
+            # A forward that updates it will do so again, perhaps before this one's backward.
+            step.is_void |= value.is_updated
             step.computation.checksums[index] = Expected(checksum_under(tensor), step.stream)
         if is_weight:
             self._weights.append((storage, step))

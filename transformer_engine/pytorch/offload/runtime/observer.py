@@ -120,5 +120,5 @@ def _note_effects(
 ) -> None:
     if operator.writes:
         for tensor in operator.written_by(args, kwargs):
-            tape.note_written(tensor, title)
+            tape.note_written(tensor, title, operator.is_in_place)
     tape.note_made(results_of(returned), title)
