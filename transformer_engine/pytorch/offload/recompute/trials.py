@@ -38,6 +38,9 @@ class Trials:
                 if read.value.nbytes >= SMALLEST_MOVED:
                     self._checksums[read.value].append((step, checksum(source.untyped_storage())))
             start = device.mark()
+            for read in step.reads:
+                if read is not None and read.value is None and read.tensor is not None:
+                    read.tensor.clone()  # forward copies this source, which is part of the cost
             results = dispatch_internals.as_kernels(step.computation.run, sources)
             end = device.mark()
             if results is None:
