@@ -38,9 +38,10 @@ class Trials:
                 if read.value.nbytes >= SMALLEST_MOVED:
                     self._checksums[read.value].append((step, checksum(source.untyped_storage())))
             start = device.mark()
-            for read in step.reads:
+            # Forward copies small sources. Over a plain layer's many operators, that adds up.
+            for read in step.reads if step.operator else ():
                 if read is not None and read.value is None and read.tensor is not None:
-                    read.tensor.clone()  # forward copies this source, which is part of the cost
+                    read.tensor.clone()
             results = dispatch_internals.as_kernels(step.computation.run, sources)
             end = device.mark()
             if results is None:
