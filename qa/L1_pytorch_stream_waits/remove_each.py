@@ -33,7 +33,7 @@ WAITS = {
         "self._cover_abandonment(transfer)",
         "self._resources.trace.wait(self._transfer, self.stream)",
         "self._resources.device.note_use(source, self.stream)",
-        "device.note_use(bytes_of(self.storage), self.stream)",
+        "device.note_use(self.aliases[-1] if is_shown",
         "self._resources.device.hand_over(tensor, self.stream)",
         "self._resources.device.synchronize()  # a copy may be under way",
         "self._resources.device.synchronize()  # or the copy could land",

@@ -269,11 +269,8 @@ class Engine:
 
     @never_compiled
     def pack(self, tensor: Tensor) -> Ticket:
-        if self.observer is None:
-            return self._pack(tensor)
-        return self.observer.hide(self._pack, tensor)
-
-    def _pack(self, tensor: Tensor) -> Ticket:
+        if self.observer is not None and not self.observer.is_paused:
+            return self.observer.hide(self.pack, tensor)
         is_traced = torch_internals.dispatch_mode_count() and dispatch_internals.is_tracing()
         if self.recorder is None or is_traced:
             return PackedInPlace(tensor), None, None, -1

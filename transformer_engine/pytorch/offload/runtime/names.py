@@ -89,6 +89,7 @@ class Names:
         self.labels: ByStorage[Label] = ByStorage()
         self.scope = "backward"  # the path of the module whose node is saving, if there are paths
         self._paths = paths
+        self._node_count = 0  # at the latest save
         self._scopes: dict[int, str] = {}  # of the nodes that saved something
         self._saves: dict[str, int] = {}
         self._tensors: dict[str, int] = {}
@@ -97,6 +98,7 @@ class Names:
     def begin_node(self, node_count: int) -> None:
         if self._paths is not None:
             self.scope = self._paths.running(self.site)
+            self._node_count = node_count
             self._scopes[node_count - 1] = self.scope
 
     def next_save(self) -> str:
@@ -129,8 +131,7 @@ class Names:
         if self._paths is None:
             return ""
         node = tensor.grad_fn if is_saved else None
-        now = torch_internals.node_count()
-        age = 0 if node is None else now - torch_internals.node_number(node)
+        age = 0 if node is None else self._node_count - torch_internals.node_number(node)
         self._ages[name] = age
         title = self._titles.get((name, age))
         if title is None:

@@ -28,17 +28,17 @@ class Observer(dispatch_internals.OperatorMode):
 
     def __init__(self, replays_for: Callable[[Sequence[Any]], LayerReplays | None]) -> None:
         self._replays_for = replays_for  # an operator's arguments
-        self._is_paused = False
+        self.is_paused = False
 
     def hide(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Runs the engine's own work, or that of a module that describes itself."""
-        was_paused = self._is_paused
+        was_paused = self.is_paused
         was_on_top = dispatch_internals.pop_mode_if_on_top(self)  # even a paused mode costs time
         try:
-            self._is_paused = True
+            self.is_paused = True
             return function(*args)
         finally:
-            self._is_paused = was_paused
+            self.is_paused = was_paused
             if was_on_top:
                 dispatch_internals.push_mode(self)
 
@@ -48,7 +48,7 @@ class Observer(dispatch_internals.OperatorMode):
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
         operator = _operators.get(id(overload)) or _operators.learn(overload)
-        if operator.is_view or self._is_paused or torch_internals.backward_id() is not None:
+        if operator.is_view or self.is_paused or torch_internals.backward_id() is not None:
             return operator.call(*args, **kwargs)
         if types and operator.call is not overload and any(map(is_wrapper_type, types)):
             return NotImplemented  # the subclass runs, and we see what it does with plain tensors

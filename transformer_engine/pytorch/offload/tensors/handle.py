@@ -174,7 +174,8 @@ class Handle:
             return
         device = self._resources.device
         if self.replay and device.is_accelerator:
-            device.note_use(bytes_of(self.storage), self.stream)
+            is_shown = len(self.aliases) > len(self.views)
+            device.note_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
         self._detach_users()
         state = State.DROPPED if self.replay else State.AWAY
         self._shown = None
