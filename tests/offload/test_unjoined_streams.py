@@ -145,8 +145,11 @@ def test_an_unsaved_intermediate_is_read_by_replays_on_two_streams(side):
 @pytest.mark.usefixtures("slow_link")
 def test_a_layer_ends_before_the_stream_that_made_its_products(side):
     def layer(x):
-        return aside(side, lambda: (x.tanh() + 1).sin())
+        held.append(aside(side, torch.tanh, x))  # so that it gets a checksum
+        with torch.cuda.stream(side):
+            return (held[-1] + 1).sin()
 
+    held = []
     runner = Offloaded([layer], model_layers=2, activation_budget=0)
     for _ in range(3):
         x = randn(grad=True)
@@ -156,6 +159,18 @@ def test_a_layer_ends_before_the_stream_that_made_its_products(side):
         torch.cuda.synchronize()
         finish(y + z)
     assert runner.report()["recomputed_bytes"] == x.nbytes
+
+
+def test_a_product_is_sampled_on_one_stream_and_replayed_on_another(side):
+    def layer(x):
+        product = x.tanh() + 1
+        kept.append(aside(side, torch.sin, product))
+        return product.cos()
+
+    kept = []
+    runner = Offloaded([layer], activation_budget=0)
+    runner(randn(grad=True)).sum().backward()
+    assert runner.report()["recomputed_bytes"] == kept[0].nbytes
 
 
 def test_a_replay_repeats_nothing_of_a_stream_that_it_does_not_need(side):
