@@ -47,8 +47,7 @@ WAITS = {
         "streamed.note_use()",
     ],
     "runtime/replays.py": [
-        (f"device.on(handle.stream):\n{code}", f"device.on(device.stream()):\n{code}")
-        for code in (" " * 24 + "values", " " * 16 + "computation.take_sample")
+        ("\n            with device.on(handle.stream):", "\n            if True:")
     ],
     "recompute/trials.py": ["device.synchronize()"],
     "recompute/checksums.py": [
