@@ -272,7 +272,7 @@ def test_running_out_of_memory_at_any_allocation(name, monkeypatch):
     # The engine hides its own operators from dispatch modes, and those are the ones to fail.
     monkeypatch.setattr(te.torch_internals, "dispatch_mode_count", lambda: 0)
     trial = Trial(name)
-    for turn, number in enumerate(itertools.count(0, min(STRIDE, 11 if name == "replays" else 3))):
+    for turn, number in enumerate(itertools.count(0, min(STRIDE, 11 if name == "replays" else 2))):
         trial.start()
         try:
             with OutOfMemory(number):

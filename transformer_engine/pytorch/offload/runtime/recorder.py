@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from ... import torch_internals
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, copy_of, has_plain_storage, inner_tensors
+from ..platform.views import View, has_plain_storage, inner_tensors
 from ..recompute.checksums import ReplayWatch
-from ..recompute.tape import Offer, Read
+from ..recompute.tape import Offer, Read, Value
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
@@ -78,6 +78,7 @@ class LayerRecorder:
         self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
         self._small: tuple[SmallTensors, Charge] | None = None
         self._small_storages: set[int] = set()  # by their ids
+        self._copies: dict[Value, torch.UntypedStorage] = {}  # of small sources that nobody saved
 
     # What modules tell it
 
@@ -394,7 +395,10 @@ class LayerRecorder:
         if value.nbytes < SMALLEST_MOVED:
             if id(storage) in self._small_storages:
                 return PackedInPlace(tensor)
-            return self._keep(copy_of(tensor, read.view), value.nbytes)  # which nobody can write
+            if value in self._copies:
+                return self._keep(read.view.on(self._copies[value]), 0)
+            copy = self._copies[value] = storage.clone()  # which nobody else can write to
+            return self._keep(read.view.on(copy), value.nbytes)
         # A slice of an activation would keep all of it, so all of it must be able to leave.
         if tensor.nbytes >= value.nbytes or not (value.is_local or tensor.grad_fn):
             return self._capture(tensor, name, need=need)
