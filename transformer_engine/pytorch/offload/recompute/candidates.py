@@ -28,7 +28,7 @@ class Chosen(NamedTuple):
 class Candidates:
     """Sets a layer's tape against what the layer saved. It changes no handle and no record.
 
-    The recorder makes it when the layer ends, since until then a source may still change in place.
+    ``LayerReplays`` makes it when the layer ends, since until then a source may change in place.
     It has the steps described for the planner, and asks which of the policy's choice still work.
     """
 

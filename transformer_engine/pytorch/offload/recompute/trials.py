@@ -16,7 +16,7 @@ from .tape import Step, Value
 
 
 class Trials:
-    """Runs each of one layer's steps a second time, right after the first. The recorder owns it.
+    """Runs each of one layer's steps a second time, straight away. ``LayerReplays`` owns it.
 
     It takes a checksum of every value that a step makes or reads, and a last one when the layer
     ends. A step passes if each of its own is the last of that value. That catches what no version
