@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import DEVICE, simcuda
-from transformer_engine.pytorch.offload.plan.records import LinkSpeed
+from transformer_engine.pytorch.offload.plan.records import Link
 from transformer_engine.pytorch.offload.policy import profile
 
 torch.set_num_threads(1)
@@ -51,4 +51,4 @@ def seeded_and_free_of_races():
 @pytest.fixture
 def slow_link(monkeypatch):
     """Has the planner believe so, which makes it recompute all that it can on any machine."""
-    monkeypatch.setattr(profile, "_link", lambda *_: LinkSpeed(1e5, 1e5))
+    monkeypatch.setattr(profile, "_link", lambda *_: Link(1e5, 1e5))

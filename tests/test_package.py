@@ -132,8 +132,8 @@ def test_hidden_imports_are_seen():
 
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
-compute distributed fp8 quantization kernels ops utils options common_types torch_internals
-dispatch_internals"""
+compute distributed fp8 quantization kernels ops utils options common_types backward_calls
+torch_internals dispatch_internals"""
 ENGINE = "frontend runtime report policy recompute weights tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 
@@ -158,6 +158,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
     edges = {(a[:2], b[:2]) for a, b in imports() if (a[:2] == OFFLOAD) != (b[:2] == OFFLOAD)}
     assert edges == {
         (("pytorch", "cpu_offload"), OFFLOAD),
+        (OFFLOAD, ("pytorch", "backward_calls")),
         (OFFLOAD, ("pytorch", "torch_internals")),
         (OFFLOAD, ("pytorch", "dispatch_internals")),
         (OFFLOAD, ("common", "sizes")),
@@ -191,7 +192,11 @@ def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
         name
         for name, code in sources.items()
         if private.search(code.replace("from ._version", "").replace("from .._version", ""))
-    ] == ["pytorch/dispatch_internals.py", "pytorch/torch_internals.py"]
+    ] == [
+        "pytorch/backward_calls.py",
+        "pytorch/dispatch_internals.py",
+        "pytorch/torch_internals.py",
+    ]
     in_engine = [
         name
         for name, code in sources.items()

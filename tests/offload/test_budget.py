@@ -103,7 +103,8 @@ def test_a_changed_model_is_profiled_again():
         model.requires_grad_(trained)
         loss_of(runner(randn(grad=True))).backward()
         measured.append(runner.report()["budget_bytes"] is None)
-    assert measured == [True, False, False, False, True, False, False]
+    # The first step after the change finds out when a layer has run, too late to measure that one.
+    assert measured == [True, False, False, True, True, False, False]
     report = runner.report()
     assert report["budget_bytes"] == pytest.approx(report["saved_bytes"] / 2, rel=0.01)
 

@@ -1,6 +1,7 @@
 """The planner against brute force, and against a tensor-by-tensor simulation of its plans."""
 
 import itertools
+import math
 import random
 from dataclasses import replace
 
@@ -10,8 +11,9 @@ from transformer_engine.pytorch.offload.plan import cost_model, planner, replay_
 from transformer_engine.pytorch.offload.plan.records import (
     Action,
     LayerRecord,
-    LinkSpeed,
+    Link,
     ReplayRecord,
+    Room,
     TensorRecord,
 )
 from transformer_engine.pytorch.offload.policy import profile
@@ -34,9 +36,7 @@ def problems(draw):
         for i in range(1, len(sizes))
     )
     speed = draw(st.floats(500, 30000))
-    return [LayerRecord(tensors, replays, 1.0, 2.0)] * draw(st.integers(2, 4)), LinkSpeed(
-        speed, speed
-    )
+    return [LayerRecord(tensors, replays, 1.0, 2.0)] * draw(st.integers(2, 4)), Link(speed, speed)
 
 
 def least_seconds(layers, link, cap):
@@ -94,7 +94,7 @@ def one_choice(layers):
 def test_a_budget_is_met_nearly_as_fast_as_brute_force(problem, share):
     layers, link = problem
     budget = max(layers[0].saved_bytes, int(share * len(layers) * layers[0].saved_bytes))
-    plan = planner.fastest_within(layers, link, budget)
+    plan = planner.fastest_within(layers, link, Room(budget))
     assert simulated_forward(layers, plan, link)[0] <= plan.peak_bytes <= budget
     best = least_seconds(layers, link, budget)
     assert best - 1e-9 <= plan.extra_seconds <= best + one_choice(layers)
@@ -119,13 +119,13 @@ LAYER = LayerRecord(
 
 @pytest.mark.parametrize("budget", [600, 2000, 6000])
 def test_the_predicted_stall_is_the_simulated_one(budget):
-    layers, link = [replace(LAYER, replays=())] * 16, LinkSpeed(200, 1e9)
-    plan = planner.fastest_within(layers, link, budget)
+    layers, link = [replace(LAYER, replays=())] * 16, Link(200, 1e9)
+    plan = planner.fastest_within(layers, link, Room(budget))
     assert plan.extra_seconds == pytest.approx(simulated_forward(layers, plan, link)[1], rel=0.1)
 
 
 def test_a_partial_choice_is_spread_over_the_layers():
-    plan = planner.smallest_within([LAYER] * 17, LinkSpeed(1e-3, 1e-3), 4.1 * 0.05 / 51)
+    plan = planner.smallest_within([LAYER] * 17, Link(1e-3, 1e-3), 4.1 * 0.05 / 51)
     assert [index for index, layer in enumerate(plan.layers) if layer.replays] == [0, 4, 8, 12]
 
 
@@ -135,7 +135,7 @@ def test_a_replay_that_would_hold_more_than_it_frees_is_never_chosen():
         layer = replace(
             LAYER, tensors=tensors, replays=(ReplayRecord("big", ("big",), ("source",), 0.01),)
         )
-        return planner.smallest_within([layer] * 8, LinkSpeed(1e-3, 1e-3), 1.0).layers[0].replays
+        return planner.smallest_within([layer] * 8, Link(1e-3, 1e-3), 1.0).layers[0].replays
 
     assert set(chosen(100)) == {"big"} and not chosen(500)
 
@@ -157,16 +157,16 @@ def graphs(draw):
 
 
 @repeatable
-@hypothesis.given(graphs(), st.booleans(), st.floats(0.05, 30))
-def test_the_ladder_has_the_best_set_of_replays_at_any_price(layer, holds_unsaved, price):
+@hypothesis.given(graphs(), st.floats(0.05, 30))
+def test_the_ladder_has_the_best_set_of_replays_at_any_price(layer, price):
     def cost(replays):
-        held = cost_model.choose(layer, replays, LinkSpeed(1, 1)).held
-        if not all(t.saved or (holds_unsaved and t.can_be_held) for t in held):
+        held = cost_model.choose(layer, replays, Link(1, 1)).held
+        if not all(t.saved or t.can_be_held for t in held):
             return float("inf")
         return sum(replay.seconds for replay in replays) + price * sum(t.nbytes for t in held)
 
     names = set()
-    for upgrade in replay_sets.upgrades(layer, holds_unsaved):
+    for upgrade in replay_sets.upgrades(layer):
         if upgrade.seconds_per_byte < price:
             names = names - upgrade.removed | upgrade.added
     subsets = (s for n in range(9) for s in itertools.combinations(layer.replays, n))
@@ -174,15 +174,130 @@ def test_the_ladder_has_the_best_set_of_replays_at_any_price(layer, holds_unsave
     assert found == pytest.approx(min(map(cost, subsets)))
 
 
-def test_the_least_budget_still_gets_the_replays_that_hold_nothing():
-    tensors = (*LAYER.tensors, TensorRecord("source", 10, saved=False))
+@pytest.mark.parametrize("can_leave", [True, False])
+def test_the_least_budget_gets_the_replays_that_hold_a_source(can_leave):
+    tensors = (*LAYER.tensors, TensorRecord("source", 10, saved=False, can_leave=can_leave))
     replays = (ReplayRecord("x", ("x",), ("source",), 0.001), *LAYER.replays)
     layers = [replace(LAYER, tensors=tensors, replays=replays)] * 8
+    plan = planner.fastest_within(layers, Link(1, 1), Room(0))
+    assert set(plan.layers[0].replays) == {"x", "big"}
+    assert plan.peak_bytes == (500 if can_leave else 570)
 
-    def chosen(budget):
-        return set(planner.fastest_within(layers, LinkSpeed(1, 1), budget).layers[0].replays)
 
-    assert chosen(0) == {"big"} and chosen(520) == {"x", "big"}
+@st.composite
+def models(draw):
+    """Up to three kinds of layer in any order, and a link whose far end may be small."""
+    kinds = []
+    for layer in draw(st.lists(graphs(), min_size=1, max_size=3)):
+        times = sorted(draw(st.floats(0, 1)) for _ in layer.tensors)
+        tensors = tuple(
+            replace(
+                tensor,
+                saved_at=at,
+                ready_at=at,
+                needed_at=at,
+                freed_at=at * draw(st.floats(0, 1)),
+                can_leave=tensor.saved or draw(st.integers(0, 3)) > 0,
+            )
+            for tensor, at in zip(layer.tensors, times)
+        )
+        forward = sum(replay.seconds for replay in layer.replays) + draw(st.floats(0.1, 5))
+        kinds.append(
+            LayerRecord(tensors, layer.replays, forward, 2 * forward, draw(st.integers(0, 2)))
+        )
+    link = Link(
+        send=draw(st.floats(0.05, 5)),
+        fetch=draw(st.floats(0.05, 5)),
+        seconds_per_byte=draw(st.sampled_from([0, 0.02])),
+        host_bytes=draw(st.sampled_from([math.inf, 0, 10, 40])),
+        disk_seconds_per_byte=draw(st.floats(0, 3)),
+    )
+    return draw(st.lists(st.sampled_from(kinds), min_size=2, max_size=7)), link
+
+
+def checkpointing_seconds(layers, link, cap):
+    """Every layer runs all that it can again, and offloads what is left."""
+    choices = [cost_model.choose(layer, replay_sets.checkpointed(layer), link) for layer in layers]
+    backward = [choice.backward for choice in choices]
+    return (
+        sum(choice.replay_seconds for choice in choices)
+        + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.send)
+        + cost_model.stall_seconds(backward, cap, link.fetch)
+        + cost_model.sending_seconds(cost_model.bytes_to_send(backward, cap), link)
+    )
+
+
+def caps_for(layers):
+    return range(planner.least_bytes(layers), sum(layer.saved_bytes for layer in layers) + 2)
+
+
+def never_rises(figures):
+    return all(later <= earlier + 1e-9 for earlier, later in itertools.pairwise(figures))
+
+
+@repeatable
+@hypothesis.given(models())
+def test_time_never_rises_with_room_and_never_passes_checkpointing(model):
+    layers, link = model
+    caps = caps_for(layers)
+    plans = [planner.fastest_within(layers, link, Room(cap)) for cap in (0, *caps)]
+    assert never_rises([plan.extra_seconds for plan in plans])
+    for cap, plan in zip(caps, plans[1:]):
+        assert plan.peak_bytes <= cap and plan.extra_seconds < math.inf
+        assert plan.extra_seconds <= checkpointing_seconds(layers, link, cap) + 1e-9
+
+
+@repeatable
+@hypothesis.given(models(), st.floats(0, 1))
+def test_time_never_rises_with_room_for_the_loss_or_on_the_host(model, share):
+    layers, link = model
+    cap = planner.least_bytes(layers) + int(share * sum(layer.saved_bytes for layer in layers))
+
+    def seconds(between=math.inf, host_bytes=link.host_bytes):
+        room = Room(cap, between)
+        return planner.fastest_within(
+            layers, link._replace(host_bytes=host_bytes), room
+        ).extra_seconds
+
+    assert never_rises([seconds(between=nbytes) for nbytes in range(0, cap + 1, 2)])
+    assert never_rises([seconds(host_bytes=nbytes) for nbytes in range(0, 60, 5)])
+
+
+def test_a_checkpoint_holds_only_what_it_cannot_make():
+    tensors = (
+        TensorRecord("input", 1, saved=False),
+        TensorRecord("hidden", 1, saved=False),
+        *(TensorRecord(name, 1) for name in ("made", "random")),
+        TensorRecord("output", 1, saved=False),
+    )
+    steps = [("hidden", "input"), ("made", "hidden"), ("output", "random")]
+    replays = tuple(ReplayRecord(name, (name,), (source,), 1) for name, source in steps)
+    layer = LayerRecord(tensors, replays, 1, 2)
+    choice = cost_model.choose(layer, replay_sets.checkpointed(layer), Link(1, 1))
+    assert [replay.name for replay in choice.replays] == ["hidden", "made"]
+    assert [tensor.name for tensor in choice.held] == ["input", "random"]
+
+
+@pytest.mark.parametrize(
+    ("far_end", "sent", "replayed"),
+    [
+        ({}, 3000, 0),
+        ({"host_bytes": 1000, "disk_seconds_per_byte": 1e-3}, 1000, 5),
+        ({"host_bytes": 1000, "disk_seconds_per_byte": 1e-5}, 3000, 0),
+        ({"host_bytes": 1000, "disk_seconds_per_byte": 1e-5, "disk_bytes": 800}, 1800, 3),
+    ],
+    ids=["large host", "slow disk", "fast disk", "small disk"],
+)
+def test_what_the_host_has_no_room_for_goes_the_cheaper_way(far_end, sent, replayed):
+    def scaled(tensor):  # to sizes at which having nowhere to go outweighs a replay
+        return replace(tensor, nbytes=tensor.nbytes * unit)
+
+    unit = 10**6
+    layers = [replace(LAYER, tensors=tuple(map(scaled, LAYER.tensors)))] * 8
+    limits = {k: v / unit if "seconds" in k else v * unit for k, v in far_end.items()}
+    plan = planner.fastest_within(layers, Link(1e12, 1e12, **limits), Room(1000 * unit))
+    assert plan.sent_bytes == sent * unit
+    assert sum(bool(layer.replays) for layer in plan.layers) == replayed
 
 
 def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
@@ -196,9 +311,7 @@ def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
             )
             for index in range(32)
         ]
-        return planner.smallest_within(
-            profile._pooled(layers), LinkSpeed(100, 100), 0.005
-        ).peak_bytes
+        return planner.smallest_within(profile._pooled(layers), Link(100, 100), 0.005).peak_bytes
 
     peaks = [plan(seed) for seed in range(10)]
     assert max(peaks) - min(peaks) <= LAYER.saved_bytes

@@ -97,7 +97,7 @@ def test_a_30_percent_budget(family, autocast):
 
 @pytest.mark.usefixtures("slow_link")
 def test_the_report_names_the_module_and_the_operator():
-    report = trained(decoder("Llama").bfloat16(), activation_budget="30%").runner.report()
+    report = trained(decoder("Llama").bfloat16(), activation_budget="25%").runner.report()
     assert recomputed(report) >= {
         "input_layernorm: to_copy",
         "input_layernorm: mul",

@@ -109,14 +109,16 @@ def get_cpu_offload_context(
         double_buffering: A speed hint. Backward always fetches ahead.
         manual_synchronization: Move nothing unless told to, through a
             :class:`ManualOffloadController` that is returned as a third item.
-        retain_pinned_cpu_buffers: A speed hint. The pinned pool is always kept.
+        retain_pinned_cpu_buffers: Whether the pinned pool keeps what a budget's plans no longer
+            use. Without a budget it always does.
         offload_stream: The stream for copies to the host.
         activation_budget: The most saved bytes that may be on the device: an int, a string such
             as ``"12GiB"`` or ``"40%"``, a share from 0.0 to 1.0, or ``"auto"``.
         max_slowdown: Use the least memory within this share of extra time, such as 0.03.
         recompute: Whether a plan may drop tensors and compute them again.
-        host_budget: The most memory to pin. The rest goes to ``offload_dir``. The default is
-            ``NVTE_OFFLOAD_HOST_BUDGET``, or else half of what this process could still get.
+        host_budget: The most memory to pin. The rest is recomputed, or goes to ``offload_dir``.
+            The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else half of what this process could
+            still get.
         offload_dir: Where the temporary file goes. The default is the system's temporary directory.
     """
     if isinstance(enabled, str):
@@ -131,6 +133,7 @@ def get_cpu_offload_context(
             offload_dir=offload_dir,
             host_budget=host_budget,
             offload_stream=offload_stream,
+            keeps_pool=retain_pinned_cpu_buffers,
         )
         policy = arguments.choose_policy(
             settings,

@@ -1,6 +1,7 @@
-"""Private and undocumented torch interfaces, so that an upgrade has only two files to check.
+"""Private and undocumented torch interfaces, so that an upgrade has only three files to check.
 
-The other is ``dispatch_internals``. tests/test_torch_internals.py pins the behaviour of each.
+The others are ``dispatch_internals`` and ``backward_calls``. tests/test_torch_internals.py pins the
+behaviour of each.
 """
 
 import contextlib

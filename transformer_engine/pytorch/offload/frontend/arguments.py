@@ -41,6 +41,7 @@ def make_settings(
     offload_dir: Any,
     host_budget: Any,
     offload_stream: Any = None,
+    keeps_pool: Any = False,
 ) -> Settings:
     check_switches(offload_activations=offload_activations, offload_weights=offload_weights)
     if not (offload_activations or offload_weights):
@@ -59,7 +60,13 @@ def make_settings(
     elif variable := os.environ.get(_HOST_BUDGET_VARIABLE, "").strip():
         host_budget = parse_bytes(_HOST_BUDGET_VARIABLE, variable)
     return Settings(
-        offload_activations, offload_weights, model_layers, offload_dir, host_budget, offload_stream
+        offload_activations,
+        offload_weights,
+        model_layers,
+        offload_dir,
+        host_budget,
+        offload_stream,
+        bool(keeps_pool),
     )
 
 

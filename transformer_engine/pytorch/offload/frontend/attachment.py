@@ -12,6 +12,7 @@ from ... import torch_internals
 from ..platform.device import has_gpu
 from ..platform.settings import Settings
 from ..policy.base import Policy
+from ..report import table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
 from ..weights.streaming import Streamer, move_all_but
@@ -25,6 +26,15 @@ class OffloadHandle:
         self._model = model
         self._driver = driver
         self._is_removed = False
+
+    @property
+    def layers(self) -> tuple[nn.Module, ...]:
+        """The modules that were taken as layers. The report has their names."""
+        return tuple(self._driver.layers)
+
+    def __repr__(self) -> str:
+        layers = table.layers_text(self._driver.engine.layer_names)
+        return f"<OffloadHandle{' (removed)' * self._is_removed}: {layers}>"
 
     def report(self) -> OffloadReport:
         """What the latest forward pass and its backward did. This waits for the device."""
@@ -48,8 +58,8 @@ class OffloadHandle:
 
     def _settle(self, streamer: Streamer) -> bool:
         """Returns whether there was room for all the streamed weights."""
-        memory = self._driver.engine.resources.device.memory()
-        if streamer.nbytes > memory.capacity - memory.used:
+        device = self._driver.engine.resources.device
+        if streamer.nbytes > device.capacity() - device.usage().used:
             return False
         try:
             streamer.settle(math.inf)
@@ -80,7 +90,8 @@ def attach(
         raise ValueError(f"device={str(device)!r} is not a GPU of this machine. Leave device out.")
     # The hooks end each pass themselves, and a layer may be called more than once in it.
     settings = dataclasses.replace(settings, model_layers=None)
-    engine = Engine(settings, make_policy, follows_a_model=True)
+    names = {id(module): name for name, module in model.named_modules()}
+    engine = Engine(settings, make_policy, [names[id(layer)] for layer in layers])
     if device is not None:
         engine.notice_device(torch.empty(0, device=device))
         if settings.offload_weights and device.type != "cpu":

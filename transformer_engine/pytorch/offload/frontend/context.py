@@ -63,7 +63,7 @@ class OffloadContext:
 
     def report(self) -> OffloadReport:
         """What the latest forward pass and its backward did. This waits for the device."""
-        return OffloadReport() if self._engine is None else self._engine.report()
+        return OffloadReport(_layers=()) if self._engine is None else self._engine.report()
 
     def __enter__(self) -> "OffloadContext":
         if self._engine is not None:
@@ -78,7 +78,7 @@ class OffloadContext:
         traceback: TracebackType | None,
     ) -> None:
         if self._engine is not None:
-            self._exit(self._engine, failed=kind is not None)
+            self._exit(self._engine, error, failed=kind is not None)
 
     @never_compiled
     def _enter(self, engine: Engine) -> None:
@@ -99,9 +99,11 @@ class OffloadContext:
             raise
 
     @never_compiled
-    def _exit(self, engine: Engine, failed: bool) -> None:
+    def _exit(self, engine: Engine, error: BaseException | None, failed: bool) -> None:
         depth = self._depth - 1
         try:
+            if failed:
+                engine.note_failure(error, self._records)
             ends_layer = depth == 0 and not failed and self._records
             if ends_layer:
                 engine.stop_observing()

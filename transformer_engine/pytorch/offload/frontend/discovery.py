@@ -19,9 +19,11 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
             f"Found no repeated layers in {type(model).__name__}: it has no ModuleList, ModuleDict "
             "or Sequential of like modules. Name them with layers=[...]."
         )
+    stacks = [inner for stack in stacks for inner in _stages_in(stack)]
     # Beside the main stacks, short lists of adapters, heads or embeddings are not layers.
     largest = max(map(_size, stacks))
-    return _distinct(layer for stack in stacks if 10 * _size(stack) >= largest for layer in stack)
+    main = _distinct(layer for stack in stacks if 10 * _size(stack) >= largest for layer in stack)
+    return _with_their_like(model, main)
 
 
 def checked_layers(model: nn.Module, layers: Any) -> list[nn.Module]:
@@ -63,6 +65,46 @@ def _stacks(module: nn.Module) -> list[list[nn.Module]]:
     ):
         return [children]
     return [stack for child in children for stack in _stacks(child)]
+
+
+def _stages_in(stack: list[nn.Module]) -> list[list[nn.Module]]:
+    """The blocks inside its members, if those are stages: each a stack, and of many sizes."""
+    inner = [[s for s in _stacks(member) if all(map(_is_block, s))] for member in stack]
+    sizes = {_size([member]) for member in stack}
+    is_staged = len(sizes) >= max(3, len(stack) / 2) and all(
+        len(found) == 1 and 2 * _size(found[0]) >= _size([member])
+        for member, found in zip(stack, inner)
+    )
+    return [found[0] for found in inner] if is_staged else [stack]
+
+
+def _with_their_like(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
+    """Adds other blocks of the same kinds. An early stage has few weights, but saves the most."""
+    chosen = {id(layer) for layer in layers}
+    kinds = {_kind(layer) for layer in layers if _is_block(layer) or _is_convolution(layer)}
+    around = {id(module) for module in ancestors(model, layers)}
+
+    def within(module: nn.Module) -> list[nn.Module]:
+        if id(module) in chosen or (id(module) not in around and _kind(module) in kinds):
+            return [module]
+        return [layer for child in module.children() for layer in within(child)]
+
+    found = _distinct(layer for child in model.children() for layer in within(child))
+    return found if any(id(layer) not in chosen for layer in found) else layers
+
+
+def _is_block(module: nn.Module) -> bool:
+    return any(_size([child]) for child in module.children())
+
+
+def _is_convolution(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d))
+
+
+def _kind(module: nn.Module) -> Any:
+    """Its class. A plain container is known by what it holds."""
+    is_plain = type(module) in (nn.Sequential, nn.Module)
+    return tuple(map(_kind, module.children())) if is_plain else type(module)
 
 
 def _size(modules: Iterable[nn.Module]) -> int:

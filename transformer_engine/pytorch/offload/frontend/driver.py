@@ -55,7 +55,7 @@ class Driver:
 
     def __init__(self, engine: Engine, layers: Sequence[nn.Module]) -> None:
         self.engine = engine
-        self._layers = layers
+        self.layers = layers
         self._streamer = engine.weights.streamer
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
@@ -66,10 +66,10 @@ class Driver:
         self._settles_after: int | None = None  # so many backwards
 
     def attach(self, model: nn.Module) -> None:
-        for module in discovery.ancestors(model, list(self._layers)):
+        for module in discovery.ancestors(model, list(self.layers)):
             self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
             self._watch(module)
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
             self._watch(layer)
             for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
@@ -124,7 +124,7 @@ class Driver:
     def _exit(self, ends_layer: bool, ends_pass: bool) -> None:
         is_outermost = len(self._running) == 1
         if self._records and (ends_layer or is_outermost):
-            self.engine.end_layer()
+            self.engine.end_layer(ends_layer)
             if is_outermost and ends_pass:
                 self.engine.end_forward()
         if is_outermost:
@@ -138,6 +138,7 @@ class Driver:
         """Something was raised out of this module's call, perhaps from one of the hooks above."""
         if torch_internals.backward_id() is None:  # a checkpoint ends its second run by raising
             self.engine.stop_observing()
+            self.engine.note_failure(sys.exc_info()[1], self._records)
             if module in self._running:
                 del self._running[self._running.index(module) :]
             self._abandon_pass()
@@ -206,7 +207,7 @@ class Driver:
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
                 self.engine.note_outputs(output, layer)
-            self._leave_layer(index == len(self._layers) - 1)
+            self._leave_layer(index == len(self.layers) - 1)
 
     @unobserved
     def _leave_layer(self, is_last: bool) -> None:
@@ -244,7 +245,7 @@ class Driver:
             self._settles_after = engine.finished_backwards
         elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
             self._settles_after = sys.maxsize  # only once
-            parameters = (parameter for layer in self._layers for parameter in layer.parameters())
+            parameters = (parameter for layer in self.layers for parameter in layer.parameters())
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
             streamer.settle(spare_bytes(engine.resources.device, trained))
 

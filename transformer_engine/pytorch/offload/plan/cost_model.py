@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from .records import LayerRecord, LinkSpeed, ReplayRecord, TensorRecord
+from .records import LayerRecord, Link, ReplayRecord, TensorRecord
+
+_NOWHERE_TO_GO = 1e-6  # seconds for each byte that no store has room for: more than any replay
 
 
 class Flow(NamedTuple):
@@ -23,6 +25,7 @@ class Flow(NamedTuple):
     boundaries: list[int]  # running totals of the held tensors, which leave whole
     drained_at: float  # when an idle link would have carried them all
     deadline: float  # when earlier layers must have made room for the peak
+    slack: float = 0  # the part of the peak that it can do without, if its own tensors were sent
 
 
 class Choice(NamedTuple):
@@ -35,8 +38,12 @@ class Choice(NamedTuple):
     backward: Flow
 
 
-def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: LinkSpeed) -> Choice:
-    """The replays are in the layer's order. What they make only on the way is working memory."""
+def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> Choice:
+    """The replays are in the layer's order. What they make only on the way is working memory.
+
+    A source that nobody saved counts only once its products have been dropped. In backward it can
+    make way for them, if it has a copy on the host.
+    """
     dropped = {name for replay in replays for name in replay.products}
     read = {name for replay in replays for name in replay.sources} - dropped
     present = [tensor for tensor in layer.tensors if tensor.saved or tensor.name in read]
@@ -48,7 +55,7 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: LinkSpeed)
 
     forward = _flow(
         layer.forward_seconds,
-        [(tensor.saved_at, tensor.nbytes) for tensor in present],
+        [(tensor.saved_at, tensor.nbytes) for tensor in present if tensor.saved],
         [(tensor.ready_at, tensor.nbytes) for tensor in held],
         fixed,
         link.send,
@@ -60,7 +67,13 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: LinkSpeed)
         fixed,
         link.fetch,
     )
+    backward = backward._replace(slack=backward.peak - forward.peak)
     return Choice(tuple(replays), held, replay_seconds, forward, backward)
+
+
+def pause(nbytes: float) -> Flow:
+    """Stands for the loss, as a last layer that takes no time and as much of this as there is."""
+    return Flow(0.0, int(nbytes), 0, 0, [], 0.0, 0.0, math.inf)
 
 
 def _need_times(
@@ -90,7 +103,7 @@ def _flow(
         later += nbytes
     boundaries = list(accumulate(nbytes for _, nbytes in departures))
     held = boundaries[-1] if boundaries else 0
-    return Flow(seconds, later + fixed, held, fixed, boundaries, drained_at, deadline)
+    return Flow(seconds, max(later, held) + fixed, held, fixed, boundaries, drained_at, deadline)
 
 
 def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
@@ -99,11 +112,13 @@ def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
     held_so_far = fixed_so_far = released = oldest = 0
     totals: list[int] = []
     finished: list[float] = []
-    for seconds, peak, held, fixed, _, drained_at, deadline in flows:
+    for seconds, peak, held, fixed, _, drained_at, deadline, slack in flows:
         excess = held_so_far + fixed_so_far + peak - cap
-        if excess > released:
-            if excess > held_so_far:
+        if excess > held_so_far:
+            if excess - slack > held_so_far:
                 return math.inf
+            excess = held_so_far
+        if excess > released:
             while totals[oldest] < excess:
                 oldest += 1
             boundaries = flows[oldest].boundaries
@@ -122,6 +137,35 @@ def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
         totals.append(held_so_far)
         finished.append(link_free_at)
     return stalled
+
+
+def sending_seconds(nbytes: float, link: Link) -> float:
+    """What it costs to send so much, besides any wait for the link."""
+    spilled = max(0.0, nbytes - link.host_bytes)
+    return (
+        nbytes * link.seconds_per_byte
+        + spilled * link.disk_seconds_per_byte
+        + max(0.0, spilled - link.disk_bytes) * _NOWHERE_TO_GO
+    )
+
+
+def bytes_to_send(flows: Sequence[Flow], cap: int) -> int:
+    """How much of what the layers hold has to leave, counted from the oldest."""
+    held_so_far = fixed_so_far = most = 0
+    for _, peak, held, fixed, *_ in flows:
+        excess = held_so_far + fixed_so_far + peak - cap
+        if excess > held_so_far:  # it has to use its slack
+            excess = held_so_far + held
+        if excess > most:
+            most = excess
+        held_so_far += held
+        fixed_so_far += fixed
+    before = 0
+    for flow in flows if most else ():  # tensors leave whole
+        if before + flow.held >= most:
+            return before + flow.boundaries[bisect_left(flow.boundaries, most - before)]
+        before += flow.held
+    return 0
 
 
 def unaided_peak(flows: Sequence[Flow]) -> int:

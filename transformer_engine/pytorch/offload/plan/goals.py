@@ -8,7 +8,7 @@ from typing import Any
 
 from ....common.sizes import format_bytes, parse_bytes, split_amount
 from . import planner
-from .records import LayerRecord, LinkSpeed, Plan
+from .records import LayerRecord, Link, Plan, Room
 
 _BUDGETS = "'12GiB', '40%' or 'auto'"
 
@@ -17,6 +17,7 @@ class Goal:
     """A limit on memory or on time, and what follows from it. The budget policy asks it."""
 
     argument = "activation_budget"  # what a message calls the limit
+    remedy = "Lower activation_budget, or make it 'auto'."  # for running out of memory
     limits_memory = True
     needs_headroom = False  # whether the room on the device has to be measured
 
@@ -32,8 +33,10 @@ class Goal:
         """How much the budget grows when backward saves this much more, for a second derivative."""
         return 0
 
-    def plan(self, layers: Sequence[LayerRecord], link: LinkSpeed, budget: int | None) -> Plan:
-        return planner.fastest_within(layers, link, budget or 0)
+    def plan(self, layers: Sequence[LayerRecord], link: Link, room: Room | None) -> Plan:
+        """There is a room if there is a budget."""
+        assert room is not None
+        return planner.fastest_within(layers, link, room)
 
     def why_all_is_kept(self, cap: int) -> str:
         return f"everything fits in the budget, which is {format_bytes(cap)}"
@@ -63,6 +66,7 @@ class AutoBudget(Goal):
     """Whatever the device has room for."""
 
     argument = "The room on the device"
+    remedy = "Run the step again: the next one holds as little as it can, and measures afresh."
     needs_headroom = True
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
@@ -73,6 +77,7 @@ class AutoBudget(Goal):
 class MaxSlowdown(Goal):
     share: float
 
+    remedy = "Raise max_slowdown, or give activation_budget='auto' in its place."
     limits_memory = False
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
@@ -81,7 +86,7 @@ class MaxSlowdown(Goal):
     def allowance(self, more_bytes: int) -> int:
         return more_bytes  # moving them would take time that the plan has spent already
 
-    def plan(self, layers: Sequence[LayerRecord], link: LinkSpeed, budget: int | None) -> Plan:
+    def plan(self, layers: Sequence[LayerRecord], link: Link, room: Room | None) -> Plan:
         return planner.smallest_within(layers, link, self.share)
 
     def why_all_is_kept(self, cap: int) -> str:

@@ -3,9 +3,14 @@
 The ways to replay more of a layer are ranked on one ladder, by bytes freed per second. A plan takes
 the lowest rungs and sends its oldest remaining tensors to the host, so the search is over one
 number: how many rungs.
+
+Within a budget, that search is exact, and its candidates do not depend on the budget. No candidate
+is slower with more room, so neither is the plan. Checkpointing every layer is one of them.
 """
 
+import functools
 import math
+import operator
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -13,49 +18,71 @@ from typing import Any, NamedTuple
 
 from . import cost_model, replay_sets
 from .cost_model import Choice, Flow
-from .records import Action, LayerPlan, LayerRecord, LinkSpeed, Plan
+from .records import Action, LayerPlan, LayerRecord, Link, Plan, Room
 
 _PROBES_PER_ROUND = 6
 _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
 
 
-def fastest_within(layers: Sequence[LayerRecord], link: LinkSpeed, budget_bytes: int) -> Plan:
-    """The fastest plan that fits, or that fits ``least_bytes`` if the budget is below that."""
-    cap = max(budget_bytes, least_bytes(layers))
-    mixes = [_fastest_on(_Ladder(layers, link), cap)]
-    # A source that nobody saved adds to its layer's peak, for which a low cap has no room.
-    most_held = max((layer.unsaved_bytes for layer in layers), default=0)
-    if cap < least_bytes(layers) + most_held:
-        mixes.append(_fastest_on(_Ladder(layers, link, holds_unsaved=False), cap))
-    return min(mixes, key=lambda mix: mix.extra_seconds(cap)).plan(cap)
+def fastest_within(layers: Sequence[LayerRecord], link: Link, room: Room) -> Plan:
+    """The fastest plan that fits, or that fits ``least_bytes`` if the cap is below that."""
+    room = Room(max(room.cap, least_bytes(layers)), room.between)
+    kinds = _kinds(layers, link)
+    best = _Mix(layers, [kind.with_first(0) for kind in kinds], link)
+    if sum(layer.saved_bytes for layer in layers) <= min(room):
+        return best.plan(room)
+    least = best.extra_seconds(room)
+    # The last layer is whole at the cap whatever it drops afterwards. Only the loss gains by it.
+    for droppers in range(len(layers) - 1, len(layers) + (room.between < room.cap)):
+        choices = [kind.checkpointed for kind in kinds[:droppers]]
+        choices += [kind.with_first(0) for kind in kinds[droppers:]]
+        ladder = _Ladder(layers, kinds, link, droppers)
+        for bound, level in sorted(zip(ladder.lower_bounds(room), range(ladder.height + 1))):
+            if bound >= least:
+                break
+            mix = ladder.at(level)
+            if (seconds := mix.extra_seconds(room, least)) < least:
+                best, least = mix, seconds
+        mix = _Mix(layers, choices, link)
+        if (seconds := mix.extra_seconds(room, least)) < least:
+            best, least = mix, seconds
+    return best.plan(room)
 
 
-def _fastest_on(ladder: "_Ladder", cap: int) -> "_Mix":
-    return ladder.at(_best_level(ladder.height, lambda level: ladder.at(level).extra_seconds(cap)))
-
-
-def smallest_within(layers: Sequence[LayerRecord], link: LinkSpeed, max_slowdown: float) -> Plan:
+def smallest_within(layers: Sequence[LayerRecord], link: Link, max_slowdown: float) -> Plan:
     """The plan with the lowest peak that adds at most this share to the layers' time."""
-    ladder = _Ladder(layers, link)
+    ladder = _Ladder(layers, _kinds(layers, link), link, len(layers) - 1)
     allowed = max_slowdown * sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
     resolution = max(1, int(sum(layer.saved_bytes for layer in layers) * _CAP_RESOLUTION))
     caps = {0: cost_model.unaided_peak(ladder.at(0).forward)}
 
     def peak_and_time(level: int) -> tuple[float, float]:
         mix, to_beat = ladder.at(level), min(caps.values())
-        if mix.extra_seconds(to_beat) > allowed:
+        if mix.extra_seconds(Room(to_beat)) > allowed:
             return math.inf, math.inf
         caps[level] = mix.least_cap(allowed, to_beat, resolution)
-        return caps[level], mix.extra_seconds(caps[level])
+        return caps[level], mix.extra_seconds(Room(caps[level]))
 
     level = _best_level(ladder.affordable(allowed), peak_and_time)
-    return ladder.at(level).plan(caps[level])
+    return ladder.at(level).plan(Room(caps[level]))
 
 
 def least_bytes(layers: Sequence[LayerRecord]) -> int:
-    """The lowest budget that can be met: one whole layer, above what cannot move."""
-    before = accumulate((layer.fixed_bytes for layer in layers), initial=0)
-    return max((fixed + layer.saved_bytes for fixed, layer in zip(before, layers)), default=0)
+    """The lowest cap that is planned for: one whole layer, above what cannot move.
+
+    That includes the sources, too small to send, that checkpointing every layer would hold.
+    """
+    distinct = {id(layer): layer for layer in layers}
+    small = {key: _small_source_bytes(layer) for key, layer in distinct.items()}
+    fixed = accumulate(layer.fixed_bytes + small[id(layer)] for layer in layers)
+    movable = (layer.saved_bytes - layer.fixed_bytes for layer in layers)
+    return max(map(operator.add, fixed, movable), default=0)
+
+
+def _small_source_bytes(layer: LayerRecord) -> int:
+    replays = replay_sets.checkpointed(layer)
+    read = {name for replay in replays for name in replay.sources}
+    return sum(t.nbytes for t in layer.tensors if t.name in read and not t.can_leave)
 
 
 def _best_level(highest: int, score: Callable[[int], Any]) -> int:
@@ -76,27 +103,27 @@ def _best_level(highest: int, score: Callable[[int], Any]) -> int:
 class _Mix:
     """A choice of replays for every layer."""
 
-    def __init__(
-        self, layers: Sequence[LayerRecord], choices: list[Choice], link: LinkSpeed
-    ) -> None:
+    def __init__(self, layers: Sequence[LayerRecord], choices: list[Choice], link: Link) -> None:
         self._layers, self._choices, self._link = layers, choices, link
         self.forward: list[Flow] = [choice.forward for choice in choices]
         self._backward = [choice.backward for choice in choices]
-        self._unaided_peak = cost_model.unaided_peak(self.forward)
         self._replay_seconds = sum(choice.replay_seconds for choice in choices)
 
-    def extra_seconds(self, cap: int, give_up_at: float = math.inf) -> float:
-        extra = self._replay_seconds + self._link.seconds_per_byte * max(
-            0, self._unaided_peak - cap
-        )
-        extra += cost_model.stall_seconds(self.forward, cap, self._link.send)
+    def extra_seconds(self, room: Room, give_up_at: float = math.inf) -> float:
+        """Once it is past ``give_up_at``, the figure may be too low."""
+        link, loss = self._link, _loss(room)
+        extra = self._replay_seconds
+        extra += cost_model.stall_seconds(self.forward + loss, room.cap, link.send)
         if extra > give_up_at:
             return extra
-        return extra + cost_model.stall_seconds(self._backward, cap, self._link.fetch)
+        backward = self._backward + loss
+        if link.seconds_per_byte or link.host_bytes < math.inf:
+            extra += cost_model.sending_seconds(cost_model.bytes_to_send(backward, room.cap), link)
+        return extra + cost_model.stall_seconds(backward, room.cap, link.fetch)
 
     def least_cap(self, allowed_seconds: float, known_to_fit: int, resolution: int) -> int:
         def fits(cap: int) -> bool:
-            return self.extra_seconds(cap, allowed_seconds) <= allowed_seconds
+            return self.extra_seconds(Room(cap), allowed_seconds) <= allowed_seconds
 
         low, high = cost_model.least_peak(self.forward), known_to_fit
         if fits(low):
@@ -108,23 +135,31 @@ class _Mix:
             low, high = (low, middle) if fits(middle) else (middle, high)
         return high
 
-    def plan(self, cap: int) -> Plan:
-        to_send = self._unaided_peak - cap
+    def plan(self, room: Room) -> Plan:
+        to_send = cost_model.bytes_to_send(self._backward + _loss(room), room.cap)
+        sent = 0
         plans = []
         for layer, choice in zip(self._layers, self._choices):
-            actions = dict.fromkeys((tensor.name for tensor in layer.tensors), Action.KEEP)
+            otherwise = Action.OFFLOAD if sent < to_send else Action.KEEP
+            actions = dict.fromkeys((tensor.name for tensor in layer.tensors), otherwise)
             for replay in choice.replays:
                 actions.update(dict.fromkeys(replay.products, Action.RECOMPUTE))
             for tensor in choice.held:
-                if to_send > 0:
-                    actions[tensor.name] = Action.OFFLOAD
-                    to_send -= tensor.nbytes
+                if sent < to_send:
+                    sent += tensor.nbytes
+                else:
+                    actions[tensor.name] = Action.KEEP
             sources = {replay.name: replay.sources for replay in choice.replays}
             observed = [replay for replay in choice.replays if replay.operator]
             operators = frozenset(replay.operator for replay in observed)
             parts = frozenset(replay.part for replay in observed)
-            plans.append(LayerPlan(actions, sources, operators, parts))
-        return Plan(tuple(plans), min(cap, self._unaided_peak), self.extra_seconds(cap))
+            plans.append(LayerPlan(actions, sources, operators, parts, otherwise))
+        peak = min(room.cap, cost_model.unaided_peak(self._backward))
+        return Plan(tuple(plans), peak, self.extra_seconds(room), sent)
+
+
+def _loss(room: Room) -> list[Flow]:
+    return [cost_model.pause(room.cap - room.between)] if room.between < room.cap else []
 
 
 class _Rung(NamedTuple):
@@ -133,25 +168,43 @@ class _Rung(NamedTuple):
     spread: int
     layer: int
     seconds: float
+    freed: int
 
 
 class _Ladder:
+    """The upgrades of the first so many layers, in one order."""
+
     def __init__(
-        self, layers: Sequence[LayerRecord], link: LinkSpeed, holds_unsaved: bool = True
+        self, layers: Sequence[LayerRecord], kinds: list["_Kind"], link: Link, droppers: int
     ) -> None:
-        self._layers, self._link = layers, link
-        kinds: dict[int, _Kind] = {}  # a profile gives equal layers one record
-        for layer in layers:
-            if id(layer) not in kinds:
-                kinds[id(layer)] = _Kind(layer, link, holds_unsaved)
-        self._kinds = [kinds[id(layer)] for layer in layers]
-        # The last layer is whole at the peak whatever it drops afterwards.
+        self._layers, self._kinds, self._link = layers, kinds, link
         self._rungs = sorted(
-            _Rung(upgrade.seconds_per_byte, rank, _bit_reversed(index), index, upgrade.seconds)
-            for index, kind in enumerate(self._kinds[:-1])
-            for rank, upgrade in enumerate(kind.upgrades)
+            _Rung(each.seconds_per_byte, rank, spread, index, each.seconds, each.freed)
+            for index, spread in enumerate(map(_bit_reversed, range(droppers)))
+            for rank, each in enumerate(kinds[index].upgrades)
         )
         self.height = len(self._rungs)
+
+    def lower_bounds(self, room: Room) -> list[float]:
+        """For each level, its replays and the sending that all of forward could not hide."""
+        layers, link = self._layers, self._link
+        forward = sum(layer.forward_seconds for layer in layers)
+        at_peak = at_rest = sum(layer.saved_bytes for layer in layers)
+        seconds = 0.0
+        # What cannot leave may be too much for the loss. It is not sent for all that.
+        staying = sum(
+            tensor.nbytes for layer in layers for tensor in layer.tensors if not tensor.can_leave
+        )
+        between = max(room.between, staying + sum(layer.fixed_bytes for layer in layers))
+        bounds = []
+        for rung in (_Rung(0.0, 0, 0, 0, 0.0, 0), *self._rungs):
+            seconds += rung.seconds
+            at_rest -= rung.freed
+            at_peak -= rung.freed if rung.layer < len(layers) - 1 else 0
+            sent = max(0, at_peak - room.cap, at_rest - between)
+            waiting = max(0.0, sent / link.send - forward)
+            bounds.append(seconds + waiting + cost_model.sending_seconds(sent, link))
+        return bounds
 
     def affordable(self, seconds: float) -> int:
         return bisect_right(list(accumulate(rung.seconds for rung in self._rungs)), seconds)
@@ -172,13 +225,27 @@ def _bit_reversed(index: int) -> int:
     return int(f"{index:020b}"[::-1], 2)
 
 
-class _Kind:
-    """What equal layers share."""
+def _kinds(layers: Sequence[LayerRecord], link: Link) -> list["_Kind"]:
+    """One for each layer. A profile gives equal layers one record, and so they share one."""
+    distinct = {id(layer): layer for layer in layers}
+    kinds = {key: _Kind(layer, link) for key, layer in distinct.items()}
+    return [kinds[id(layer)] for layer in layers]
 
-    def __init__(self, layer: LayerRecord, link: LinkSpeed, holds_unsaved: bool) -> None:
+
+class _Kind:
+    """The choices that equal layers share."""
+
+    def __init__(self, layer: LayerRecord, link: Link) -> None:
         self._layer, self._link = layer, link
-        self._choices: dict[int, Choice] = {}
-        self.upgrades = replay_sets.upgrades(layer, holds_unsaved)
+        self._choices = {0: cost_model.choose(layer, (), link)}
+
+    @functools.cached_property
+    def upgrades(self) -> list[replay_sets.Upgrade]:
+        return replay_sets.upgrades(self._layer)
+
+    @functools.cached_property
+    def checkpointed(self) -> Choice:
+        return cost_model.choose(self._layer, replay_sets.checkpointed(self._layer), self._link)
 
     def with_first(self, count: int) -> Choice:
         if count not in self._choices:

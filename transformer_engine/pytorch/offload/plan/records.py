@@ -1,5 +1,6 @@
 """What the planner is told and what it answers: plain data, with no tensor in it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -57,17 +58,23 @@ class LayerRecord:
     def saved_bytes(self) -> int:
         return self.fixed_bytes + sum(tensor.nbytes for tensor in self.tensors if tensor.saved)
 
-    @property
-    def unsaved_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors if not tensor.saved)
 
-
-class LinkSpeed(NamedTuple):
-    """Bytes per second, to the host and back."""
+class Link(NamedTuple):
+    """The way off the device: its bytes per second, out and back, and the room at its far end."""
 
     send: float
     fetch: float
     seconds_per_byte: float = 0.0  # of compute that a copy costs, even when it is not waited for
+    host_bytes: float = math.inf  # what is sent past this goes on to the disk...
+    disk_seconds_per_byte: float = 0.0  # ...which the host waits for, to write it and to read it
+    disk_bytes: float = math.inf
+
+
+class Room(NamedTuple):
+    """The most resident bytes at two times of a step."""
+
+    cap: int  # while a layer runs, forward or backward
+    between: float = math.inf  # from the last layer's forward to its backward, when the loss runs
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class LayerPlan:
     replays: Mapping[str, tuple[str, ...]]  # with their sources
     operators: frozenset[str] = frozenset()  # those of its replays
     parts: frozenset[str] = frozenset()  # the layer's children in which those run
+    otherwise: Action = Action.OFFLOAD  # for a tensor that the plan has not heard of
 
 
 @dataclass(frozen=True)
@@ -83,3 +91,8 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     peak_bytes: int
     extra_seconds: float
+    sent_bytes: int
+
+    @property
+    def keeps_everything(self) -> bool:
+        return not (self.sent_bytes or any(layer.replays for layer in self.layers))

@@ -20,6 +20,7 @@ class Upgrade(NamedTuple):
 
     seconds_per_byte: float
     seconds: float
+    freed: int
     added: frozenset[str]
     removed: frozenset[str]
 
@@ -30,15 +31,40 @@ class _Corner(NamedTuple):
     freed: int
 
 
-def upgrades(layer: LayerRecord, holds_unsaved: bool) -> list[Upgrade]:
-    """Cheapest first. Without ``holds_unsaved``, none adds to what the layer has at its peak."""
+def upgrades(layer: LayerRecord) -> list[Upgrade]:
+    """Cheapest first."""
     tensors = {tensor.name: tensor for tensor in layer.tensors}
     found = [
         upgrade
         for replays in _groups(layer.replays, tensors)
-        for upgrade in _Group(replays, tensors, holds_unsaved).upgrades()
+        for upgrade in _Group(replays, tensors).upgrades()
     ]
     return sorted(found, key=lambda upgrade: upgrade.seconds_per_byte)
+
+
+def leanest(layer: LayerRecord) -> list[ReplayRecord]:
+    """The set that leaves the fewest bytes, whatever it costs."""
+    tensors = {tensor.name: tensor for tensor in layer.tensors}
+    groups = [_Group(replays, tensors) for replays in _groups(layer.replays, tensors)]
+    names = {name for group in groups for name in group.names(group.leanest().replays)}
+    return [replay for replay in layer.replays if replay.name in names]
+
+
+def checkpointed(layer: LayerRecord) -> list[ReplayRecord]:
+    """The set that a checkpoint around the layer would run: all that it can, from its inputs."""
+    at_hand = {"", *(tensor.name for tensor in layer.tensors if tensor.saved or tensor.can_be_held)}
+    possible = []
+    for replay in layer.replays:
+        if at_hand.issuperset(replay.sources):
+            at_hand.update(replay.products)
+            possible.append(replay)
+    wanted = {tensor.name for tensor in layer.tensors if tensor.saved}
+    useful = []
+    for replay in reversed(possible):
+        if not wanted.isdisjoint(replay.products):
+            wanted.update(replay.sources)
+            useful.append(replay)
+    return useful[::-1]
 
 
 def _groups(
@@ -66,9 +92,7 @@ def _groups(
 
 
 class _Group:
-    def __init__(
-        self, replays: list[ReplayRecord], tensors: Mapping[str, TensorRecord], holds_unsaved: bool
-    ) -> None:
+    def __init__(self, replays: list[ReplayRecord], tensors: Mapping[str, TensorRecord]) -> None:
         self._names = [replay.name for replay in replays]
         self._ticks = [1 + round(replay.seconds * _TICKS_PER_SECOND) for replay in replays]
         self._frees = [
@@ -86,16 +110,22 @@ class _Group:
             (
                 places,
                 makers.get(name, _SKIP),
-                tensors[name].nbytes if holds_unsaved and tensors[name].can_be_held else too_much,
+                tensors[name].nbytes if tensors[name].can_be_held else too_much,
             )
             for name, places in readers.items()
         ]
+
+    def names(self, places: frozenset[int]) -> frozenset[str]:
+        return frozenset(self._names[place] for place in places)
+
+    def leanest(self) -> _Corner:
+        return self._best(ticks=1 + sum(self._ticks), per_bytes=1)
 
     def upgrades(self) -> Iterator[Upgrade]:
         if not any(self._frees):
             return
         done = _Corner(frozenset(), 0, 0)
-        ahead = [self._best(ticks=1 + sum(self._ticks), per_bytes=1)]
+        ahead = [self.leanest()]
         while ahead and ahead[-1].freed > done.freed:
             ticks, freed = ahead[-1].ticks - done.ticks, ahead[-1].freed - done.freed
             if len(self._names) > 1:
@@ -104,12 +134,9 @@ class _Group:
                     ahead.append(between)
                     continue
             before, done = done.replays, ahead.pop()
-            added, removed = (
-                frozenset(self._names[place] for place in places)
-                for places in (done.replays - before, before - done.replays)
-            )
+            added, removed = self.names(done.replays - before), self.names(before - done.replays)
             seconds = ticks / _TICKS_PER_SECOND
-            yield Upgrade(seconds / freed, seconds, added, removed)
+            yield Upgrade(seconds / freed, seconds, freed, added, removed)
 
     def _best(self, ticks: int, per_bytes: int) -> _Corner:
         """The set with the least cost, if so many bytes are worth so many ticks."""

@@ -22,10 +22,15 @@ Stream = Any  # None on the CPU
 _LEAST_WORTH_TRIMMING = 4 * MIB
 
 
-class Memory(NamedTuple):
+class Usage(NamedTuple):
+    """What the allocator reports. The CPU's has only the first two to tell."""
+
     used: int
     peak: int
-    capacity: int
+    taken: int  # all that was ever allocated
+    stranded: int = 0  # free, in blocks that are partly used and so cannot be given back
+    flushes: int = 0  # how often it had to empty its cache
+    failures: int = 0
 
 
 class Transfer(Protocol):
@@ -70,12 +75,13 @@ class Device:
         """Makes one current that has no work queued, so that the host can read without delay."""
         return contextlib.nullcontext()
 
-    def memory(self) -> Memory:
+    def usage(self) -> Usage:
         used = system.resident_bytes()
-        return Memory(used, system.peak_resident_bytes(), used + system.available_bytes())
+        return Usage(used, max(used, system.peak_resident_bytes()), used)
 
-    def used_bytes(self) -> int:
-        return system.resident_bytes()
+    def capacity(self) -> int:
+        """The most that this process could have allocated, as things stand."""
+        return system.resident_bytes() + system.available_bytes()
 
     def tidy(self, layer_bytes: int) -> None:
         """Gives freed memory back, but only once it adds up: the pages cost time to get again."""
@@ -197,14 +203,27 @@ class CudaDevice(Device):
     def _idle_stream(self) -> Stream:
         return self.new_stream()
 
-    def memory(self) -> Memory:
-        stats = torch.cuda.memory_stats(self.where)
-        free, _ = torch.cuda.mem_get_info(self.where)
-        used, peak = (stats.get(f"allocated_bytes.all.{key}", 0) for key in ("current", "peak"))
-        return Memory(used, peak, free + stats.get("reserved_bytes.all.current", 0))
+    def usage(self) -> Usage:
+        # The flat dict takes 8 times as long.
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        allocated = stats["allocated_bytes"]["all"]
+        return Usage(
+            allocated["current"],
+            allocated["peak"],
+            allocated["allocated"],
+            stats["inactive_split_bytes"]["all"]["current"],
+            stats["num_alloc_retries"],
+            stats["num_ooms"],
+        )
 
-    def used_bytes(self) -> int:
-        return torch.cuda.memory_allocated(self.where)
+    def capacity(self) -> int:
+        free, total = torch.cuda.mem_get_info(self._index)
+        stats = torch.cuda.memory_stats_as_nested_dict(self._index)
+        allowed = total
+        # Not every allocator has a fraction.
+        with contextlib.suppress(AttributeError, RuntimeError):
+            allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
+        return min(allowed, free + stats["reserved_bytes"]["all"]["current"])
 
     def tidy(self, layer_bytes: int) -> None:
         pass

@@ -17,3 +17,4 @@ class Settings:
     offload_dir: Path | None = None
     host_budget: int | None = None
     offload_stream: Stream = None
+    keeps_pool: bool = False  # even when plans no longer use it

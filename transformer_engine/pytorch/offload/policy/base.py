@@ -1,9 +1,8 @@
 """The questions that the runtime asks of a policy, and the form of the answers."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
-from types import MappingProxyType
 
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.resources import DeviceResources
@@ -33,13 +32,13 @@ class PassPolicy:
     cap: float = math.inf  # on the resident bytes of all passes, while this one runs
     budget_bytes: int | None = None  # what the report holds the peak against
     is_timed = False  # the trace is to have a tick for each node
-    is_measuring = False  # every replay is to be tried, and described in the log
+    tries_replays = False  # each of the open layer's is to be tried, and described in the log
     recomputes = False  # it may drop tensors, in some layer of some pass
-    awaits_size = False  # it cannot plan until it has seen a tensor
-    trials: Mapping[str, float | None] = MappingProxyType({})  # of the open layer, while measuring
+    awaits_size = False  # it has yet to see an activation
 
     def __init__(self, log: PassLog) -> None:
         self._log = log
+        self.trials: dict[str, float | None] = {}  # of the open layer's replays so far
 
     # Forward
 
@@ -75,11 +74,22 @@ class PassPolicy:
     def note_trials(self, trials: Mapping[str, float | None]) -> None:
         """The seconds that each new replay of the open layer took, or None if it failed."""
 
+    def review_layer(self) -> None:
+        """The open layer has saved all that it will, and has dropped nothing yet."""
+
+    def trusts(self, name: str) -> bool:
+        """Whether this replay has passed a trial, and so may serve those that are wanted."""
+        return False
+
     def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
         """The replays whose products are to be dropped, with the plan's names for their sources."""
         return {}
 
     def end_layer(self) -> Orders:
+        return ()
+
+    def leave_layers(self) -> Orders:
+        """The loss may run next: the last layer has ended, or a backward has."""
         return ()
 
     def end_forward(self) -> Orders:
@@ -90,6 +100,10 @@ class PassPolicy:
 
     def note_backward(self) -> None:
         """The pass has not been dropped: its first backward begins."""
+
+    def may_keep_everything(self) -> bool:
+        """Whether freeing nothing is as the user would wish."""
+        return False
 
     def why_nothing_moved(self) -> str | None:
         """A reason that lies with the policy, if there is one."""
@@ -118,6 +132,7 @@ class Policy:
 
     is_manual = False  # the user gives the orders, and numbers layers across microbatches
     recompute = False  # its plans may drop tensors
+    remedy = ""  # what the user could change, to hold fewer saved tensors
 
     @property
     def is_settled(self) -> bool:
@@ -129,3 +144,11 @@ class Policy:
     ) -> PassPolicy:
         """``streamed_bytes`` of weights are uploaded in its forward, and again in its backward."""
         raise NotImplementedError
+
+    def probe(self) -> Callable[[], None] | None:
+        """What to call after each node of the loss's backward, if that is being measured."""
+        return None
+
+    def note_out_of_memory(self) -> str:
+        """Returns the ``remedy``, if it would help."""
+        return self.remedy

@@ -1,91 +1,191 @@
-"""What a budget learns from the first steps, and how far it has got."""
+"""What a budget has learnt of the model, and when it has to learn it again.
 
+A *calibration* comes from one measuring pass. It serves later passes that save the same tensors,
+at up to a few times the size. There may be several: for a model that changes back and forth, say.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..tensors.log import PassLog
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.roles import Role
+from .needs import Needs
+from .planning import PlanBook
+from .prediction import Forecast, Sighting, notch_of
 from .profile import Profile
 
-_MOST_RESTARTS = 3
+_MOST_KEPT = 8
+_FREE_TRIES = 3  # after so many calibrations that served no pass, each next one has to wait longer
+_LONGEST_PROBATION = 64  # passes
+_ALERT_FOR = 8  # passes
 
 
-class Phase(Enum):
-    MEASURE = auto()  # there is no plan: hold one layer, time everything, and try every replay
-    RETIME = auto()  # run a plan and time it again, since the first step paid for warming up
-    STEADY = auto()  # only look plans up
+@dataclass(eq=False)
+class Measurement:
+    """What the measuring passes in flight share."""
+
+    # By layer: the seconds that each replay took, or None if it gave other bits.
+    trials: defaultdict[int, dict[str, float | None]] = field(
+        default_factory=lambda: defaultdict(dict)
+    )
+    needs: Needs = field(default_factory=Needs)
+    is_submitted: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Calibration:
-    """All that plans are made from. It is plain data."""
-
-    profile: Profile  # the layers with their proven replays, and the link
+    plans: PlanBook  # with the profile
     proven: frozenset[tuple[int, str]]  # the replays that passed their trials, by layer and name
+    needs: Needs
+    is_retimed: bool = False  # by a second pass, since the first paid for warming up
 
 
-class _TimedPass(NamedTuple):
-    log: PassLog
-    scale: float  # of its batch, against the measured one
+class Batch(NamedTuple):
+    """What a pass is taken to be."""
+
+    calibration: Calibration
+    forecast: Forecast
+
+
+class Opening(NamedTuple):
+    """The first activation that a pass saves: all that is known of it while that layer runs."""
+
+    layer: int
+    name: str
+    notch: int  # of its size
+
+
+class _Guess(NamedTuple):
+    batch: Batch | None  # what the last pass with this opening turned out to be
+    streak: int  # of passes that were that
+    probation: int  # the streak from which it is trusted
 
 
 class Calibrator:
-    """Owns the ``Phase`` and the ``Calibration``.
+    """Owns the calibrations, and what each opening has led to.
 
-    The budget policy calls ``advance`` before each pass. A pass calls ``note_trials`` for each
-    layer that it measures, and ``submit`` or ``start_over`` when its backward has ended.
+    The budget calls ``advance`` before each pass. The pass asks for a ``guess`` at its first
+    activation, and has that layer recognised when it ends. If it is not, the pass measures. When
+    its backward has ended, it calls ``submit``, ``confirm`` or ``doubt``.
     """
 
-    def __init__(self) -> None:
-        self.phase = Phase.MEASURE
-        self.calibration: Calibration | None = None
-        self._trials: defaultdict[int, dict[str, float | None]] = defaultdict(dict)
-        self._submitted: _TimedPass | None = None
-        self._restarts = 0
-
-    def trials_of(self, layer: int) -> Mapping[str, float | None]:
-        """The seconds that each replay took, or None if it gave other bits."""
-        return self._trials[layer]
-
-    def note_trials(self, layer: int, trials: Mapping[str, float | None]) -> None:
-        self._trials[layer].update(trials)
-
-    def submit(self, phase: Phase, log: PassLog, scale: float) -> bool:
-        """Returns whether the pass is taken. The first of each timed phase is."""
-        if phase is not self.phase or phase is Phase.STEADY or self._submitted is not None:
-            return False
-        self._submitted = _TimedPass(log, scale)
-        return True
-
-    def advance(self) -> None:
-        """Reads the submitted pass. That is left until now because it waits for the device."""
-        if self._submitted is None:
-            return
-        log, scale = self._submitted
-        if self.calibration is None:
-            calibration = Calibration(Profile.of(log), self._passed_trials())
-            phase = Phase.RETIME
-        else:
-            profile = self.calibration.profile.retimed(log, scale)
-            calibration = replace(self.calibration, profile=profile)
-            phase = Phase.STEADY
-        self.calibration, self.phase, self._submitted = calibration, phase, None
+    def __init__(self, make_plans: Callable[[Profile], PlanBook], largest_scale: float) -> None:
+        self.known: list[Calibration] = []  # the latest first
+        self._make_plans = make_plans
+        self._largest_scale = largest_scale  # of a batch, to the one that was measured
+        self._guesses: dict[Opening, _Guess] = {}
+        self._measurement: tuple[Opening | None, Measurement] | None = None
+        self._measured: tuple[PassLog, Measurement] | None = None
+        self._retimed: tuple[PassLog, Calibration, Sequence[float]] | None = None
+        self._futile = 0  # calibrations that were made, less passes that bore one out
+        self._patience = 0  # for so many passes, any calibration that is large enough will do
+        self._alert = 0  # for so many passes, since one found out too late that it had to measure
 
     @property
-    def may_start_over(self) -> bool:
-        return self._restarts < _MOST_RESTARTS
+    def expects_to_measure(self) -> bool:
+        return not self.known or self._alert > 0
 
-    def start_over(self) -> None:
-        self._restarts += 1
-        self._trials.clear()
-        self.calibration, self.phase, self._submitted = None, Phase.MEASURE, None
+    def advance(self) -> None:
+        """Reads the passes that were submitted. That is left until now because it waits."""
+        self._patience = max(0, self._patience - 1)
+        self._alert = max(0, self._alert - 1)
+        if self._retimed is not None:
+            log, calibration, ratios = self._retimed
+            calibration.plans.retime(log, ratios)
+            calibration.is_retimed, self._retimed = True, None
+        if self._measured is not None:
+            log, measurement = self._measured
+            proven = frozenset(
+                (layer, name)
+                for layer, trials in measurement.trials.items()
+                for name, seconds in trials.items()
+                if seconds is not None
+            )
+            new = Calibration(self._make_plans(Profile.of(log)), proven, measurement.needs)
+            self._futile += 1
+            self._patience = 2**self._futile if self._futile > _FREE_TRIES else 0
+            self._alert = 0
+            known = [new, *self.known[: _MOST_KEPT - 1]]
+            self.known, self._measured, self._measurement = known, None, None
 
-    def _passed_trials(self) -> frozenset[tuple[int, str]]:
-        return frozenset(
-            (layer, name)
-            for layer, trials in self._trials.items()
-            for name, seconds in trials.items()
-            if seconds is not None
+    # While a pass begins
+
+    def begins_at(self, layer: int) -> bool:
+        """Whether a pass may be recognised by this layer."""
+        return any(each.plans.profile.first_layer == layer for each in self.known)
+
+    def opening(self, layer: int, saved: SavedStorage) -> Opening | None:
+        """None for a weight, whose size tells nothing."""
+        is_copy = any((layer, saved.name) in each.plans.profile.weights for each in self.known)
+        if saved.role is Role.WEIGHT or is_copy:
+            return None
+        return Opening(layer, saved.name, notch_of(saved.nbytes))
+
+    def guess(self, opening: Opening) -> Batch | None:
+        batch, streak, probation = self._guesses.get(opening, _Guess(None, 0, 1))
+        is_trusted = batch is not None and streak >= probation and batch.calibration in self.known
+        return batch if is_trusted else None
+
+    def recognise(self, layer: LayerState) -> Batch | None:
+        """Goes by the first layer of a pass that saved something large."""
+        found = []
+        for calibration in self.known:
+            profile = calibration.plans.profile
+            if profile.first_layer == layer.index:
+                sighting = Sighting(profile, layer)
+                if sighting.scale <= self._largest_scale and (sighting.is_alike or self._patience):
+                    found.append((calibration, sighting))
+        if not found:
+            return None
+        calibration, sighting = min(
+            found, key=lambda pair: (not pair[1].is_alike, abs(math.log(pair[1].scale)))
         )
+        return Batch(calibration, Forecast(calibration.plans.profile, [sighting]))
+
+    def note_outcome(self, opening: Opening, batch: Batch | None) -> None:
+        """Each wrong guess doubles the number of right ones that it takes to be trusted again."""
+        last, streak, probation = self._guesses.get(opening, _Guess(None, 0, 1))
+        if last is not None and batch is not None and _are_alike(last, batch):
+            self._guesses[opening] = _Guess(batch, streak + 1, probation)
+            return
+        if self.guess(opening) is not None:
+            probation = min(2 * probation, _LONGEST_PROBATION)
+        self._guesses[opening] = _Guess(batch, 1, probation)
+
+    def measurement(self, opening: Opening | None, is_late: bool) -> Measurement:
+        """Passes that open alike try each replay only once between them."""
+        if is_late:
+            self._alert = _ALERT_FOR
+        if self._measurement is None or self._measurement[0] != opening:
+            self._measurement = opening, Measurement()
+        return self._measurement[1]
+
+    # When its backward has ended
+
+    def submit(self, log: PassLog, measurement: Measurement) -> bool:
+        """Returns whether the measuring pass is taken. The first of those in flight is."""
+        is_taken = self._measured is None and not measurement.is_submitted
+        if is_taken:
+            self._measured = log, measurement
+            measurement.is_submitted = True
+        return is_taken
+
+    def confirm(self, log: PassLog, batch: Batch, is_timed: bool) -> None:
+        if batch.forecast.sightings[0].is_alike:
+            self._futile = max(0, self._futile - 1)
+            self._patience *= self._futile >= _FREE_TRIES
+        if is_timed and not batch.calibration.is_retimed and self._retimed is None:
+            self._retimed = log, batch.calibration, batch.forecast.ratios
+
+    def doubt(self, calibration: Calibration) -> None:
+        """The model has changed past its first layer, as when later ones are unfrozen."""
+        if not self._patience:
+            self.known = [each for each in self.known if each is not calibration]
+
+
+def _are_alike(one: Batch, other: Batch) -> bool:
+    apart = one.forecast.key[0][1] - other.forecast.key[0][1]
+    return one.calibration is other.calibration and abs(apart) <= 1

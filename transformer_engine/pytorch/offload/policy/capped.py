@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 
 from ....common.sizes import MIB, format_bytes
 from ..plan.goals import Goal
+from ..plan.records import Room
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from . import residency
@@ -19,12 +20,31 @@ class LivePasses:
     def __init__(self) -> None:
         self.highest_budget = 0  # of any of them since none was waiting, when the step began
         self._passes: list[weakref.ref[CappedPass]] = []
+        # How many have waited for their backward at once:
+        self._in_previous_step = 0
+        self._in_this_step = 0
+        self._just_now = 0
+
+    @property
+    def in_flight(self) -> int:
+        """A budget is divided among so many."""
+        return max(self._in_previous_step, self._in_this_step, self._just_now)
+
+    def note_forward(self) -> int:
+        """Returns how many are waiting, before this one."""
+        waiting = len(self.waiting())
+        self._just_now = waiting + 1
+        if not waiting:
+            self.highest_budget = 0
+            if self._in_this_step:
+                self._in_previous_step, self._in_this_step = self._in_this_step, 0
+        return waiting
+
+    def note_backward(self) -> None:
+        self._in_this_step = max(self._in_this_step, len(self.waiting()))
 
     def note_budget(self, nbytes: int) -> None:
         self.highest_budget = max(self.highest_budget, nbytes)
-
-    def begin_step(self) -> None:
-        self.highest_budget = 0
 
     def add(self, pass_: "CappedPass") -> None:
         self._passes = [weakref.ref(each) for each in (*self.all(), pass_)]
@@ -44,6 +64,8 @@ class CappedPass(PassPolicy):
     """
 
     awaits_backward = True
+    is_measuring = False
+    between = math.inf  # the cap while the loss runs
     allowance = 0  # what it has added to the budget, if it is a derived pass
 
     def __init__(
@@ -68,6 +90,10 @@ class CappedPass(PassPolicy):
             self.budget_bytes += nbytes
             self._live.note_budget(self.budget_bytes)
 
+    def tighten(self, room: Room) -> None:
+        self.cap = min(self.cap, max(room.cap, self._least))
+        self.between = min(self.between, room.between)
+
     # Forward
 
     def admit(self, nbytes: int) -> Orders:
@@ -81,6 +107,9 @@ class CappedPass(PassPolicy):
         yield from orders(Move.SEND, self._to_send(layer))
         yield from self.admit(0)
         self._fixed += layer.small_bytes + self.residents.add(layer.storages)
+
+    def leave_layers(self) -> Orders:
+        return self._evict_down_to(self.between)
 
     def _to_send(self, layer: LayerState) -> list[SavedStorage]:
         raise NotImplementedError
@@ -133,7 +162,9 @@ class CappedPass(PassPolicy):
         return [each.residents for each in self._live.all() if each is not self]
 
     def _make_room(self, nbytes: int, is_needed: bool = True) -> Orders:
-        limit = self.cap - nbytes
+        return self._evict_down_to(self.cap - nbytes, is_needed)
+
+    def _evict_down_to(self, limit: float, is_needed: bool = True) -> Orders:
         if self._ledger.resident <= limit:
             return ()
         return residency.evictions(self.residents, self._others(), self._ledger, limit, is_needed)

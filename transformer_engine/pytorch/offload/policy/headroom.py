@@ -1,55 +1,187 @@
-"""How many bytes of saved tensors the device has room for: what ``"auto"`` means."""
+"""How many bytes of saved tensors the device has room for: what ``"auto"`` means.
 
-from ..platform.device import Device
+That is its capacity, less a ``Margin``, what is *standing* when the pass begins (weights, optimizer
+state, other passes' logits), the gradients that are still to come, and the step's ``Needs``.
+"""
+
+from ..plan.records import Room
+from ..platform.device import Device, Usage
+from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
+from .margin import Margin
+from .needs import Needs, Observation, Watch
+from .prediction import Forecast, rounded_up
 
-_USABLE_SHARE = 0.9  # the rest is for fragmentation, and for libraries that allocate on their own
-_UNSEEN_SHARE = 0.25  # of the device, for the loss, when the allocator's peak tells nothing
-_TOLERATED_GROWTH = 0.02
+_USABLE_SHARE = 0.9  # for streamed weights
 _OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
+_UNMEASURED_SHARE = 0.05  # of the free memory, which a pass may take before its loss is known
+_GRAINS = 256  # room is rounded down to about this share of the device, so that plans are reused
+_PASSES_BETWEEN_WATCHES = 32
 
 
 def spare_bytes(device: Device, trained_elements: int) -> float:
     """What no step has needed so far, and an optimizer will not. Streamed weights may have it."""
-    memory = device.memory()
-    return _USABLE_SHARE * memory.capacity - memory.peak - _OPTIMIZER_BYTES * trained_elements
+    usable = _USABLE_SHARE * device.capacity()
+    return usable - device.usage().peak - _OPTIMIZER_BYTES * trained_elements
 
 
 class Headroom:
-    """Learns what the device needs besides the saved tensors, and owns those figures.
+    """Owns what is known of the device as of the latest pass, and that pass's ``Watch``, if any.
 
-    The budget policy calls ``sample`` during the first step and ``finish_first_step`` after it,
-    and ``look_again`` before each later one. The plans ask it for a ``budget``.
+    The budget calls ``begin_pass``. The pass asks for its ``room`` and, at each layer, for any
+    ``shortfall``. It may have itself watched, and calls ``end_backward``.
     """
 
     def __init__(self, resources: DeviceResources) -> None:
+        self.watch: Watch | None = None
+        self.is_cautious = False  # the previous pass ran out of memory
         self._device = resources.device
         self._ledger = resources.ledger
-        self._at_start = self._device.memory()
-        self._standing = self._at_start.used - self._ledger.resident
-        self._capacity = self._at_start.capacity
-        self._most_seen = 0
-        self._working = 0
+        self._margin = Margin(resources.notices)
+        self._gradients = _Gradients()
+        self._capacity = 0
+        self._at_start = self._device.usage()
+        self._standing = 0
+        self._left_by_a_pass = 0  # outside its layers, until its backward
+        self._expected = 0  # the most besides the resident bytes, in a layer
+        self._allowed_margin = 0
+        self._subject: tuple[Needs, Forecast] | None = None  # the latest pass, if it has a plan
+        self._observed: Observation | None = None
+        self._is_unfinished = False  # no backward has ended since the latest pass began
+        self._has_run_out = False
+        self._unwatched = 0  # passes in a row
 
-    def sample(self) -> None:
-        self._most_seen = max(self._most_seen, self._device.used_bytes())
+    # Before a pass's layers
 
-    def finish_first_step(self) -> None:
-        """Resetting the allocator's peak would spoil the user's own measurements, so we do not."""
-        self.sample()
-        peak = self._device.memory().peak
-        if peak <= self._at_start.peak:
-            peak = min(peak, self._most_seen + int(_UNSEEN_SHARE * self._capacity))
-        self._working = max(0, peak - self._standing - self._ledger.peak)
+    def begin_pass(self, waiting: int) -> None:
+        self._stop_watching()
+        usage = self._device.usage()
+        standing = usage.used - self._ledger.resident
+        ran_out = self._has_run_out or (self._is_unfinished and self._shows_failure(usage, waiting))
+        self._margin.begin_pass()
+        if ran_out and self._should_have_fitted():
+            self._margin.note_failure()
+        if waiting:
+            self._left_by_a_pass = max(0, standing - self._standing)
+        else:
+            self._observed = None
+        self._gradients.begin_pass(usage, standing, waiting)
+        self._capacity = self._device.capacity()
+        self._at_start, self._standing = usage, standing
+        self._unwatched += 1
+        self._subject = None
+        self.is_cautious, self._has_run_out, self._is_unfinished = ran_out, False, True
 
-    def look_again(self) -> None:
-        """Before each pass. Optimizer state appears between steps, when no activations are held."""
-        memory = self._device.memory()
-        standing = memory.used - self._ledger.resident
-        shrinkage = standing - self._standing + self._capacity - memory.capacity
-        if shrinkage > _TOLERATED_GROWTH * self._capacity:
-            self._standing, self._capacity = standing, memory.capacity
+    def _shows_failure(self, usage: Usage, waiting: int) -> bool:
+        """The allocator empties its cache before it fails, and then the graph is let go."""
+        start = self._at_start
+        return usage.failures > start.failures or (usage.flushes > start.flushes and not waiting)
 
-    def budget(self, scale: float) -> int:
-        working = self._working * max(1.0, scale)
-        return max(0, int(_USABLE_SHARE * self._capacity - self._standing - working))
+    def _should_have_fitted(self) -> bool:
+        """Whether the previous pass had a plan, and was no larger than one that was measured."""
+        if self._subject is None or self.is_cautious:
+            return False
+        needs, forecast = self._subject
+        return forecast.scale <= rounded_up(needs.forward.largest_scale or forecast.scale)
+
+    def note_out_of_memory(self) -> None:
+        self._has_run_out = True
+
+    def unmeasured_room(self) -> Room:
+        free = 0 if self.is_cautious else max(0, self._capacity - self._standing)
+        return Room(int(_UNMEASURED_SHARE * free), int(_UNMEASURED_SHARE * free))
+
+    def room(self, needs: Needs, forecast: Forecast, passes: int, to_come: int) -> Room:
+        """For all the passes in flight together, of which so many have yet to begin."""
+        scale = rounded_up(forecast.scale)
+        gradients = self._gradients.to_come
+        standing = self._standing + to_come * self._left_by_a_pass
+        working = max(needs.forward.at(scale), gradients + needs.backward.at(scale))
+        # With several passes, one's loss may come after another's gradients.
+        loss = needs.loss.at(rounded_up(forecast.last_scale)) + gradients * (passes > 1)
+        self._expected = standing + working
+        self._allowed_margin = self._margin.nbytes(self._capacity)
+        self._subject = needs, forecast
+        if self.is_cautious:
+            return Room(0, 0)
+        if not needs.forward.largest_scale:
+            return self.unmeasured_room()
+        free = self._capacity - self._allowed_margin - standing
+        grain = 1 << (self._capacity // _GRAINS).bit_length() >> 1 or 1
+        between = max(0, free - max(loss, working)) // grain * grain
+        if between < passes * sum(forecast.layer_bytes):
+            self._margin.advise(self._capacity)
+        # One layer runs while the next is on its way. More would only fragment the memory.
+        useful = between + 2 * max(forecast.layer_bytes) + grain
+        return Room(max(0, min(free - working, useful)) // grain * grain, between)
+
+    def wants_watch(self, needs: Needs, forecast: Forecast) -> bool:
+        return (
+            self.is_cautious
+            or self._unwatched > _PASSES_BETWEEN_WATCHES
+            or not needs.forward.is_known_at(forecast.scale)
+        )
+
+    def start_watching(self, log: PassLog) -> None:
+        if self.watch is None:
+            self.watch = Watch(self._device, self._ledger, log)
+            self._ledger.probe = self.watch.sample
+            self._unwatched = 0
+
+    # In its layers
+
+    def shortfall(self) -> int:
+        """By how much more memory has gone to other uses than the room allowed for."""
+        usage = self._device.usage()
+        self._margin.note_usage(usage)
+        unforeseen = usage.used - self._ledger.resident - self._expected
+        return max(0, unforeseen) + self._margin.nbytes(self._capacity) - self._allowed_margin
+
+    # After them
+
+    def end_backward(self) -> None:
+        watch = self.watch
+        self._stop_watching()
+        usage = self._device.usage()
+        standing = usage.used - self._ledger.resident
+        self._gradients.end_backward(usage, standing)
+        self._is_unfinished = False
+        if watch is not None:
+            self._observed = watch.finish(self._standing, standing)
+            if self._observed is not None and self._subject is not None:
+                needs, forecast = self._subject
+                needs.note(self._observed, forecast.scale, forecast.last_scale)
+
+    def note_measured(self, needs: Needs, log: PassLog) -> None:
+        """Starts the needs of a new calibration. Another pass may be the one that was watched."""
+        if self._observed is not None and self._observed.log.saved_bytes:
+            scale = self._observed.log.saved_bytes / log.saved_bytes
+            needs.note(self._observed, scale, scale)
+
+    def _stop_watching(self) -> None:
+        self.watch = self._ledger.probe = None
+
+
+class _Gradients:
+    """What a backward leaves behind. It is to come if it has been freed since the last one."""
+
+    def __init__(self) -> None:
+        self.to_come = 0
+        self._nbytes = 0
+        self._standing_before = 0  # when the step began
+        self._standing_after = 0  # at the end of the last backward...
+        self._freed = 0  # ...and all that had been freed by then
+
+    def begin_pass(self, usage: Usage, standing: int, waiting: int) -> None:
+        if waiting:
+            return
+        # Optimizer state may have taken their place, so it is not enough to see less standing.
+        freed = usage.taken - usage.used - self._freed
+        self.to_come = max(0, min(self._nbytes, freed), self._standing_after - standing)
+        self._standing_before = standing
+
+    def end_backward(self, usage: Usage, standing: int) -> None:
+        growth = standing - self._standing_before
+        self._nbytes = growth if self.to_come >= self._nbytes else max(growth, self._nbytes)
+        self.to_come = 0
+        self._standing_after, self._freed = standing, usage.taken - usage.used

@@ -15,6 +15,8 @@ class LayerCount(Policy):
     num_layers: int
     model_layers: int | None
 
+    remedy = "Raise num_layers, or give activation_budget='auto' in its place."
+
     @property
     def window(self) -> int:
         """How many layers are held. Two are the least that lets a copy overlap with compute."""

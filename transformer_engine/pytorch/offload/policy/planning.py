@@ -1,93 +1,107 @@
-"""Gets from a goal and a calibration to the plan and the cap for one pass."""
+"""Gets from a goal and a forecast to the plan and the room for one pass."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..plan import planner
 from ..plan.goals import Goal
-from ..plan.records import Action, LayerPlan, LayerRecord, LinkSpeed, Plan
-from ..platform.device import Device
-from . import prediction
-from .calibration import Calibration
-from .headroom import Headroom
+from ..plan.records import LayerRecord, Link, Plan, Room
+from ..tensors.log import PassLog
+from ..tensors.resources import DeviceResources
+from .prediction import Forecast
+from .profile import Profile
 
-_SCALE_STEP = 1.05  # batches within this ratio of each other share a plan
-_PLANS_REMEMBERED = 128
+_REMEMBERED = 256  # plans, and sizes of batch
 _LEAST_FETCH_SHARE = 0.05
+_HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
+
+_Key = tuple[tuple[int, int], ...]  # of a forecast
 
 
-@dataclass(frozen=True)
-class Decision:
-    layers: tuple[LayerPlan, ...]
-    cap: int  # for all the passes in flight together
-    scale: float
+class Decision(NamedTuple):
+    plan: Plan
+    room: Room  # for all the passes in flight together
 
 
 class PlanBook:
-    """The plans that have been made from one calibration. Each pass calls ``decide`` once."""
+    """Owns one calibration's profile, and the plans that have been made from it."""
 
-    def __init__(
-        self, goal: Goal, calibration: Calibration, device: Device, headroom: Headroom | None
-    ) -> None:
-        self.calibration = calibration
+    def __init__(self, goal: Goal, resources: DeviceResources, profile: Profile) -> None:
+        self.profile = profile
         self._goal = goal
-        self._device = device
-        self._headroom = headroom
-        self._plans: dict[tuple[int, int | None, int], Plan] = {}
+        self._resources = resources
+        self._first_seen: dict[_Key, Forecast] = {}  # whose replays were timed, as a rule
+        self._layers: dict[_Key, Sequence[LayerRecord]] = {}
+        self._plans: dict[tuple[_Key, Room | None, int, int], Plan] = {}
 
-    def decide(self, scale: float, passes: int, streamed_bytes: int) -> Decision:
-        """For a batch of this scale, with so many passes in flight."""
-        notch = math.ceil(math.log(scale, _SCALE_STEP) - 1e-9)
-        planned_scale = _SCALE_STEP**notch
-        budget = self._budget(planned_scale, passes)
-        plan = self._plan(notch, None if budget is None else budget // passes, streamed_bytes)
-        cap = self._budget(scale, passes)
-        if cap is None:
-            cap = int(plan.peak_bytes * scale / planned_scale) * passes
-        elif passes > 1 and cap // passes < planner.least_bytes(self._layers(scale)):
-            return Decision(_keeping_nothing(plan), cap, scale)
-        return Decision(plan.layers, cap, scale)
+    def retime(self, log: PassLog, ratios: Sequence[float]) -> None:
+        self.profile, self._layers, self._plans = self.profile.retimed(log, ratios), {}, {}
 
-    def may_replay_operators(self, layer: int) -> bool:
-        """A guess, for a pass that has yet to decide: what the plans so far do in this layer."""
-        return not self._plans or any(
-            layer < len(plan.layers) and plan.layers[layer].operators
-            for plan in self._plans.values()
-        )
-
-    def _layers(self, scale: float) -> Sequence[LayerRecord]:
-        return prediction.layers_at(self.calibration.profile, scale)
-
-    def _budget(self, scale: float, passes: int) -> int | None:
-        saved = sum(layer.saved_bytes for layer in self._layers(scale)) * passes
-        room = None if self._headroom is None else self._headroom.budget(scale)
-        return self._goal.budget(saved, room)
-
-    def _plan(self, notch: int, budget: int | None, streamed_bytes: int) -> Plan:
-        key = notch, budget, streamed_bytes
+    def decide(
+        self, forecast: Forecast, passes: int, room: Room | None, streamed_bytes: int
+    ) -> Decision:
+        """With so many passes in flight. ``room`` is the device's, if the goal needs it."""
+        layers = self._layers_for(forecast)
+        saved = sum(forecast.layer_bytes)
+        planned = sum(layer.saved_bytes for layer in layers)
+        limit = self._room(planned * passes, room)
+        own = None if limit is None else _share_of(limit, passes, layers)
+        if own is not None and min(own) >= planned:
+            own = Room(planned)  # one plan serves for any room that is enough
+        key = forecast.key, own, passes, streamed_bytes
         if key not in self._plans:
-            if len(self._plans) >= _PLANS_REMEMBERED:
+            if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
-            layers = self._layers(_SCALE_STEP**notch)
-            link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
-            cost = self._device.seconds_per_byte(link.send, link.fetch)
-            self._plans[key] = self._goal.plan(layers, link._replace(seconds_per_byte=cost), budget)
-        return self._plans[key]
+            self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
+        plan = self._plans[key]
+        by_the_plan = Room(int(plan.peak_bytes * saved / max(1, planned)) * passes)
+        return Decision(plan, self._room(saved * passes, room) or by_the_plan)
 
-    def _link_left(self, streamed_bytes: int, backward_seconds: float) -> LinkSpeed:
+    def _room(self, saved_bytes: int, room: Room | None) -> Room | None:
+        cap = self._goal.budget(saved_bytes, None if room is None else room.cap)
+        return None if cap is None else Room(cap, math.inf if room is None else room.between)
+
+    def _layers_for(self, forecast: Forecast) -> Sequence[LayerRecord]:
+        if forecast.key not in self._layers:
+            if len(self._first_seen) >= _REMEMBERED:
+                self._first_seen, self._layers = {}, {}
+            first = self._first_seen.setdefault(forecast.key, forecast)
+            self._layers[forecast.key] = first.layers(self.profile)
+        return self._layers[forecast.key]
+
+    def _plan(
+        self, layers: Sequence[LayerRecord], room: Room | None, passes: int, streamed_bytes: int
+    ) -> Plan:
+        """The disk is timed only if the plan would want more than the host has."""
+        link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
+        cost = self._resources.device.seconds_per_byte(link.send, link.fetch)
+        link = link._replace(seconds_per_byte=cost)
+        plan = self._goal.plan(layers, link, room)
+        stores = self._resources.stores
+        host_bytes = _HOST_SHARE * stores.host_room / passes
+        if plan.sent_bytes <= host_bytes:
+            return plan
+        disk = stores.measure_disk()
+        link = link._replace(
+            host_bytes=host_bytes,
+            disk_seconds_per_byte=disk.seconds_per_byte,
+            disk_bytes=disk.room / passes,
+        )
+        return self._goal.plan(layers, link, room)
+
+    def _link_left(self, streamed_bytes: int, backward_seconds: float) -> Link:
         """Backward fetches streamed weights over the same link as the activations."""
-        link = self.calibration.profile.link
+        link = self.profile.link
         if not (streamed_bytes and backward_seconds):
             return link
         taken = streamed_bytes / backward_seconds
         return link._replace(fetch=max(link.fetch - taken, link.fetch * _LEAST_FETCH_SHARE))
 
 
-def _keeping_nothing(plan: Plan) -> tuple[LayerPlan, ...]:
-    """With less than a layer for each pass, even its last layer makes way for the next pass."""
-    sends = {Action.KEEP: Action.OFFLOAD}
-    return tuple(
-        replace(layer, actions={name: sends.get(a, a) for name, a in layer.actions.items()})
-        for layer in plan.layers
-    )
+def _share_of(room: Room, passes: int, layers: Sequence[LayerRecord]) -> Room:
+    """One pass's. With less than a layer for each, those that wait make way for the next."""
+    if passes == 1:
+        return room
+    left = max(0, room.cap - planner.least_bytes(layers)) // (passes - 1)
+    return Room(room.cap // passes, min(room.between / passes, left))

@@ -1,16 +1,17 @@
 """Turns the log of a timed pass into the planner's records."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
 
-from ..plan.records import LayerRecord, LinkSpeed, ReplayRecord, TensorRecord
+from ..plan.records import LayerRecord, Link, ReplayRecord, TensorRecord
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, speed
 
-_UNMEASURED_LINK = 1e9  # only when nothing was large enough to send
+_UNMEASURED_LINK = 1e9  # only when nothing could be sent over it
 _BACKWARD_TO_FORWARD = 2  # only for a layer that backward never reached
 
 
@@ -19,31 +20,66 @@ class Profile:
     """What each layer saves, what could replay it, and how long everything takes."""
 
     layers: tuple[LayerRecord, ...]
-    link: LinkSpeed
+    sizes: tuple[Mapping[str, int], ...]  # for each layer, of all its storages, even if they stay
+    link: Link
 
     @classmethod
     def of(cls, log: PassLog) -> "Profile":
         spans = _by_layer(log)
-        records = [_record(layer, spans[layer.index]) for layer in log.layers]
-        return cls(_pooled(records), _link(log, LinkSpeed(_UNMEASURED_LINK, _UNMEASURED_LINK)))
+        records = [record_of(layer, spans[layer.index]) for layer in log.layers]
+        sizes = tuple(map(sizes_of, log.layers))
+        return cls(_pooled(records), sizes, _link(log, None))
 
-    def retimed(self, log: PassLog, scale: float) -> "Profile":
-        """With the times of a later pass, which paid for no warming up."""
+    def retimed(self, log: PassLog, ratios: Sequence[float]) -> "Profile":
+        """With the times of a later pass, which paid for no warming up.
+
+        ``ratios`` says how much larger each of its layers was.
+        """
         if len(log.layers) != len(self.layers):
             return self
         spans = _by_layer(log)
         records = []
-        for index, layer in enumerate(self.layers):
+        for index, (layer, ratio) in enumerate(zip(self.layers, ratios)):
             forward, backward = _seconds(spans[index])
-            times = {"forward_seconds": forward / scale, "backward_seconds": backward / scale}
+            times = {"forward_seconds": forward / ratio, "backward_seconds": backward / ratio}
             records.append(replace(layer, **times))  # type: ignore[arg-type]
-        return Profile(_pooled(records), _link(log, self.link))
+        return Profile(_pooled(records), self.sizes, _link(log, self.link))
+
+    @functools.cached_property
+    def first_layer(self) -> int | None:
+        """That saves something large."""
+        return next((index for index, sizes in enumerate(self.sizes) if sizes), None)
+
+    @functools.cached_property
+    def weights(self) -> frozenset[tuple[int, str]]:
+        """The weights and their copies, by layer and name."""
+        return frozenset(
+            (index, tensor.name)
+            for index, layer in enumerate(self.layers)
+            for tensor in layer.tensors
+            if tensor.is_weight
+        )
+
+    def steady_names(self, index: int) -> set[str]:
+        """A layer's storages that have the same size in the next two, and so were not routed."""
+        own, *following = self.sizes[index : index + 3]
+        return {
+            name
+            for name, nbytes in own.items()
+            if all(other.get(name) == nbytes for other in following)
+        }
 
 
-def _link(log: PassLog, otherwise: LinkSpeed) -> LinkSpeed:
-    transfers = log.trace.transfers()
+def sizes_of(layer: LayerState) -> dict[str, int]:
+    return {saved.name: saved.nbytes for saved in layer.storages if saved.is_saved}
+
+
+def _link(log: PassLog, otherwise: Link | None) -> Link:
+    transfers = log.trace.transfers(over_the_link=True)
     send, fetch = speed(transfers, outbound=True), speed(transfers, outbound=False)
-    return LinkSpeed(send or otherwise.send, fetch or send or otherwise.fetch)
+    if otherwise is not None:
+        return Link(send or otherwise.send, fetch or otherwise.fetch)
+    return Link(send or fetch or _UNMEASURED_LINK, fetch or send or _UNMEASURED_LINK)
 
 
 def _by_layer(log: PassLog) -> dict[int, list[Span]]:
@@ -61,7 +97,8 @@ def _seconds(spans: Sequence[Span]) -> tuple[float, float]:
     return forward, backward or _BACKWARD_TO_FORWARD * forward
 
 
-def _record(layer: LayerState, spans: Sequence[Span]) -> LayerRecord:
+def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
+    """Without its spans, the layer takes no time."""
     forward, backward = _seconds(spans)
     shares: dict[int, float] = {}  # how far through the layer's forward each position comes
     elapsed = 0.0

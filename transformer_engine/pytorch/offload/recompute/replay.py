@@ -41,6 +41,13 @@ class Replay:
         self._handles = [(index, handle.charge) for index, handle in handles.items()]
         self._readers: dict[int, int] = {}  # how many each unsaved result has
         self._waiting: dict[int, _Waiting] = {}
+        self._held: list[HeldSource] = []
+
+    def note_held(self, held: "HeldSource") -> None:
+        """Takes one of the layer's sources that nobody saved, which it may or may not read."""
+        if any(getattr(source, "handle", None) is held.handle for source in self._sources):
+            held.readers += 1
+            self._held.append(held)
 
     def unsaved_result(self, index: int, view: View) -> "Intermediate":
         self._readers[index] = self._readers.get(index, 0) + 1
@@ -91,6 +98,8 @@ class Replay:
         if computation.checksums or computation.sample:
             for expected, found in computation.evidence(sources, results):
                 self._watch.compare(computation.name, expected, found)
+        for held in self._held:
+            held.note_read()
         for index, readers in self._readers.items():
             self._waiting[index] = _Waiting(results[index], stream, readers)
         for index, reference in self._handles:
@@ -116,6 +125,23 @@ class Replay:
     def _note_read(self, index: int) -> None:
         if (waiting := self._waiting.pop(index, None)) is not None and waiting.readers > 1:
             self._waiting[index] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
+
+
+class HeldSource:
+    """A source that nobody saved. After its last reader it makes way for what was made from it.
+
+    That lets a layer come back from its input within the room that the layer alone takes.
+    """
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        self.readers = 0
+        self._reads = 0
+
+    def note_read(self) -> None:
+        self._reads += 1
+        if self._reads % self.readers == 0 and self.handle.stored is not None:
+            self.handle.evict()
 
 
 class _Waiting(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -26,33 +27,42 @@ class Trials:
     def __init__(self, resources: DeviceResources) -> None:
         self._resources = resources
         self._marks: dict[Step, tuple[Mark, Mark, Mark]] = {}  # begun, run, and checked
+        self._tried: list[Step] = []
         self._checksums: defaultdict[Value, list[tuple[Step, Tensor]]] = defaultdict(list)
 
     def run(self, step: Step, sources: Sequence[Tensor | None]) -> None:
-        """A step that works in place needs a copy of what its first source was."""
-        device = self._resources.device
-        with self._resources.trace.during(Activity.SETUP):
-            for read, source in zip(step.reads, sources):
-                if source is None or read is None or read.value is None or read.is_weight:
-                    continue
-                if read.value.nbytes >= SMALLEST_MOVED:
-                    self._checksums[read.value].append((step, checksum(source.untyped_storage())))
-            start = device.mark()
-            # Forward copies small sources. Over a plain layer's many operators, that adds up.
-            for read in step.reads if step.operator else ():
-                if read is not None and read.value is None and read.tensor is not None:
-                    read.tensor.clone()
-            results = dispatch_internals.as_kernels(step.computation.run, sources)
-            end = device.mark()
-            if results is None:
-                return
-            step.computation.evidence(sources, results)
-            self._marks[step] = start, end, device.mark()
-            for index, value in step.products.items():
-                self._checksums[value].append((step, checksum(results[index].untyped_storage())))
+        """A step that works in place needs a copy of what its first source was.
 
-    def verdicts(self, steps: Sequence[Step]) -> dict[str, float | None]:
-        """The seconds that each of these steps adds, or None if it failed. This waits."""
+        One that there is no memory to run twice fails.
+        """
+        self._tried.append(step)
+        with self._resources.trace.during(Activity.SETUP), suppress(torch.OutOfMemoryError):
+            self._run(step, sources)
+
+    def _run(self, step: Step, sources: Sequence[Tensor | None]) -> None:
+        device = self._resources.device
+        for read, source in zip(step.reads, sources):
+            if source is None or read is None or read.value is None or read.is_weight:
+                continue
+            if read.value.nbytes >= SMALLEST_MOVED:
+                self._checksums[read.value].append((step, checksum(source.untyped_storage())))
+        start = device.mark()
+        # Forward copies small sources. Over a plain layer's many operators, that adds up.
+        for read in step.reads if step.operator else ():
+            if read is not None and read.value is None and read.tensor is not None:
+                read.tensor.clone()
+        results = dispatch_internals.as_kernels(step.computation.run, sources)
+        end = device.mark()
+        if results is None:
+            return
+        step.computation.evidence(sources, results)
+        checked = device.mark()
+        for index, value in step.products.items():
+            self._checksums[value].append((step, checksum(results[index].untyped_storage())))
+        self._marks[step] = start, end, checked
+
+    def verdicts(self) -> dict[str, float | None]:
+        """The seconds that each step that was tried adds, or None if it failed. This waits."""
         device = self._resources.device
         failed: set[Step] = set()
         if self._checksums:
@@ -62,7 +72,7 @@ class Trials:
             is_there = storage is not None and storage.nbytes() == value.nbytes
             last = checksum(storage) if storage is not None and is_there else taken[-1][1]
             failed.update(step for step, found in taken if not torch.equal(found, last))
-        return {step.name: None if step in failed else self._seconds(step) for step in steps}
+        return {step.name: None if step in failed else self._seconds(step) for step in self._tried}
 
     def _seconds(self, step: Step) -> float | None:
         if step not in self._marks:

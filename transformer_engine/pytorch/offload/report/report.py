@@ -13,6 +13,7 @@ from . import figures, table, timeline
 from .figures import Row, Totals
 
 SCHEMA_VERSION = 1
+_NOTHING = "Nothing to report: no forward pass with gradients has run with offloading on."
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,12 +28,14 @@ class OffloadReport:
     _shipments: Sequence[TransferSpan] = ()  # pickled reports have it under this name
     _other_holders: Sequence[str] = ()
     _visiting_bytes: int = 0
+    _layers: Sequence[str] | None = None  # their names; None in a report from before there were any
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data. Tensor names may change between releases."""
         return {
             "schema_version": SCHEMA_VERSION,
             "device": self._device,
+            **({} if self._layers is None else {"layers": list(self._layers)}),
             **asdict(self._totals),
             "tensors": [asdict(row) for row in self._rows],
             "warnings": list(self._warnings),
@@ -51,13 +54,16 @@ class OffloadReport:
         return figure
 
     def __repr__(self) -> str:
+        layers = [f"layers    {table.layers_text(self._layers)}"] if self._layers else []
         if self._device is None:
-            return "Nothing to report: no forward pass with gradients has run with offloading on."
+            return "\n".join([_NOTHING, *layers])
         summary = table.summary_lines(self._totals, self._other_holders, self._visiting_bytes)
-        return "\n".join([*table.tensor_lines(self._rows), "", *summary, *self._warnings])
+        return "\n".join([*table.tensor_lines(self._rows), "", *layers, *summary, *self._warnings])
 
 
-def make_report(log: PassLog, resources: DeviceResources, streamed_bytes: int) -> OffloadReport:
+def make_report(
+    log: PassLog, resources: DeviceResources, streamed_bytes: int, layers: Sequence[str]
+) -> OffloadReport:
     """Goes by an audited log. Reading its trace waits for the device."""
     rows = figures.rows_of(log)
     spans = log.trace.spans()
@@ -71,4 +77,5 @@ def make_report(log: PassLog, resources: DeviceResources, streamed_bytes: int) -
         transfers,
         sorted({holder for each in log.with_derived() for holder in each.other_holders}),
         resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
+        layers,
     )

@@ -22,6 +22,17 @@ def tensor_lines(rows: Sequence[Row]) -> list[str]:
     return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
 
 
+def layers_text(names: Sequence[str]) -> str:
+    """As in ``encoder.layers.0-11, decoder.layers.0-5``."""
+    texts = []
+    split = [name.rpartition(".") for name in names]
+    for (parent, is_numbered), group in groupby(split, lambda s: (s[0] + s[1], s[2].isdecimal())):
+        own = [name for *_, name in group]
+        endings = [_ranges([int(name) for name in own])] if is_numbered else own
+        texts += [parent + ending or "the whole model" for ending in endings]
+    return ", ".join(texts)
+
+
 def _ranges(layers: Sequence[int]) -> str:
     runs = [
         [layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])

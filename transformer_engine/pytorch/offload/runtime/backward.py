@@ -85,11 +85,17 @@ class Backward:
         if self._derivation is not None:
             self._derivation.close_layer()
 
+    @property
+    def layer_index(self) -> int | None:
+        return None if self._layer is None else self._layer.index
+
     def end(self) -> None:
+        self.pause()
+        if not self.is_nested:  # a graph that was retained may come back through its loss
+            carry_out(self._policy.leave_layers())
         if self._own_weights is not None:
             self._own_weights.bring_home(0, self._top_layer)
             self._own_weights.make_readable()
-        self.pause()
         self._derivation = None
         if not self.is_nested and (warning := self._policy.end_backward()):
             self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ... import dispatch_internals, torch_internals
+from ... import backward_calls, dispatch_internals, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
@@ -28,6 +29,7 @@ from ..weights.known import KnownWeights
 from ..weights.movable import PassWeights, WeightIndex
 from ..weights.streaming import Streamer
 from .backward import Backward
+from .failures import Failures
 from .moves import carry_out, tidy
 from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
@@ -53,15 +55,16 @@ class Engine:
     """
 
     def __init__(
-        self, settings: Settings, make_policy: Callable[[], Policy], follows_a_model: bool = False
+        self, settings: Settings, make_policy: Callable[[], Policy], layer_names: Sequence[str] = ()
     ) -> None:
+        """There are ``layer_names`` if a model's hooks say what each layer and pass is."""
         self.settings = settings
+        self.layer_names = tuple(layer_names)
         self.notices = Notices()
         self.recorder: LayerRecorder | None = None  # of the open layer
         self.observer: Observer | None = None
         self.finished_backwards = 0
         self._make_policy = make_policy
-        self._follows_a_model = follows_a_model  # whose hooks say what each layer and pass is
         self._holder_search = HolderSearch(self.notices)
         self._paths = ModulePaths()
         self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
@@ -72,6 +75,7 @@ class Engine:
         self._running: Callable[[], Backward | None] = _nothing
         self._layers_met = 0  # the most that a pass has had
         self._looks_for_modules = False
+        self._first_node_outside = 0  # the number of the first that was made after the latest layer
         if settings.offload_dir is not None:
             warn_if_in_memory(settings.offload_dir, self.notices)
         self._serve(_CPU)
@@ -83,11 +87,13 @@ class Engine:
         assert device is not None
         resources = DeviceResources(device, self.settings, self.notices)
         weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
-        self.resources, self.policy, self.weights, self._watch = (
+        policy = self._make_policy()
+        self.resources, self.policy, self.weights, self._watch, self._failures = (
             resources,
-            self._make_policy(),
+            policy,
             weights,
             ReplayWatch(device),
+            Failures(resources, policy),
         )
 
     def notice_device(self, tensor: Tensor) -> None:
@@ -122,10 +128,11 @@ class Engine:
 
     def report(self) -> OffloadReport:
         if self._latest is None:
-            return OffloadReport()
+            return OffloadReport(_layers=self.layer_names)
         for log in self._latest.with_derived():
             audit(log, is_final=False)
-        return make_report(self._latest, self.resources, self.weights.streamed_bytes)
+        streamed_bytes = self.weights.streamed_bytes
+        return make_report(self._latest, self.resources, streamed_bytes, self.layer_names)
 
     # Forward
 
@@ -217,7 +224,7 @@ class Engine:
                 self._latest = log
 
     @unobserved
-    def end_layer(self) -> None:
+    def end_layer(self, may_be_last: bool = False) -> None:
         recorder = self.recorder
         self.recorder = None
         if recorder is None:
@@ -225,7 +232,11 @@ class Engine:
         pass_ = recorder.pass_
         pass_.log.trace.tick(Activity.ELSEWHERE)
         recorder.close()
-        if len(pass_.log.layers) == self.settings.model_layers:
+        self._first_node_outside = torch_internals.node_count()
+        is_last = len(pass_.log.layers) == self.settings.model_layers
+        if is_last or may_be_last:
+            carry_out(pass_.policy.leave_layers())
+        if is_last:
             self._open = _nothing
         elif pass_.log.position >= 0 and not self.policy.is_manual:
             self._open = weakref.ref(pass_)  # so that dropping the graph ends the pass
@@ -245,6 +256,13 @@ class Engine:
             carry_out(pass_.policy.end_forward())
         self.end_pass()
 
+    @never_compiled
+    def note_failure(self, error: BaseException | None, trains: bool) -> None:
+        """The error is on its way out of a forward, whose pass has yet to be ended."""
+        layer = None if self.recorder is None else self.recorder.layer.index
+        where = "in forward" if layer is None else f"in the forward of layer {layer}"
+        self._failures.note(error, where, layer is not None, trains)
+
     def end_pass(self) -> None:
         """The next layer begins a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
@@ -259,6 +277,8 @@ class Engine:
         if not any(other.is_in_flight for other in others):
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
+        self._failures.begin_pass()
+        backward_calls.watch(self)
         policy = self.policy.begin_pass(log, resources, self.weights.streamed_bytes)
         movable = self.weights.movable
         weights = None if movable is None else PassWeights(resources, movable)
@@ -286,6 +306,19 @@ class Engine:
 
     # Backward
 
+    def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+        probe = self.policy.probe()
+        if probe is None:
+            return []
+        return backward_calls.after_each_node(roots, self._first_node_outside, probe)
+
+    def backward_call_failed(self, error: BaseException) -> None:
+        if self._live_passes():
+            running = self._running()
+            layer = None if running is None else running.layer_index
+            where = "in backward" if layer is None else f"in the backward of layer {layer}"
+            self._failures.note(error, where, layer is not None, trains=True)
+
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:
         packed, pass_, layer, position = ticket
@@ -312,7 +345,7 @@ class Engine:
 
     def _begin_backward(self, pass_: Pass, task: int) -> Backward:
         is_open = self.recorder is not None and self.recorder.pass_ is pass_
-        is_nested = is_open and (self._follows_a_model or torch_internals.backward_builds_graph())
+        is_nested = is_open and (bool(self.layer_names) or torch_internals.backward_builds_graph())
         if not is_nested:
             if is_open:  # the training step's own backward, called inside the context
                 self.end_or_discard_layer()
@@ -332,7 +365,8 @@ class Engine:
         is_part = torch_internals.backward_builds_graph() or any(
             each.log.derived for each in self._live_passes()
         )
-        if not (self.policy.is_manual or pass_.is_derived or is_part):
+        is_intended = self.policy.is_manual or pass_.policy.may_keep_everything()
+        if not (is_intended or pass_.is_derived or is_part):
             warn_if_nothing_freed(pass_.log, pass_.policy.why_nothing_moved, self.notices)
 
     @unobserved

@@ -60,7 +60,7 @@ class Observer(dispatch_internals.OperatorMode):
         if name is not None:
             return _run_as_step(replays, operator, args, kwargs, title, name)
         returned = operator.call(*args, **kwargs)
-        if operator.writes or replays.is_measuring or not _will_join_the_graph(args, returned):
+        if operator.writes or replays.are_tried or not _will_join_the_graph(args, returned):
             _note_effects(replays.tape, operator, args, kwargs, returned, title)
         return returned
 

@@ -24,7 +24,7 @@ from ..tensors.packed import (
     SmallTensors,
 )
 from ..tensors.roles import Role
-from ..tensors.trace import Activity
+from ..tensors.trace import Activity, Trace
 from ..weights.known import KnownWeights
 from ..weights.movable import WeightHandle
 from .moves import carry_out
@@ -63,7 +63,6 @@ class LayerRecorder:
         self._where = pass_.resources.device.where
         self._weights = weights
         self._watch = watch
-        self._timed = self._log.trace if self._policy.is_timed else None
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
         self.site = names.site
@@ -171,10 +170,10 @@ class LayerRecorder:
     def close(self) -> None:
         layer = self.layer
         layer.last_position = self._log.position
-        if self._replays is not None:
-            with torch_internals.no_torch_function():
-                self._replays.drop(self._hold, self._small_storages)
-        self._replays = None  # it holds aliases of weights, which would look like foreign owners
+        if self._replays is None:
+            self._policy.review_layer()
+        else:
+            self._drop(self._replays)
         for saved in layer.storages if self.pass_.weights else ():
             if saved.role is _WEIGHT:  # any part of the layer's backward may read it
                 saved.first = layer.first_position
@@ -191,10 +190,17 @@ class LayerRecorder:
         self._log.position += 1
         self._stream = self._current_stream()
         self._names.begin_node(self._node)
-        if self._timed is not None:
-            self._timed.tick(Activity.FORWARD, self.layer.index, self._log.position)
+        if self._policy.is_timed:
+            self._tick()
         if self._unsent:
             self._send_filled()
+
+    def _tick(self) -> None:
+        self._log.trace.tick(Activity.FORWARD, self.layer.index, self._log.position)
+
+    @property
+    def _timed(self) -> Trace | None:
+        return self._log.trace if self._policy.is_timed else None
 
     def _send_filled(self) -> None:
         """An operator may save a tensor before filling it, so it is filled only by the next one."""
@@ -343,12 +349,17 @@ class LayerRecorder:
         self._records[id(storage)] = saved
         self.layer.storages.append(saved)
         if self._policy.awaits_size:
-            with self._log.trace.during(Activity.SETUP):
-                self._policy.take_size_from(saved)
+            self._log.trace.tick(Activity.SETUP, self.layer.index, self._log.position)
+            self._policy.take_size_from(saved)
+            self._tick()
+        if need is None:
+            self._count(handle)
+        return saved
+
+    def _count(self, handle: Handle) -> None:
         if self._ledger.resident + handle.nbytes > self._policy.cap:
             carry_out(self._policy.admit(handle.nbytes))
         handle.count()
-        return saved
 
     # Weights
 
@@ -384,6 +395,17 @@ class LayerRecorder:
         return handle
 
     # Replays
+
+    def _drop(self, replays: LayerReplays) -> None:
+        """Until their products have gone, the sources that nobody saved are working memory."""
+        with torch_internals.no_torch_function():
+            candidates = replays.finish(self._small_storages)
+            self._policy.review_layer()
+            replays.drop(candidates, self._hold)
+        self._replays = None  # it holds aliases of weights, which would look like foreign owners
+        for saved in self.layer.storages:
+            if not saved.is_saved and (handle := saved.handle()) and handle.storage is not None:
+                self._count(handle)
 
     def _hold(self, read: Read, name: str, need: range, stream: Stream) -> Packed:
         tensor, value = read.tensor, read.value

@@ -10,7 +10,7 @@ from ..plan.records import Action
 from ..platform.device import Stream
 from ..recompute.candidates import Candidates, Chosen, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
-from ..recompute.replay import Blank, Replay
+from ..recompute.replay import Blank, HeldSource, Replay
 from ..recompute.tape import Offer, Read, Step, Tape
 from ..recompute.trials import Trials
 from ..tensors.log import LayerState
@@ -36,15 +36,18 @@ class LayerReplays:
         self, pass_: Pass, layer: LayerState, names: Names, sorter: Sorter, watch: ReplayWatch
     ) -> None:
         self.tape = Tape(pass_.resources.device, watch, sorter.is_weight)
-        self.is_measuring = pass_.policy.is_measuring
         self._pass = pass_
         self._policy = pass_.policy
         self._layer = layer
         self._names = names
         self._watch = watch
-        self._trials = Trials(pass_.resources) if self.is_measuring else None
+        self._trials: Trials | None = None
 
     # During the layer
+
+    @property
+    def are_tried(self) -> bool:
+        return self._policy.tries_replays
 
     def name_operator(self, operator: str, may_repeat: bool) -> tuple[str, str | None]:
         """The title of what is about to run, if that is of use, and its name if it is a step."""
@@ -64,19 +67,27 @@ class LayerReplays:
             self.try_out(step, offer.sources)
 
     def needs_trial(self, name: str) -> bool:
-        return self._trials is not None and name not in self._policy.trials
+        return self._policy.tries_replays and name not in self._policy.trials
 
     def try_out(self, step: Step, sources: Sequence[Tensor | None]) -> None:
-        if self._trials is not None and self.needs_trial(step.name):
+        if self.needs_trial(step.name):
+            self._trials = self._trials or Trials(self._pass.resources)
             self._trials.run(step, sources)
 
     # When it ends
 
-    def drop(self, hold: Holder, small_saves: Container[int]) -> None:
-        """Gives the products of the policy's choice a replay, and frees them."""
+    def finish(self, small_saves: Container[int]) -> Candidates:
+        """If the steps were tried, it describes them in the log."""
         candidates = Candidates(self.tape, self._layer, self._pass.records, small_saves)
-        failed = set() if self._trials is None else self._measure(self._trials, candidates)
+        if self.are_tried:
+            self._describe(candidates)
+        return candidates
+
+    def drop(self, candidates: Candidates, hold: Holder) -> None:
+        """Gives the products of the policy's choice a replay, and frees them."""
         wanted = self._policy.replays_to_drop()
+        others = [step.name for step in self.tape.steps if step.name not in wanted]
+        failed = {name for name in (*others, *self._policy.trials) if not self._policy.trusts(name)}
         chosen = candidates.choose(wanted, failed)
         replays: dict[int | None, Replay] = {}
         sourced = []
@@ -91,6 +102,10 @@ class LayerReplays:
                 self._pass.resources, self._watch, each.step.computation, sources, handles
             )
             sourced.append((each, sources))
+        unsaved = [saved.handle() for saved in self._layer.storages if not saved.is_saved]
+        for source in [HeldSource(handle) for handle in unsaved if handle is not None]:
+            for replay in replays.values():
+                replay.note_held(source)
         self.tape.let_go()
         for each, sources in sourced:
             self._guard(each, sources)
@@ -101,13 +116,15 @@ class LayerReplays:
                 handle.set_replay(replays[each.place])
                 handle.evict()
 
-    def _measure(self, trials: Trials, candidates: Candidates) -> set[str]:
-        """Describes the layer for the planner. Returns the steps that have failed."""
+    def _describe(self, candidates: Candidates) -> None:
         layer = self._layer
-        tried = [step for step in self.tape.steps if self.needs_trial(step.name)]
-        self._policy.note_trials(trials.verdicts(tried))
-        layer.replays, unsaved = candidates.describe(self._policy.trials)
+        if self._trials is not None:
+            self._policy.note_trials(self._trials.verdicts())
+        trials = self._policy.trials
+        layer.replays, unsaved = candidates.describe(trials)
         layer.unsaved_sources = list(unsaved.values())
+        layer.unheld_sources = {r.name for value, r in unsaved.items() if value.maker is not None}
+        layer.failed_replays = {name for name, seconds in trials.items() if seconds is None}
         for value, record in unsaved.items():
             self._names.learn_title(record.name, value.title)
         for saved in layer.storages:
@@ -115,7 +132,6 @@ class LayerReplays:
             storage = None if handle is None else handle.storage
             if storage is not None and saved.title and (made := self.tape.value_in(storage)):
                 saved.title = self._names.learn_title(saved.name, made.title) or saved.title
-        return {name for name, seconds in self._policy.trials.items() if seconds is None}
 
     def _source(
         self,

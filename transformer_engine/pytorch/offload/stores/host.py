@@ -14,12 +14,14 @@ from .pinned import Block, PinnedMemory
 from .ranges import ALIGNMENT, Range, Ranges, aligned
 
 _GROWTH_SHARE = 64  # grow by at least this fraction of the pool, so that blocks stay few
+_WORTH_TRIMMING = 0.1  # of the pool
+_REGRET = 8  # how many times longer it waits to shrink, each time that it has had to grow again
 
 
 class HostStore:
     """A ``Store`` in pinned memory. It owns the pool's blocks, and a stream for each direction.
 
-    It grows to the most that a step needs, and keeps that: pinning is too slow to repeat.
+    It grows to the most that a step needs, and shrinks only when it is told to ``trim``.
     """
 
     def __init__(
@@ -33,6 +35,13 @@ class HostStore:
         self._reads: dict[weakref.ref[HostBytes], tuple[int, Mark]] = {}  # the latest, numbered
         self._ended: deque[weakref.ref[HostBytes]] = deque()  # those whose space has come back
         self._fetches = 0
+        self._reaches: deque[int] = deque(maxlen=1)  # how much the latest steps have used
+        self._has_shrunk = False  # since it last grew
+
+    @property
+    def room(self) -> int:
+        """The size that it may grow to."""
+        return max(0, self._memory.budget - self._reserved) // ALIGNMENT * ALIGNMENT
 
     @property
     def size(self) -> int:
@@ -57,6 +66,21 @@ class HostStore:
         self._reads[weakref.ref(stored, self._ended.append)] = self._fetches, copy.end
         return copy
 
+    def trim(self) -> None:
+        """After a step: unpins the blocks that the latest steps have not used.
+
+        Pinning is slow, so lengths that vary must soon stop it from shrinking.
+        """
+        self._reaches.append(self._ranges.take_reach())
+        reach = max(self._reaches)
+        kept = [(start, block) for start, block in self._blocks if start < reach]
+        size = kept[-1][0] + kept[-1][1].data.nbytes if kept else 0
+        is_sure = len(self._reaches) == self._reaches.maxlen
+        if is_sure and size < (1 - _WORTH_TRIMMING) * self.size:
+            self._device.synchronize()  # a dropped graph's copies may still be using them
+            self._ranges.shrink_to(size)
+            self._blocks, self._has_shrunk = kept, True
+
     def _take_last_read(self) -> list[Mark]:
         """Fetches share a stream, so waiting for the latest is waiting for all."""
         reads = [self._reads.pop(self._ended.popleft()) for _ in range(len(self._ended))]
@@ -66,10 +90,13 @@ class HostStore:
         shortfall = self._ranges.shortfall(nbytes)
         if shortfall == 0:
             return True
-        allowed = (self._memory.budget - self._reserved - self.size) // ALIGNMENT * ALIGNMENT
+        allowed = self.room - self.size
         if shortfall > allowed:
             return False
         growth = min(allowed, aligned(max(shortfall, self.size // _GROWTH_SHARE), MIB // 4))
+        if self._has_shrunk:
+            patience = _REGRET * (self._reaches.maxlen or 1)
+            self._reaches, self._has_shrunk = deque(self._reaches, maxlen=patience), False
         self._blocks.append((self.size, self._memory.allocate(growth)))
         self._ranges.grow(growth)
         return True

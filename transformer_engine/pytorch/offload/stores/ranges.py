@@ -21,20 +21,32 @@ class Ranges:
 
     def __init__(self) -> None:
         self.size = 0
+        self._reach = 0
         self._free: list[Range] = []  # in order, and never adjacent
         self._lent: dict[weakref.ref[object], list[Range]] = {}
         self._ended: deque[weakref.ref[object]] = deque()
 
     def shortfall(self, nbytes: int) -> int:
         """How much must be added before ``nbytes`` can be lent."""
-        while self._ended:
-            for start, end in self._lent.pop(self._ended.popleft(), ()):
-                self._insert(start, end)
+        self._take_back()
         return max(0, aligned(nbytes) - sum([end - start for start, end in self._free]))
 
     def grow(self, nbytes: int) -> None:
         self.size += nbytes
         self._insert(self.size - nbytes, self.size)
+
+    def shrink_to(self, size: int) -> None:
+        """Nothing past it may be lent."""
+        free = [(start, min(end, size)) for start, end in self._free if start < size]
+        self.size, self._free = size, free
+
+    def take_reach(self) -> int:
+        """The end of the highest range that has been out since the previous call."""
+        self._take_back()
+        is_free_at_the_end = self._free and self._free[-1][1] == self.size
+        out_now = self._free[-1][0] if is_free_at_the_end else self.size
+        reach, self._reach = max(self._reach, out_now), 0
+        return reach
 
     def lend(self, nbytes: int, owner: object) -> list[Range]:
         """The lowest free ranges. Together they may be a little more than was asked for."""
@@ -46,7 +58,13 @@ class Ranges:
             self._free[:1] = [(stop, end)] if stop < end else []
             lent.append((start, stop))
             wanted -= stop - start
+            self._reach = max(self._reach, stop)
         return lent
+
+    def _take_back(self) -> None:
+        while self._ended:
+            for start, end in self._lent.pop(self._ended.popleft(), ()):
+                self._insert(start, end)
 
     def _insert(self, start: int, end: int) -> None:
         first = last = bisect_left(self._free, (start, end))

@@ -55,6 +55,11 @@ class SpillFile:
                 raise OSError(errno.EIO, "the file ended early")
             rest, offset = rest[count:], offset + count
 
+    def leave_the_cache(self) -> None:
+        """Waits until all is on the disk, and has the next read come from there."""
+        os.fdatasync(self._descriptor)
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
     def _check_length(self) -> None:
         """Writing past a cut would leave a hole, and a hole reads as zeros with no error."""
         expected = self._written_to  # read first: another thread may be extending the file

@@ -1,5 +1,6 @@
 """The stores of one device, nearest first."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from ....common.sizes import KIB, MIB
 from ..platform.device import CudaDevice, Device, Stream
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
+from . import disk_speed
 from .disk import WORKERS, DiskStore, Mover, StagedMover
 from .host import HostStore
 from .pinned import PinnedMemory
@@ -32,9 +34,10 @@ class Tiers:
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
         self._device = device
         self._directory = settings.offload_dir
+        self._keeps_pool = settings.keeps_pool
         self._notices = notices
         self.pinned: PinnedMemory | None = None
-        self._in_memory: list[Store] = []
+        self._in_memory: list[HostStore] = []
         self._disk: Store | None = None
         self._disk_process = os.getpid()
         if isinstance(device, CudaDevice):
@@ -49,12 +52,26 @@ class Tiers:
         return sum(store.size for store in self._in_memory)
 
     @property
+    def host_room(self) -> float:
+        """How much can be sent before the disk is needed. From the CPU, the disk is the link."""
+        return sum(store.room for store in self._in_memory) if self._in_memory else math.inf
+
+    @property
     def pinned_bytes(self) -> int:
         return 0 if self.pinned is None else self.pinned.pinned_bytes
 
     @property
     def disk_bytes(self) -> int:
         return 0 if self._disk is None else self._disk.size
+
+    def measure_disk(self) -> disk_speed.Disk:
+        if self._notices.was_given(Topic.DISK_FAILED):
+            return disk_speed.Disk()
+        return disk_speed.measure(self._place(), self.disk_bytes)
+
+    def trim(self) -> None:
+        for store in () if self._keeps_pool else self._in_memory:
+            store.trim()
 
     def put(self, source: Tensor, stream: Stream) -> StoredBytes:
         """Raises OSError if the file cannot be made."""
@@ -66,11 +83,14 @@ class Tiers:
     def _stores(self) -> Iterator[Store]:
         yield from self._in_memory
         if self._disk is None or self._disk_process != os.getpid():  # a fork needs its own file
-            directory = self._directory or Path(tempfile.gettempdir())
+            directory = self._place()
             warn_if_in_memory(directory, self._notices)
             self._disk = DiskStore(self._device, directory, self._mover())
             self._disk_process = os.getpid()
         yield self._disk
+
+    def _place(self) -> Path:
+        return self._directory or Path(tempfile.gettempdir())
 
     def _mover(self) -> Mover:
         if self.pinned is None or not isinstance(self._device, CudaDevice):

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -36,6 +37,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.peak = 0  # of the resident bytes
+        self.probe: Callable[[int], None] | None = None  # is told how much they have just grown
         self._resident = 0
         self._recent_peak = 0
         self._bytes = [0] * len(Kind)
@@ -76,6 +78,8 @@ class Ledger:
                 self._recent_peak = resident
             if resident > self.peak:
                 self.peak = resident
+            if self.probe is not None:
+                self.probe(growth)
 
     def begin_step(self) -> None:
         self.peak = self.resident

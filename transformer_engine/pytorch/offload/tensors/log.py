@@ -8,6 +8,7 @@ and backward visits the same positions in reverse.
 """
 
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -85,9 +86,11 @@ class LayerState:
     module: int | None = None  # its place among the layers of enable_offload...
     module_ends_at: int = -1  # ...and the position at which its forward returned
     origin: int | None = None  # in a derived pass, the index of the layer whose backward this is
-    # Filled while the layer is being measured:
+    # Filled if its replays were tried:
     replays: list[ReplayRecord] = field(default_factory=list)
     unsaved_sources: list[TensorRecord] = field(default_factory=list)
+    unheld_sources: Container[str] = ()  # those of them that this pass has let go of already
+    failed_replays: Container[str] = ()
 
 
 @dataclass(eq=False)

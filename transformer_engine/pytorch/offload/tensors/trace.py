@@ -107,11 +107,13 @@ class Trace:
             for tick, following, start, end in zip(self._ticks, self._ticks[1:], times, times[1:])
         ]
 
-    def transfers(self) -> list[TransferSpan]:
+    def transfers(self, over_the_link: bool = False) -> list[TransferSpan]:
+        """``over_the_link`` leaves out a GPU's transfers to the disk, which go further."""
+        takes_all = not (over_the_link and self._device.is_accelerator)
         return [
             TransferSpan(outbound, nbytes, *map(self._since_start, span))
             for outbound, nbytes, transfer in self._transfers
-            if (span := transfer.span()) is not None
+            if (takes_all or type(transfer) is Copy) and (span := transfer.span()) is not None
         ]
 
     def _time_of(self, tick: Tick) -> float:

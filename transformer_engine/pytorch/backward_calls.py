@@ -1,0 +1,89 @@
+"""Lets the engine hear of each call of ``backward`` and ``grad``, for which torch has no hook.
+
+Both go through one private function of ``torch.autograd``. It is wrapped from the first time that
+something watches, until a call finds that nothing does. The wrapper changes no argument or result.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from . import torch_internals
+from .torch_internals import compiled_only_inline, never_compiled
+
+_MOST_HOOKED = 2048  # nodes
+
+
+class Watcher(Protocol):
+    def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+        """Returns the hooks that it has added for this call alone."""
+
+    def backward_call_failed(self, error: BaseException) -> None: ...
+
+
+_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+_autograd: Any = torch.autograd
+_wrapped: Callable[..., Any] = _autograd._engine_run_backward
+_is_installed = False
+
+
+def watch(watcher: Watcher) -> None:
+    """For as long as it lives."""
+    global _wrapped, _is_installed
+    _watchers.add(watcher)
+    present = _autograd._engine_run_backward
+    # Another library may have wrapped ours in turn, or put torch's own back.
+    is_lost = present is torch.autograd.graph._engine_run_backward
+    if present is not _run_backward and (is_lost or not _is_installed):
+        _wrapped, _is_installed, _autograd._engine_run_backward = present, True, _run_backward
+
+
+@compiled_only_inline
+def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    hooks: list[RemovableHandle] = []
+    try:
+        _begin(roots, hooks)
+        return _wrapped(roots, *args, **kwargs)
+    except Exception as error:
+        for watcher in list(_watchers):
+            watcher.backward_call_failed(error)
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+@never_compiled
+def _begin(roots: Sequence[Any], hooks: list[RemovableHandle]) -> None:
+    global _is_installed
+    watchers = list(_watchers)
+    if not watchers and _autograd._engine_run_backward is _run_backward:
+        _is_installed, _autograd._engine_run_backward = False, _wrapped
+    for watcher in watchers:
+        hooks += watcher.before_backward_call(roots)
+
+
+def after_each_node(
+    roots: Sequence[Any], first_number: int, callback: Callable[[], None]
+) -> list[RemovableHandle]:
+    """Calls back after the nodes from this number on, while their inputs are still alive."""
+
+    @never_compiled
+    def hook(*gradients: Any) -> None:
+        callback()
+
+    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    found: set[Any] = set()
+    while pending and len(found) < _MOST_HOOKED:
+        node = pending.pop()
+        # A hook on the node that accumulates a leaf's gradient could make it copy that.
+        if node is None or node in found or not node.next_functions:
+            continue
+        if torch_internals.node_number(node) >= first_number:
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return [node.register_hook(hook) for node in found]

@@ -1,0 +1,160 @@
+"""What a step needs on the device besides its saved tensors, and how that is measured.
+
+The allocator knows only its highest peak, which may be an old one. Resetting it would spoil the
+user's own measurements. So a ``Watch`` reads it often, and bounds what happened in between.
+"""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from ..platform.device import Device
+from ..tensors.ledger import Ledger
+from ..tensors.log import PassLog
+
+_NOTCH = 1.1  # batches within this ratio of each other share their measurements
+_FIRST_LOOKS = 3  # so many passes are watched at each size: one more than is remembered
+
+
+class Bounds(NamedTuple):
+    """Between which some number of bytes lies."""
+
+    low: float = 0
+    high: float = 0
+
+    def merged(self, other: "Bounds") -> "Bounds":
+        return Bounds(max(self.low, other.low), max(self.high, other.high))
+
+    def above(self, base: int) -> "Bounds":
+        return Bounds(max(0, self.low - base), max(0, self.high - base))
+
+
+class Need:
+    """The bytes that one stretch of a step allocates for itself, by the scale of the batch.
+
+    It goes by the higher of the last two measurements, so a passing allocation is forgotten.
+    """
+
+    def __init__(self) -> None:
+        self._seen: dict[int, deque[tuple[float, float]]] = {}  # scales and bytes, by their notch
+
+    def at(self, scale: float) -> int:
+        if seen := self._seen.get(_notch(scale)):
+            return int(_highest(seen, scale))
+        points = [(each[-1][0], _highest(each, each[-1][0])) for each in self._seen.values()]
+        below = max((point for point in points if point[0] < scale), default=None)
+        above = min((point for point in points if point[0] > scale), default=None)
+        if below is None:  # some of it may not shrink with the batch
+            return 0 if above is None else int(above[1])
+        if above is None:
+            return int(below[1] * scale / below[0])
+        way = (scale - below[0]) / (above[0] - below[0])
+        return int(below[1] + way * (above[1] - below[1]))
+
+    @property
+    def largest_scale(self) -> float:
+        """That it has been measured at, or 0."""
+        return max((then for seen in self._seen.values() for then, _ in seen), default=0.0)
+
+    def is_known_at(self, scale: float) -> bool:
+        return len(self._seen.get(_notch(scale), ())) == _FIRST_LOOKS
+
+    def note(self, scale: float, bounds: Bounds, may_fall: bool) -> None:
+        """The figure moves only as far as the bounds force it to."""
+        nbytes = bounds.high
+        if self._seen:
+            nbytes = max(bounds.low, min(self.at(scale), bounds.high if may_fall else math.inf))
+        self._seen.setdefault(_notch(scale), deque(maxlen=_FIRST_LOOKS)).append((scale, nbytes))
+
+
+def _notch(scale: float) -> int:
+    return round(math.log(scale, _NOTCH))
+
+
+def _highest(seen: deque[tuple[float, float]], scale: float) -> float:
+    return max(nbytes * scale / then for then, nbytes in list(seen)[1 - _FIRST_LOOKS :])
+
+
+class Observation(NamedTuple):
+    """What a watched step needed in each stretch, above what stood when its pass began."""
+
+    log: PassLog  # of that pass
+    forward: Bounds
+    loss: Bounds  # from the last layer's forward to its backward
+    backward: Bounds  # above the gradients too
+    is_own_backward: bool  # if not, it may have needed less than this pass's own will
+
+
+class Needs:
+    """Those of one calibration."""
+
+    def __init__(self) -> None:
+        self.forward = Need()
+        self.loss = Need()
+        self.backward = Need()
+
+    def note(self, seen: Observation, scale: float, scale_of_loss: float) -> None:
+        self.forward.note(scale, seen.forward, may_fall=True)
+        self.loss.note(scale_of_loss, seen.loss, seen.is_own_backward)
+        self.backward.note(scale, seen.backward, seen.is_own_backward)
+
+
+class Watch:
+    """Follows the allocator from one pass's forward to the end of the next backward.
+
+    It owns the bounds, for each stretch, on the most that was allocated besides the resident bytes.
+    The ledger calls ``sample`` whenever those change, and the passes say where the step has got.
+    """
+
+    def __init__(self, device: Device, ledger: Ledger, log: PassLog) -> None:
+        self._device = device
+        self._ledger = ledger
+        self._log = log
+        self._forward = Bounds()
+        self._loss: Bounds | None = None  # until backward reaches a layer
+        self._backward = Bounds()
+        self._is_own_backward = False
+        self._last = device.usage()
+        self._other = self._last.used - ledger.resident
+        self._recent = Bounds()
+
+    def sample(self, growth: int = 0) -> None:
+        """The resident bytes have just grown by so much."""
+        now, last = self._device.usage(), self._last
+        resident = self._ledger.resident
+        other = now.used - resident
+        at_peak = now.peak - (resident - growth)
+        if now.peak > last.peak:
+            bounds = Bounds(now.peak - max(resident, resident - growth), at_peak)
+        else:  # at worst, all that was allocated since then came before anything was freed
+            bounds = Bounds(other, min(at_peak, self._other + now.taken - last.taken))
+        self._recent = self._recent.merged(bounds).merged(Bounds(other, other))
+        self._last, self._other = now, other
+
+    def note_forward(self) -> None:
+        self._forward = self._forward.merged(self._take())
+
+    def note_loss(self, log: PassLog) -> None:
+        """A second pass's loss would have the first one's gradients beneath it, and is left out."""
+        recent = self._take()
+        if self._loss is None:
+            self._loss, self._is_own_backward = recent, log is self._log
+
+    def note_backward(self) -> None:
+        self._backward = self._backward.merged(self._take())
+
+    def finish(self, standing_before: int, standing_after: int) -> Observation | None:
+        if self._loss is None:
+            return None
+        return Observation(
+            self._log,
+            self._forward.above(standing_before),
+            self._loss.above(standing_before),
+            self._backward.above(max(standing_before, standing_after)),
+            self._is_own_backward,
+        )
+
+    def _take(self) -> Bounds:
+        self.sample()
+        recent, self._recent = self._recent, Bounds()
+        return recent

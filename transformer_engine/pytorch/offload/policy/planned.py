@@ -1,0 +1,329 @@
+"""One pass under a budget: it finds out what it is, and then follows a plan or measures."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..plan import replay_sets
+from ..plan.goals import Goal
+from ..plan.records import Action, LayerPlan, Room
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.resources import DeviceResources
+from .base import Move, Orders
+from .calibration import Batch, Calibrator, Measurement, Opening
+from .capped import CappedPass, LivePasses
+from .headroom import Headroom
+from .needs import Watch
+from .planning import Decision
+from .prediction import TOLERATED_SURPRISE, Forecast, Sighting
+from .profile import record_of
+
+_UNPLANNED = LayerPlan({}, {})
+_TOLERATED_ERROR = 0.1  # of the forecast for a layer
+_MOST_SIGHTINGS = 4  # in a pass, since each may cost a new plan
+
+
+class Shared(NamedTuple):
+    """What the passes of one budget have in common."""
+
+    goal: Goal
+    resources: DeviceResources
+    live: LivePasses
+    calibrator: Calibrator
+    headroom: Headroom | None  # only for "auto"
+
+
+class PlannedPass(CappedPass):
+    """Owns what the pass is taken to be, and the ``Decision`` for that.
+
+    Its first activation gives a guess, which the end of that layer bears out or corrects. With no
+    guess, the layer *explores*: it records every operator and tries every replay, so that it can go
+    either way. If no calibration knows the layer, the pass *measures*: each layer does the same,
+    and then drops all that it can.
+    """
+
+    def __init__(self, log: PassLog, shared: Shared, recompute: bool, streamed_bytes: int) -> None:
+        # Until there is a decision, what is already resident sets the limit.
+        cap = max((other.cap for other in shared.live.all()), default=0)
+        super().__init__(log, shared.goal, shared.resources.ledger, shared.live, cap)
+        self.recomputes = recompute and shared.resources.settings.offload_activations
+        self.awaits_size = True
+        self._resources = shared.resources
+        self._calibrator = shared.calibrator
+        self._headroom = shared.headroom
+        self._is_cautious = shared.headroom is not None and shared.headroom.is_cautious
+        self._streamed_bytes = streamed_bytes
+        self._opening: Opening | None = None
+        self._explores = False  # in the open layer
+        self._batch: Batch | None = None
+        self._is_recognised = False  # so the batch is no guess
+        self._decision: Decision | None = None
+        self._plan = _UNPLANNED  # of the open layer
+        self._measurement: Measurement | None = None
+        self._is_measured_whole = False
+        self._unknown_bytes = 0  # that it saved, and the profile never did
+        self._shortfall = 0  # by which its room has been lowered
+        self._backward_layer: LayerState | None = None
+        if shared.calibrator.expects_to_measure:
+            self._explore()
+
+    # What the pass is
+
+    def take_size_from(self, saved: SavedStorage) -> None:
+        self._opening = self._calibrator.opening(self._layer_index, saved)
+        if self._opening is None:
+            return
+        self.awaits_size = False
+        guess = None if self._explores else self._calibrator.guess(self._opening)
+        if guess is None:
+            self._explore()
+        else:
+            self._decide(guess)
+
+    def review_layer(self) -> None:
+        layer = self._log.layers[-1]
+        if self._measurement is not None:
+            return
+        if self._is_recognised:
+            self._check_forecast(layer)
+        elif layer.storages:
+            self._recognise(layer)
+
+    def _explore(self) -> None:
+        self._explores = self.is_timed = True
+        self.tries_replays = self.recomputes
+        if self._headroom is not None:
+            self._headroom.start_watching(self._log)
+
+    def _recognise(self, layer: LayerState) -> None:
+        batch = self._batch
+        if batch is None or batch.forecast.sightings[0].nbytes != layer.nbytes:
+            batch = self._calibrator.recognise(layer)
+        if self._opening is not None:
+            self._calibrator.note_outcome(self._opening, batch)
+        self.awaits_size = False
+        if batch is None:
+            self._measure()
+            return
+        self._is_recognised, self._explores, self.tries_replays = True, False, False
+        if batch is not self._batch:
+            self._decide(batch)
+
+    def _check_forecast(self, layer: LayerState) -> None:
+        assert self._batch is not None
+        calibration, forecast = self._batch
+        profile = calibration.plans.profile
+        if layer.index >= len(profile.layers):
+            self._unknown_bytes += layer.nbytes
+            return
+        known = profile.sizes[layer.index]
+        self._unknown_bytes += sum(
+            [each.nbytes for each in layer.storages if each.name not in known and each.is_saved]
+        )
+        expected = forecast.layer_bytes[layer.index]
+        is_off = abs(layer.nbytes - expected) > _TOLERATED_ERROR * expected
+        if is_off and len(forecast.sightings) < _MOST_SIGHTINGS:
+            sighting = Sighting(profile, layer)
+            if sighting.is_alike:
+                self._decide(Batch(calibration, Forecast(profile, [*forecast.sightings, sighting])))
+
+    def _decide(self, batch: Batch) -> None:
+        calibration, forecast = batch
+        passes = self._live.in_flight
+        waiting = self._live.waiting()
+        room = None
+        if (headroom := self._headroom) is not None:
+            room = headroom.room(calibration.needs, forecast, passes, passes - len(waiting))
+            if len(forecast.sightings) == 1 and (
+                headroom.wants_watch(calibration.needs, forecast)
+                or any(each.is_measuring for each in waiting)
+            ):
+                headroom.start_watching(self._log)
+        decision = calibration.plans.decide(forecast, passes, room, self._streamed_bytes)
+        self._batch, self._decision, self._shortfall = batch, decision, 0
+        self._set_room(decision.room)
+        self.budget_bytes = decision.room.cap
+        self.allow(sum(each.allowance for each in waiting))
+        is_watched = headroom is not None and headroom.watch is not None
+        self.is_timed = is_watched or not calibration.is_retimed
+        self._look_up_plan()
+
+    def _measure(self) -> None:
+        """From the end of the open layer on."""
+        calibrator = self._calibrator
+        was_observed = calibrator.expects_to_measure or calibrator.begins_at(self._layer_index)
+        self._is_measured_whole = self._explores and was_observed
+        measurement = calibrator.measurement(self._opening, is_late=not self._is_measured_whole)
+        measurement.trials[self._layer_index].update(self.trials)
+        self._measurement, self._batch, self._decision = measurement, None, None
+        self._plan, self.budget_bytes, self.is_measuring = _UNPLANNED, None, True
+        self._explore()
+        if self._headroom is None:
+            self._set_room(Room(self._goal.budget(None, None) or 0))
+        else:
+            self._set_room(self._headroom.unmeasured_room())
+
+    def _set_room(self, room: Room) -> None:
+        self.cap, self.between = room
+        if self._headroom is not None:  # the latest pass knows best what the device has
+            for other in self._live.waiting():
+                other.tighten(room)
+
+    # Forward
+
+    def begin_layer(self) -> Orders:
+        self._look_up_plan()
+        measurement = self._measurement
+        self.trials = {} if measurement is None else measurement.trials[self._layer_index]
+        if (watch := self._watch) is not None:
+            watch.note_forward()
+        self._allow_for_shortfall()
+        return ()
+
+    def may_send_early(self) -> bool:
+        return self.awaits_size or self._plan.otherwise is Action.OFFLOAD
+
+    def send_early(self, filled: list[SavedStorage]) -> Orders:
+        action = self._plan.actions.get
+        return [(Move.SEND, saved) for saved in filled if action(saved.name) is Action.OFFLOAD]
+
+    def wants_operators(self, part: str | None = None) -> bool:
+        if self._decision is not None:
+            return bool(self._plan.operators) if part is None else part in self._plan.parts
+        may_explore = self._explores or self._calibrator.begins_at(self._layer_index)
+        return self.recomputes and may_explore
+
+    def wants_operator(self, operator: str) -> bool:
+        return self._decision is None or operator in self._plan.operators
+
+    def wants_replay(self, name: str) -> bool:
+        if self._decision is not None:
+            return name in self._plan.replays
+        return self.recomputes and self.trials.get(name, 0.0) is not None
+
+    def note_trials(self, trials: Mapping[str, float | None]) -> None:
+        self.trials.update(trials)
+
+    def trusts(self, name: str) -> bool:
+        if name in self.trials or self._batch is None:
+            return self.trials.get(name) is not None
+        return (self._layer_index, name) in self._batch.calibration.proven
+
+    def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
+        """Measuring leaves as little as a checkpoint would, so that it has little to pin."""
+        if self._measurement is None:
+            return self._plan.replays
+        layer = self._log.layers[-1]
+        record = record_of(layer)
+        tensors = tuple(
+            replace(tensor, can_be_held=False) if tensor.name in layer.unheld_sources else tensor
+            for tensor in record.tensors
+        )
+        leanest = replay_sets.leanest(replace(record, tensors=tensors))
+        return {replay.name: replay.sources for replay in leanest}
+
+    def end_layer(self) -> Orders:
+        yield from super().end_layer()
+        if (watch := self._watch) is not None:
+            watch.note_forward()
+        if self._is_cautious and self.budget_bytes is not None:
+            self.budget_bytes = int(self.cap)
+        # Not every frontend can say which layer is the last.
+        if self._decision is None or len(self._log.layers) >= len(self._decision.plan.layers):
+            yield from self.leave_layers()
+
+    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+        """With a plan, that includes what a failed replay was to drop."""
+        if self._decision is not None:
+            action, otherwise = self._plan.actions.get, self._plan.otherwise
+            keep = Action.KEEP  # looking up an enum's member is slow
+            return [each for each in layer.storages if action(each.name, otherwise) is not keep]
+        if self._ledger.resident + layer.nbytes > self.cap:
+            return layer.storages
+        if self._log.trace.has_transfers:
+            return []
+        largest = sorted(layer.storages, key=lambda saved: saved.resident_bytes)[-1:]
+        return largest  # to time the link
+
+    # Backward
+
+    def note_backward(self) -> None:
+        self._live.note_backward()
+        super().note_backward()
+        if (watch := self._watch) is not None:
+            watch.note_loss(self._log)
+
+    def may_keep_everything(self) -> bool:
+        """With "auto", that is success. So is doing little before the room has been measured."""
+        decision = self._decision
+        return self._headroom is not None and (decision is None or decision.plan.keeps_everything)
+
+    def why_nothing_moved(self) -> str | None:
+        if len(self._log.layers) == 1:
+            return "only one layer ran, and a budget holds one. Enter the context for each layer"
+        if self._decision is None:
+            is_roomy = self._log.saved_bytes <= self.cap
+        else:
+            is_roomy = self._decision.plan.keeps_everything
+        return self._goal.why_all_is_kept(int(self.cap)) if is_roomy else None
+
+    def before_node(self, layer: LayerState, position: int) -> Orders:
+        if self._headroom is not None:
+            if self._headroom.watch is not None:
+                self._headroom.watch.note_backward()
+            if layer is not self._backward_layer:
+                self._backward_layer = layer
+                self._allow_for_shortfall()
+        return super().before_node(layer, position)
+
+    def end_backward(self) -> str | None:
+        log = self._log
+        if self._headroom is not None:
+            self._headroom.end_backward()
+        if self._measurement is not None:
+            is_taken = self._is_measured_whole and self._calibrator.submit(log, self._measurement)
+            if is_taken and self._headroom is not None:
+                self._headroom.note_measured(self._measurement.needs, log)
+        elif self._batch is not None:
+            if self._unknown_bytes > TOLERATED_SURPRISE * log.saved_bytes:
+                self._calibrator.doubt(self._batch.calibration)
+            else:
+                self._calibrator.confirm(log, self._batch, self.is_timed)
+            if not self._live.waiting():
+                self._resources.stores.trim()
+        if self._is_cautious or log.derived:  # those need more, and will say how much
+            return None
+        # It goes by what the pass really saved, and not by the forecast.
+        saved = None if self._decision is None else log.saved_bytes * self._live.in_flight
+        return self._complaint(
+            self._goal.budget(saved, self.budget_bytes), self._least, "one layer"
+        )
+
+    # Shared
+
+    @property
+    def _layer_index(self) -> int:
+        return len(self._log.layers) - 1
+
+    @property
+    def _watch(self) -> Watch | None:
+        return None if self._headroom is None else self._headroom.watch
+
+    def _look_up_plan(self) -> None:
+        if self._decision is not None:
+            plan = self._decision.plan
+            if self._layer_index < len(plan.layers):
+                self._plan = plan.layers[self._layer_index]
+            else:
+                self._plan = (
+                    LayerPlan({}, {}, otherwise=Action.KEEP)
+                    if plan.keeps_everything
+                    else _UNPLANNED
+                )
+
+    def _allow_for_shortfall(self) -> None:
+        if self._headroom is None or self._decision is None:
+            return
+        if (more := self._headroom.shortfall() - self._shortfall) > 0:
+            self._shortfall += more
+            self.tighten(Room(int(self.cap) - more, max(0, self.between - more)))

@@ -1,0 +1,67 @@
+"""The note on an out-of-memory error: what held the device, and what to try."""
+
+from typing import NamedTuple
+
+from ....common.sizes import format_bytes
+from ..platform.device import Usage
+
+_HEADING = "transformer_engine: memory ran out "
+_WORTH_NAMING = 0.05  # of the device
+
+
+class Scene(NamedTuple):
+    """The device at the moment of the error."""
+
+    where: str
+    usage: Usage
+    capacity: int
+    resident: int  # the layers' saved tensors
+    standing: int | None  # what else was there when the pass began, if one had
+    is_in_a_layer: bool
+
+
+def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
+    """``remedy`` is the policy's way to hold fewer saved tensors, if it has one."""
+    note = _note(scene, remedy)
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # Python 3.10
+        error.args = (f"{error}\n{note}",)
+
+
+def _note(scene: Scene, remedy: str) -> str:
+    size = format_bytes
+    other = max(0, scene.usage.used - scene.resident)
+    standing = min(other, scene.standing or 0)
+    rest = "working memory, gradients, and what was saved outside the layers, such as logits"
+    parts = [(scene.resident, "saved by the layers for backward")]
+    if scene.standing is None:
+        parts.append((other, f"weights, optimizer state, {rest}"))
+    else:
+        parts.append((standing, "there before the pass: weights, optimizer state and the like"))
+        parts.append((other - standing, f"allocated since: {rest}"))
+    if scene.usage.stranded:
+        parts.append((scene.usage.stranded, "free, but in pieces"))
+
+    def is_large(nbytes: int) -> bool:
+        return nbytes > _WORTH_NAMING * scene.capacity
+
+    tries = [remedy] if remedy and scene.standing is not None else []
+    if is_large(scene.usage.stranded):
+        tries.append("Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
+    if 2 * standing > scene.capacity:
+        tries.append(
+            "Stream frozen weights from the host, with offload_weights=True and device='cuda'. "
+            "Train fewer parameters, or use an optimizer with less state."
+        )
+    if scene.standing is not None and not scene.is_in_a_layer:
+        tries.append("Compute the loss in chunks: offloading does not reach outside the layers.")
+    tries.append("Use fewer tokens in a batch, and accumulate gradients.")
+    return "\n".join(
+        [
+            f"{_HEADING}{scene.where}. Of the {size(scene.capacity)} that this process may use:",
+            *(f"  {size(nbytes):>10}  {what}" for nbytes, what in parts),
+            "To try:",
+            *(f"  - {each}" for each in tries),
+        ]
+    )

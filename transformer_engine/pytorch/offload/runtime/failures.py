@@ -1,0 +1,41 @@
+"""Hears of running out of memory, tells the policy, and puts a note on the error."""
+
+import weakref
+
+import torch
+
+from ..policy.base import Policy
+from ..report import out_of_memory
+from ..tensors.resources import DeviceResources
+
+
+class Failures:
+    """Owns what stood on the device when the latest pass began. The engine calls it."""
+
+    def __init__(self, resources: DeviceResources, policy: Policy) -> None:
+        self._resources = resources
+        self._policy = policy
+        self._standing: int | None = None
+        self._noted: weakref.WeakSet[BaseException] = weakref.WeakSet()
+
+    def begin_pass(self) -> None:
+        if self._resources.device.is_accelerator:
+            self._standing = self._resources.device.usage().used - self._resources.ledger.resident
+
+    def note(
+        self, error: BaseException | None, where: str, is_in_a_layer: bool, trains: bool
+    ) -> None:
+        """An error passes through many hooks. The first to hear of it knows best where it arose."""
+        if not isinstance(error, torch.OutOfMemoryError) or error in self._noted:
+            return
+        self._noted.add(error)
+        device = self._resources.device
+        scene = out_of_memory.Scene(
+            where,
+            device.usage(),
+            device.capacity(),
+            self._resources.ledger.resident,
+            self._standing if trains else None,
+            is_in_a_layer,
+        )
+        out_of_memory.add_note(error, scene, self._policy.note_out_of_memory() if trains else "")
