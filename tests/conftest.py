@@ -1,5 +1,6 @@
 """One suite for three devices: the CPU, simulated CUDA (``-p simcuda``), and a real GPU."""
 
+import dataclasses
 import gc
 import os
 
@@ -52,3 +53,18 @@ def seeded_and_free_of_races():
 def slow_link(monkeypatch):
     """Has the planner believe so, which makes it recompute all that it can on any machine."""
     monkeypatch.setattr(profile, "_link", lambda *_: Link(1e5, 1e5))
+
+
+@pytest.fixture
+def small_device(monkeypatch):
+    """Leaves 8 GiB free, and computes nothing large."""
+    monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    room = torch.cuda.memory_reserved() + 8 * 2**30
+    simcuda.configure(
+        dataclasses.replace(simcuda.PROFILES["h100"], memory_bytes=room), compute=False
+    )
+    yield
+    gc.collect()

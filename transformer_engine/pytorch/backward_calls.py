@@ -67,10 +67,10 @@ def _begin(roots: Sequence[Any], hooks: list[RemovableHandle]) -> None:
         hooks += watcher.before_backward_call(roots)
 
 
-def after_each_node(
+def around_each_node(
     roots: Sequence[Any], first_number: int, callback: Callable[[], None]
 ) -> list[RemovableHandle]:
-    """Calls back after the nodes from this number on, while their inputs are still alive."""
+    """Calls back before the nodes from this number on, and after, while their inputs live."""
 
     @never_compiled
     def hook(*gradients: Any) -> None:
@@ -86,4 +86,4 @@ def after_each_node(
         if torch_internals.node_number(node) >= first_number:
             found.add(node)
             pending += [following for following, _ in node.next_functions]
-    return [node.register_hook(hook) for node in found]
+    return [add(hook) for node in found for add in (node.register_prehook, node.register_hook)]

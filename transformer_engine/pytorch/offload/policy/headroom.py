@@ -35,6 +35,7 @@ class Headroom:
     def __init__(self, resources: DeviceResources) -> None:
         self.watch: Watch | None = None
         self.is_cautious = False  # the previous pass ran out of memory
+        self._was_misled = False  # and by its needs, it should not have
         self._device = resources.device
         self._ledger = resources.ledger
         self._margin = Margin(resources.notices)
@@ -59,7 +60,8 @@ class Headroom:
         standing = usage.used - self._ledger.resident
         ran_out = self._has_run_out or (self._is_unfinished and self._shows_failure(usage, waiting))
         self._margin.begin_pass()
-        if ran_out and self._should_have_fitted():
+        self._was_misled = ran_out and self._should_have_fitted()
+        if self._was_misled:
             self._margin.note_failure()
         if waiting:
             self._left_by_a_pass = max(0, standing - self._standing)
@@ -150,7 +152,8 @@ class Headroom:
             self._observed = watch.finish(self._standing, standing)
             if self._observed is not None and self._subject is not None:
                 needs, forecast = self._subject
-                needs.note(self._observed, forecast.scale, forecast.last_scale)
+                seen = self._observed.at_worst() if self._was_misled else self._observed
+                needs.note(seen, forecast.scale, forecast.last_scale)
 
     def note_measured(self, needs: Needs, log: PassLog) -> None:
         """Starts the needs of a new calibration. Another pass may be the one that was watched."""

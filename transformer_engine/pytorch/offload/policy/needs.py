@@ -84,6 +84,12 @@ class Observation(NamedTuple):
     backward: Bounds  # above the gradients too
     is_own_backward: bool  # if not, it may have needed less than this pass's own will
 
+    def at_worst(self) -> "Observation":
+        forward, loss, backward = (
+            Bounds(each.high, each.high) for each in (self.forward, self.loss, self.backward)
+        )
+        return self._replace(forward=forward, loss=loss, backward=backward)
+
 
 class Needs:
     """Those of one calibration."""

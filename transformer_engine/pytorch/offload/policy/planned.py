@@ -175,10 +175,18 @@ class PlannedPass(CappedPass):
         self._look_up_plan()
         measurement = self._measurement
         self.trials = {} if measurement is None else measurement.trials[self._layer_index]
+        if self._is_recognised:
+            self.tries_replays = self.recomputes and self._is_to_be_retimed()
         if (watch := self._watch) is not None:
             watch.note_forward()
         self._allow_for_shortfall()
         return ()
+
+    def _is_to_be_retimed(self) -> bool:
+        assert self._batch is not None
+        calibration = self._batch.calibration
+        chosen = calibration.plans.profile.layers_to_retime
+        return self.is_timed and not calibration.is_retimed and self._layer_index in chosen
 
     def may_send_early(self) -> bool:
         return self.awaits_size or self._plan.otherwise is Action.OFFLOAD
@@ -188,16 +196,17 @@ class PlannedPass(CappedPass):
         return [(Move.SEND, saved) for saved in filled if action(saved.name) is Action.OFFLOAD]
 
     def wants_operators(self, part: str | None = None) -> bool:
+        if self.tries_replays:
+            return True
         if self._decision is not None:
             return bool(self._plan.operators) if part is None else part in self._plan.parts
-        may_explore = self._explores or self._calibrator.begins_at(self._layer_index)
-        return self.recomputes and may_explore
+        return self.recomputes and self._calibrator.begins_at(self._layer_index)
 
     def wants_operator(self, operator: str) -> bool:
-        return self._decision is None or operator in self._plan.operators
+        return self._decision is None or self.tries_replays or operator in self._plan.operators
 
     def wants_replay(self, name: str) -> bool:
-        if self._decision is not None:
+        if self._decision is not None and not self.tries_replays:
             return name in self._plan.replays
         return self.recomputes and self.trials.get(name, 0.0) is not None
 

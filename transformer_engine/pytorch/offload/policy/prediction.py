@@ -56,8 +56,6 @@ class Sighting:
 
         self._seconds = {replay.name: replay.seconds for replay in layer.replays}
         self._failed = layer.failed_replays
-        times = [_ratio(self._seconds.get(r.name, 0), r.seconds, 0) for r in record.replays]
-        self._time_ratio = median([each for each in times if each] or [self.ratio])
 
     def bytes_of(self, record: LayerRecord) -> int:
         """What a layer with this record saves in this pass."""
@@ -67,9 +65,13 @@ class Sighting:
         weights = sum(t.nbytes for t in record.tensors if t.saved and t.is_weight)
         return round(seen + rest * ratio + weights)
 
-    def resized(self, record: LayerRecord, factor: float) -> LayerRecord:
-        """The record for a batch that is so much larger than this pass's."""
+    def resized(self, profile: Profile, record: LayerRecord) -> LayerRecord:
+        """One of the profile's records, for the largest batch in this pass's notch."""
+        factor = rounded_up(self.scale) / self.scale
         _, ratio = self._compare(record)
+        own = profile.layers[self.index].replays  # which may have been retimed since
+        times = [_ratio(self._seconds.get(each.name, 0), each.seconds, 0) for each in own]
+        time_ratio = median([each for each in times if each] or [self.ratio])
         same = {t.name for t in record.tensors if t.nbytes == self._before.get(t.name)}
 
         def tensor(old: TensorRecord) -> TensorRecord:
@@ -78,7 +80,7 @@ class Sighting:
             return old if old.is_weight else replace(old, nbytes=max(1, round(nbytes * factor)))
 
         def replay(old: ReplayRecord) -> ReplayRecord:
-            seconds = old.seconds * (1 if old.reads_only_weights else self._time_ratio)
+            seconds = old.seconds * (1 if old.reads_only_weights else time_ratio)
             if same.issuperset(old.products):
                 seconds = self._seconds.get(old.name, seconds)
             # One timing may be noise, and nothing that a layer does grows faster than attention.
@@ -147,7 +149,7 @@ class Forecast:
         """For the largest batch with this key. Equal layers stay one record, for speed."""
         pairs = [(each, id(layer)) for each, layer in zip(self._by_layer, profile.layers)]
         records = {
-            (each, key): each.resized(layer, rounded_up(each.scale) / each.scale)
+            (each, key): each.resized(profile, layer)
             for (each, key), layer in dict(zip(pairs, profile.layers)).items()
         }
         return tuple(records[pair] for pair in pairs)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low
+from typing import NamedTuple
 
 from ..plan.records import LayerRecord, Link, ReplayRecord, TensorRecord
 from ..tensors.log import LayerState, PassLog, SavedStorage
@@ -38,12 +39,34 @@ class Profile:
         if len(log.layers) != len(self.layers):
             return self
         spans = _by_layer(log)
+        timings: dict[str, _Timing] = {}  # of each replay, in the nearest layer from here on
         records = []
-        for index, (layer, ratio) in enumerate(zip(self.layers, ratios)):
-            forward, backward = _seconds(spans[index])
-            times = {"forward_seconds": forward / ratio, "backward_seconds": backward / ratio}
-            records.append(replace(layer, **times))  # type: ignore[arg-type]
-        return Profile(_pooled(records), self.sizes, _link(log, self.link))
+        for layer, state, ratio in reversed(list(zip(self.layers, log.layers, ratios))):
+            if state.index in self.layers_to_retime:
+                timings.update(_timings(layer.replays, state.replays, ratio))
+            forward, backward = _seconds(spans[state.index])
+            record = replace(
+                layer,
+                replays=tuple(_warmed(each, timings.get(each.name)) for each in layer.replays),
+                forward_seconds=forward / ratio,
+                backward_seconds=backward / ratio,
+            )
+            records.append(record)
+        return Profile(_pooled(records[::-1]), self.sizes, _link(log, self.link))
+
+    @functools.cached_property
+    def layers_to_retime(self) -> frozenset[int]:
+        """Those whose replays the later pass tries again: the last of each kind.
+
+        A measuring pass waits at every layer, so its trials time the host as much as the device.
+        """
+        chosen, covered = set(), set[str]()
+        for index in reversed(range(len(self.layers))):
+            names = {replay.name for replay in self.layers[index].replays}
+            if 2 * len(names - covered) > len(names):
+                chosen.add(index)
+                covered |= names
+        return frozenset(chosen)
 
     @functools.cached_property
     def first_layer(self) -> int | None:
@@ -68,6 +91,32 @@ class Profile:
             for name, nbytes in own.items()
             if all(other.get(name) == nbytes for other in following)
         }
+
+
+class _Timing(NamedTuple):
+    cold: float
+    warm: float
+
+
+def _timings(
+    first: Sequence[ReplayRecord], later: Sequence[ReplayRecord], ratio: float
+) -> dict[str, _Timing]:
+    cold = {replay.name: replay.seconds for replay in first}
+    return {
+        each.name: _Timing(
+            cold[each.name], each.seconds / (1 if each.reads_only_weights else ratio)
+        )
+        for each in later
+        if each.name in cold
+    }
+
+
+def _warmed(replay: ReplayRecord, timing: _Timing | None) -> ReplayRecord:
+    """In a layer of another size, it gains the lesser of the same time and the same share."""
+    if timing is None or timing.warm >= timing.cold:  # noise only ever adds time
+        return replay
+    gain = (timing.cold - timing.warm) * min(1.0, replay.seconds / timing.cold)
+    return replace(replay, seconds=replay.seconds - gain)
 
 
 def sizes_of(layer: LayerState) -> dict[str, int]:

@@ -310,7 +310,7 @@ class Engine:
         probe = self.policy.probe()
         if probe is None:
             return []
-        return backward_calls.after_each_node(roots, self._first_node_outside, probe)
+        return backward_calls.around_each_node(roots, self._first_node_outside, probe)
 
     def backward_call_failed(self, error: BaseException) -> None:
         if self._live_passes():
