@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import DEVICE, randn
+from transformer_engine.pytorch import backward_calls
 from transformer_engine.pytorch import dispatch_internals as dispatch
 from transformer_engine.pytorch import torch_internals as internals
 from transformer_engine.pytorch.kernels.gemm import has_fp8_hardware
@@ -47,6 +48,29 @@ def test_backward_id_and_after_backward():
         x.sin().backward()
     assert events[1::2] == [True, True] and len({None, *events[::2]}) == 3
     assert internals.backward_id() is None
+
+
+@pytest.mark.parametrize("call", [lambda y, x: y.backward(), torch.autograd.grad])
+def test_calls_of_backward_are_heard(call):
+    class Watcher:
+        is_in_backward = False
+
+        def before_backward_call(self, roots):
+            return backward_calls.around_each_node(roots, first, lambda: heard.append("node"))
+
+        def backward_call_failed(self, error):
+            heard.append(type(error))
+
+    heard, watcher, x = [], Watcher(), randn(1, grad=True)
+    y = x.sin()
+    first = internals.node_count()
+    y = y.cos()
+    backward_calls.watch(watcher)
+    call(y, x)
+    assert heard == ["node"] * 2
+    with pytest.raises(RuntimeError, match="a second time"):
+        call(y, x)
+    assert heard[2:] == ["node", RuntimeError]
 
 
 def test_active_pack_hook_and_inside_checkpoint():

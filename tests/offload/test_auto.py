@@ -69,7 +69,11 @@ def test_it_fits_where_checkpointing_does(history, shape):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TE_RANDOM_HISTORIES", 4))))
 def test_random_histories(seed):
     chance = random.Random(seed)
-    shape = {"words": chance.choice([64, 8000, 24000]), "heads": chance.choice([0, 0, 2]), "depth": 12}
+    shape = {
+        "words": chance.choice([64, 8000, 24000]),
+        "heads": chance.choice([0, 0, 2]),
+        "depth": 12,
+    }
     history = []
     while len(history) < 12:
         step = Step(
@@ -78,7 +82,9 @@ def test_random_histories(seed):
             ballast=chance.choice([0, 0, 0, 1, 3]),
             spike=chance.choice([0, 0, 0, 6]),
         )
-        history += [step._replace(updates=chance.random() < 0.5) for _ in range(chance.randint(1, 4))]
+        history += [
+            step._replace(updates=chance.random() < 0.5) for _ in range(chance.randint(1, 4))
+        ]
     theirs, ours = with_checkpoints(history, **shape), outcomes(offloaded(**shape)[0], history)
     assert [step for step, they, we in zip(history, theirs, ours) if they and not we] == []
 

@@ -19,6 +19,10 @@ _MOST_HOOKED = 2048  # nodes
 
 
 class Watcher(Protocol):
+    @property
+    def is_in_backward(self) -> bool:
+        """Whether the call has reached it. If so, it is the first to hear of a failure."""
+
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
         """Returns the hooks that it has added for this call alone."""
 
@@ -49,7 +53,7 @@ def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         _begin(roots, hooks)
         return _wrapped(roots, *args, **kwargs)
     except Exception as error:
-        for watcher in list(_watchers):
+        for watcher in sorted(_watchers, key=lambda each: not each.is_in_backward):
             watcher.backward_call_failed(error)
         raise
     finally:

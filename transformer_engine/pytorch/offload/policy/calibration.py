@@ -187,5 +187,5 @@ class Calibrator:
 
 
 def _are_alike(one: Batch, other: Batch) -> bool:
-    apart = one.forecast.key[0][1] - other.forecast.key[0][1]
+    apart = one.forecast.key[0].notch - other.forecast.key[0].notch
     return one.calibration is other.calibration and abs(apart) <= 1

@@ -97,7 +97,7 @@ class PlannedPass(CappedPass):
 
     def _recognise(self, layer: LayerState) -> None:
         batch = self._batch
-        if batch is None or batch.forecast.sightings[0].nbytes != layer.nbytes:
+        if batch is None or not batch.forecast.sightings[0].is_true_of(layer):
             batch = self._calibrator.recognise(layer)
         if self._opening is not None:
             self._calibrator.note_outcome(self._opening, batch)

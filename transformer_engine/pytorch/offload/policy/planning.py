@@ -9,14 +9,14 @@ from ..plan.goals import Goal
 from ..plan.records import LayerRecord, Link, Plan, Room
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
-from .prediction import Forecast
+from .prediction import Forecast, Key
 from .profile import Profile
 
 _REMEMBERED = 256  # plans, and sizes of batch
 _LEAST_FETCH_SHARE = 0.05
 _HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
 
-_Key = tuple[tuple[int, int], ...]  # of a forecast
+_Key = tuple[Key, ...]  # of a forecast
 
 
 class Decision(NamedTuple):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
+from typing import NamedTuple
 
 from ..plan.records import LayerRecord, ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
@@ -24,15 +25,23 @@ def notch_of(scale: float) -> int:
     return math.ceil(math.log(scale, _NOTCH) - 1e-9)
 
 
+class Key(NamedTuple):
+    """Sightings with equal keys share a plan."""
+
+    layer: int
+    notch: int  # of the scale
+    shrunk: frozenset[str]  # the tensors that have, while others grew
+
+
 class Sighting:
     """How one layer of a pass differs from the same layer of the profile. It holds plain data."""
 
     def __init__(self, profile: Profile, layer: LayerState) -> None:
         self.index = layer.index
-        self.nbytes = layer.nbytes
+        self._nbytes = layer.nbytes
         record = self._record = profile.layers[layer.index]
         known = profile.sizes[layer.index]
-        saved = sizes_of(layer)
+        saved = self._saved = sizes_of(layer)
         self._before = {tensor.name: tensor.nbytes for tensor in record.tensors}
         self._now = saved | {source.name: source.nbytes for source in layer.unsaved_sources}
         staying = sum(n for name, n in saved.items() if name in known and name not in self._before)
@@ -43,11 +52,13 @@ class Sighting:
         self._growing = layer.nbytes - sum(saved.get(name, 0) for name in weights)
         self.ratio = _ratio(self._growing, _growing_bytes(record))  # of all its activations
         steady = profile.steady_names(layer.index) - weights
-        ratios = [saved[name] / known[name] for name in steady if name in saved]
+        ratios = {name: saved[name] / known[name] for name in steady if name in saved}
         # Of the batch. It errs on the large side, and what never changes its size has no say.
-        self.scale = max((r for r in (*ratios, self.ratio) if r > 1), default=0.0) or max(
-            (r for r in ratios if r < 1), default=self.ratio
+        self.scale = max((r for r in (*ratios.values(), self.ratio) if r > 1), default=0.0) or max(
+            (r for r in ratios.values() if r < 1), default=self.ratio
         )
+        shrunk = frozenset(name for name, r in ratios.items() if r < 1 < self.scale)
+        self.key = Key(self.index, notch_of(self.scale), shrunk)
 
         new = sum(n for name, n in saved.items() if name not in known)
         gone = [n * self.ratio for name, n in known.items() if name not in saved]
@@ -56,6 +67,10 @@ class Sighting:
 
         self._seconds = {replay.name: replay.seconds for replay in layer.replays}
         self._failed = layer.failed_replays
+
+    def is_true_of(self, layer: LayerState) -> bool:
+        """Whether the same layer of another pass has saved just the same."""
+        return layer.nbytes == self._nbytes and sizes_of(layer) == self._saved
 
     def bytes_of(self, record: LayerRecord) -> int:
         """What a layer with this record saves in this pass."""
@@ -121,7 +136,7 @@ class Forecast:
 
     def __init__(self, profile: Profile, sightings: Sequence[Sighting]) -> None:
         self.sightings = tuple(sightings)
-        self.key = tuple((each.index, notch_of(each.scale)) for each in sightings)
+        self.key = tuple(each.key for each in sightings)
         self._by_layer = [
             next((each for each in reversed(sightings) if each.index <= index), sightings[0])
             for index in range(len(profile.layers))

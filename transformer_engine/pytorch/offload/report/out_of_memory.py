@@ -22,6 +22,8 @@ class Scene(NamedTuple):
 
 def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
     """``remedy`` is the policy's way to hold fewer saved tensors, if it has one."""
+    if any(_HEADING in text for text in (str(error), *getattr(error, "__notes__", ()))):
+        return  # from the engine of another model
     note = _note(scene, remedy)
     if hasattr(error, "add_note"):
         error.add_note(note)
@@ -42,6 +44,8 @@ def _note(scene: Scene, remedy: str) -> str:
         parts.append((other - standing, f"allocated since: {rest}"))
     if scene.usage.stranded:
         parts.append((scene.usage.stranded, "free, but in pieces"))
+    left = max(0, scene.capacity - scene.usage.used - scene.usage.stranded)
+    parts.append((left, "left for the temporaries of the code that failed, which was too little"))
 
     def is_large(nbytes: int) -> bool:
         return nbytes > _WORTH_NAMING * scene.capacity

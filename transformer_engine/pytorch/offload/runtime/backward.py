@@ -30,6 +30,7 @@ class Backward:
     ) -> None:
         self.task = task  # see torch_internals.backward_id
         self.is_nested = is_nested  # forward called it, and will go on afterwards
+        self.has_failed = False
         self.is_idle_in: LayerState | None = None  # where tensors may be loaded without asking it
         self._layer: LayerState | None = None
         self._position = -1

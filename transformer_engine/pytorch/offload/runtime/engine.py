@@ -312,12 +312,20 @@ class Engine:
             return []
         return backward_calls.around_each_node(roots, self._first_node_outside, probe)
 
+    @property
+    def is_in_backward(self) -> bool:
+        running = self._running()
+        return running is not None and not running.has_failed
+
     def backward_call_failed(self, error: BaseException) -> None:
-        if self._live_passes():
-            running = self._running()
-            layer = None if running is None else running.layer_index
-            where = "in backward" if layer is None else f"in the backward of layer {layer}"
-            self._failures.note(error, where, layer is not None, trains=True)
+        """It may have been the backward of some other model."""
+        layer = None
+        if (running := self._running()) is not None and not running.has_failed:
+            layer, running.has_failed = running.layer_index, True
+        elif not any(each.is_in_flight for each in self._live_passes()):
+            return
+        where = "in backward" if layer is None else f"in the backward of layer {layer}"
+        self._failures.note(error, where, layer is not None, trains=True)
 
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:

@@ -1,0 +1,84 @@
+"""The host's memory as a part of the plan: how much is pinned, and what happens past its budget."""
+
+import pytest
+
+from tests.offload.shapes import GIB, HIDDEN, ON_DEVICE, Layer
+from tests.support import MIB, Hooked, Offloaded, check_offloading, randn, simcuda, stack
+from transformer_engine.pytorch.offload.stores import disk_speed
+
+pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("small_device")]
+TOKENS, DEPTH = 8192, 12
+INPUTS = DEPTH * TOKENS * HIDDEN * 2  # the bytes of all the layers' inputs
+
+
+def steps(runner, *lengths):
+    """The report of the last."""
+    for tokens in lengths:
+        runner(randn(tokens, HIDDEN, grad=True, dtype=ON_DEVICE["dtype"])).sum().backward()
+    return runner.report()
+
+
+def layers():
+    return stack(Layer, DEPTH)
+
+
+@pytest.mark.parametrize("goal", [{"activation_budget": "25%"}, {"max_slowdown": 0.03}])
+def test_measuring_pins_no_more_than_the_layers_inputs(goal):
+    report = steps(Hooked(layers(), **goal), TOKENS)
+    assert report["budget_bytes"] is None and report["saved_bytes"] > 9 * INPUTS
+    assert 0 < report["pinned_bytes"] < 1.05 * INPUTS
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_the_pool_shrinks_to_what_the_plan_uses_unless_it_is_retained(retain):
+    runner = Offloaded(layers(), activation_budget="25%", retain_pinned_cpu_buffers=retain)
+    large = steps(runner, *[TOKENS] * 3)["pinned_bytes"]
+    report = steps(runner, *[TOKENS // 3] * 3)
+    assert report["offloaded_bytes"] < large / 2
+    if retain:
+        assert report["pinned_bytes"] == large
+    else:
+        assert report["offloaded_bytes"] <= report["pinned_bytes"] < 1.4 * report["offloaded_bytes"]
+
+
+def test_lengths_that_vary_soon_stop_it_from_pinning_again():
+    runner = Hooked(layers(), activation_budget="25%")
+    sizes = [steps(runner, tokens)["pinned_bytes"] for tokens in [TOKENS, 2048, 2048] * 4]
+    assert len(set(sizes[-6:])) == 1
+
+
+def with_a_disk(monkeypatch, bytes_per_second, room):
+    disk = disk_speed.Disk(2 / bytes_per_second, room)
+    monkeypatch.setattr(disk_speed, "measure", lambda *_: disk)
+
+
+@pytest.mark.parametrize(("speed", "room"), [(1e8, GIB * 100), (1e12, 0)], ids=["slow", "full"])
+def test_past_the_host_budget_it_recomputes_if_the_disk_is_no_help(monkeypatch, speed, room):
+    with_a_disk(monkeypatch, speed, room)
+    roomy = steps(Hooked(layers(), activation_budget="600MiB"), *[TOKENS] * 3)
+    host = roomy["offloaded_bytes"] // 2
+    tight = steps(Hooked(layers(), activation_budget="600MiB", host_budget=host), *[TOKENS] * 3)
+    assert tight["recomputed_bytes"] > roomy["recomputed_bytes"] and tight["disk_bytes"] == 0
+    assert tight["pinned_bytes"] <= host
+    assert tight["peak_resident_bytes"] <= tight["budget_bytes"]
+
+
+def test_a_fast_disk_is_used_in_place_of_recomputing(monkeypatch):
+    reports = []
+    for speed in (1e3, 1e13):
+        with_a_disk(monkeypatch, speed, GIB)
+        options = {"via": Hooked, "activation_budget": "30%", "host_budget": 2 * MIB}
+        simcuda.configure(compute=True)
+        reports.append(check_offloading(stack(count=8), randn(), **options))
+    slow, fast = reports
+    assert fast["disk_bytes"] > slow["disk_bytes"]
+    assert fast["recomputed_bytes"] < slow["recomputed_bytes"]
+
+
+def test_a_disk_is_timed_unless_it_is_memory_or_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_speed.system, "is_in_memory", lambda _: False)
+    disk = disk_speed.measure(tmp_path, 0)
+    assert disk.seconds_per_byte > 0 and disk.room > 0 and list(tmp_path.iterdir()) == []
+    assert disk_speed.measure(tmp_path / "missing", 0).room == 0
+    monkeypatch.setattr(disk_speed.system, "is_in_memory", lambda _: True)
+    assert disk_speed.measure(tmp_path, 0).room == 0
