@@ -120,6 +120,12 @@ def test_a_budget_under_one_layer_warns_once_and_names_one_that_works(budget):
         assert len(caught) == 1 and least == "2MiB"
 
 
+def test_the_warning_says_when_it_is_mostly_tensors_that_cannot_move():
+    model = stack(lambda: te.LayerNormMLP(WIDTH, 256), 12)
+    with pytest.warns(UserWarning, match="small or held tensors"):
+        loss_of(Hooked(model, activation_budget=0)(randn(400, WIDTH))).backward()
+
+
 def test_recompute_can_be_turned_off():
     report = check_offloading(mlps(), randn(), steps=1, activation_budget="30%", recompute=False)
     assert report["recomputed_bytes"] == 0

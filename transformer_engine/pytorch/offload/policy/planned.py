@@ -304,9 +304,10 @@ class PlannedPass(CappedPass):
             return None
         # It goes by what the pass really saved, and not by the forecast.
         saved = None if self._decision is None else log.saved_bytes * self._live.in_flight
-        return self._complaint(
-            self._goal.budget(saved, self.budget_bytes), self._least, "one layer"
-        )
+        what = "one layer"
+        if 2 * self._fixed > self._least:
+            what += ", with the small or held tensors that stay in the others,"
+        return self._complaint(self._goal.budget(saved, self.budget_bytes), self._least, what)
 
     # Shared
 
