@@ -14,7 +14,7 @@ from tests.offload.shapes import GIB, LanguageModel, Step, fits, outcomes
 pytestmark = [
     pytest.mark.simulated,
     pytest.mark.usefixtures("small_device"),
-    pytest.mark.filterwarnings("ignore:The room on the device"),
+    pytest.mark.filterwarnings("ignore:The room on the device", "error:Offloading is on"),
 ]
 LONG, TOO_LONG = Step(16384), Step(65536)
 

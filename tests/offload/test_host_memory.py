@@ -41,6 +41,14 @@ def test_the_pool_shrinks_to_what_the_plan_uses_unless_it_is_retained(retain):
         assert report["offloaded_bytes"] <= report["pinned_bytes"] < 1.4 * report["offloaded_bytes"]
 
 
+def test_the_pool_may_shrink_while_a_dropped_graph_is_still_being_sent():
+    runner = Hooked(layers(), activation_budget="25%")
+    large = steps(runner, *[TOKENS] * 3)["pinned_bytes"]
+    runner(randn(TOKENS, HIDDEN, dtype=ON_DEVICE["dtype"]))
+    assert steps(runner, *[TOKENS // 4] * 3)["pinned_bytes"] < large / 2
+    assert steps(runner, TOKENS)["pinned_bytes"] > large / 2 and simcuda.take_races() == []
+
+
 def test_lengths_that_vary_soon_stop_it_from_pinning_again():
     runner = Hooked(layers(), activation_budget="25%")
     sizes = [steps(runner, tokens)["pinned_bytes"] for tokens in [TOKENS, 2048, 2048] * 4]

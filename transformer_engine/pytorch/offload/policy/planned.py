@@ -263,17 +263,18 @@ class PlannedPass(CappedPass):
             watch.note_loss(self._log)
 
     def may_keep_everything(self) -> bool:
-        """With "auto", that is success. So is doing little before the room has been measured."""
-        decision = self._decision
-        return self._headroom is not None and (decision is None or decision.plan.keeps_everything)
+        """With "auto", that is success. So is doing little, if the room is unknown or near."""
+        if self._headroom is None:
+            return False
+        excess = self._log.saved_bytes - min(self.cap, self.between)
+        return self._decision is None or any(excess < each.nbytes for each in self._log.layers)
 
     def why_nothing_moved(self) -> str | None:
         if len(self._log.layers) == 1:
             return "only one layer ran, and a budget holds one. Enter the context for each layer"
-        if self._decision is None:
-            is_roomy = self._log.saved_bytes <= self.cap
-        else:
-            is_roomy = self._decision.plan.keeps_everything
+        is_roomy = self._log.saved_bytes <= self.cap or (
+            self._decision is not None and self._decision.plan.keeps_everything
+        )
         return self._goal.why_all_is_kept(int(self.cap)) if is_roomy else None
 
     def before_node(self, layer: LayerState, position: int) -> Orders:

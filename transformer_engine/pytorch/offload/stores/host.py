@@ -77,9 +77,8 @@ class HostStore:
         size = kept[-1][0] + kept[-1][1].data.nbytes if kept else 0
         is_sure = len(self._reaches) == self._reaches.maxlen
         if is_sure and size < (1 - _WORTH_TRIMMING) * self.size:
-            self._device.synchronize()  # a dropped graph's copies may still be using them
             self._ranges.shrink_to(size)
-            self._blocks, self._has_shrunk = kept, True
+            self._blocks, self._has_shrunk = kept, True  # unpinning waits for any copies
 
     def _take_last_read(self) -> list[Mark]:
         """Fetches share a stream, so waiting for the latest is waiting for all."""
@@ -97,7 +96,9 @@ class HostStore:
         if self._has_shrunk:
             patience = _REGRET * (self._reaches.maxlen or 1)
             self._reaches, self._has_shrunk = deque(self._reaches, maxlen=patience), False
-        self._blocks.append((self.size, self._memory.allocate(growth)))
+        # An interrupt may have left blocks past the end.
+        in_use = [(start, block) for start, block in self._blocks if start < self.size]
+        self._blocks = [*in_use, (self.size, self._memory.allocate(growth))]
         self._ranges.grow(growth)
         return True
 
