@@ -30,6 +30,7 @@ class PassPolicy:
     """
 
     cap: float = math.inf  # on the resident bytes of all passes, while this one runs
+    device_room: float = math.inf  # if it is known. Unlike the cap, it may be less than a layer.
     budget_bytes: int | None = None  # what the report holds the peak against
     is_timed = False  # the trace is to have a tick for each node
     tries_replays = False  # each of the open layer's is to be tried, and described in the log
@@ -40,6 +41,11 @@ class PassPolicy:
         self._log = log
         self.trials: dict[str, float | None] = {}  # of the open layer's replays so far
 
+    @property
+    def soft_cap(self) -> float:
+        """Only the running layer's own tensors may take the resident bytes past it."""
+        return min(self.cap, self.device_room)
+
     # Forward
 
     def begin_layer(self) -> Orders:
@@ -49,7 +55,7 @@ class PassPolicy:
         """Asked of each new storage for as long as ``awaits_size``."""
 
     def admit(self, nbytes: int) -> Orders:
-        """Makes room for bytes that are about to pass the cap."""
+        """Makes room for bytes that are about to pass the soft cap."""
         return ()
 
     def may_send_early(self) -> bool:

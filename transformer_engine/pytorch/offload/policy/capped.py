@@ -93,6 +93,7 @@ class CappedPass(PassPolicy):
     def tighten(self, room: Room) -> None:
         self.cap = min(self.cap, max(room.cap, self._least))
         self.between = min(self.between, room.between)
+        self.device_room = min(self.device_room, room.cap)
 
     # Forward
 
@@ -100,7 +101,7 @@ class CappedPass(PassPolicy):
         # No cap can be less than one whole layer, on top of what earlier ones could not move.
         self._least = max(self._least, self._fixed + self._log.layers[-1].nbytes)
         self.cap = max(self.cap, self._least)
-        return self._make_room(nbytes)
+        return self._evict_down_to(self.soft_cap - nbytes)
 
     def end_layer(self) -> Orders:
         layer = self._log.layers[-1]
@@ -123,7 +124,7 @@ class CappedPass(PassPolicy):
         storages = [saved for saved in self._log.storages() if saved.handle() is not None]
         own = sum(saved.resident_bytes for saved in storages)
         evictable = sum(other.sent_bytes() for other in self._others())
-        room = self.cap - (self._ledger.resident - own - evictable)
+        room = self.soft_cap - (self._ledger.resident - own - evictable)
         self._to_fetch = residency.fetch_order(storages, room, self._log.position)
         self.residents.begin_backward(storages)
         self._needed.clear()
@@ -136,15 +137,16 @@ class CappedPass(PassPolicy):
         needed = self._needed.get(position)
         reserved = sum([saved.nbytes for saved in needed if saved.is_absent]) if needed else 0
         if self._ledger.resident + reserved > self.cap:
-            yield from self._make_room(reserved)
+            yield from self._evict_down_to(self.cap - reserved)
         while self._to_fetch and self._to_fetch[0][0] >= position:
             saved = self._to_fetch[0][1]
             if saved.is_absent and saved.first <= position:
                 if saved.last == position:
                     reserved -= saved.nbytes
                 else:
-                    yield from self._make_room(reserved + saved.nbytes, is_needed=False)
-                    if self._ledger.resident + reserved + saved.nbytes > self.cap:
+                    limit = self.soft_cap - reserved - saved.nbytes
+                    yield from self._evict_down_to(limit, is_needed=False)
+                    if self._ledger.resident > limit:
                         return
                 yield Move.FETCH, saved
                 self.residents.fetched.appendleft(saved)
@@ -160,9 +162,6 @@ class CappedPass(PassPolicy):
 
     def _others(self) -> list[Residents]:
         return [each.residents for each in self._live.all() if each is not self]
-
-    def _make_room(self, nbytes: int, is_needed: bool = True) -> Orders:
-        return self._evict_down_to(self.cap - nbytes, is_needed)
 
     def _evict_down_to(self, limit: float, is_needed: bool = True) -> Orders:
         if self._ledger.resident <= limit:

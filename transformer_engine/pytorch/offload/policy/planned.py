@@ -166,6 +166,7 @@ class PlannedPass(CappedPass):
     def _set_room(self, room: Room) -> None:
         self.cap, self.between = room
         if self._headroom is not None:  # the latest pass knows best what the device has
+            self.device_room = room.cap
             for other in self._live.waiting():
                 other.tighten(room)
 
@@ -247,7 +248,7 @@ class PlannedPass(CappedPass):
             action, otherwise = self._plan.actions.get, self._plan.otherwise
             keep = Action.KEEP  # looking up an enum's member is slow
             return [each for each in layer.storages if action(each.name, otherwise) is not keep]
-        if self._ledger.resident + layer.nbytes > self.cap:
+        if self._ledger.resident + layer.nbytes > self.soft_cap:
             return layer.storages
         if self._log.trace.has_transfers:
             return []
@@ -337,4 +338,4 @@ class PlannedPass(CappedPass):
             return
         if (more := self._headroom.shortfall() - self._shortfall) > 0:
             self._shortfall += more
-            self.tighten(Room(int(self.cap) - more, max(0, self.between - more)))
+            self.tighten(Room(int(self.device_room) - more, max(0, self.between - more)))

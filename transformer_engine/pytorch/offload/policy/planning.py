@@ -76,6 +76,10 @@ class PlanBook:
         """The disk is timed only if the plan would want more than the host has."""
         link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
         cost = self._resources.device.seconds_per_byte(link.send, link.fetch)
+        if room is not None and self._goal.needs_headroom:
+            # With room for less than a layer, only so much of a copy can overlap with the next.
+            unhidden = max(0.0, 1 - room.cap / max(1, planner.least_bytes(layers)))
+            cost += unhidden * (1 / link.send + 1 / link.fetch)
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
         stores = self._resources.stores

@@ -257,7 +257,7 @@ class LayerRecorder:
     def _keep(self, tensor: Tensor, nbytes: int) -> Packed:
         self.layer.small_bytes += nbytes
         self.layer.nbytes += nbytes
-        if self._ledger.resident + nbytes > self._policy.cap:
+        if self._ledger.resident + nbytes > self._policy.soft_cap:
             carry_out(self._policy.admit(nbytes))
         if self._small is None:
             owner = SmallTensors()
@@ -357,7 +357,7 @@ class LayerRecorder:
         return saved
 
     def _count(self, handle: Handle) -> None:
-        if self._ledger.resident + handle.nbytes > self._policy.cap:
+        if self._ledger.resident + handle.nbytes > self._policy.soft_cap:
             carry_out(self._policy.admit(handle.nbytes))
         handle.count()
 
