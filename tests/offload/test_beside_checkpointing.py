@@ -1,12 +1,14 @@
-"""A stock Llama with the layers of an 8B model, on the simulator's clock."""
+"""A stock Llama under a budget and under its own checkpointing, on the simulator's clock."""
 
 import gc
 import warnings
+from bisect import bisect_left
 
 import pytest
 import torch
 
 import transformer_engine.pytorch as te
+from tests.offload.shapes import Step, outcomes
 from tests.support import MIB, simcuda
 
 transformers = pytest.importorskip("transformers")
@@ -14,16 +16,19 @@ peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.simulated
 
 
-@pytest.fixture
-def llama(monkeypatch):
-    monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
-    simcuda.configure(compute=False)
-    config = transformers.LlamaConfig(
-        vocab_size=512, intermediate_size=14336, num_hidden_layers=6, num_key_value_heads=8
-    )
+def stock(**options):
+    config = transformers.LlamaConfig(vocab_size=512, num_key_value_heads=8, **options)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    yield model.to_empty(device="cuda").train()
+    return model.to_empty(device="cuda").train()
+
+
+@pytest.fixture
+def llama(monkeypatch):
+    """With the layers of an 8B model."""
+    monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
+    simcuda.configure(compute=False)
+    yield stock(intermediate_size=14336, num_hidden_layers=6)
     gc.collect()
 
 
@@ -60,3 +65,35 @@ def test_adapters_that_fit_pin_nothing_and_get_no_warning(llama):
     report = handle.report().to_dict()
     assert report["pinned_bytes"] == 0 and report["kept_bytes"] == report["saved_bytes"] > 0
     assert report["warnings"] == []
+
+
+class Shallow(torch.nn.Module):
+    """Checkpointing holds few inputs for it, so one layer is nearly all of the memory."""
+
+    def __init__(self, attention):
+        super().__init__()
+        sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
+        self.llama = stock(num_hidden_layers=3, attn_implementation=attention, **sizes)
+
+    def forward(self, length):
+        tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
+        return self.llama(tokens, labels=tokens, use_cache=False).loss
+
+
+def longest_with_checkpoints(model):
+    model.llama.activation_checkpointing_enable()
+    lengths = range(2**12, 2**17, 2**7)
+    index = bisect_left(lengths, True, key=lambda n: not all(outcomes(model, [Step(n)] * 2)))
+    assert 0 < index < len(lengths)
+    return lengths[index - 1]
+
+
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.filterwarnings("ignore:The room on the device")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_auto_trains_the_longest_batch_that_checkpointing_can(attention):
+    length = longest_with_checkpoints(Shallow(attention))
+    gc.collect()
+    ours = Shallow(attention)
+    te.enable_offload(ours)
+    assert all(outcomes(ours, [Step(length)] * 4))
