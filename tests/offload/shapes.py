@@ -50,17 +50,23 @@ class Step(NamedTuple):
     tokens: int
     in_flight: int = 1
     updates: bool = False  # the optimizer steps, and the gradients go
+    backwards: int = 1  # through the same graph
     ballast: float = 0  # GiB that something else holds throughout
     spike: float = 0  # GiB that something else takes beforehand, and gives back
+
+
+def forward_and_backward(model, step):
+    torch.empty(int(step.spike * GIB), dtype=torch.uint8, device="cuda")
+    _ballast = torch.empty(int(step.ballast * GIB), dtype=torch.uint8, device="cuda")
+    loss = sum(model(step.tokens) for _ in range(step.in_flight))
+    for left in reversed(range(step.backwards)):
+        loss.backward(retain_graph=left > 0)
 
 
 def fits(model, step, optimizer=None):
     """Runs the step. If it runs out of memory, it clears up as a trainer would."""
     try:
-        torch.empty(int(step.spike * GIB), dtype=torch.uint8, device="cuda")
-        ballast = torch.empty(int(step.ballast * GIB), dtype=torch.uint8, device="cuda")
-        sum(model(step.tokens) for _ in range(step.in_flight)).backward()
-        del ballast
+        forward_and_backward(model, step)
         if step.updates:
             optimizer.step()
             optimizer.zero_grad()

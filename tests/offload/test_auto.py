@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import transformer_engine.pytorch as te
-from tests.offload.shapes import GIB, LanguageModel, Step, fits, outcomes
+from tests.offload.shapes import GIB, ON_DEVICE, LanguageModel, Step, fits, outcomes
 
 pytestmark = [
     pytest.mark.simulated,
@@ -54,6 +54,7 @@ HISTORIES = {
     "state to come": ([LONG, LONG, LONG, *[LONG._replace(updates=True)] * 3], {"depth": 56}),
     "gradients to come": ([LONG._replace(updates=n % 3 == 2) for n in range(7)], {"depth": 44}),
     "quadratic attention": ([Step(n) for n in (1024, 1024, 8192, 8192)], {"heads": 8, "depth": 8}),
+    "a retained graph": ([Step(12288, backwards=2, updates=True)] * 3, {"depth": 64}),
     "a neighbour arrives": ([LONG, LONG, LONG, *[LONG._replace(ballast=3)] * 2], {}),
 }
 
@@ -81,6 +82,7 @@ def test_random_histories(seed):
             in_flight=chance.choice([1, 1, 1, 2, 3]),
             ballast=chance.choice([0, 0, 0, 1, 3]),
             spike=chance.choice([0, 0, 0, 6]),
+            backwards=chance.choice([1, 1, 1, 1, 2]),
         )
         history += [
             step._replace(updates=chance.random() < 0.5) for _ in range(chance.randint(1, 4))
@@ -94,6 +96,7 @@ UPSETS = {
     "a search for the batch size": [Step(4 * 65536), Step(2 * 65536), TOO_LONG],
     "short first batches": [Step(8), Step(256), Step(256), Step(256)],
     "a passing allocation": [LONG, LONG, LONG._replace(ballast=3)],
+    "some that leave no room": [LONG, LONG, *[LONG._replace(ballast=6), LONG] * 3],
     "one during the first step": [LONG._replace(ballast=3)],
     "a peak between steps": [LONG, LONG._replace(spike=7)],
     "more in flight for a while": [Step(8192, in_flight=3)] * 2,
@@ -104,7 +107,8 @@ UPSETS = {
 def test_the_budget_comes_back(upset):
     usual = usual_budget()
     model, handle = offloaded()
-    assert outcomes(model, upset) == [step.tokens < TOO_LONG.tokens for step in upset]
+    can_fit = [step.tokens < TOO_LONG.tokens and step.ballast < 6 for step in upset]
+    assert outcomes(model, upset) == can_fit
     assert all(outcomes(model, [LONG] * 4))
     assert figure(handle, "budget_bytes") == pytest.approx(usual, rel=0.05)
     assert figure(handle, "peak_resident_bytes") > 0.8 * usual
@@ -126,6 +130,17 @@ def test_after_running_out_it_plans_for_what_it_did_not_know_of(where):
     assert 2 * GIB < figure(handle, "peak_resident_bytes") < before - GIB
 
 
+def test_failures_that_no_plan_could_prevent_do_not_widen_the_margin():
+    usual = usual_budget()
+    model, handle = offloaded()
+    for _ in range(3):
+        assert all(outcomes(model, [LONG] * 2))
+        with model.head.register_forward_hook(lambda *_: torch.empty(9 * GIB, **ON_DEVICE)):
+            assert outcomes(model, [LONG] * 2) == [False] * 2
+    assert all(outcomes(model, [LONG] * 2))
+    assert figure(handle, "budget_bytes") == pytest.approx(usual, rel=0.05)
+
+
 def test_it_keeps_to_the_process_s_fraction(monkeypatch):
     total = torch.cuda.mem_get_info()[1]
     allowed = total - 3 * GIB
@@ -134,14 +149,38 @@ def test_it_keeps_to_the_process_s_fraction(monkeypatch):
     assert 0.75 * allowed < torch.cuda.max_memory_allocated() < allowed
 
 
-def test_fragmentation_lowers_the_budget_and_gets_one_piece_of_advice(monkeypatch):
+def report_fragmentation(monkeypatch, gib):
     def in_pieces(device):
         stats = read(device)
-        stats["inactive_split_bytes"]["all"]["current"] = int(1.5 * GIB)
+        stats["inactive_split_bytes"]["all"]["current"] = int(gib * GIB)
         return stats
 
-    usual, read = usual_budget(), torch.cuda.memory_stats_as_nested_dict
+    read = torch.cuda.memory_stats_as_nested_dict
     monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", in_pieces)
+
+
+@pytest.mark.filterwarnings("ignore:Up to")
+@pytest.mark.parametrize(
+    ("gib", "microbatches", "words", "times"),
+    [(1.5, 2, 16000, 2), (0.1, 2, 16000, 0), (1.5, 1, 16000, 0), (1.5, 2, 64, 0)],
+)
+def test_the_cache_is_emptied_only_if_gradients_could_split_the_loss_s_blocks(
+    monkeypatch, gib, microbatches, words, times
+):
+    report_fragmentation(monkeypatch, gib)
+    model, calls = offloaded(words=words)[0], []
+    optimizer = torch.optim.SGD(model.parameters())
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: calls.append(None))
+    for _ in range(3):
+        calls.clear()
+        for left in reversed(range(microbatches)):
+            assert fits(model, LONG._replace(updates=not left), optimizer)
+    assert len(calls) == times
+
+
+def test_fragmentation_lowers_the_budget_and_gets_one_piece_of_advice(monkeypatch):
+    usual = usual_budget()
+    report_fragmentation(monkeypatch, 1.5)
     model, handle = offloaded()
     with pytest.warns(UserWarning, match=r"1\.50? GiB .*expandable_segments") as caught:
         assert all(outcomes(model, [LONG] * 5))

@@ -16,8 +16,8 @@ peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.simulated
 
 
-def stock(**options):
-    config = transformers.LlamaConfig(vocab_size=512, num_key_value_heads=8, **options)
+def stock(words=512, **options):
+    config = transformers.LlamaConfig(vocab_size=words, num_key_value_heads=8, **options)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model.to_empty(device="cuda").train()
@@ -67,13 +67,11 @@ def test_adapters_that_fit_pin_nothing_and_get_no_warning(llama):
     assert report["warnings"] == []
 
 
-class Shallow(torch.nn.Module):
-    """Checkpointing holds few inputs for it, so one layer is nearly all of the memory."""
-
-    def __init__(self, attention):
+class Narrow(torch.nn.Module):
+    def __init__(self, **options):
         super().__init__()
         sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8}
-        self.llama = stock(num_hidden_layers=3, attn_implementation=attention, **sizes)
+        self.llama = stock(**sizes, **options)
 
     def forward(self, length):
         tokens = torch.zeros(1, length, dtype=torch.long, device="cuda")
@@ -92,8 +90,17 @@ def longest_with_checkpoints(model):
 @pytest.mark.filterwarnings("ignore:The room on the device")
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_auto_trains_the_longest_batch_that_checkpointing_can(attention):
-    length = longest_with_checkpoints(Shallow(attention))
+    """It holds few inputs for so few layers, so one layer is nearly all of the memory."""
+    options = {"num_hidden_layers": 3, "attn_implementation": attention}
+    length = longest_with_checkpoints(Narrow(**options))
     gc.collect()
-    ours = Shallow(attention)
+    ours = Narrow(**options)
     te.enable_offload(ours)
     assert all(outcomes(ours, [Step(length)] * 4))
+
+
+@pytest.mark.usefixtures("small_device")
+def test_auto_leaves_room_for_the_loss_that_a_retained_graph_keeps():
+    model = Narrow(num_hidden_layers=12, words=16000)
+    te.enable_offload(model)
+    assert all(outcomes(model, [Step(16384, backwards=2)] * 3))

@@ -91,6 +91,9 @@ class Device:
             self._lean_size = system.resident_bytes()
         self._lean_size = min(self._lean_size, size)
 
+    def empty_cache(self) -> None:
+        """Gives back the allocator's free blocks. This waits for the device."""
+
     def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
         """Seconds lost for each offloaded byte: the I/O takes a core, and each pass new pages."""
         return 1 / send_speed + 1 / fetch_speed + 2 * system.seconds_per_new_byte()
@@ -227,6 +230,9 @@ class CudaDevice(Device):
 
     def tidy(self, layer_bytes: int) -> None:
         pass
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
 
     def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
         return 0.0

@@ -8,6 +8,7 @@ from ..plan.records import Room
 from ..platform.device import Device, Usage
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
+from .gradients import Gradients, LossGuard
 from .margin import Margin
 from .needs import Needs, Observation, Watch
 from .prediction import Forecast, rounded_up
@@ -39,7 +40,8 @@ class Headroom:
         self._device = resources.device
         self._ledger = resources.ledger
         self._margin = Margin(resources.notices)
-        self._gradients = _Gradients()
+        self.gradients = Gradients()
+        self.loss_guard = LossGuard(self._device, self.gradients)
         self._capacity = 0
         self._at_start = self._device.usage()
         self._standing = 0
@@ -47,6 +49,7 @@ class Headroom:
         self._expected = 0  # the most besides the resident bytes, in a layer
         self._allowed_margin = 0
         self._subject: tuple[Needs, Forecast] | None = None  # the latest pass, if it has a plan
+        self._had_room = False  # for any saved tensors beside its loss
         self._observed: Observation | None = None
         self._is_unfinished = False  # no backward has ended since the latest pass began
         self._has_run_out = False
@@ -60,6 +63,8 @@ class Headroom:
         standing = usage.used - self._ledger.resident
         ran_out = self._has_run_out or (self._is_unfinished and self._shows_failure(usage, waiting))
         self._margin.begin_pass()
+        if ran_out and self._was_misled:  # holding nothing did not help, so no margin would have
+            self._margin.forgive()
         self._was_misled = ran_out and self._should_have_fitted()
         if self._was_misled:
             self._margin.note_failure()
@@ -67,12 +72,18 @@ class Headroom:
             self._left_by_a_pass = max(0, standing - self._standing)
         else:
             self._observed = None
-        self._gradients.begin_pass(usage, standing, waiting)
+        self.gradients.begin_pass(usage, standing, waiting)
         self._capacity = self._device.capacity()
+        self._margin.note_usage(usage)
+        if not waiting:
+            self._guard_loss()
         self._at_start, self._standing = usage, standing
         self._unwatched += 1
-        self._subject = None
+        self._subject, self._had_room = None, False
         self.is_cautious, self._has_run_out, self._is_unfinished = ran_out, False, True
+
+    def _guard_loss(self) -> None:
+        self.loss_guard.begin_step(self._capacity, self._margin.is_fragmented(self._capacity))
 
     def _shows_failure(self, usage: Usage, waiting: int) -> bool:
         """The allocator empties its cache before it fails, and then the graph is let go."""
@@ -80,8 +91,8 @@ class Headroom:
         return usage.failures > start.failures or (usage.flushes > start.flushes and not waiting)
 
     def _should_have_fitted(self) -> bool:
-        """Whether the previous pass had a plan, and was no larger than one that was measured."""
-        if self._subject is None or self.is_cautious:
+        """Whether the previous pass had room, and was no larger than one that was measured."""
+        if self._subject is None or not self._had_room:
             return False
         needs, forecast = self._subject
         return forecast.scale <= rounded_up(needs.forward.largest_scale or forecast.scale)
@@ -96,7 +107,7 @@ class Headroom:
     def room(self, needs: Needs, forecast: Forecast, passes: int, to_come: int) -> Room:
         """For all the passes in flight together, of which so many have yet to begin."""
         scale = rounded_up(forecast.scale)
-        gradients = self._gradients.to_come
+        gradients = self.gradients.to_come
         standing = self._standing + to_come * self._left_by_a_pass
         working = max(needs.forward.at(scale), gradients + needs.backward.at(scale))
         # With several passes, one's loss may come after another's gradients.
@@ -111,8 +122,12 @@ class Headroom:
         free = self._capacity - self._allowed_margin - standing
         grain = 1 << (self._capacity // _GRAINS).bit_length() >> 1 or 1
         between = max(0, free - max(loss, working)) // grain * grain
+        self._had_room = between > 0
         if between < passes * sum(forecast.layer_bytes):
             self._margin.advise(self._capacity)
+            if loss > working and not self.loss_guard.is_loss_tight:
+                self.loss_guard.is_loss_tight = True
+                self._guard_loss()
         # One layer runs while the next is on its way. More would only fragment the memory.
         useful = between + 2 * max(forecast.layer_bytes) + grain
         return Room(max(0, min(free - working, useful)) // grain * grain, between)
@@ -141,12 +156,13 @@ class Headroom:
 
     # After them
 
-    def end_backward(self) -> None:
+    def end_backward(self, is_repeated: bool) -> None:
+        """It is repeated if the same pass has had one before."""
         watch = self.watch
         self._stop_watching()
         usage = self._device.usage()
         standing = usage.used - self._ledger.resident
-        self._gradients.end_backward(usage, standing)
+        self.gradients.end_backward(usage, standing, is_repeated)
         self._is_unfinished = False
         if watch is not None:
             self._observed = watch.finish(self._standing, standing)
@@ -163,28 +179,3 @@ class Headroom:
 
     def _stop_watching(self) -> None:
         self.watch = self._ledger.probe = None
-
-
-class _Gradients:
-    """What a backward leaves behind. It is to come if it has been freed since the last one."""
-
-    def __init__(self) -> None:
-        self.to_come = 0
-        self._nbytes = 0
-        self._standing_before = 0  # when the step began
-        self._standing_after = 0  # at the end of the last backward...
-        self._freed = 0  # ...and all that had been freed by then
-
-    def begin_pass(self, usage: Usage, standing: int, waiting: int) -> None:
-        if waiting:
-            return
-        # Optimizer state may have taken their place, so it is not enough to see less standing.
-        freed = usage.taken - usage.used - self._freed
-        self.to_come = max(0, min(self._nbytes, freed), self._standing_after - standing)
-        self._standing_before = standing
-
-    def end_backward(self, usage: Usage, standing: int) -> None:
-        growth = standing - self._standing_before
-        self._nbytes = growth if self.to_come >= self._nbytes else max(growth, self._nbytes)
-        self.to_come = 0
-        self._standing_after, self._freed = standing, usage.taken - usage.used

@@ -33,8 +33,7 @@ class Margin:
         self._stranded.append(0)
         self._passes_since_failure += 1
         if self._failures and self._passes_since_failure > _PASSES_REMEMBERED << self._failures:
-            self._failures -= 1
-            self._passes_since_failure = 0
+            self.forgive()
 
     def note_usage(self, usage: Usage) -> None:
         self._stranded[-1] = max(self._stranded[-1], usage.stranded)
@@ -43,9 +42,18 @@ class Margin:
         self._failures += 1
         self._passes_since_failure = 0
 
+    def forgive(self) -> None:
+        """One failure."""
+        self._failures = max(0, self._failures - 1)
+        self._passes_since_failure = 0
+
+    def is_fragmented(self, capacity: int) -> bool:
+        return max(self._stranded) > _LEAST_SHARE * capacity
+
     def advise(self, capacity: int) -> None:
         """Called when the room is short."""
-        if (stranded := max(self._stranded)) > _LEAST_SHARE * capacity:
+        if self.is_fragmented(capacity):
+            stranded = max(self._stranded)
             self._notices.warn(
                 Topic.FRAGMENTATION,
                 f"Up to {format_bytes(stranded)} of the device was free but in pieces, so the "

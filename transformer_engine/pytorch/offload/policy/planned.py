@@ -63,6 +63,7 @@ class PlannedPass(CappedPass):
         self._is_measured_whole = False
         self._unknown_bytes = 0  # that it saved, and the profile never did
         self._shortfall = 0  # by which its room has been lowered
+        self._has_had_backward = False  # to its end
         self._backward_layer: LayerState | None = None
         if shared.calibrator.expects_to_measure:
             self._explore()
@@ -262,13 +263,19 @@ class PlannedPass(CappedPass):
         super().note_backward()
         if (watch := self._watch) is not None:
             watch.note_loss(self._log)
+        if self._headroom is not None:
+            self._headroom.loss_guard.end_loss()
+            if self._live.in_flight == 1:  # a retained graph's loss will find the gradients there
+                self.between = max(0, self.between - self._headroom.gradients.to_come)
 
     def may_keep_everything(self) -> bool:
         """With "auto", that is success. So is doing little, if the room is unknown or near."""
         if self._headroom is None:
             return False
-        excess = self._log.saved_bytes - min(self.cap, self.between)
-        return self._decision is None or any(excess < each.nbytes for each in self._log.layers)
+        if self._decision is None:
+            return True
+        excess = self._log.saved_bytes - min(self._decision.room)
+        return any(excess < each.nbytes for each in self._log.layers)
 
     def why_nothing_moved(self) -> str | None:
         if len(self._log.layers) == 1:
@@ -290,7 +297,8 @@ class PlannedPass(CappedPass):
     def end_backward(self) -> str | None:
         log = self._log
         if self._headroom is not None:
-            self._headroom.end_backward()
+            self._headroom.end_backward(self._has_had_backward)
+        self._has_had_backward = True
         if self._measurement is not None:
             is_taken = self._is_measured_whole and self._calibrator.submit(log, self._measurement)
             if is_taken and self._headroom is not None:

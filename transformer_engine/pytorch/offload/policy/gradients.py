@@ -1,0 +1,60 @@
+"""What ``"auto"`` knows of a step's gradients, from the allocator's figures alone."""
+
+from ..platform.device import Device, Usage
+
+_LARGE_SHARE = 0.01  # of the device
+
+
+class Gradients:
+    """What a backward leaves behind. It is to come if it has been freed since the last one."""
+
+    def __init__(self) -> None:
+        self.to_come = 0
+        self.accumulate = False  # some pass has begun with them still there
+        self._nbytes = 0
+        self._standing_before = 0  # when the step began
+        self._standing_after = 0  # at the end of the last backward...
+        self._freed = 0  # ...and all that had been freed by then
+
+    def begin_pass(self, usage: Usage, standing: int, waiting: int) -> None:
+        if waiting:
+            return
+        # Optimizer state may have taken their place, so it is not enough to see less standing.
+        freed = usage.taken - usage.used - self._freed
+        self.to_come = max(0, min(self._nbytes, freed), self._standing_after - standing)
+        self.accumulate |= 2 * self.to_come < self._nbytes
+        self._standing_before = standing
+
+    def end_backward(self, usage: Usage, standing: int, is_repeated: bool) -> None:
+        if is_repeated and standing < self._standing_after:
+            return  # what a retained graph kept of its loss counts with them
+        growth = standing - self._standing_before
+        self._nbytes = growth if self.to_come >= self._nbytes else max(growth, self._nbytes)
+        self.to_come = 0
+        self._standing_after, self._freed = standing, usage.taken - usage.used
+
+
+class LossGuard:
+    """Keeps new gradients out of the large blocks that the next microbatch's loss will need.
+
+    The allocator would carve them from those blocks, which it could then neither reuse whole nor
+    give back. So the guard has it give them back first: before the step, and after its first loss.
+    """
+
+    def __init__(self, device: Device, gradients: Gradients) -> None:
+        self.is_loss_tight = False  # it has been what left too little room
+        self._device = device
+        self._gradients = gradients
+        self._is_on = False
+
+    def begin_step(self, capacity: int, is_fragmented: bool) -> None:
+        gradients = self._gradients
+        are_in_the_way = gradients.accumulate and gradients.to_come > _LARGE_SHARE * capacity
+        self._is_on = self.is_loss_tight and is_fragmented and are_in_the_way
+        if self._is_on:
+            self._device.empty_cache()
+
+    def end_loss(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            self._device.empty_cache()
