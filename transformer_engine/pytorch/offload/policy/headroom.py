@@ -16,6 +16,7 @@ from .prediction import Forecast, rounded_up
 _USABLE_SHARE = 0.9  # for streamed weights
 _OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
 _UNMEASURED_SHARE = 0.05  # of the free memory, which a pass may take before its loss is known
+_STRETCH_SHARE = 0.05  # of the device: half of the least margin
 _GRAINS = 256  # room is rounded down to about this share of the device, so that plans are reused
 _PASSES_BETWEEN_WATCHES = 32
 
@@ -129,8 +130,12 @@ class Headroom:
                 self.loss_guard.is_loss_tight = True
                 self._guard_loss()
         # One layer runs while the next is on its way. More would only fragment the memory.
-        useful = between + 2 * max(forecast.layer_bytes) + grain
-        return Room(max(0, min(free - working, useful)) // grain * grain, between)
+        layer = max(forecast.layer_bytes)
+        cap = min(free - working, between + 2 * layer + grain)
+        # Room for less than a layer costs so much time that it is worth some of the margin.
+        stretched = free - working + int(_STRETCH_SHARE * self._capacity)
+        cap = max(0, cap, min(stretched, layer + 2 * grain))
+        return Room(cap // grain * grain, between)
 
     def wants_watch(self, needs: Needs, forecast: Forecast) -> bool:
         return (
