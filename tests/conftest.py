@@ -56,9 +56,15 @@ def slow_link(monkeypatch):
 
 
 @pytest.fixture
-def small_device(monkeypatch):
-    """Leaves 8 GiB free, and computes nothing large."""
+def plenty_of_host_memory(monkeypatch):
     monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
+    yield
+    gc.collect()
+
+
+@pytest.fixture
+def small_device(plenty_of_host_memory):
+    """Leaves 8 GiB free, and computes nothing large."""
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -66,5 +72,3 @@ def small_device(monkeypatch):
     simcuda.configure(
         dataclasses.replace(simcuda.PROFILES["h100"], memory_bytes=room), compute=False
     )
-    yield
-    gc.collect()

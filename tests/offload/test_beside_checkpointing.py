@@ -24,12 +24,10 @@ def stock(words=512, **options):
 
 
 @pytest.fixture
-def llama(monkeypatch):
+def llama(plenty_of_host_memory):
     """With the layers of an 8B model."""
-    monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
     simcuda.configure(compute=False)
-    yield stock(intermediate_size=14336, num_hidden_layers=6)
-    gc.collect()
+    return stock(intermediate_size=14336, num_hidden_layers=6)
 
 
 def seconds_of_last(model, steps):

@@ -1,7 +1,6 @@
 """Budgets: that they hold, from the first step on, and that the plan is a good one."""
 
 import dataclasses
-import gc
 import json
 import re
 import warnings
@@ -176,13 +175,8 @@ def full_size(count=12):
 
 
 @pytest.mark.simulated
+@pytest.mark.usefixtures("plenty_of_host_memory")
 class TestAtFullSize:
-    @pytest.fixture(autouse=True)
-    def plenty_of_host_memory(self, monkeypatch):
-        monkeypatch.setenv("NVTE_OFFLOAD_HOST_BUDGET", "1024GiB")
-        yield
-        gc.collect()
-
     @pytest.mark.parametrize("stale_peak", [False, True])
     def test_auto_trains_what_does_not_fit_as_optimizer_state_appears(self, stale_peak):
         model, x = full_size(), randn(4, 2048, 2048, dtype=torch.bfloat16)
