@@ -108,3 +108,12 @@ def test_a_context_has_no_names_to_give():
         y = stack()(randn())
     sync(y).sum().backward()
     assert context.report().to_dict()["layers"] == [] and "\nlayers" not in str(context.report())
+
+
+@pytest.mark.anywhere
+def test_a_heads_adapters_and_copies_are_no_layers_however_large():
+    model = nn.Module()
+    model.layers = stack(count=2)
+    model.head = nn.ModuleDict({name: nn.Linear(64, 9000) for name in ("default", "other")})
+    assert find_layers(model) == list(model.layers)
+    assert find_layers(model.head) == list(model.head.values())

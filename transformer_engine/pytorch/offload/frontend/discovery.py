@@ -19,6 +19,10 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
             f"Found no repeated layers in {type(model).__name__}: it has no ModuleList, ModuleDict "
             "or Sequential of like modules. Name them with layers=[...]."
         )
+    # A dict of bare modules holds alternatives, such as a head's adapters or its trained copy.
+    dicts = [each for each in model.modules() if isinstance(each, nn.ModuleDict)]
+    bare = {id(each) for members in dicts for each in members.children() if not _is_block(each)}
+    stacks = [stack for stack in stacks if not bare.issuperset(map(id, stack))] or stacks
     stacks = [inner for stack in stacks for inner in _stages_in(stack)]
     # Beside the main stacks, short lists of adapters, heads or embeddings are not layers.
     largest = max(map(_size, stacks))
