@@ -443,3 +443,65 @@ def test_fused_rms_norm():
     torch.testing.assert_close(
         [y, *grads], [expected, *torch.autograd.grad(expected, [x, gain], dy)]
     )
+
+
+def test_gradients_takes_edges_and_unused_inputs():
+    x, unused = randn(3, grad=True), randn(3, grad=True)
+    edge = torch.autograd.graph.get_gradient_edge(x * 2)
+    found = internals.gradients([edge], [torch.ones_like(x)], [x, unused])
+    assert found[0].tolist() == [2, 2, 2] and found[1] is None and x.grad is None
+    assert internals.gradients([x.sin()], [torch.ones_like(x)], [x], graph=True)[0].requires_grad
+
+
+def test_inside_autograd_function_is_not_misled_by_other_modes():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(internals.inside_autograd_function())
+            return x * 1
+
+    Probe.apply(randn(1))
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            seen.append(internals.inside_autograd_function())
+    assert seen == [True, False, False, False]
+
+
+def test_a_hollow_tensor_has_a_geometry_and_takes_no_memory():
+    class Hollow(torch.Tensor):
+        __torch_dispatch__ = classmethod(lambda *_: None)
+
+    where = randn(1).device
+    hollow = internals.make_hollow(
+        Hollow, torch.Size([2**20, 2**20]), (1, 2**20), torch.half, where
+    )
+    assert (hollow.stride(), hollow.dtype, hollow.device) == ((1, 2**20), torch.half, where)
+
+
+def test_the_arguments_and_the_forms_of_an_operator():
+    aten, x = torch.ops.aten, randn(2, 3)
+    assert dispatch.argument(aten.cat.default, ([x],), {}, "dim") == 0
+    assert dispatch.with_argument(aten.cat.default, ([x], 1), {}, "dim", -1)[0][1] == -1
+    assert dispatch.with_argument(aten.cat.default, ([x],), {}, "dim", -1)[1] == {"dim": -1}
+    assert dispatch.out_of_place(aten.add_.Tensor) is aten.add.Tensor
+    assert dispatch.out_of_place(aten.add.Tensor) is None
+    forms = aten.sin.default, aten.max.dim, aten.split.Tensor
+    assert [type(dispatch.as_returned(each, [x])) for each in forms] == [torch.Tensor, tuple, list]
+
+
+def test_only_an_operator_with_no_kernel_for_the_device_is_decomposed():
+    aten, x = torch.ops.aten, randn(2, 3)
+    assert dispatch.decomposed(aten.linear.default, DEVICE, (x, x), {}).shape == (2, 2)
+    assert dispatch.decomposed(aten.sin.default, DEVICE, (x,), {}) is NotImplemented
+    norm = dispatch.decomposed(aten._fused_rms_norm.default, DEVICE, (x, [3], None, None), {})
+    assert (norm is NotImplemented) == (DEVICE == "cuda")
+
+
+def test_is_autocast_and_without_autocast():
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert dispatch.is_autocast("mm", DEVICE) and not dispatch.is_autocast("sin", DEVICE)
+        with internals.without_autocast():
+            assert (randn(2, 2) @ randn(2, 2)).dtype == torch.float32
+    assert not dispatch.is_autocast("mm", DEVICE)

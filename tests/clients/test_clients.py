@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import transformer_engine.pytorch as te
+from tests.offload.stock import causal_model
+from tests.offload.tiles import check_tiles, most_rows, tokens
 from tests.support import DEVICE, Hooked, assert_same, check_offloading, gpt_layer, randn, simcuda
 
 
@@ -134,6 +136,23 @@ def test_transformers_trainer(accelerate, tmp_path):
         )
     assert_same(*runs)
     assert runs[1][0][-1] < runs[1][0][0] and runner.report()["freed_bytes"] > 0
+
+
+@pytest.mark.parametrize("options", [{"bf16": True}, {"label_smoothing_factor": 0.1}])
+@pytest.mark.cpu
+def test_a_trainer_accumulates_and_evaluates_in_tiles(options, accelerate, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    data = [{"input_ids": row, "labels": row} for row in tokens(8, 150)]
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 2}
+    arguments = {"use_cpu": True, "save_strategy": "no", "report_to": []} | sizes | options
+
+    def program(model):
+        settings = transformers.TrainingArguments(tmp_path, **arguments)
+        trainer = transformers.Trainer(model, settings, train_dataset=data, eval_dataset=data)
+        trainer.train()
+        return trainer.evaluate()["eval_loss"], dict(model.state_dict())
+
+    assert most_rows(check_tiles(program, causal_model("Llama", words=500)), 500) == 0
 
 
 def test_our_state_goes_through_safetensors(tmp_path):

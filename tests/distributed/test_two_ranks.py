@@ -16,6 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import transformer_engine.pytorch as te
 from tests import ranks
 from tests.modules.reference import randomized
+from tests.offload.stock import causal_model, check_less_room_than_the_logits, local_gradients
+from tests.offload.tiles import cross_entropy, tokens
 from tests.support import (
     DEVICE,
     MIB,
@@ -352,6 +354,44 @@ def fsdp2(hooked, goal, cpu_offload=False):
         row["note"] for row in report["tensors"] if row["role"] == "weight" and row["layer"] < 2
     }
     assert notes == ({"another system owns or shares its memory"} if goal is BY_COUNT else set())
+
+
+def shard_layers(model, with_the_head=False):
+    for module in (*model.model.layers, *[model.lm_head] * with_the_head, model):
+        fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+    return model
+
+
+WRAPPERS = {
+    "DDP": nn.parallel.DistributedDataParallel,
+    "DDP, looking for unused weights": functools.partial(
+        nn.parallel.DistributedDataParallel, find_unused_parameters=True
+    ),
+    "FSDP2": shard_layers,
+    "FSDP2, the head apart": functools.partial(shard_layers, with_the_head=True),
+}
+
+
+@scenario(*({"wrapper": name} for name in WRAPPERS))
+def a_stock_model_trains_in_less_room_than_its_logits(wrapper):
+    """The ranks' batches differ in length, so they tile differently."""
+    check_less_room_than_the_logits(
+        lambda: causal_model("Llama"), WRAPPERS[wrapper], 1024 + 192 * dist.get_rank()
+    )
+
+
+@scenario(*({"wrapper": name} for name in WRAPPERS))
+def one_rank_tiles_its_layers_and_the_other_nothing(wrapper):
+    model, ids, outcomes = causal_model("Qwen3", words=256), tokens(1, 300, words=256), []
+    for budget in (None, "auto" if dist.get_rank() else MIB):
+        wrapped = WRAPPERS[wrapper](copy.deepcopy(model))
+        handle = budget and te.enable_offload(wrapped, memory_budget=budget)
+        for _ in range(3):
+            logits = wrapped(input_ids=ids.roll(dist.get_rank())).logits
+            cross_entropy(logits, ids).backward()
+        outcomes.append(local_gradients(wrapped))
+    assert_same(outcomes[1], outcomes[0])
+    assert handle.report().to_dict()["memory"]["tiles_layers"] == (dist.get_rank() == 0)
 
 
 @scenario({"hooked": False}, {"hooked": True})

@@ -89,14 +89,14 @@ class TestOnAFullDevice:
         (note,) = notes_of(lambda: model(16384))
         assert self.gib(note, "there before") == pytest.approx(before, abs=0.1)
         assert 5 < self.gib(note, "saved by the layers") < 8 - ballast.nbytes / GIB
-        assert "in chunks" not in note and "frozen weights" not in note
+        assert "less state" not in note
 
     @pytest.mark.parametrize(("tokens", "where"), [(65536, "in forward"), (45056, "in backward")])
     def test_a_loss_that_is_too_large(self, tokens, where):
         model = LanguageModel()
         te.enable_offload(model)
         (note,) = notes_of(lambda: model(tokens).backward())
-        assert note.startswith(where) and "loss in chunks" in note
+        assert note.startswith(where) and "memory_budget='auto'" in note
         assert self.gib(note, "allocated since") + self.gib(note, "left for") > 6.5
         (again,) = notes_of(lambda: model(tokens).backward())
         assert "Run the step again" in note and "Run the step again" not in again

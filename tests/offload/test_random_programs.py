@@ -8,7 +8,9 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
@@ -33,7 +35,7 @@ from tests.support import (
 hypothesis = pytest.importorskip("hypothesis")
 stateful = pytest.importorskip("hypothesis.stateful")
 st = hypothesis.strategies
-WIDE = 192
+WIDE, WORDS = 192, 2048
 LARGEST_LAYER = 7 * MIB  # what any kind below saves at the most rows, weights included
 
 
@@ -84,6 +86,7 @@ GOALS = [
     *({"num_layers": count} for count in (1, 2)),
     *({"activation_budget": budget} for budget in (0, 2 * MIB, LARGEST_LAYER, "50%", "auto")),
     {"max_slowdown": 0.3},
+    *({"memory_budget": budget} for budget in (MIB, "auto")),
 ]
 # Shrinking a failure takes many minutes, so only the long run does it.
 PHASES = [
@@ -91,6 +94,7 @@ PHASES = [
     *[hypothesis.Phase.shrink] * ("TE_RANDOM_PROGRAMS" in os.environ),
 ]
 ROWS = st.sampled_from([8, 176, 256, 400])
+LONG_ROWS = st.sampled_from([100, 700, 1100, 1500])
 
 
 class Failure(Exception):
@@ -125,7 +129,7 @@ class Training(stateful.RuleBasedStateMachine):
         self.baseline, self.goal, self.seed = resources(), goal, 0
         model = nn.Sequential(*(KINDS[kind]() for kind in kinds)).to(DEVICE)
         options = goal | {"offload_weights": weights, "host_budget": host_budget}
-        if via == "enable_offload":
+        if via == "enable_offload" or "memory_budget" in goal:
             on = Hooked(model, layers=list(model), **options)
         else:
             on = Offloaded(model, model_layers=None if "unknown" in via else len(model), **options)
@@ -261,20 +265,138 @@ class Training(stateful.RuleBasedStateMachine):
         assert nbytes <= self.baseline[2] + (0 if DEVICE == "cuda" else 2 * MIB)
 
 
-def test_random_programs():
+class WithAHead(nn.Module):
+    def __init__(self, kinds):
+        super().__init__()
+        self.body = nn.Sequential(*(KINDS[kind]() for kind in kinds))
+        self.head = nn.Linear(WIDE, WORDS)
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+
+LOSSES = {
+    "cross entropy": lambda y, labels: F.cross_entropy(y, labels),
+    "capped, shifted": lambda y, labels: F.cross_entropy(y[:-1].div(9).tanh() * 9, labels[1:]),
+    "gathered": lambda y, labels: -y.log_softmax(1).gather(1, labels[:, None]).mean(),
+}
+
+
+class WholeSteps(stateful.RuleBasedStateMachine):
+    """Programs under ``memory_budget``. The untouched copy repeats them at the end.
+
+    So until then the allocator's peak is that of the copy that has the budget.
+    """
+
+    model = None
+    binding = 0  # programs in which the untouched copy went over the budget
+
+    @stateful.initialize(
+        kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=2, max_size=5),
+        room=st.sampled_from([44 * MIB, 64 * MIB, 128 * MIB]),
+        is_frozen=st.booleans(),
+    )
+    def build(self, kinds, room, is_frozen):
+        gc.collect()
+        self.untouched = WithAHead(kinds).cpu()
+        self.untouched.body[1:].requires_grad_(not is_frozen)
+        self.budget, self.actions, self.losses = live_bytes() + room, [], []
+        self.model = copy.deepcopy(self.untouched)
+        te.enable_offload(
+            self.model, layers=list(self.model.body), device=DEVICE, memory_budget=self.budget
+        )
+
+    def run(self, action, model, losses, seed):
+        """Returns its result on the host, and the allocator's peak."""
+        torch.manual_seed(seed)
+        torch.cuda.reset_peak_memory_stats()
+        result = tree_map_only(torch.Tensor, lambda t: t.cpu().clone(), action(model, losses))
+        return result, torch.cuda.max_memory_allocated()
+
+    def do(self, action):
+        result, peak = self.run(action, self.model, self.losses, len(self.actions))
+        self.actions.append((action, result))
+        assert peak <= self.budget and not (simcuda and simcuda.take_races())
+
+    @stateful.precondition(lambda self: len(self.losses) < 2)
+    @stateful.rule(rows=LONG_ROWS, loss=st.sampled_from(sorted(LOSSES)))
+    def forward(self, rows, loss):
+        def action(model, losses):
+            logits = model(randn(rows, WIDE, grad=True))
+            losses.append(LOSSES[loss](logits, torch.randint(WORDS, (rows,), device=DEVICE)))
+            return losses[-1].detach(), logits[-1].detach().cpu()
+
+        self.do(action)
+
+    @stateful.precondition(lambda self: self.losses)
+    @stateful.rule(index=st.integers(0, 1), retain=st.booleans())
+    def backward(self, index, retain):
+        def action(model, losses):
+            take = losses.__getitem__ if retain else losses.pop
+            take(index % len(losses)).backward(retain_graph=retain)
+            return [each.grad for each in model.parameters()]
+
+        self.do(action)
+
+    @stateful.precondition(lambda self: len(self.losses) < 2)
+    @stateful.rule(rows=LONG_ROWS, loss=st.sampled_from(sorted(LOSSES)), count=st.integers(1, 3))
+    def steps(self, rows, loss, count):
+        for _ in range(count):
+            self.forward(rows, loss)
+            self.backward(-1, retain=False)
+
+    @stateful.rule(rows=LONG_ROWS, mode=st.sampled_from([torch.no_grad, torch.inference_mode]))
+    def evaluate(self, rows, mode):
+        self.do(mode()(lambda model, losses: model(randn(rows, WIDE)).logsumexp(1)))
+
+    @stateful.rule()
+    def update(self):
+        def action(model, losses):
+            losses.clear()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+            model.zero_grad()
+            return dict(model.state_dict())
+
+        self.do(action)
+
+    def teardown(self):
+        if self.model is None:
+            return
+        self.model = self.losses = None
+        gc.collect()
+        model, losses, peaks = self.untouched.to(DEVICE), [], [0]
+        for seed, (action, result) in enumerate(self.actions):
+            expected, peak = self.run(action, model, losses, seed)
+            assert_same(result, expected)
+            peaks.append(peak)
+        WholeSteps.binding += max(peaks) > self.budget
+        self.untouched = self.actions = None
+
+
+def run_machine(machine, examples, steps):
     for make in KINDS.values():  # libraries allocate on their first use
         loss_of(make().to(DEVICE)(randn(400, WIDE, grad=True))).backward()
     torch.optim.SGD([randn(1)]).step()
     settings = hypothesis.settings(
-        max_examples=int(os.environ.get("TE_RANDOM_PROGRAMS", 40)),
-        stateful_step_count=14,
+        max_examples=int(os.environ.get("TE_RANDOM_PROGRAMS", examples)),
+        stateful_step_count=steps,
         deadline=None,
         database=None,
         phases=PHASES,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    machine = hypothesis.seed(int(os.environ.get("TE_RANDOM_SEED", 0)))(Training)
+    seeded = hypothesis.seed(int(os.environ.get("TE_RANDOM_SEED", 0)))(machine)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         gc.freeze()
-        stateful.run_state_machine_as_test(machine, settings=settings)
+        stateful.run_state_machine_as_test(seeded, settings=settings)
+
+
+def test_random_programs():
+    run_machine(Training, examples=40, steps=14)
+
+
+@pytest.mark.cuda
+def test_random_programs_stay_within_memory_budget():
+    run_machine(WholeSteps, examples=15, steps=8)
+    assert WholeSteps.binding >= 3

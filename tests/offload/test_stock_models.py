@@ -5,6 +5,10 @@ import copy
 import pytest
 import torch
 
+import transformer_engine.pytorch as te
+from tests.offload import stock
+from tests.offload.stock import causal_model, check_less_room_than_the_logits
+from tests.offload.tiles import check_tiles, most_rows, tokens
 from tests.support import DEVICE, Hooked, assert_same, randn, recomputed, train
 
 transformers = pytest.importorskip("transformers")
@@ -126,3 +130,70 @@ def test_the_float32_inputs_of_adapters_are_recomputed():
         f"{name}_proj: to_copy" for name in ("self_attn.q", "self_attn.o", "mlp.up", "mlp.down")
     }
     assert recomputed(on.runner.report()) >= copies
+
+
+def with_adapters():
+    targets = ["q_proj", "up_proj", "down_proj", "lm_head"]
+    config = peft.LoraConfig(r=4, target_modules=targets, lora_dropout=0.1, init_lora_weights=False)
+    return peft.get_peft_model(causal_model("Llama"), config)
+
+
+CAUSAL_MODELS = {
+    "llama": lambda: causal_model("Llama"),
+    "qwen3, tied": lambda: causal_model("Qwen3", tie_word_embeddings=True),
+    "gemma2's soft cap": lambda: causal_model("Gemma2", final_logit_softcapping=3.0),
+    "granite's scale": lambda: causal_model("Granite", logits_scaling=8.0),
+    "cohere's scale": lambda: causal_model("Cohere"),
+    "phi's bias": lambda: causal_model("Phi"),
+    "gpt2's dropout": lambda: causal_model("GPT2", attn_pdrop=0.0, n_positions=2048),
+    "adapters, also on the head": with_adapters,
+}
+
+
+@pytest.mark.parametrize("family", CAUSAL_MODELS)
+def test_training_in_less_room_than_the_logits(family):
+    check_less_room_than_the_logits(CAUSAL_MODELS[family])
+
+
+TILED_MODELS = {
+    **CAUSAL_MODELS,
+    "opt": lambda: causal_model("OPT", ffn_dim=128),
+    "eager attention": lambda: causal_model("Qwen3", attn_implementation="eager"),
+    "experts": lambda: causal_model("Mixtral", num_local_experts=3, experts_implementation="eager"),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("family", TILED_MODELS)
+def test_every_layer_in_tiles(family, autocast, monkeypatch):
+    monkeypatch.setattr(stock, "WORDS", 500)
+
+    def program(model):
+        ids = tokens(2, 100)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=ids, labels=ids, num_items_in_batch=321).loss
+        loss.backward()
+        return loss.detach()
+
+    assert most_rows(check_tiles(program, TILED_MODELS[family](), steps=2), 500) == 0
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("small_device")
+@pytest.mark.filterwarnings("error:.*memory_budget")
+@pytest.mark.parametrize("copies", [30, 55, 70, 100])
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_no_budget_falls_between_tiling_and_not(family, copies):
+    """The budget is in copies of the hidden state, of which a whole layer needs 41 or 67."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256, "n_positions": 2**14}
+    model = decoder(family, num_hidden_layers=3, attn_pdrop=0.0, use_cache=False, **sizes)
+    model, ids = model.to(DEVICE, torch.bfloat16).train(), tokens(1, 2**14, words=32)
+    gradients_and_state = 3 * sum(each.nbytes for each in model.parameters())
+    budget = stock.start_measuring() + gradients_and_state + copies * 2**25
+    te.enable_offload(model, memory_budget=budget)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for _ in range(4):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert stock.peak_bytes() <= budget

@@ -47,11 +47,19 @@ def peak_resident_bytes() -> int:
 def available_bytes() -> int:
     """This process's share of the memory that is still free, within its control groups' limits."""
     free = _field("proc/meminfo", "MemAvailable:")
-    room = min([_ASSUMED_AVAILABLE if free is None else free * KIB, *_cgroup_room()])
+    rooms = [room for _, room in _control_groups()]
+    room = min([_ASSUMED_AVAILABLE if free is None else free * KIB, *rooms])
     counts = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
     return max(0, room) // next(
         (int(count) for count in counts if count.isdigit() and int(count)), 1
     )
+
+
+def total_bytes() -> int:
+    """The machine's memory, or its control groups' limit if that is less."""
+    total = _field("proc/meminfo", "MemTotal:")
+    limits = [limit for limit, _ in _control_groups()]
+    return min([_ASSUMED_AVAILABLE if total is None else total * KIB, *limits])
 
 
 def pinnable_bytes() -> int:
@@ -59,8 +67,9 @@ def pinnable_bytes() -> int:
     return available_bytes() // 2
 
 
-def _cgroup_room() -> list[int]:
-    room = []
+def _control_groups() -> list[tuple[int, int]]:
+    """The limit of each that has one, and the room that is left under it."""
+    found = []
     for line in _read("proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
@@ -75,8 +84,8 @@ def _cgroup_room() -> list[int]:
             limit, used = (_read(folder / name).strip() for name in names[:2])
             if limit.isdigit() and used.isdigit():
                 reclaimable = _field(folder / "memory.stat", names[2]) or 0
-                room.append(int(limit) - int(used) + reclaimable)
-    return room
+                found.append((int(limit), int(limit) - int(used) + reclaimable))
+    return found
 
 
 def is_in_memory(directory: Path) -> bool:

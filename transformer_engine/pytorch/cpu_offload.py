@@ -21,6 +21,9 @@ from .offload.runtime.hooks import described_by_its_module as described_by_its_m
 from .offload.runtime.recorder import LayerRecorder as LayerRecorder
 from .offload.tensors.packed import is_left_to_backward as is_left_to_backward
 from .offload.tensors.roles import Role as Role
+from .offload.tiling.deferred import built as built
+from .offload.tiling.deferred import is_recorded as is_recorded
+from .offload.tiling.tracing import by_rows as by_rows
 
 __all__ = [
     "ManualOffloadController",
@@ -163,17 +166,26 @@ def enable_offload(
     recompute: bool = True,
     host_budget: int | str | None = None,
     offload_dir: str | PathLike[str] | None = None,
+    memory_budget: int | float | str | None = None,
+    exact: bool = True,
 ) -> OffloadHandle:
     """Turns offloading on for a whole model, with no change to its forward or its ``state_dict``.
 
-    With no ``activation_budget``, ``max_slowdown`` or ``num_layers``, the budget is ``"auto"``.
-    The arguments that are not listed are :func:`get_cpu_offload_context`'s.
+    Give at most one of ``memory_budget``, ``activation_budget``, ``max_slowdown`` and
+    ``num_layers``. With none, ``activation_budget`` is ``"auto"``. The arguments that are not
+    listed are :func:`get_cpu_offload_context`'s.
 
     Args:
         model: Any module.
         layers: Its repeated layers, or their class, if they are not found or you want others.
         device: Moves the model there. With ``offload_weights``, the layers' frozen weights stay
             in host memory and are streamed in, so the model may be larger than the device.
+        memory_budget: The most that the process may have allocated on the device at any moment of
+            a step: an int, a string such as ``"20GiB"``, a share of the device such as ``"80%"``,
+            or ``"auto"``. Where that takes it, frozen weights stream, and the loss and the parts
+            of layers that treat each token alone run in tiles.
+        exact: Whether ``memory_budget`` keeps every sum whole. If not, it may add up the weights'
+            gradients over tiles of tokens, in float32, which takes less memory and time.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -190,14 +202,23 @@ def enable_offload(
         offload_dir=offload_dir,
         host_budget=host_budget,
     )
-    has_goal = any(goal is not None for goal in (activation_budget, max_slowdown, num_layers))
-    policy = arguments.choose_policy(
-        settings,
-        num_layers=num_layers,
-        activation_budget=activation_budget if has_goal else "auto",
-        max_slowdown=max_slowdown,
-        recompute=recompute,
-    )
+    goals: dict[str, Any] = {
+        "activation_budget": activation_budget,
+        "max_slowdown": max_slowdown,
+        "num_layers": num_layers,
+    }
+    arguments.check_switches(exact=exact)
+    if memory_budget is not None:
+        policy = arguments.choose_step_policy(model, memory_budget, goals, recompute, exact)
+    elif not exact:
+        raise ValueError(
+            "exact=False applies only to memory_budget: the other ways are always exact. Give "
+            "memory_budget, such as 'auto', or leave exact out."
+        )
+    else:
+        if all(goal is None for goal in goals.values()):
+            goals["activation_budget"] = "auto"
+        policy = arguments.choose_policy(settings, recompute=recompute, **goals)
     where = None if device is None else torch.device(device)
     return attachment.attach(model, found, settings, policy, where)
 

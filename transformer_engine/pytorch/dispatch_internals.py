@@ -3,9 +3,10 @@
 tests/test_torch_internals.py pins the behaviour of each.
 """
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -86,6 +87,68 @@ def schema_of(overload: Any) -> Schema | None:
     written = tuple(place for place, alias in enumerate(aliases) if alias and alias.is_write)
     namespace, _, name = schema.name.partition("::")
     return Schema(namespace, name, overload._op, written, any(aliases) and not written)
+
+
+def argument(overload: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
+    """The value of one argument in a call, which may be its default. Raises KeyError."""
+    place = _place_of(overload, name)
+    default = overload._schema.arguments[place].default_value
+    return args[place] if place < len(args) else kwargs.get(name, default)
+
+
+def with_argument(
+    overload: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str, value: Any
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    place = _place_of(overload, name)
+    if place < len(args):
+        return (*args[:place], value, *args[place + 1 :]), kwargs
+    return args, kwargs | {name: value}
+
+
+def _place_of(overload: Any, name: str) -> int:
+    return {each.name: place for place, each in enumerate(overload._schema.arguments)}[name]
+
+
+def as_returned(overload: Any, results: list[Tensor]) -> Any:
+    """In the form that the operator returns them: one tensor, a list or a tuple."""
+    returns = overload._schema.returns
+    if len(returns) > 1:
+        return tuple(results)
+    return results if isinstance(returns[0].type, torch.ListType) else results[0]
+
+
+def out_of_place(overload: Any) -> Any:
+    """``add`` for ``add_``, and None for an operator that does not work in place."""
+    name = overload._schema.name.partition("::")[2]
+    if not name.endswith("_") or name.endswith("__"):
+        return None
+    return getattr(getattr(torch.ops.aten, name[:-1]), overload._overloadname)
+
+
+def decomposed(overload: Any, device_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs the operators that it is made of, or returns NotImplemented if it is a kernel there."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    has: Any = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    if not has(key) or has(device_type.upper()):
+        return NotImplemented
+    return overload._op_dk(key, *args, **kwargs)
+
+
+def is_autocast(operator: str, device_type: str) -> bool:
+    """Whether autocast is on, and has a rule of its own for this operator."""
+    key: Any = f"Autocast{device_type.upper()}"
+    has_rule = torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+    return has_rule and torch.is_autocast_enabled(device_type)
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Inside ``__torch_dispatch__``, has operators make views and graphs as they do outside it."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(_VIEWS_AND_VERSIONS, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+    ):
+        yield
 
 
 def _older_setting(get: Callable[[], Any]) -> Any:

@@ -20,6 +20,7 @@ from torch.utils import _python_dispatch, _pytree
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 tree_map_only = _pytree.tree_map_only
 
 
@@ -125,6 +126,32 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(lambda: once.pop()())
 
 
+def gradients(
+    outputs: Sequence[Any], given: Sequence[Tensor], inputs: Sequence[Any], graph: bool = False
+) -> Any:
+    """As ``autograd.grad`` with ``allow_unused``, whose checks would import a hundred modules."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(outputs), tuple(given), graph, graph, tuple(inputs), True, accumulate_grad=False
+    )
+
+
+def inside_autograd_function() -> bool:
+    """Whether the forward of one is running, which unlike ``no_grad`` turns both modes off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+@never_compiled
+def inside_ddp_sink() -> bool:
+    """Whether DDP is passing a model's outputs through its own Function."""
+    frame: Any = sys._getframe(1) if inside_autograd_function() else None
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(__package__):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__") == "torch.nn.parallel.distributed"
+
+
+without_autocast = torch._C._DisableAutocast
+
+
 def is_recording(ctx: Any) -> bool:
     """Whether the autograd Function that owns ``ctx`` is becoming part of a graph."""
     return bool(ctx.next_functions)
@@ -177,6 +204,11 @@ def remove_hooks(pack: Callable[[Tensor], Any]) -> None:
         above.append(hooks)
     for hooks in reversed(above):
         push_hooks(*hooks)
+
+
+def active_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pair."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def active_pack_hook() -> Callable[[Tensor], Any] | None:
@@ -289,6 +321,13 @@ def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, requires_grad: boo
         device=like.device,
         requires_grad=requires_grad,
     )
+
+
+def make_hollow(
+    cls: type, shape: torch.Size, stride: Sequence[int], dtype: torch.dtype, where: torch.device
+) -> Any:
+    """The same, from the geometry alone."""
+    return Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=dtype, device=where)
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

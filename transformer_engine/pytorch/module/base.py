@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import torch_internals
+from .. import cpu_offload, torch_internals
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..compute import wgrad
 from ..compute.linear import LinearOp, Needs
@@ -188,6 +188,25 @@ class TransformerEngineBaseModule(nn.Module):
                 "use torch.autocast."
             )
         return inp.reshape(-1, features).to(dtype).contiguous()
+
+    def _plain_maps(self, x: Tensor) -> list[tuple[Tensor, Tensor | None]] | None:
+        """Each map's weight and bias, if this call is to run in tiles and is able to.
+
+        FP8 scales, collectives and ``main_grad`` all take the tokens together.
+        """
+        if not cpu_offload.is_recorded(x) or self.fuse_wgrad_accumulation:
+            return None
+        spread = [self._layout(projection) for projection in self._projections]
+        weights = [[getattr(self, name) for name in p.weight_names] for p in self._projections]
+        fp8 = state.active.state
+        is_fp8 = fp8.enabled or fp8.calibrating or isinstance(weights[0][0], QuantizedTensor)
+        if is_fp8 or any(layout is not layouts.LOCAL for layout in spread):
+            return None
+        self._casts(spread, x)  # for its check on a checkpoint's second run
+        return [
+            (joined(parts), None if projection.returns_bias else self._bias(projection, x.dtype))
+            for projection, parts in zip(self._projections, weights)
+        ]
 
     def _bind(
         self, x: Tensor, input_needs_grad: bool, is_first_microbatch: bool | None

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import cpu_offload
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..options import UnsupportedModule, check_other_options
 from ..torch_internals import never_compiled
+from . import tiled
 from .base import TransformerEngineBaseModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection
@@ -124,8 +126,13 @@ class Linear(TransformerEngineBaseModule):
         """
         check_other_options(self, other)
         x = self._as_rows(inp, self.in_features)
-        (fc,) = bound = self._bind(x, x.requires_grad, is_first_microbatch)
-        results = self._shaped(_Linear.apply(x, fc.weight, fc.bias, fc, self._scope), inp, bound)
+        if (maps := self._plain_maps(x)) is not None:
+            results = self._shaped(tiled.linear(x, *maps[0]), inp, ())
+        else:
+            x = cpu_offload.built(x)
+            (fc,) = bound = self._bind(x, x.requires_grad, is_first_microbatch)
+            y = _Linear.apply(x, fc.weight, fc.bias, fc, self._scope)
+            results = self._shaped(y, inp, bound)
         return tuple(results) if self.return_bias else results[0]
 
     def extra_repr(self) -> str:

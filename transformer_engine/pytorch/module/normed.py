@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import kernels
+from .. import cpu_offload, kernels
 from ..compute.norm import NormOp
 from ..distributed.collectives import Gather
 from ..options import check_choice
+from . import tiled
 from .base import Placement, TransformerEngineBaseModule
 from .projection import BoundProjection
 
@@ -46,19 +47,28 @@ class NormedModule(TransformerEngineBaseModule):
         x = self._as_rows(inp, self.in_features)
         gamma = self.layer_norm_weight.to(x.dtype)
         beta = None if self.layer_norm_bias is None else self.layer_norm_bias.to(x.dtype)
-        is_trained = any(tensor is not None and tensor.requires_grad for tensor in (x, gamma, beta))
-        bound = self._bind(x, is_trained, is_first_microbatch)
         kind = kernels.Norm(self.normalization == "RMSNorm", self.eps, self.zero_centered_gamma)
-        norm = NormOp(kind, bound[0].op.casts.input, self.return_layernorm_output)
-        parameters = (tensor for fc in bound for tensor in (fc.weight, fc.bias))
-        y, ln_out = function.apply(x, gamma, beta, *parameters, norm, bound, self._scope, *more)
+        bound: Sequence[BoundProjection] = ()
+        if (maps := self._plain_maps(x)) is not None:
+            y = tiled.norm(x, gamma, beta, kind)
+            ln_out = y if self.return_layernorm_output else None
+            if len(maps) > 1:
+                y = tiled.linear_and_activation(y, *maps[0], *more)
+            y = tiled.linear(y, *maps[-1])
+        else:
+            x = cpu_offload.built(x)
+            is_trained = any(each is not None and each.requires_grad for each in (x, gamma, beta))
+            bound = self._bind(x, is_trained, is_first_microbatch)
+            norm = NormOp(kind, bound[0].op.casts.input, self.return_layernorm_output)
+            parameters = (tensor for fc in bound for tensor in (fc.weight, fc.bias))
+            y, ln_out = function.apply(x, gamma, beta, *parameters, norm, bound, self._scope, *more)
         results = self._shaped(y, inp, bound)
         if ln_out is not None:
             results.append(self._gathered_if_asked(ln_out.view(inp.shape), bound))
         return tuple(results) if len(results) > 1 else results[0]
 
     def _gathered_if_asked(self, ln_out: Tensor, bound: Sequence[BoundProjection]) -> Tensor:
-        group = bound[0].op.layout.input_gatherer
+        group = bound[0].op.layout.input_gatherer if bound else None
         if group is None or not self.return_layernorm_output_gathered:
             return ln_out
         return Gather.apply(ln_out, group, True)

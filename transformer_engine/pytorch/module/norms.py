@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import kernels
+from .. import cpu_offload, kernels
 from ..common_types import DeviceLike
 from ..compute.norm import NormOp
 from ..tensor import QuantizedTensor
 from ..torch_internals import never_compiled
+from . import tiled
 from .base import TransformerEngineBaseModule
 from .function import autocast_dtype, fused_backward, fused_forward
 from .normed import norm_gradients
@@ -84,9 +85,11 @@ class _NormModule(TransformerEngineBaseModule):
         dtype = autocast_dtype(inp) or self.weight.dtype
         x = inp.reshape(-1, math.prod(self.normalized_shape)).to(dtype).contiguous()
         beta = None if self._is_rms else self.bias.flatten().to(dtype)
-        norm = NormOp(kernels.Norm(self._is_rms, self.eps, self.zero_centered_gamma))
-        y = _Norm.apply(x, self.weight.flatten().to(dtype), beta, norm, self._scope)
-        return y.view(inp.shape)
+        gamma = self.weight.flatten().to(dtype)
+        kind = kernels.Norm(self._is_rms, self.eps, self.zero_centered_gamma)
+        if cpu_offload.is_recorded(x):
+            return tiled.norm(x, gamma, beta, kind).view(inp.shape)
+        return _Norm.apply(x, gamma, beta, NormOp(kind), self._scope).view(inp.shape)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"

@@ -6,6 +6,7 @@ frontend   checks arguments, and marks where passes and layers begin and end
 runtime    packs and unpacks saved tensors, and carries out the policy's orders
 report     describes a pass as a table, a dict, a picture or a warning
 policy     decides what to send, drop, evict and fetch, and when
+tiling     computes the loss, and other parts that treat each token alone, in tiles
 recompute  proves and runs replays
 weights    parameters that leave the device, or are streamed to it
 tensors    one storage, where it is, and the bytes counted

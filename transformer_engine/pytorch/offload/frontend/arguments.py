@@ -3,17 +3,21 @@
 import functools
 import numbers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
+
 from ....common.sizes import parse_bytes
-from ..plan.goals import parse_budget, parse_slowdown
+from ..plan.goals import parse_budget, parse_memory_budget, parse_slowdown
 from ..platform.device import is_stream
 from ..platform.settings import Settings
 from ..policy.base import Policy
 from ..policy.budget import Budget
+from ..policy.inventory import Inventory
 from ..policy.layer_count import LayerCount
 from ..policy.manual import Manual
+from ..policy.whole_step import StepBudget
 from ..stores.spill_file import checked_directory
 
 _HOST_BUDGET_VARIABLE = "NVTE_OFFLOAD_HOST_BUDGET"
@@ -68,6 +72,19 @@ def make_settings(
         offload_stream,
         bool(keeps_pool),
     )
+
+
+def choose_step_policy(
+    model: nn.Module, memory_budget: Any, others: Mapping[str, Any], recompute: Any, exact: Any
+) -> Callable[[], Policy]:
+    """``others`` has the arguments that it is an alternative to."""
+    check_switches(recompute=recompute)
+    for name in [name for name, value in others.items() if value is not None]:
+        raise ValueError(
+            f"memory_budget and {name} each decide how much to offload. Give only one."
+        )
+    goal = parse_memory_budget(memory_budget)
+    return functools.partial(StepBudget, goal, recompute, exact, Inventory(model))
 
 
 def choose_policy(

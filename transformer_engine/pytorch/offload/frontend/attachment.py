@@ -12,11 +12,15 @@ from ... import torch_internals
 from ..platform.device import has_gpu
 from ..platform.settings import Settings
 from ..policy.base import Policy
+from ..policy.whole_step import StepBudget
 from ..report import table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
-from ..weights.streaming import Streamer, move_all_but
-from .driver import Driver, Hook
+from ..weights.streaming import Streamer, move_all_but, streamable
+from .driver import Driver
+from .module_hooks import Hook
+
+_SHARE_FOR_WEIGHTS = 0.9  # of the room: the first batch has to get as far as the first layer
 
 
 class OffloadHandle:
@@ -94,19 +98,49 @@ def attach(
     engine = Engine(settings, make_policy, [names[id(layer)] for layer in layers])
     if device is not None:
         engine.notice_device(torch.empty(0, device=device))
-        if settings.offload_weights and device.type != "cpu":
-            engine.stream_weights(model, layers)
+        if (settings.offload_weights or engine.policy.limits_the_step) and device.type != "cpu":
+            _move_and_stream(model, layers, engine)
         else:
             move_all_but(model, set(), device)
             if settings.offload_weights:
                 _take_ownership(layers)
-    driver = Driver(engine, layers)
+    elif engine.policy.limits_the_step:
+        weights = [each for layer in layers for each in layer.parameters()]
+        if weights and all(each.is_cuda for each in weights):
+            engine.notice_device(weights[0])
+            _stream_what_is_over_budget(model, layers, engine)
+    driver = Driver(engine, model, layers)
     try:
-        driver.attach(model)
+        driver.attach()
         return OffloadHandle(model, driver)
     except BaseException:
         driver.detach()
         raise
+
+
+def _move_and_stream(model: nn.Module, layers: list[nn.Module], engine: Engine) -> None:
+    """Under ``memory_budget``, the frozen weights that fit stay until a batch needs their room."""
+    where = engine.resources.device.where
+    frozen = streamable(model, layers)
+    move_all_but(model, {id(parameter) for each in frozen for parameter in each}, where)
+    if engine.settings.offload_weights:
+        engine.stream_weights(frozen, math.inf)
+    elif not _stream_what_is_over_budget(model, layers, engine):
+        move_all_but(model, set(), where)
+
+
+def _stream_what_is_over_budget(model: nn.Module, layers: list[nn.Module], engine: Engine) -> bool:
+    """Returns whether any is."""
+    device, policy = engine.resources.device, engine.policy
+    assert isinstance(policy, StepBudget)
+    frozen = streamable(model, layers, device.where)
+    sizes = [(each.nbytes, each.is_cpu) for parameters in frozen for each in parameters]
+    others = device.usage().used - sum(nbytes for nbytes, is_cpu in sizes if not is_cpu)
+    room = _SHARE_FOR_WEIGHTS * (policy.usable_bytes(engine.resources) - others)
+    lacking = sum(nbytes for nbytes, _ in sizes) - max(0, room)
+    if lacking > 0:
+        engine.stream_weights(frozen, lacking)
+    return lacking > 0
 
 
 def _take_ownership(layers: list[nn.Module]) -> None:

@@ -5,7 +5,7 @@ of a checkpoint around the next layer.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,36 +13,15 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ... import torch_internals
-from ...torch_internals import compiled_only_inline, never_compiled, unobserved
+from ...torch_internals import never_compiled, unobserved
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
 from ..weights.streaming import Streamer
 from . import discovery
-
-
-class Hook:
-    """A module hook. In a copy of the model it does nothing, and has no claim on the engine."""
-
-    def __init__(self, action: Callable[..., None] | None = None, *context: Any) -> None:
-        self._action, self._context = action, context
-        self.is_live = action is not None
-
-    @compiled_only_inline
-    def __call__(self, module: nn.Module, *call: Any) -> None:
-        if self._action is not None:
-            self._action(module, *self._context, *call)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
-
-
-class PartHook(Hook):
-    @compiled_only_inline
-    def __call__(self, module: nn.Module, *call: Any) -> None:
-        if not torch.compiler.is_compiling():  # where it would break the graph
-            super().__call__(module, *call)
+from .module_hooks import Hook, PartHook
+from .step_driver import StepDriver
 
 
 class Driver:
@@ -53,20 +32,28 @@ class Driver:
     and ``detach``.
     """
 
-    def __init__(self, engine: Engine, layers: Sequence[nn.Module]) -> None:
+    def __init__(self, engine: Engine, model: nn.Module, layers: Sequence[nn.Module]) -> None:
         self.engine = engine
         self.layers = layers
-        self._streamer = engine.weights.streamer
+        self._model = model
+        self._step = StepDriver(engine, model, layers) if engine.policy.limits_the_step else None
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
         self._running: list[nn.Module] = []
         self._hooks: InstalledHooks | None = None
         self._unobserved: nn.Module | None = None  # the part that is running, if it is
         self._index = -1  # of the latest layer
+        self._is_first = False  # the next layer will be the first of the model's forward
         self._settles_after: int | None = None  # so many backwards
 
-    def attach(self, model: nn.Module) -> None:
-        for module in discovery.ancestors(model, list(self.layers)):
+    @property
+    def _streamer(self) -> Streamer | None:
+        return self.engine.weights.streamer
+
+    def attach(self) -> None:
+        if self._step is not None:
+            self._removables.extend(self._step.attach())
+        for module in discovery.ancestors(self._model, list(self.layers)):
             self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
             self._watch(module)
         for index, layer in enumerate(self.layers):
@@ -78,6 +65,8 @@ class Driver:
     def detach(self) -> None:
         """It may be repeated if it is interrupted."""
         self._running.clear()
+        if self._step is not None:
+            self._step.abandon()
         self.engine.stop_observing()
         self._abandon_pass()
         for removable in self._removables:
@@ -102,9 +91,12 @@ class Driver:
             self._enter(module, starts_pass=True)
 
     @never_compiled
-    def _exit_ancestor(self, module: nn.Module, *call: Any) -> None:
+    def _exit_ancestor(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self._is_innermost(module):
+            if self._step is not None and len(self._running) == 1:
+                output = self._step.end_pass(output)
             self._exit(ends_layer=True, ends_pass=True)
+        return output
 
     def _is_innermost(self, module: nn.Module) -> bool:
         """A checkpoint's second run is not on the stack."""
@@ -113,6 +105,7 @@ class Driver:
 
     def _enter(self, module: nn.Module, starts_pass: bool) -> None:
         if not self._running:
+            self._is_first = True
             self._hooks = InstalledHooks(self.engine)
             self._hooks.install()
             if starts_pass and self._records:
@@ -136,6 +129,8 @@ class Driver:
     @never_compiled
     def _fail(self, module: nn.Module) -> None:
         """Something was raised out of this module's call, perhaps from one of the hooks above."""
+        if self._step is not None:
+            self._step.abandon()
         if torch_internals.backward_id() is None:  # a checkpoint ends its second run by raising
             self.engine.stop_observing()
             self.engine.note_failure(sys.exc_info()[1], self._records)
@@ -169,19 +164,26 @@ class Driver:
         if is_forward:
             self.engine.stop_observing()
             self._unobserved = None
+            if self._step is not None:
+                self._step.leave_outside()
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
         # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
         is_ours = is_forward and self._records and current_recorder() is not None
         if is_ours and torch.is_grad_enabled() and not torch_internals.is_compiled(layer):
             self.engine.observe()
+        if self._step is not None:
+            self._step.enter_layer(layer, index, (args, kwargs))
 
     @unobserved
     def _prepare_layer(
         self, layer: nn.Module, index: int, arguments: Any, is_forward: bool
     ) -> None:
         if is_forward:
-            self._enter(layer, starts_pass=index <= self._index or index == 0)
-            self._index = index
+            starts_pass = index <= self._index or index == 0
+            if self._step is not None and (starts_pass if not self._running else self._is_first):
+                self._step.begin_pass(layer, arguments)
+            self._enter(layer, starts_pass)
+            self._index, self._is_first = index, False
             if self._records:
                 self._begin_layer(layer, index, arguments)
         if self._streamer is not None:
@@ -200,14 +202,20 @@ class Driver:
         self.engine.begin_layer(index, layer)
 
     @never_compiled
-    def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> None:
+    def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> Any:
+        if self._step is not None:
+            output = self._step.exit_layer(output)
         if self._is_innermost(layer):
             self.engine.stop_observing()
             self._unobserved = None
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
                 self.engine.note_outputs(output, layer)
-            self._leave_layer(index == len(self.layers) - 1)
+            is_last = index == len(self.layers) - 1
+            self._leave_layer(is_last)
+            if self._step is not None and is_last and self._running:
+                self._step.follow_the_layers(output)
+        return output
 
     @unobserved
     def _leave_layer(self, is_last: bool) -> None:
@@ -241,6 +249,8 @@ class Driver:
         """Once a whole step has run with its final plan, its peak says how much room is spare."""
         streamer.finish()
         engine = self.engine
+        if self._step is not None:  # which decides for itself
+            return
         if self._settles_after is None and engine.policy.is_settled:
             self._settles_after = engine.finished_backwards
         elif self._settles_after is not None and engine.finished_backwards > self._settles_after:

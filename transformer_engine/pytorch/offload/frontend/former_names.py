@@ -12,7 +12,7 @@ import torch
 from ..report import figures, report
 from ..tensors import trace
 from .context import OffloadContext
-from .driver import Hook
+from .module_hooks import Hook
 
 _ENGINE = __name__.rsplit(".", 2)[0]
 _MOVED: dict[str, dict[str, type]] = {

@@ -74,6 +74,17 @@ class AutoBudget(Goal):
 
 
 @dataclass(frozen=True)
+class MemoryBudget(AutoBudget):
+    """Whatever there is room for, under a limit on all that the process has on the device."""
+
+    nbytes: float = math.inf
+    share: float | None = None  # of the device
+
+    def limit(self, device_bytes: int) -> float:
+        return self.nbytes if self.share is None else int(self.share * device_bytes)
+
+
+@dataclass(frozen=True)
 class MaxSlowdown(Goal):
     share: float
 
@@ -106,6 +117,21 @@ def parse_budget(value: Any) -> Goal:
             "100%. For bytes, give an int or a string such as '12GiB'."
         )
     return ShareBudget(share)
+
+
+def parse_memory_budget(value: Any) -> MemoryBudget:
+    name, examples = "memory_budget", "'20GiB', '80%' or 'auto'"
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return MemoryBudget()
+    share = _share(name, value, examples)
+    if share is None:
+        return MemoryBudget(parse_bytes(name, value, examples))
+    if not 0 <= share <= 1:
+        raise ValueError(
+            f"{name}={value!r} is read as a share of the device, which goes from 0 to 1, or 100%. "
+            "For bytes, give an int or a string such as '20GiB'."
+        )
+    return MemoryBudget(share=share)
 
 
 def parse_slowdown(value: Any) -> Goal:

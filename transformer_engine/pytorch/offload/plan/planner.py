@@ -180,7 +180,7 @@ class _Ladder:
         self._layers, self._kinds, self._link = layers, kinds, link
         self._rungs = sorted(
             _Rung(each.seconds_per_byte, rank, spread, index, each.seconds, each.freed)
-            for index, spread in enumerate(map(_bit_reversed, range(droppers)))
+            for index, spread in enumerate(map(bit_reversed, range(droppers)))
             for rank, each in enumerate(kinds[index].upgrades)
         )
         self.height = len(self._rungs)
@@ -217,7 +217,7 @@ class _Ladder:
         return _Mix(self._layers, choices, self._link)
 
 
-def _bit_reversed(index: int) -> int:
+def bit_reversed(index: int) -> int:
     """Orders layers so that any first few are spread evenly.
 
     Replays in early layers alone would starve the link, and in late ones alone move the peak.

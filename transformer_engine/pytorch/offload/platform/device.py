@@ -83,6 +83,10 @@ class Device:
         """The most that this process could have allocated, as things stand."""
         return system.resident_bytes() + system.available_bytes()
 
+    def total_bytes(self) -> int:
+        """All that it has."""
+        return system.total_bytes()
+
     def tidy(self, layer_bytes: int) -> None:
         """Gives freed memory back, but only once it adds up: the pages cost time to get again."""
         size = system.resident_bytes()
@@ -227,6 +231,9 @@ class CudaDevice(Device):
         with contextlib.suppress(AttributeError, RuntimeError):
             allowed = int(total * torch.cuda.get_per_process_memory_fraction(self._index))
         return min(allowed, free + stats["reserved_bytes"]["all"]["current"])
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._index)[1]
 
     def tidy(self, layer_bytes: int) -> None:
         pass

@@ -7,6 +7,7 @@ from enum import Enum, auto
 class Topic(Enum):
     NOTHING_FREED = auto()
     BUDGET_TOO_LOW = auto()
+    STEP_OVER_BUDGET = auto()
     FRAGMENTATION = auto()
     OTHER_HOLDER = auto()
     OTHER_DEVICE = auto()

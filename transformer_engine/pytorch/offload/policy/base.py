@@ -138,6 +138,7 @@ class Policy:
 
     is_manual = False  # the user gives the orders, and numbers layers across microbatches
     recompute = False  # its plans may drop tensors
+    limits_the_step = False  # and not only its saved tensors
     remedy = ""  # what the user could change, to hold fewer saved tensors
 
     @property

@@ -35,14 +35,7 @@ class Budget(Policy):
     def begin_pass(
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
-        if self._shared is None:
-            headroom = Headroom(resources) if self._goal.needs_headroom else None
-            calibrator = Calibrator(
-                functools.partial(PlanBook, self._goal, resources),
-                _LARGEST_SCALE if headroom is None else _LARGEST_SCALE_FOR_AUTO,
-            )
-            self._shared = Shared(self._goal, resources, LivePasses(), calibrator, headroom)
-        shared = self._shared
+        shared = self._shared_on(resources)
         waiting = shared.live.note_forward()
         shared.calibrator.advance()
         if shared.headroom is not None:
@@ -58,6 +51,28 @@ class Budget(Policy):
             return self.remedy
         self._headroom.note_out_of_memory()
         return "" if self._headroom.is_cautious else self.remedy
+
+    def trim(self) -> None:
+        if self._headroom is not None:
+            self._headroom.trim()
+
+    def _shared_on(self, resources: DeviceResources) -> Shared:
+        if self._shared is None:
+            headroom = self._make_headroom(resources) if self._goal.needs_headroom else None
+            calibrator = Calibrator(
+                functools.partial(PlanBook, self._goal, resources),
+                _LARGEST_SCALE if headroom is None else _LARGEST_SCALE_FOR_AUTO,
+            )
+            self._shared = Shared(
+                self._goal, resources, LivePasses(), calibrator, headroom, self._reviewer()
+            )
+        return self._shared
+
+    def _make_headroom(self, resources: DeviceResources) -> Headroom:
+        return Headroom(resources)
+
+    def _reviewer(self) -> Callable[[Shared, PassLog, bool], None] | None:
+        return None
 
     @property
     def _headroom(self) -> Headroom | None:

@@ -83,6 +83,10 @@ class CappedPass(PassPolicy):
         self._needed: defaultdict[int, list[SavedStorage]] = defaultdict(list)  # by their `last`
         live.add(self)
 
+    @property
+    def saved_bytes(self) -> int:
+        return self._log.saved_bytes
+
     def allow(self, nbytes: int) -> None:
         """Raises the budget."""
         self.cap += nbytes
@@ -101,7 +105,7 @@ class CappedPass(PassPolicy):
         # No cap can be less than one whole layer, on top of what earlier ones could not move.
         self._least = max(self._least, self._fixed + self._log.layers[-1].nbytes)
         self.cap = max(self.cap, self._least)
-        return self._evict_down_to(self.soft_cap - nbytes)
+        return self.evict_down_to(self.soft_cap - nbytes)
 
     def end_layer(self) -> Orders:
         layer = self._log.layers[-1]
@@ -110,7 +114,7 @@ class CappedPass(PassPolicy):
         self._fixed += layer.small_bytes + self.residents.add(layer.storages)
 
     def leave_layers(self) -> Orders:
-        return self._evict_down_to(self.between)
+        return self.evict_down_to(self.between)
 
     def _to_send(self, layer: LayerState) -> list[SavedStorage]:
         raise NotImplementedError
@@ -137,7 +141,7 @@ class CappedPass(PassPolicy):
         needed = self._needed.get(position)
         reserved = sum([saved.nbytes for saved in needed if saved.is_absent]) if needed else 0
         if self._ledger.resident + reserved > self.cap:
-            yield from self._evict_down_to(self.cap - reserved)
+            yield from self.evict_down_to(self.cap - reserved)
         while self._to_fetch and self._to_fetch[0][0] >= position:
             saved = self._to_fetch[0][1]
             if saved.is_absent and saved.first <= position:
@@ -145,7 +149,7 @@ class CappedPass(PassPolicy):
                     reserved -= saved.nbytes
                 else:
                     limit = self.soft_cap - reserved - saved.nbytes
-                    yield from self._evict_down_to(limit, is_needed=False)
+                    yield from self.evict_down_to(limit, is_needed=False)
                     if self._ledger.resident > limit:
                         return
                 yield Move.FETCH, saved
@@ -163,7 +167,7 @@ class CappedPass(PassPolicy):
     def _others(self) -> list[Residents]:
         return [each.residents for each in self._live.all() if each is not self]
 
-    def _evict_down_to(self, limit: float, is_needed: bool = True) -> Orders:
+    def evict_down_to(self, limit: float, is_needed: bool = True) -> Orders:
         if self._ledger.resident <= limit:
             return ()
         return residency.evictions(self.residents, self._others(), self._ledger, limit, is_needed)

@@ -25,6 +25,10 @@ class Gradients:
         self.accumulate |= 2 * self.to_come < self._nbytes
         self._standing_before = standing
 
+    def kept(self, nbytes: int) -> int:
+        """Of so many bytes of them now, those that were there already when the step began."""
+        return max(0, nbytes - max(0, self._standing_after - self._standing_before))
+
     def end_backward(self, usage: Usage, standing: int, is_repeated: bool) -> None:
         if is_repeated and standing < self._standing_after:
             return  # what a retained graph kept of its loss counts with them

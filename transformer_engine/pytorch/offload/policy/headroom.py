@@ -2,7 +2,10 @@
 
 That is its capacity, less a ``Margin``, what is *standing* when the pass begins (weights, optimizer
 state, other passes' logits), the gradients that are still to come, and the step's ``Needs``.
+``memory_budget`` may put a *limit* in place of the first two.
 """
+
+import math
 
 from ..plan.records import Room
 from ..platform.device import Device, Usage
@@ -17,6 +20,8 @@ _USABLE_SHARE = 0.9  # for streamed weights
 _OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
 _UNMEASURED_SHARE = 0.05  # of the free memory, which a pass may take before its loss is known
 _STRETCH_SHARE = 0.05  # of the device: half of the least margin
+_SLACK_SHARE = 0.05  # of what a limit leaves free, for steps that differ from those measured
+_CPU_SLACK_SHARE = 0.2  # where freed memory counts until it is given back
 _GRAINS = 256  # room is rounded down to about this share of the device, so that plans are reused
 _PASSES_BETWEEN_WATCHES = 32
 
@@ -34,8 +39,12 @@ class Headroom:
     ``shortfall``. It may have itself watched, and calls ``end_backward``.
     """
 
-    def __init__(self, resources: DeviceResources) -> None:
+    def __init__(self, resources: DeviceResources, limit: float = math.inf) -> None:
+        self.limit = limit
         self.watch: Watch | None = None
+        self.observed: Observation | None = None  # in this step
+        self.latest_needs = 0, 0, 0  # of the latest pass: in forward, in the loss and in backward
+        self.standing = 0
         self.is_cautious = False  # the previous pass ran out of memory
         self._was_misled = False  # and by its needs, it should not have
         self._device = resources.device
@@ -45,16 +54,30 @@ class Headroom:
         self.loss_guard = LossGuard(self._device, self.gradients)
         self._capacity = 0
         self._at_start = self._device.usage()
-        self._standing = 0
         self._left_by_a_pass = 0  # outside its layers, until its backward
         self._expected = 0  # the most besides the resident bytes, in a layer
         self._allowed_margin = 0
         self._subject: tuple[Needs, Forecast] | None = None  # the latest pass, if it has a plan
         self._had_room = False  # for any saved tensors beside its loss
-        self._observed: Observation | None = None
         self._is_unfinished = False  # no backward has ended since the latest pass began
         self._has_run_out = False
         self._unwatched = 0  # passes in a row
+
+    def usable(self) -> int:
+        """The most that is to be allocated, as things stand."""
+        capacity = self._device.capacity()
+        return int(min(capacity - self._margin.nbytes(capacity), self._ceiling))
+
+    @property
+    def _ceiling(self) -> float:
+        share = _SLACK_SHARE if self._device.is_accelerator else _CPU_SLACK_SHARE
+        standing = min(self.standing or self._device.usage().used, self.limit)
+        return standing + (1 - share) * (self.limit - standing)
+
+    def trim(self) -> None:
+        """Under a limit, keeps what the CPU's allocator holds on to within the slack."""
+        if self.limit < math.inf:
+            self._device.tidy(int(self.limit - self._ceiling) // 4)
 
     # Before a pass's layers
 
@@ -70,15 +93,15 @@ class Headroom:
         if self._was_misled:
             self._margin.note_failure()
         if waiting:
-            self._left_by_a_pass = max(0, standing - self._standing)
+            self._left_by_a_pass = max(0, standing - self.standing)
         else:
-            self._observed = None
+            self.observed = None
         self.gradients.begin_pass(usage, standing, waiting)
         self._capacity = self._device.capacity()
         self._margin.note_usage(usage)
         if not waiting:
             self._guard_loss()
-        self._at_start, self._standing = usage, standing
+        self._at_start, self.standing = usage, standing
         self._unwatched += 1
         self._subject, self._had_room = None, False
         self.is_cautious, self._has_run_out, self._is_unfinished = ran_out, False, True
@@ -102,17 +125,19 @@ class Headroom:
         self._has_run_out = True
 
     def unmeasured_room(self) -> Room:
-        free = 0 if self.is_cautious else max(0, self._capacity - self._standing)
+        free = 0 if self.is_cautious else max(0, min(self._capacity, self.limit) - self.standing)
         return Room(int(_UNMEASURED_SHARE * free), int(_UNMEASURED_SHARE * free))
 
     def room(self, needs: Needs, forecast: Forecast, passes: int, to_come: int) -> Room:
         """For all the passes in flight together, of which so many have yet to begin."""
         scale = rounded_up(forecast.scale)
         gradients = self.gradients.to_come
-        standing = self._standing + to_come * self._left_by_a_pass
+        in_the_loss = needs.loss.at(rounded_up(forecast.last_scale))
+        self.latest_needs = needs.forward.at(scale), in_the_loss, needs.backward.at(scale)
+        standing = self.standing + to_come * self._left_by_a_pass
         working = max(needs.forward.at(scale), gradients + needs.backward.at(scale))
         # With several passes, one's loss may come after another's gradients.
-        loss = needs.loss.at(rounded_up(forecast.last_scale)) + gradients * (passes > 1)
+        loss = in_the_loss + gradients * (passes > 1)
         self._expected = standing + working
         self._allowed_margin = self._margin.nbytes(self._capacity)
         self._subject = needs, forecast
@@ -120,8 +145,9 @@ class Headroom:
             return Room(0, 0)
         if not needs.forward.largest_scale:
             return self.unmeasured_room()
-        free = self._capacity - self._allowed_margin - standing
-        grain = 1 << (self._capacity // _GRAINS).bit_length() >> 1 or 1
+        usable = self._capacity - self._allowed_margin
+        free = int(min(usable, self._ceiling)) - standing
+        grain = 1 << (int(min(self._capacity, self.limit)) // _GRAINS).bit_length() >> 1 or 1
         between = max(0, free - max(loss, working)) // grain * grain
         self._had_room = between > 0
         if between < passes * sum(forecast.layer_bytes):
@@ -133,7 +159,8 @@ class Headroom:
         layer = max(forecast.layer_bytes)
         cap = min(free - working, between + 2 * layer + grain)
         # Room for less than a layer costs so much time that it is worth some of the margin.
-        stretched = free - working + int(_STRETCH_SHARE * self._capacity)
+        stretched = int(min(usable + _STRETCH_SHARE * self._capacity, self._ceiling))
+        stretched -= standing + working
         cap = max(0, cap, min(stretched, layer + 2 * grain))
         return Room(cap // grain * grain, between)
 
@@ -170,17 +197,23 @@ class Headroom:
         self.gradients.end_backward(usage, standing, is_repeated)
         self._is_unfinished = False
         if watch is not None:
-            self._observed = watch.finish(self._standing, standing)
-            if self._observed is not None and self._subject is not None:
+            self.observed = watch.finish(self.standing, standing)
+            if (seen := self.observed) is not None:
+                self.latest_needs = (
+                    int(seen.forward.high),
+                    int(seen.loss.high),
+                    int(seen.backward.high),
+                )
+            if self.observed is not None and self._subject is not None:
                 needs, forecast = self._subject
-                seen = self._observed.at_worst() if self._was_misled else self._observed
+                seen = self.observed.at_worst() if self._was_misled else self.observed
                 needs.note(seen, forecast.scale, forecast.last_scale)
 
     def note_measured(self, needs: Needs, log: PassLog) -> None:
         """Starts the needs of a new calibration. Another pass may be the one that was watched."""
-        if self._observed is not None and self._observed.log.saved_bytes:
-            scale = self._observed.log.saved_bytes / log.saved_bytes
-            needs.note(self._observed, scale, scale)
+        if self.observed is not None and self.observed.log.saved_bytes:
+            scale = self.observed.log.saved_bytes / log.saved_bytes
+            needs.note(self.observed, scale, scale)
 
     def _stop_watching(self) -> None:
         self.watch = self._ledger.probe = None

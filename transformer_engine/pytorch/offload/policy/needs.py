@@ -83,6 +83,7 @@ class Observation(NamedTuple):
     loss: Bounds  # from the last layer's forward to its backward
     backward: Bounds  # above the gradients too
     is_own_backward: bool  # if not, it may have needed less than this pass's own will
+    peak: Bounds  # of all that was allocated
 
     def at_worst(self) -> "Observation":
         forward, loss, backward = (
@@ -123,6 +124,7 @@ class Watch:
         self._last = device.usage()
         self._other = self._last.used - ledger.resident
         self._recent = Bounds()
+        self._peak = Bounds()
 
     def sample(self, growth: int = 0) -> None:
         """The resident bytes have just grown by so much."""
@@ -132,8 +134,11 @@ class Watch:
         at_peak = now.peak - (resident - growth)
         if now.peak > last.peak:
             bounds = Bounds(now.peak - max(resident, resident - growth), at_peak)
+            peak = Bounds(now.peak, now.peak)
         else:  # at worst, all that was allocated since then came before anything was freed
             bounds = Bounds(other, min(at_peak, self._other + now.taken - last.taken))
+            peak = Bounds(now.used, min(now.peak, last.used + now.taken - last.taken))
+        self._peak = self._peak.merged(peak).merged(Bounds(now.used, now.used))
         self._recent = self._recent.merged(bounds).merged(Bounds(other, other))
         self._last, self._other = now, other
 
@@ -152,12 +157,14 @@ class Watch:
     def finish(self, standing_before: int, standing_after: int) -> Observation | None:
         if self._loss is None:
             return None
+        self.sample()
         return Observation(
             self._log,
             self._forward.above(standing_before),
             self._loss.above(standing_before),
             self._backward.above(max(standing_before, standing_after)),
             self._is_own_backward,
+            self._peak,
         )
 
     def _take(self) -> Bounds:

@@ -1,6 +1,6 @@
 """One pass under a budget: it finds out what it is, and then follows a plan or measures."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,6 +31,8 @@ class Shared(NamedTuple):
     live: LivePasses
     calibrator: Calibrator
     headroom: Headroom | None  # only for "auto"
+    # Only for memory_budget. It takes each pass after its backward, and whether that was measuring.
+    review: Callable[["Shared", PassLog, bool], None] | None
 
 
 class PlannedPass(CappedPass):
@@ -48,6 +50,7 @@ class PlannedPass(CappedPass):
         super().__init__(log, shared.goal, shared.resources.ledger, shared.live, cap)
         self.recomputes = recompute and shared.resources.settings.offload_activations
         self.awaits_size = True
+        self._shared = shared
         self._resources = shared.resources
         self._calibrator = shared.calibrator
         self._headroom = shared.headroom
@@ -235,6 +238,8 @@ class PlannedPass(CappedPass):
 
     def end_layer(self) -> Orders:
         yield from super().end_layer()
+        if self._headroom is not None:
+            self._headroom.trim()
         if (watch := self._watch) is not None:
             watch.note_forward()
         if self._is_cautious and self.budget_bytes is not None:
@@ -287,6 +292,7 @@ class PlannedPass(CappedPass):
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
         if self._headroom is not None:
+            self._headroom.trim()
             if self._headroom.watch is not None:
                 self._headroom.watch.note_backward()
             if layer is not self._backward_layer:
@@ -310,6 +316,9 @@ class PlannedPass(CappedPass):
                 self._calibrator.confirm(log, self._batch, self.is_timed)
             if not self._live.waiting():
                 self._resources.stores.trim()
+        if self._shared.review is not None:
+            self._shared.review(self._shared, log, self._measurement is not None)
+            return None
         if self._is_cautious or log.derived:  # those need more, and will say how much
             return None
         # It goes by what the pass really saved, and not by the forecast.

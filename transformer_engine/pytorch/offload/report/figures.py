@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ....common.sizes import format_bytes
 from ..plan.records import Action
 from ..platform.settings import SMALLEST_MOVED
-from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.ledger import Kind, Ledger
+from ..tensors.log import LayerState, PassLog, SavedStorage, StepMemory
 from ..tensors.resources import DeviceResources
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, TransferSpan, speed
@@ -41,6 +42,38 @@ class Totals:
     fetch_bytes_per_second: float | None = None
     stall_seconds: float = 0.0
     recompute_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The most that each kind took in a step under ``memory_budget``, though not all at once."""
+
+    budget_bytes: int
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    saved_bytes: int
+    working_bytes: int
+    loss_bytes: int
+    other_bytes: int
+    tiles_layers: bool
+    tiles_loss: bool
+
+
+def memory_of(step: StepMemory, ledger: Ledger) -> Memory:
+    visiting = ledger.peak_of(Kind.STREAMED_WEIGHT)  # which a watch takes for working memory
+    return Memory(
+        budget_bytes=step.budget_bytes,
+        weights_bytes=step.weights_bytes + visiting,
+        gradients_bytes=step.gradients_bytes,
+        optimizer_bytes=step.optimizer_bytes,
+        saved_bytes=ledger.peak,
+        working_bytes=max(0, step.working_bytes - visiting),
+        loss_bytes=step.loss_bytes,
+        other_bytes=step.other_bytes,
+        tiles_layers=step.tiles_layers,
+        tiles_loss=step.tiles_loss,
+    )
 
 
 def rows_of(log: PassLog) -> list[Row]:

@@ -18,6 +18,7 @@ class Scene(NamedTuple):
     resident: int  # the layers' saved tensors
     standing: int | None  # what else was there when the pass began, if one had
     is_in_a_layer: bool
+    has_memory_budget: bool
 
 
 def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
@@ -54,12 +55,17 @@ def _note(scene: Scene, remedy: str) -> str:
     if is_large(scene.usage.stranded):
         tries.append("Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     if 2 * standing > scene.capacity:
+        tries.append("Train fewer parameters, or use an optimizer with less state.")
+    if not scene.has_memory_budget:
         tries.append(
-            "Stream frozen weights from the host, with offload_weights=True and device='cuda'. "
-            "Train fewer parameters, or use an optimizer with less state."
+            "Use enable_offload(model, memory_budget='auto'), which also streams frozen weights "
+            "and computes the loss and the MLPs in tiles."
         )
-    if scene.standing is not None and not scene.is_in_a_layer:
-        tries.append("Compute the loss in chunks: offloading does not reach outside the layers.")
+    elif scene.standing is not None and not scene.is_in_a_layer:
+        tries.append(
+            "If the traceback shows a use of all the logits at once, use a slice of them, or "
+            "reduce them along their last dimension first."
+        )
     tries.append("Use fewer tokens in a batch, and accumulate gradients.")
     return "\n".join(
         [

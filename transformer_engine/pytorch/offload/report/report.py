@@ -10,7 +10,7 @@ from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Span, TransferSpan
 from . import figures, table, timeline
-from .figures import Row, Totals
+from .figures import Memory, Row, Totals
 
 SCHEMA_VERSION = 1
 _NOTHING = "Nothing to report: no forward pass with gradients has run with offloading on."
@@ -29,6 +29,8 @@ class OffloadReport:
     _other_holders: Sequence[str] = ()
     _visiting_bytes: int = 0
     _layers: Sequence[str] | None = None  # their names; None in a report from before there were any
+    _memory: Memory | None = None  # under memory_budget, once the pass has had a backward
+    _earlier_gradients_bytes: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data. Tensor names may change between releases."""
@@ -37,18 +39,21 @@ class OffloadReport:
             "device": self._device,
             **({} if self._layers is None else {"layers": list(self._layers)}),
             **asdict(self._totals),
+            **({} if self._memory is None else {"memory": asdict(self._memory)}),
             "tensors": [asdict(row) for row in self._rows],
             "warnings": list(self._warnings),
         }
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Draws resident memory above the compute and transfer lanes.
+        """Draws the device's memory above the compute and transfer lanes.
 
         Returns the matplotlib figure, after saving it to ``path`` if that is given.
         """
-        figure = timeline.draw(
-            self._spans, self._shipments, self._totals.saved_bytes, self._totals.budget_bytes
-        )
+        figure, axes = timeline.draw(self._spans, self._shipments)
+        if self._memory is None:
+            timeline.draw_saved(axes, self._spans, self._totals)
+        else:
+            timeline.draw_kinds(axes, self._spans, self._memory, self._earlier_gradients_bytes)
         if path is not None:
             figure.savefig(os.path.expanduser(path), dpi=110)
         return figure
@@ -57,7 +62,9 @@ class OffloadReport:
         layers = [f"layers    {table.layers_text(self._layers)}"] if self._layers else []
         if self._device is None:
             return "\n".join([_NOTHING, *layers])
-        summary = table.summary_lines(self._totals, self._other_holders, self._visiting_bytes)
+        summary = table.summary_lines(
+            self._totals, self._other_holders, self._visiting_bytes, self._memory
+        )
         return "\n".join([*table.tensor_lines(self._rows), "", *layers, *summary, *self._warnings])
 
 
@@ -78,4 +85,6 @@ def make_report(
         sorted({holder for each in log.with_derived() for holder in each.other_holders}),
         resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
         layers,
+        None if log.step is None else figures.memory_of(log.step, resources.ledger),
+        0 if log.step is None else log.step.earlier_gradients_bytes,
     )

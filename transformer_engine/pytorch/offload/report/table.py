@@ -5,7 +5,7 @@ from itertools import groupby
 
 from ....common.sizes import format_bytes
 from ..plan.records import Action
-from .figures import Row, Totals
+from .figures import Memory, Row, Totals
 
 
 def tensor_lines(rows: Sequence[Row]) -> list[str]:
@@ -40,12 +40,14 @@ def _ranges(layers: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
 
 
-def summary_lines(totals: Totals, other_holders: Sequence[str], visiting_bytes: int) -> list[str]:
+def summary_lines(
+    totals: Totals, other_holders: Sequence[str], visiting_bytes: int, memory: Memory | None
+) -> list[str]:
     def rate(value: float | None) -> str:
         return "unused" if value is None else f"{value / 1e9:.1f} GB/s"
 
     size = format_bytes
-    budget = _against_the_budget(totals, other_holders)
+    budget = _against_the_budget(totals, other_holders, is_the_users=memory is None)
     lines = [
         f"saved     {size(totals.saved_bytes)}: {size(totals.kept_bytes)} kept, "
         f"{size(totals.offloaded_bytes)} offloaded, {size(totals.recomputed_bytes)} recomputed",
@@ -63,13 +65,27 @@ def summary_lines(totals: Totals, other_holders: Sequence[str], visiting_bytes: 
             f"weights   {size(totals.streamed_weight_bytes)} streamed from the host, at most "
             f"{size(visiting_bytes)} on the device"
         )
-    return lines
+    return lines if memory is None else [*lines, *_step_lines(memory)]
 
 
-def _against_the_budget(totals: Totals, other_holders: Sequence[str]) -> str:
+def _step_lines(memory: Memory) -> list[str]:
+    size = format_bytes
+    tiled = ["the layers"] * memory.tiles_layers + ["the loss"] * memory.tiles_loss
+    return [
+        f"step      a budget of {size(memory.budget_bytes)}; in tiles: "
+        f"{' and '.join(tiled) or 'nothing'}",
+        f"  lasting {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
+        f"gradients, {size(memory.optimizer_bytes)} optimizer state, "
+        f"{size(memory.other_bytes)} other",
+        f"  at most {size(memory.saved_bytes)} saved, {size(memory.working_bytes)} working, "
+        f"{size(memory.loss_bytes)} loss",
+    ]
+
+
+def _against_the_budget(totals: Totals, other_holders: Sequence[str], is_the_users: bool) -> str:
     """Says "within" only if the peak was, and is the whole truth."""
     unseen = f", not counting what is kept by {' and '.join(other_holders)}" * bool(other_holders)
-    if totals.budget_bytes is None:
+    if totals.budget_bytes is None or not is_the_users:
         return unseen
     budget = format_bytes(totals.budget_bytes)
     if (excess := totals.peak_resident_bytes - totals.budget_bytes) > 0:

@@ -1,10 +1,11 @@
-"""The picture of a step: resident memory, above what the device and the link were doing."""
+"""The picture of a step: the device's memory, above what it and the link were doing."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ....common.sizes import GIB, MIB
 from ..tensors.trace import Activity, Span, TransferSpan
+from .figures import Memory, Totals
 
 _COLOURS = {
     Activity.FORWARD: "#0072b2",
@@ -13,15 +14,20 @@ _COLOURS = {
     Activity.STALL: "#d55e00",
     Activity.SETUP: "#999999",
 }
+_KIND_COLOURS = {
+    "other": "#cccccc",
+    "weights": "#666666",
+    "optimizer state": "#cc79a7",
+    "gradients": "#009e73",
+    "saved": "#0072b2",
+    "working": "#56b4e9",
+    "loss": "#e69f00",
+}
 _LINK_COLOUR = "#009e73"
 
 
-def draw(
-    spans: Sequence[Span],
-    transfers: Sequence[TransferSpan],
-    saved_bytes: int,
-    budget_bytes: int | None,
-) -> Any:
+def draw(spans: Sequence[Span], transfers: Sequence[TransferSpan]) -> tuple[Any, Any]:
+    """Returns the figure, and the empty axes for its memory."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -30,23 +36,65 @@ def draw(
         raise RuntimeError("There is nothing to draw yet. Run a training step with offloading on.")
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     memory, lanes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    _draw_memory(memory, spans, saved_bytes, budget_bytes)
     _draw_lanes(lanes, spans, transfers)
     for axes in (memory, lanes):
         axes.spines[["top", "right"]].set_visible(False)
-    return figure
+    return figure, memory
 
 
-def _draw_memory(axes: Any, spans: Sequence[Span], saved: int, budget: int | None) -> None:
-    unit, name = (GIB, "GiB") if saved >= GIB else (MIB, "MiB")
-    edges = [span.start * 1e3 for span in spans] + [spans[-1].end * 1e3]
+def draw_saved(axes: Any, spans: Sequence[Span], totals: Totals) -> None:
+    saved, budget = totals.saved_bytes, totals.budget_bytes
+    unit, name = _unit(saved)
     resident = [span.resident_bytes / unit for span in spans]
-    axes.stairs(resident, edges, fill=True, color="#0072b2", alpha=0.45, label="on the device")
+    axes.stairs(
+        resident, _edges(spans), fill=True, color="#0072b2", alpha=0.45, label="on the device"
+    )
     axes.axhline(saved / unit, color="#555555", linestyle=":", label="peak without offloading")
     if budget is not None and budget <= saved:
         axes.axhline(budget / unit, color="#d55e00", linestyle="--", label="budget")
     axes.set(ylabel=f"saved tensors, {name}", ylim=(0, None))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+
+
+def draw_kinds(axes: Any, spans: Sequence[Span], memory: Memory, earlier_gradients: int) -> None:
+    """Only the saved tensors are followed through the step. The other kinds are at their most."""
+    layers = 1 + max(span.layer for span in spans)
+    new_gradients = memory.gradients_bytes - earlier_gradients
+    columns, done = [], 0.0  # the share of backward
+    for span in spans:
+        if span.activity is Activity.BACKWARD:
+            done = max(done, 1 - max(0, span.layer) / max(1, layers))
+        is_loss = span.activity is Activity.ELSEWHERE and not done
+        columns.append(
+            {
+                "other": memory.other_bytes,
+                "weights": memory.weights_bytes,
+                "optimizer state": memory.optimizer_bytes,
+                "gradients": earlier_gradients + done * new_gradients,
+                "saved": span.resident_bytes,
+                "working": 0 if is_loss else memory.working_bytes,
+                "loss": memory.loss_bytes if is_loss else 0,
+            }
+        )
+    highest = max(sum(column.values()) for column in columns)
+    unit, name = _unit(highest)
+    floor = [0.0] * len(spans)
+    for kind, colour in _KIND_COLOURS.items():
+        top = [below + column[kind] / unit for below, column in zip(floor, columns)]
+        axes.stairs(top, _edges(spans), baseline=floor, fill=True, color=colour, label=kind, lw=0)
+        floor = top
+    if memory.budget_bytes <= 2 * highest:
+        axes.axhline(memory.budget_bytes / unit, color="#d55e00", linestyle="--", label="budget")
+    axes.set(ylabel=f"on the device, {name}", ylim=(0, None))
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+
+
+def _unit(nbytes: float) -> tuple[int, str]:
+    return (GIB, "GiB") if nbytes >= GIB else (MIB, "MiB")
+
+
+def _edges(spans: Sequence[Span]) -> list[float]:
+    return [span.start * 1e3 for span in spans] + [spans[-1].end * 1e3]
 
 
 def _draw_lanes(axes: Any, spans: Sequence[Span], transfers: Sequence[TransferSpan]) -> None:

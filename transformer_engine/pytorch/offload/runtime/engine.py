@@ -88,7 +88,7 @@ class Engine:
         resources = DeviceResources(device, self.settings, self.notices)
         weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
         policy = self._make_policy()
-        self.resources, self.policy, self.weights, self._watch, self._failures = (
+        self.resources, self.policy, self.weights, self.replay_watch, self._failures = (
             resources,
             policy,
             weights,
@@ -122,9 +122,16 @@ class Engine:
             self.end_layer()
             self._begin_layer(layer.module, site)
 
-    def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module]) -> None:
-        """Moves the model to the GPU that it serves, but for the layers' frozen weights."""
-        self.weights = KnownWeights(self.weights.movable, Streamer(model, layers, self.resources))
+    def stream_weights(self, candidates: Sequence[Sequence[nn.Parameter]], nbytes: float) -> None:
+        """Has about so many bytes of the layers' frozen weights live on the host."""
+        if self.weights.streamer is None:
+            self.weights.streamer = Streamer(self.resources)
+        self.weights.streamer.stream(candidates, nbytes)
+
+    @property
+    def largest_layer_bytes(self) -> int:
+        """That the latest pass has saved."""
+        return max((each.nbytes for each in self._latest.layers), default=0) if self._latest else 0
 
     def report(self) -> OffloadReport:
         if self._latest is None:
@@ -176,7 +183,7 @@ class Engine:
         index = len(log.layers)
         log.trace.tick(Activity.FORWARD, index, log.position)
         names = Names(self._paths, self._titles[index], site)
-        recorder = LayerRecorder(pass_, self.weights, self._watch, names, place)
+        recorder = LayerRecorder(pass_, self.weights, self.replay_watch, names, place)
         if (movable := self.weights.movable) is not None:
             if nbytes := movable.bytes_to_prepare(index):
                 carry_out(pass_.policy.admit(nbytes))
@@ -271,7 +278,7 @@ class Engine:
         return [each for ref in self._passes if (each := ref()) is not None]
 
     def _begin_pass(self) -> Pass:
-        self._watch.raise_if_any_differed()
+        self.replay_watch.raise_if_any_differed()
         resources = self.resources
         others = self._live_passes()
         if not any(other.is_in_flight for other in others):
@@ -361,7 +368,9 @@ class Engine:
                 self.end_pass()
             if not pass_.has_had_backward:
                 self._before_first_backward(pass_)
-        backward = pass_.backward = Backward(pass_, task, self.weights, self._watch, is_nested)
+        backward = pass_.backward = Backward(
+            pass_, task, self.weights, self.replay_watch, is_nested
+        )
         torch_internals.after_backward(functools.partial(self._end_backward, pass_, backward))
         return backward
 

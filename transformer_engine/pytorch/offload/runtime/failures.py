@@ -37,5 +37,6 @@ class Failures:
             self._resources.ledger.resident,
             self._standing if trains else None,
             is_in_a_layer,
+            self._policy.limits_the_step,
         )
         out_of_memory.add_note(error, scene, self._policy.note_out_of_memory() if trains else "")

@@ -54,11 +54,14 @@ class PinnedMemory:
             self._pins.add(pin)
         return pin
 
-    def claim(self, nbytes: int) -> bool:
-        """Takes room from the budget for memory that the process has already, such as weights."""
-        if not self._budget_was_given:  # the default is a share of what was still free
-            return True
+    def claim(self, nbytes: int, is_new: bool) -> int | None:
+        """Takes room from the budget for weights. Returns how much, or None if there is none."""
+        if not (self._budget_was_given or is_new):  # the default is a share of what was still free
+            return 0
         if nbytes > self.budget:
-            return False
+            return None
         self.budget -= nbytes
-        return True
+        return nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        self.budget += nbytes

@@ -17,12 +17,13 @@ import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ... import torch_internals
+from ..platform import resizing
 from ..platform.device import Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of, witness_of
@@ -277,7 +278,7 @@ class Handle:
         storage = None if self._released is None else self._released()
         if storage is None or storage.nbytes() < self.end - self._missing_bytes:
             return False
-        if getattr(vars(storage).get("resize_"), "was_called", False):
+        if resizing.was_resized(storage):
             return False
         self.storage, self.state = storage, State.RESIDENT
         self.count()
@@ -293,10 +294,15 @@ class Handle:
 
     def _watch_for_resizing(self) -> None:
         assert self.storage is not None
-        attributes = vars(self.storage)
-        if "resize_" not in attributes:
-            attributes["resize_"] = _ResizeWatch(self.storage)
-        attributes["resize_"].add(self)
+        resizing.watch(self.storage, self)
+
+    def before_resizing(self) -> None:
+        """A copy must never read freed memory.
+
+        The alternative, ``record_stream`` on the copy's stream, would hold every sent storage for
+        as long as the host runs ahead.
+        """
+        self.evict()
 
 
 # The handles that have a copy under way, by id. It is several times cheaper than weakref.finalize.
@@ -307,30 +313,3 @@ def _abandon(key: int, transfer: Transfer, stream: Stream, _: object) -> None:
     if not sys.is_finalizing():
         del _under_way[key]
         transfer.abandon(stream)
-
-
-class _ResizeWatch:
-    """Takes the place of ``resize_`` on one storage, and evicts its handles before it is resized.
-
-    FSDP and Megatron empty storages that are saved for backward, and a copy must never read freed
-    memory. The alternative, ``record_stream`` on the copy's stream, would hold every sent storage
-    for as long as the host runs ahead.
-    """
-
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self._storage = weakref.ref(storage)
-        self._handles: list[weakref.ref[Handle]] = []
-        self.was_called = False
-
-    def add(self, handle: Handle) -> None:
-        alive = [ref for ref in self._handles if ref() is not None] if self._handles else []
-        self._handles = [*alive, handle.charge]
-
-    def __call__(self, size: int) -> Any:
-        storage = self._storage()
-        assert storage is not None
-        self.was_called = True
-        for ref in self._handles:
-            if (handle := ref()) is not None:
-                handle.evict()
-        return type(storage).resize_(storage, size)

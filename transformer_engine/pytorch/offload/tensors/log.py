@@ -93,6 +93,22 @@ class LayerState:
     failed_replays: Container[str] = ()
 
 
+@dataclass(frozen=True)
+class StepMemory:
+    """What a step had on the device besides its saved tensors and its streamed weights."""
+
+    budget_bytes: int
+    weights_bytes: int
+    gradients_bytes: int
+    earlier_gradients_bytes: int  # of those, from the microbatches before this one
+    optimizer_bytes: int
+    other_bytes: int  # whatever else was there when the pass began
+    working_bytes: int  # the most in a layer
+    loss_bytes: int  # the most between the last layer's forward and its backward
+    tiles_layers: bool
+    tiles_loss: bool
+
+
 @dataclass(eq=False)
 class PassLog:
     """One forward pass, with the passes that its backwards derived from it."""
@@ -101,6 +117,7 @@ class PassLog:
     layers: list[LayerState] = field(default_factory=list)
     position: int = -1  # of the latest node that saved something
     budget_bytes: int | None = None
+    step: StepMemory | None = None  # under memory_budget, once it has had a backward
     is_audited: bool = False  # its records say for good what became of each storage
     has_checkpoints: bool = False
     other_holders: set[str] = field(default_factory=set)  # what keeps tensors that we cannot see

@@ -18,9 +18,9 @@ class KnownWeights:
     the recorder asks it about the tensors that are saved.
     """
 
-    def __init__(self, movable: WeightIndex | None, streamer: Streamer | None = None) -> None:
+    def __init__(self, movable: WeightIndex | None) -> None:
         self.movable = movable  # None unless offload_weights
-        self.streamer = streamer
+        self.streamer: Streamer | None = None
         self._fixed: ByStorage[bool] = ByStorage()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
+from ..plan.planner import bit_reversed
 from ..platform.by_storage import ByStorage
 from ..platform.device import Copy, CudaDevice, Pin, Stream
 from ..platform.notices import Topic
@@ -34,6 +35,7 @@ class StreamedWeight:
         self.pin: Pin | None = None
         self.on_host: Tensor | None = None  # set while the Parameter points at the device
         self.version = 0
+        self.claimed_bytes = 0  # of the host budget
         self._layer = layer
         self._streamer = streamer
 
@@ -60,12 +62,11 @@ class Streamer:
     """Owns the frozen weights that live on the host, and their copies on the device.
 
     The driver calls ``visit`` and ``leave`` around each layer's forward, and ``finish`` around each
-    pass. Backward calls ``follow_backward`` for each node. ``settle`` ends it for some layers.
+    pass. Backward calls ``follow_backward`` for each node. ``stream`` chooses the layers, and
+    ``settle`` ends it for some.
     """
 
-    def __init__(
-        self, model: nn.Module, layers: Sequence[nn.Module], resources: DeviceResources
-    ) -> None:
+    def __init__(self, resources: DeviceResources) -> None:
         assert isinstance(resources.device, CudaDevice)
         self._resources = resources
         self._device = resources.device
@@ -78,11 +79,6 @@ class Streamer:
         self._last_copy: Copy | None = None
         self._is_in_backward = False  # or the last one failed, and so never told us of its end
         self._entered_on: dict[int, Stream] = {}  # the stream of each layer's forward
-        for index, parameters in enumerate(_streamable(model, layers)):
-            if parameters:
-                self._layers[index] = [self._adopt(parameter, index) for parameter in parameters]
-        staying = {id(w.parameter) for weights in self._layers.values() for w in weights}
-        move_all_but(model, staying, self._device.where)
 
     @property
     def nbytes(self) -> int:
@@ -156,6 +152,28 @@ class Streamer:
         if self._last_copy is not None:
             self._device.wait_for(self._last_copy.end)
 
+    def stream(self, candidates: Sequence[Sequence[nn.Parameter]], nbytes: float) -> None:
+        """Has about so many bytes of these live on the host, evenly spread, and the rest not."""
+        self.finish()
+        chosen = set()
+        for index in sorted(range(len(candidates)), key=bit_reversed):
+            if nbytes > 0 and candidates[index]:
+                chosen.add(index)
+                nbytes -= sum(parameter.nbytes for parameter in candidates[index])
+        for index in sorted(chosen):
+            weights = self._layers.setdefault(index, [])
+            known = {id(weight.parameter) for weight in weights if weight.parameter.is_cpu}
+            for weight in [each for each in weights if id(each.parameter) not in known]:
+                self._release(weight)  # someone has moved it to the device
+                weights.remove(weight)
+            for parameter in candidates[index]:
+                if id(parameter) not in known:
+                    weights.append(self._adopt(parameter, index))
+        for index in set(range(len(candidates))) - chosen:
+            for parameter in candidates[index]:
+                self._move_for_good(parameter)
+            self._settle_layer(index)
+
     def settle(self, room_bytes: float) -> None:
         """Leaves as many layers on the device for good as there is room for, evenly spread."""
         self.finish()
@@ -165,28 +183,48 @@ class Streamer:
             owed += share * self._layer_bytes(index)
             if owed >= self._layer_bytes(index):
                 owed -= self._layer_bytes(index)
-                for weight in self._layers[index]:
-                    self._move_for_good(weight.parameter)
-                del self._layers[index]  # only now, so that running out of memory strands nothing
+                self._settle_layer(index)
+
+    def _settle_layer(self, index: int) -> None:
+        for weight in self._layers.get(index, ()):
+            self._move_for_good(weight.parameter)
+        # Only now, so that running out of memory strands nothing.
+        for weight in self._layers.pop(index, ()):
+            self._release(weight)
 
     def _move_for_good(self, parameter: nn.Parameter) -> None:
-        with torch.inference_mode(False):
-            parameter.data = parameter.detach().to(self._device.where)
+        if parameter.device != self._device.where:
+            with torch.inference_mode(False):
+                parameter.data = parameter.detach().to(self._device.where)
+
+    def _release(self, weight: StreamedWeight) -> None:
+        assert self._resources.stores.pinned is not None
+        self._resources.stores.pinned.give_back(weight.claimed_bytes)
+        weight.pin, weight.claimed_bytes = None, 0
 
     def _layer_bytes(self, layer: int) -> int:
-        return sum(weight.parameter.nbytes for weight in self._layers[layer])
+        weights = self._layers[layer]
+        return sum(
+            w.parameter.nbytes for w in weights if w.parameter.is_cpu or w.on_host is not None
+        )
 
     def _adopt(self, parameter: nn.Parameter, layer: int) -> StreamedWeight:
         weight = StreamedWeight(parameter, layer, self)
         memory = self._resources.stores.pinned
         assert memory is not None
-        if not memory.claim(parameter.nbytes):
+        is_new_to_the_host = not parameter.is_cpu
+        if is_new_to_the_host:
+            with torch.inference_mode(False):
+                parameter.data = parameter.detach().cpu()
+        claimed = memory.claim(parameter.nbytes, is_new_to_the_host)
+        if claimed is None:
             self._resources.notices.warn(
                 Topic.WEIGHTS_OVER_HOST_BUDGET,
                 "The frozen weights exceed host_budget, so some are streamed from pageable memory, "
                 "which is several times slower. Raise host_budget.",
             )
             return weight
+        weight.claimed_bytes = claimed
         storage = parameter.untyped_storage()
         if storage.resizable() and storage.nbytes() == parameter.nbytes:
             weight.pin = memory.pin(storage)
@@ -223,7 +261,10 @@ class Streamer:
         if upload is None:
             return
         # A backward may unpack on one stream, and then compute on its own.
-        for stream in {self._device.stream(), self._entered_on[layer]} - upload.readers:
+        for stream in {
+            self._device.stream(),
+            self._entered_on.get(layer, upload.stream),
+        } - upload.readers:
             trace = self._resources.trace
             with trace.during(Activity.STALL) if _is_training() else contextlib.nullcontext():
                 upload.copy.wait(stream)
@@ -249,11 +290,20 @@ def _is_training() -> bool:
     return torch.is_grad_enabled() or torch_internals.backward_id() is not None
 
 
-def _streamable(model: nn.Module, layers: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
-    """For each layer, the large frozen parameters on the CPU that nothing outside it uses."""
+def streamable(
+    model: nn.Module, layers: Sequence[nn.Module], where: torch.device | None = None
+) -> list[list[nn.Parameter]]:
+    """For each layer, the large frozen parameters that nothing outside it uses.
+
+    They are on the CPU, or else on this device in memory that moving them would free.
+    """
 
     def uses(module: nn.Module) -> Counter[int]:
         return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+    def can_leave(parameter: nn.Parameter) -> bool:
+        storage = parameter.untyped_storage()
+        return parameter.device == where and torch_internals.tensors_sharing(storage) == 1
 
     everywhere = uses(model)
     return [
@@ -261,9 +311,9 @@ def _streamable(model: nn.Module, layers: Sequence[nn.Module]) -> list[list[nn.P
             parameter
             for parameter in layer.parameters()
             if not parameter.requires_grad
-            and parameter.is_cpu
             and type(parameter) is nn.Parameter
             and has_plain_storage(parameter)
+            and (parameter.is_cpu or can_leave(parameter))
             and parameter.nbytes >= SMALLEST_MOVED
             and here[id(parameter)] == everywhere[id(parameter)]
         ]

@@ -1,0 +1,30 @@
+"""Module hooks that do nothing in a copy of the model, and have no claim on the engine there."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...torch_internals import compiled_only_inline
+
+
+class Hook:
+    def __init__(self, action: Callable[..., Any] | None = None, *context: Any) -> None:
+        self._action, self._context = action, context
+        self.is_live = action is not None
+
+    @compiled_only_inline
+    def __call__(self, module: nn.Module, *call: Any) -> Any:
+        return None if self._action is None else self._action(module, *self._context, *call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, ()
+
+
+class PartHook(Hook):
+    """One that compiled code leaves out, since it would break the graph."""
+
+    @compiled_only_inline
+    def __call__(self, module: nn.Module, *call: Any) -> Any:
+        return None if torch.compiler.is_compiling() else super().__call__(module, *call)

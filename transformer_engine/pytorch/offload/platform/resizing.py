@@ -1,0 +1,48 @@
+"""Tells those who read a storage that it is about to be resized.
+
+FSDP and Megatron empty storages that others still refer to, and torch has no hook for that.
+"""
+
+import weakref
+from typing import Any, Protocol
+
+import torch
+
+
+class Reader(Protocol):
+    def before_resizing(self) -> None: ...
+
+
+def watch(storage: torch.UntypedStorage, reader: Reader) -> None:
+    """For as long as the reader lives."""
+    attributes = vars(storage)
+    if "resize_" not in attributes:
+        attributes["resize_"] = _Watch(storage)
+    attributes["resize_"].add(reader)
+
+
+def was_resized(storage: torch.UntypedStorage) -> bool:
+    """Since it was first watched."""
+    return getattr(vars(storage).get("resize_"), "was_called", False)
+
+
+class _Watch:
+    """Takes the place of ``resize_`` on one storage."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = weakref.ref(storage)
+        self._readers: list[weakref.ref[Reader]] = []
+        self.was_called = False
+
+    def add(self, reader: Reader) -> None:
+        alive = [ref for ref in self._readers if ref() is not None] if self._readers else []
+        self._readers = [*alive, weakref.ref(reader)]
+
+    def __call__(self, size: int) -> Any:
+        storage = self._storage()
+        assert storage is not None
+        self.was_called = True
+        for ref in self._readers:
+            if (reader := ref()) is not None:
+                reader.before_resizing()
+        return type(storage).resize_(storage, size)

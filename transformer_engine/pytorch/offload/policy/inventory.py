@@ -1,0 +1,116 @@
+"""What a model keeps on a device between passes: weights, gradients and optimizer state."""
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from ... import torch_internals
+from ...torch_internals import never_compiled
+from ..platform.views import has_plain_storage, inner_tensors, tensors_in
+
+_MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
+
+
+class Holdings(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+
+
+class Inventory:
+    """Owns the list of a model's optimizers, each of which it finds when that first steps."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.after_step: Callable[[], None] = lambda: None
+        self._model = weakref.ref(model)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._has_had_gradients = False
+        self._expects_state = True
+        _listen(self)
+
+    def holdings(self, where: torch.device) -> Holdings:
+        model = self._model() or nn.Module()
+        with torch_internals.no_torch_function():
+            gradients = [each.grad for each in model.parameters() if each.grad is not None]
+            return Holdings(
+                _bytes_on(where, [*model.parameters(), *model.buffers()]),
+                _bytes_on(where, gradients),
+                _bytes_on(where, tensors_in([[*each.state.values()] for each in self._optimizers])),
+            )
+
+    def to_come(self, where: torch.device) -> int:
+        """The gradients that a backward will add, and state that an optimizer has yet to make."""
+        with torch_internals.no_torch_function():
+            trained = [each for each in self._parameters() if each.requires_grad]
+            missing = [each for each in trained if each.grad is None]
+            if len(missing) < len(trained):
+                self._has_had_gradients = True
+            elif self._has_had_gradients:  # they have been used, by whatever means
+                self._expects_state = False
+            state = _MOMENTS * _bytes_on(where, trained) if self._expects_state else 0
+            return _bytes_on(where, missing) + state
+
+    def note_backward(self) -> None:
+        self._has_had_gradients = True
+
+    def awaits_an_optimizer(self) -> bool:
+        """Whether one has been made for the model, and has yet to step. This takes a while."""
+        others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+        return not self._optimizers and any(map(self._trains_the_model, others))
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers:
+            if optimizer in self._strangers or not self._trains_the_model(optimizer):
+                self._strangers.add(optimizer)
+                return
+            self._optimizers.add(optimizer)
+        self._expects_state = False
+        self.after_step()
+
+    def _parameters(self) -> list[nn.Parameter]:
+        model = self._model()
+        return [] if model is None else list(model.parameters())
+
+    def _trains_the_model(self, optimizer: Optimizer) -> bool:
+        own = set(map(id, self._parameters()))
+        groups = vars(optimizer).get("param_groups", ())
+        return any(id(each) in own for group in groups for each in group["params"])
+
+
+def _bytes_on(where: torch.device, tensors: Iterable[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        if has_plain_storage(tensor):
+            total += tensor.nbytes if tensor.device == where else 0
+        elif not nn.parameter.is_lazy(tensor):
+            total += _bytes_on(where, (inner_tensors(tensor) or {}).values())
+    return total
+
+
+_inventories: weakref.WeakSet[Inventory] = weakref.WeakSet()
+
+
+def _listen(inventory: Inventory) -> None:
+    """For as long as it lives."""
+    _register_hook()
+    _inventories.add(inventory)
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_post_hook(_after_any_step)
+
+
+@never_compiled
+def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
+    for inventory in list(_inventories):
+        inventory.note_step(optimizer)

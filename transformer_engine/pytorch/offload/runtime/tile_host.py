@@ -1,0 +1,44 @@
+"""Gives the tiles their room, and tells the engine of what they build."""
+
+import torch
+
+from ... import torch_internals
+from ..platform.device import Device
+from ..policy.whole_step import StepBudget
+from ..recompute.checksums import ReplayWatch
+from ..recompute.tape import Offer
+from ..tiling.host import Demand, Grant
+from .engine import Engine
+from .hooks import current_recorder
+from .moves import carry_out
+
+
+class TileHost:
+    """The engine, as one scope sees it. It has no state of its own."""
+
+    def __init__(self, engine: Engine, policy: StepBudget, is_in_a_layer: bool) -> None:
+        self.is_exact = policy.is_exact
+        self.device: Device = engine.resources.device
+        self.replay_watch: ReplayWatch = engine.replay_watch
+        self._engine = engine
+        self._policy = policy
+        self._resources = engine.resources
+        self._is_in_a_layer = is_in_a_layer
+
+    def grant(self, demand: Demand) -> Grant:
+        resources = self._resources
+        running = min(resources.ledger.resident, self._engine.largest_layer_bytes)
+        staying = running if self._is_in_a_layer else 0
+        grant, most_resident = self._policy.fitting(resources).grant(demand, staying)
+        carry_out(self._policy.make_room(most_resident))
+        return grant
+
+    def after_tile(self) -> None:
+        if (probe := self._resources.ledger.probe) is not None:
+            probe(0)
+        self._policy.trim()
+
+    def offer(self, offer: Offer) -> None:
+        if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
+            with torch_internals.no_torch_function():
+                recorder.offer(offer)

@@ -1,0 +1,190 @@
+"""The gradients of what was recorded, found by running each tile again under autograd."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from ... import torch_internals
+from . import sums
+from .graph import Form, Input, Op, Rows, Value, ops_behind
+from .host import Demand, Host
+from .program import Program, run_op
+from .rules import is_in_order
+from .sums import ExactSums, RunningSums
+
+
+def _passes_gradient_on(each: Input) -> bool:
+    return each.requires_grad and each.value is not None and not each.value.is_watched
+
+
+class TiledBackward:
+    """Takes the gradients of some values, its *roots*, to the *ends* of what was recorded.
+
+    An end is an input that is a source, or a value that is watched. It owns the ends' gradients.
+    """
+
+    def __init__(self, roots: Mapping[Value, Tensor], tensors: Mapping[Input, Tensor]) -> None:
+        self._program = program = Program(list(roots))
+        self._roots = list(roots.values())
+        self._matrices = program.as_matrices(tensors)
+        live = ops_behind(roots, _passes_gradient_on)
+        self._live = set(live)
+        self._trained = [op for op in live if any(each.is_trained_weight for each in op.inputs)]
+        self._row_ends = {
+            each: op
+            for op in live
+            for each in op.inputs
+            if each.requires_grad and each.by_rows and not _passes_gradient_on(each)
+        }
+        self._unread = _unread_gemms(program, self._live)
+        self._totals: dict[Input, Tensor] = {}
+
+    def run(self, host: Host, most_tile_rows: int) -> dict[Input, Tensor]:
+        """Rows' gradients may come as matrices. An end that got no gradient is left out."""
+        if torch.is_grad_enabled():  # the graph that it builds would hold every tile anyway
+            return self._run_whole()
+        if host.is_exact and not all(map(is_in_order, self._roots)):  # torch sums in memory's order
+            host.grant(Demand(0, 1, self._program.total_rows * self._program.row_bytes))
+            return self._run_whole()
+        targets = self._program.targets
+        self._roots = [root.reshape(-1, each.width) for each, root in zip(targets, self._roots)]
+        demand, is_exact = self._demand(host.is_exact)
+        grant = host.grant(demand)
+        tiles = list(self._program.tiles(min(grant.tile_rows, most_tile_rows)))
+        rounds = sums.rounds(self._trained, grant.gathered_bytes) if is_exact else [[]]
+        for number, shares in enumerate(rounds):
+            adder = (
+                ExactSums(shares, self._totals)
+                if is_exact
+                else RunningSums(self._trained, self._matrices, self._totals)
+            )
+            for tile in tiles:
+                self._run_tile(tile, adder, number == 0, host)
+            adder.finish(self._matrices)
+            host.after_tile()
+        return self._totals
+
+    def _run_whole(self) -> dict[Input, Tensor]:
+        """Every operation meets the shapes that it was recorded with, and the gradients' layout."""
+        ends: dict[Input, Tensor] = {}
+        builds_graph = torch.is_grad_enabled()
+
+        def runner(op: Op, operands: list[Tensor], tile: range) -> Sequence[Tensor]:
+            for place, each in enumerate(op.inputs):
+                operand = operands[place]
+                operand = operand.reshape(*op.leading, each.width) if each.by_rows else operand
+                if not each.requires_grad:
+                    operand = operand.detach()
+                elif op in self._live and not _passes_gradient_on(each):
+                    is_linked = builds_graph and operand.requires_grad
+                    operand = operand.view_as(operand) if is_linked else operand.detach()
+                    ends[each] = operand.requires_grad_()
+                operands[place] = operand
+            return run_op(op, operands, tile)
+
+        program = self._program
+        with torch.enable_grad():
+            targets = program.run(self._matrices, range(program.total_rows), runner)
+            targets = [each.reshape(root.shape) for each, root in zip(targets, self._roots)]
+        found = torch_internals.gradients(targets, self._roots, list(ends.values()), builds_graph)
+        return {each: grad for each, grad in zip(ends, found) if grad is not None}
+
+    def _demand(self, must_be_exact: bool) -> tuple[Demand, bool]:
+        """With whether the sums are to be exact, which for few rows takes the less memory."""
+        program, trained = self._program, self._trained
+        whole = sum(
+            each.row_bytes * _rows_of(each, op).count for each, op in self._row_ends.items()
+        )
+        weights = [each for op in trained for each in op.inputs if each.is_trained_weight]
+        whole += sum(each.shape.numel() * each.dtype.itemsize for each in weights)
+        gathered = sums.bytes_of([sums.Share.all_of(op) for op in trained])
+        summed = RunningSums.bytes_for(trained)
+        if not must_be_exact and summed < gathered:
+            return Demand(program.total_rows, program.row_bytes, whole + summed), False
+        least = sums.least_bytes(trained) if must_be_exact else gathered
+        return Demand(program.total_rows, program.row_bytes, whole, gathered, least, summed), True
+
+    def _run_tile(
+        self, tile: range, adder: ExactSums | RunningSums, is_first_round: bool, host: Host
+    ) -> None:
+        leaves: dict[Input, Tensor] = {}
+        edges: dict[Op, object] = {}  # to the results whose gradients the adder wants
+
+        def runner(op: Op, operands: list[Tensor], tile: range) -> Sequence[Tensor]:
+            for place, each in enumerate(op.inputs):
+                if op in self._live and _passes_gradient_on(each):
+                    continue
+                operands[place] = operands[place].detach()
+                if each in adder.leaves or (is_first_round and each in self._row_ends):
+                    leaves[each] = operands[place].requires_grad_()
+            if op in self._unread:
+                results = [_UnreadGemm.apply(*operands[:2])]
+            else:
+                results = list(run_op(op, operands, tile))
+            if op in adder.ops:
+                adder.take_operands(op, operands, op.rows.span(tile))
+                if not results[0].requires_grad:
+                    results[0] = results[0].detach().requires_grad_()
+                edges[op] = get_gradient_edge(results[0])
+            return results
+
+        with torch.enable_grad():
+            targets = self._program.run(self._matrices, tile, runner)
+        host.after_tile()
+        pairs = [
+            (get_gradient_edge(target), root[value.op.rows.span(tile)])
+            for value, target, root in zip(self._program.targets, targets, self._roots)
+            if target.requires_grad
+        ]
+        del targets
+        if not (pairs and (leaves or edges)):
+            return
+        outputs, given = zip(*pairs)
+        found = torch_internals.gradients(outputs, given, [*leaves.values(), *edges.values()])
+        for each, gradient in zip(leaves, found):
+            if gradient is not None and each.by_rows:
+                self._fill(each, gradient, tile)
+            elif gradient is not None and isinstance(adder, RunningSums):
+                adder.take_weight_gradient(each, gradient)
+        for op, gradient in zip(edges, found[len(leaves) :]):
+            if gradient is not None:
+                adder.take_gradient(op, gradient, op.rows.span(tile))
+        host.after_tile()
+
+    def _fill(self, end: Input, gradient: Tensor, tile: range) -> None:
+        rows = _rows_of(end, self._row_ends[end])
+        if end not in self._totals:
+            skips_rows = all(each.op.rows.chosen is not None for each in self._program.targets)
+            make = gradient.new_zeros if skips_rows else gradient.new_empty
+            self._totals[end] = make(rows.count, end.width)
+        self._totals[end][rows.span(tile)] = gradient
+
+
+def _rows_of(each: Input, op: Op) -> Rows:
+    return op.rows if each.value is None else each.value.op.rows
+
+
+def _unread_gemms(program: Program, live: set[Op]) -> set[Op]:
+    """Those whose results only flow to the roots through sums and casts, as an MLP's last does."""
+    read: set[Op] = set()
+    for op in reversed(program.ops):
+        is_trained = any(each.is_trained_weight for each in op.inputs)
+        if op in read or not op.saves_nothing or is_trained or op not in live:
+            read.update(each.value.op for each in op.inputs if each.value is not None)
+    return {op for op in live if op.form is Form.GEMM and op not in read}
+
+
+class _UnreadGemm(torch.autograd.Function):
+    """A GEMM's place in the graph, with zeros for its result."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrix: Tensor) -> Tensor:
+        ctx.matrix = matrix
+        return rows.new_zeros(len(rows), matrix.size(1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.mm(ctx.matrix.t()), None

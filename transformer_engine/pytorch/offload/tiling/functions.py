@@ -1,0 +1,79 @@
+"""What a function of torch's wants of a tensor, going by its name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import torch_internals
+
+ABOUT_THE_SHAPE = {
+    *("__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "itemsize"),
+    *("layout", "names", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"),
+    *("storage_offset", "stride", "is_complex", "is_conj", "is_contiguous", "is_cpu", "is_cuda"),
+    *("is_floating_point", "is_inference", "is_meta", "is_mkldnn", "is_mps", "is_neg", "is_nested"),
+    *("is_quantized", "is_signed", "is_sparse", "is_sparse_csr", "is_xla", "is_xpu", "_base"),
+    *("_version", "_is_view"),
+}
+ABOUT_THE_GRADIENT = {
+    *("grad", "grad_fn", "is_leaf", "output_nr", "register_hook", "requires_grad", "retain_grad"),
+    "retains_grad",
+}
+_ARITHMETIC = "add", "div", "floordiv", "matmul", "mod", "mul", "pow", "sub", "truediv"
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in (*_ARITHMETIC, "and", "or", "xor"))}
+# Besides these, torch's operators are, and the functions of torch.nn.functional.
+_TRACED = {
+    *("__abs__", "__getitem__", "__neg__", "bfloat16", "cpu", "cuda", "double", "float", "half"),
+    *(f"__{side}{name}__" for side in ("", "r", "i") for name in _ARITHMETIC),
+    *(f"__{name}__" for name in ("eq", "ge", "gt", "le", "lt", "ne")),
+    *("long", "type"),
+}
+_NOT_TRACED = {"backward", "record_stream", "requires_grad_", "retain_grad", "set_", "detach_"}
+_PATTERN_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Reading an attribute has the attribute's name."""
+    name = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def may_be_traced(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether trying it on probes is harmless: it does nothing but run operators on its tensors."""
+    name = getattr(function, "__name__", "")
+    if name in _NOT_TRACED or name in ABOUT_THE_SHAPE or "out" in kwargs:
+        return False
+    module = getattr(function, "__module__", None) or "torch"
+    return module.partition(".")[0] == "torch" and (
+        name in _TRACED
+        or module == "torch.nn.functional"
+        or (not name.startswith("__") and hasattr(torch.ops.aten, name))
+    )
+
+
+def is_in_place(function: Callable[..., Any]) -> bool:
+    return _is_in_place(name_of(function))
+
+
+def _is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or name == "__set__" or (name[-1:] == "_" and name[-2:] != "__")
+
+
+def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """``data`` counts, since no version would show a write through it."""
+    writes = _is_in_place(name) or name == "data" or kwargs.get("inplace")
+    written = [args[0]] if args and writes else []
+    return torch_internals.tree_flatten([*written, kwargs.get("out")])[0]
+
+
+def place_of_pattern(name: str) -> int | None:
+    """Of the argument whose values do not matter, if there is one."""
+    if name.startswith("new_") or name.endswith("_like"):
+        return 0
+    return 1 if name in _PATTERN_COMES_SECOND else None
+
+
+def is_fsdps(hook: Callable[..., Any]) -> bool:
+    """FSDP hooks each output only to hear that backward has come, and never reads the gradient."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return module.startswith("torch.distributed.fsdp")

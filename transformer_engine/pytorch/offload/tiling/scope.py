@@ -1,0 +1,82 @@
+"""A stretch of a forward in which tensors may be deferred: one layer, or all that follows them."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals
+from .graph import Form, Op
+from .host import Host
+from .nodes import Flow
+from .sources import Source
+
+_TEMPORARIES = 3
+
+
+class Scope:
+    """Owns the table of its sources, and the flow of gradients through what it recorded.
+
+    Its deferred tensors and their nodes keep it alive, so it outlasts its stretch.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.flow = Flow(host)
+        self.is_open = True
+        self.marked: list[weakref.ref[Tensor]] = []
+        self.deferred: list[weakref.ref[Tensor]] = []
+        self._saved: dict[tuple[int, int], int] = {}  # the bytes of values that autograd would keep
+        self._widest = 0
+        self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
+        self._hooks = torch_internals.active_hooks()
+
+    def close(self) -> None:
+        self.is_open, self._hooks = False, None
+
+    def note_recorded(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            self._widest = max(self._widest, max(op.result_bytes) * op.rows.count)
+            if not op.saves_nothing and (op.form is not Form.GEMM or op.inputs[1].requires_grad):
+                values = [each.value.shown for each in op.inputs if each.value is not None]
+                self._saved |= {value.key: value.row_bytes * op.rows.count for value in values}
+
+    @property
+    def spared_bytes(self) -> int:
+        """About how much more its stretch would have taken at once, had nothing been deferred."""
+        return sum(self._saved.values()) + _TEMPORARIES * self._widest
+
+    def source_for(self, tensor: Tensor, is_weight: bool) -> Source:
+        source = self._sources.get(id(tensor))
+        if source is None or source.tensor is not tensor or source.has_changed:
+            source = self._sources[id(tensor)] = Source(tensor, is_weight, self.host.device)
+        return source
+
+    def before_writing(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        for source in list(self._sources.values()):
+            if source.tensor.untyped_storage() is storage:
+                source.keep_a_copy()
+
+    @property
+    def is_inside_another_checkpoint(self) -> bool:
+        """That would run its part again with no scope around it, and expect the same saves."""
+        hook = torch_internals.active_pack_hook()
+        return torch_internals.is_checkpoint_hook(hook) and not (
+            self._hooks is not None and self._hooks[0] is hook
+        )
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Has what is saved in here go past any such checkpoint."""
+        if not self.is_inside_another_checkpoint:
+            yield
+            return
+        with torch.autograd.graph.saved_tensors_hooks(*self._hooks or (Tensor.detach, _same)):
+            yield
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,0 +1,51 @@
+"""The real tensors that a deferred one comes from, and the proof that they have not changed."""
+
+import torch
+from torch import Tensor
+
+from ... import torch_internals
+from ...torch_internals import unobserved
+from ..platform import resizing
+from ..platform.device import Device
+from ..platform.views import is_emptied
+from ..recompute.checksums import Expected, checksum_under
+
+
+class Source:
+    """One such tensor. The deferred tensors that need it keep it alive, and the graph does not.
+
+    An optimizer may write a weight with no version counted, so a weight has a checksum too.
+    """
+
+    def __init__(self, tensor: Tensor, is_weight: bool, device: Device) -> None:
+        self.tensor = tensor
+        self.version = torch_internals.version(tensor)
+        self.expected: Expected | None = None
+        is_exposed = is_weight and torch_internals.view_base(tensor).grad_fn is None
+        if is_exposed and tensor.device == device.where and tensor.numel():
+            self.expected = Expected(checksum_under(tensor), device.stream())
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                resizing.watch(tensor.untyped_storage(), self)
+
+    @unobserved
+    def keep_a_copy(self) -> None:
+        """Called before the tensor is written or emptied. Gradients still reach the original."""
+        with torch_internals.no_torch_function(), torch.enable_grad():
+            if not self.has_changed:
+                copy = self.tensor.clone()
+                self.tensor, self.version, self.expected = copy, torch_internals.version(copy), None
+
+    before_resizing = keep_a_copy  # FSDP empties a module's weights as soon as it has returned
+
+    @property
+    def has_changed(self) -> bool:
+        """As far as autograd knows."""
+        return torch_internals.version(self.tensor) != self.version or is_emptied(self.tensor)
+
+    def has_other_values(self, device: Device) -> bool:
+        """This waits for the device."""
+        if self.expected is None:
+            return False
+        device.hand_over(self.expected.values, self.expected.stream)
+        is_here = self.tensor.device == device.where
+        return not (is_here and torch.equal(checksum_under(self.tensor), self.expected.values))
