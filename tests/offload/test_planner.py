@@ -218,7 +218,7 @@ def models(draw):
 def checkpointing_seconds(layers, link, cap):
     """Every layer runs all that it can again, and offloads what is left."""
     choices = [cost_model.choose(layer, replay_sets.checkpointed(layer), link) for layer in layers]
-    backward = [choice.backward for choice in choices]
+    backward = cost_model.backward_flows(choices)
     return (
         sum(choice.replay_seconds for choice in choices)
         + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.send)
@@ -261,6 +261,20 @@ def test_time_never_rises_with_room_for_the_loss_or_on_the_host(model, share):
 
     assert never_rises([seconds(between=nbytes) for nbytes in range(0, cap + 1, 2)])
     assert never_rises([seconds(host_bytes=nbytes) for nbytes in range(0, 60, 5)])
+
+
+def test_a_replay_in_the_last_layer_does_not_seem_to_speed_up_the_link():
+    late = {"saved_at": 1, "ready_at": 1, "needed_at": 1}
+    tensors = (
+        TensorRecord("input", 2, saved_at=0, ready_at=0, needed_at=0, freed_at=0),
+        TensorRecord("source", 1, saved=False, freed_at=1, **late),
+        TensorRecord("product", 3, freed_at=0, **late),
+    )
+    replays = (ReplayRecord("product", ("product",), ("source", "input"), 2),)
+    layers, link = [LayerRecord(tensors, replays, 7, 14)] * 4, Link(1, 0.25)
+    plans = [planner.fastest_within(layers, link, Room(6, between)) for between in (5, 6)]
+    assert never_rises([plan.extra_seconds for plan in plans])
+    assert not plans[0].layers[-1].replays
 
 
 def test_a_checkpoint_holds_only_what_it_cannot_make():

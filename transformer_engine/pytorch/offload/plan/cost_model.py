@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     replay_seconds: float
     forward: Flow
     backward: Flow
+    backward_if_last: Flow  # see ``backward_flows``
 
 
 def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> Choice:
@@ -68,7 +69,19 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> C
         link.fetch,
     )
     backward = backward._replace(slack=backward.peak - forward.peak)
-    return Choice(tuple(replays), held, replay_seconds, forward, backward)
+    saved = [(tensor.freed_at, tensor.nbytes) for tensor in present if tensor.saved]
+    deadline = min(backward.deadline, _deadline(backward.seconds, saved, link.fetch))
+    if_last = backward._replace(deadline=deadline)
+    return Choice(tuple(replays), held, replay_seconds, forward, backward, if_last)
+
+
+def backward_flows(choices: Sequence[Choice]) -> list[Flow]:
+    """The last layer gains no time from letting go of a source that only its replays made it hold.
+
+    A deadline treats the link's load as a fluid, so a needless replay could seem to pay there.
+    """
+    earlier = [choice.backward for choice in choices[:-1]]
+    return earlier + [choice.backward_if_last for choice in choices[-1:]]
 
 
 def pause(nbytes: float) -> Flow:
@@ -97,13 +110,19 @@ def _flow(
     drained_at = 0.0
     for share, nbytes in departures:
         drained_at = max(drained_at, share * seconds) + nbytes / speed
+    boundaries = list(accumulate(nbytes for _, nbytes in departures))
+    held = boundaries[-1] if boundaries else 0
+    peak = max(sum(nbytes for _, nbytes in arrivals), held) + fixed
+    deadline = _deadline(seconds, arrivals, speed)
+    return Flow(seconds, peak, held, fixed, boundaries, drained_at, deadline)
+
+
+def _deadline(seconds: float, arrivals: list[tuple[float, int]], speed: float) -> float:
     deadline, later = seconds, 0
     for share, nbytes in sorted(arrivals, reverse=True):
         deadline = min(deadline, share * seconds + later / speed)
         later += nbytes
-    boundaries = list(accumulate(nbytes for _, nbytes in departures))
-    held = boundaries[-1] if boundaries else 0
-    return Flow(seconds, max(later, held) + fixed, held, fixed, boundaries, drained_at, deadline)
+    return deadline
 
 
 def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:

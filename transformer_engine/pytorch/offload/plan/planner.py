@@ -106,7 +106,7 @@ class _Mix:
     def __init__(self, layers: Sequence[LayerRecord], choices: list[Choice], link: Link) -> None:
         self._layers, self._choices, self._link = layers, choices, link
         self.forward: list[Flow] = [choice.forward for choice in choices]
-        self._backward = [choice.backward for choice in choices]
+        self._backward = cost_model.backward_flows(choices)
         self._replay_seconds = sum(choice.replay_seconds for choice in choices)
 
     def extra_seconds(self, room: Room, give_up_at: float = math.inf) -> float:
