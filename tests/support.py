@@ -126,8 +126,12 @@ def on_side_stream(function, x):
         return function(x), lambda: None
     main, side = torch.cuda.current_stream(), _side_stream()
     side.wait_stream(main)
-    with torch.cuda.stream(side):
-        y = function(x)
+    try:
+        with torch.cuda.stream(side):
+            y = function(x)
+    except BaseException:
+        main.wait_stream(side)
+        raise
     x.record_stream(side)
 
     def join():

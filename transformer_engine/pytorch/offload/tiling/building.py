@@ -1,7 +1,9 @@
 """All that is known of one deferred tensor, and how it comes by its values."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,6 +74,7 @@ class State:
             with torch.set_grad_enabled(self.value.requires_grad):
                 return self.derive(base)
         if self._real is not None:
+            self.scope.hand_over(self._real)
             return self._real
         if self.is_changed and self.value.requires_grad:
             raise _changed_unseen()
@@ -91,7 +94,7 @@ class State:
         if not self._is_bypassed:
             with torch.inference_mode(False), torch.enable_grad():
                 kept = self._with_history(deferred, torch.empty(0, requires_grad=True))
-                self.value.find_saved = _FromTheNode(kept)
+                self.value.find_saved = _FromTheNode(kept, deferred)
             self._is_bypassed = self.value.is_watched = True
         return self._evaluated(deferred)
 
@@ -124,13 +127,16 @@ class State:
         for op in saved.evaluation.program.ops:
             op.sealed_at = op.sealed_at or serial
         with torch.inference_mode(False), torch.enable_grad(), self.scope.saving():
-            return Built.apply(anchor, self.scope.flow, [values], saved)
+            link = functools.partial(Built.apply, anchor, self.scope.flow, [values], saved)
+            return self.scope.on_its_stream(link)
 
     def _evaluated(self, deferred: Tensor) -> Tensor:
         if self._values is None:
-            self._values = self._evaluate(deferred.shape, deferred.is_inference())
+            evaluate = functools.partial(self._evaluate, deferred.shape, deferred.is_inference())
+            self._values = self.scope.on_its_stream(evaluate)
             if self.base is not None:
                 state_of(self.base)._built_views.append(witness_of(self._values))
+        self.scope.hand_over(self._values)
         return self._values
 
     @unobserved
@@ -194,11 +200,15 @@ class _FromTheTensor:
 
 
 class _FromTheNode:
-    """Finds them in a node that is in no graph, and that it keeps alive."""
+    """Finds them in a node that is in no graph, and that the deferred tensor's node keeps alive.
 
-    def __init__(self, built: Tensor) -> None:
-        self._node = built.grad_fn
-        self._owner = built.view_as(built).grad_fn
+    That node refers to the value, so a reference from here would make a cycle through C++.
+    """
+
+    def __init__(self, built: Tensor, deferred: Tensor) -> None:
+        keeper: Any = deferred.grad_fn
+        keeper.metadata[self] = built.view_as(built).grad_fn
+        self._node = weakref.ref(built.grad_fn)
 
     def __call__(self) -> Saved:
-        return unpacked(self._node)
+        return unpacked(self._node())

@@ -256,7 +256,8 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
             built(each)
         return record(function, args, kwargs)
     written = next((t for t, probe in zip(ours, traced.probes) if probe is probes[0]), None)
-    results = _add_step(scope, ops, probes, deferred, traced.sources, written)
+    add_step = functools.partial(_add_step, scope, ops, probes, deferred, traced.sources, written)
+    results = scope.on_its_stream(add_step)
     if is_view and written is None:
         _note_views(results, ours[0], function, args, kwargs)
     results = [

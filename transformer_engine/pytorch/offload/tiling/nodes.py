@@ -7,6 +7,7 @@ source to answer for has the flow take it all the way, tile by tile.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,39 +39,50 @@ class Saved(NamedTuple):
 
 
 class Flow:
+    """Leads a scope's nodes to the ``Gradients`` of the backward that is running.
+
+    That backward alone keeps them alive. They refer to the graph, and the graph to the flow, so
+    after a failure they would be in a cycle that Python's collector cannot see.
+    """
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._by_backward: weakref.WeakValueDictionary[int | None, Gradients]
+        self._by_backward = weakref.WeakValueDictionary()
+
+    def current(self) -> "Gradients":
+        task = torch_internals.backward_id()
+        if (gradients := self._by_backward.get(task)) is None:
+            gradients = Gradients(self._host)
+            torch_internals.after_backward(gradients.clear)
+            self._by_backward[task] = gradients
+        return gradients
+
+
+class Gradients:
     """Owns the gradients that one backward has brought to a scope's values, and found from them."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._task: int | None = None
-        self._clear()
+        self.clear()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         self._roots: dict[Value, Tensor] = {}
         self._saved: dict[Value, Saved] = {}  # of the roots, and of those that are still to come
         self._found: dict[Input, Tensor] = {}
 
-    def _enter(self) -> None:
-        if (task := torch_internals.backward_id()) != self._task:
-            self._clear()  # an earlier backward may have failed
-            self._task = task
-            torch_internals.after_backward(self._clear)
-
     def expect(self, value: Value, saved: Saved) -> None:
-        self._enter()
         self._saved[value] = saved
 
     def is_expected(self, value: Value) -> bool:
-        self._enter()
         return value in self._saved
 
     def add_root(self, value: Value, gradient: Tensor) -> None:
         earlier = self._roots.get(value)
         self._roots[value] = gradient if earlier is None else earlier + gradient
 
-    def gradients(self, ends: Sequence[Input]) -> dict[Input, Tensor]:
+    def take(self, ends: Sequence[Input]) -> dict[Input, Tensor]:
         """Of those that have any."""
-        self._enter()
         if roots := self._roots_that_reach(ends):
             self._run(roots)
         return {each: self._found.pop(each) for each in ends if each in self._found}
@@ -142,14 +154,14 @@ class Step(torch.autograd.Function):
     @staticmethod
     @unobserved
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        flow: Flow = ctx.flow
+        pending: Gradients = ctx.flow.current()
         for value, gradient in zip(ctx.values, gradients):
             if gradient is not None and value.requires_grad:
-                if not flow.is_expected(value):
-                    flow.expect(value, value.find_saved())
-                flow.add_root(value, gradient)
+                if not pending.is_expected(value):
+                    pending.expect(value, value.find_saved())
+                pending.add_root(value, gradient)
         ends = [each for each in ctx.inputs if each and (not each.value or each.value.is_watched)]
-        found = flow.gradients(ends) if ends else {}
+        found = pending.take(ends) if ends else {}
         return None, *(
             found[each].reshape(shape) if each in found else None
             for each, shape in zip(ctx.inputs, ctx.shapes)
@@ -176,10 +188,11 @@ class Built(torch.autograd.Function):
             return None, None, None, None
         saved = unpacked(ctx)
         (value,) = saved.evaluation.program.targets
-        ctx.flow.expect(value, saved)
+        pending: Gradients = ctx.flow.current()
+        pending.expect(value, saved)
         if value.is_watched:
             return gradient, None, None, None
-        ctx.flow.add_root(value, gradient)
+        pending.add_root(value, gradient)
         return None, None, None, None
 
 

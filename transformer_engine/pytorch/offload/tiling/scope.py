@@ -1,18 +1,27 @@
-"""A stretch of a forward in which tensors may be deferred: one layer, or all that follows them."""
+"""A stretch of a forward in which tensors may be deferred: one layer, or all that follows them.
+
+Note [One stream for the tiles]
+Tiles run later than the model asked for them, so its own waits between streams do not cover them.
+They all run on the stream that opened the scope, and so does their backward. Any other stream that
+records, builds or writes takes turns with that one.
+"""
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ... import torch_internals
+from ...torch_internals import unobserved
 from .graph import Form, Op
 from .host import Host
 from .nodes import Flow
 from .sources import Source
 
+_Result = TypeVar("_Result")
 _TEMPORARIES = 3
 
 
@@ -32,9 +41,23 @@ class Scope:
         self._widest = 0
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._hooks = torch_internals.active_hooks()
+        self._stream = host.device.stream()
 
     def close(self) -> None:
         self.is_open, self._hooks = False, None
+
+    def on_its_stream(self, function: Callable[[], _Result]) -> _Result:
+        """Calls it after the current stream's work so far. See Note [One stream for the tiles]."""
+        device = self.host.device
+        caller = device.stream()
+        with device.on(self._stream):
+            device.follow(caller)
+            return function()
+
+    @unobserved
+    def hand_over(self, values: Tensor) -> None:
+        """Lets the current stream use what the tiles have built."""
+        self.host.device.hand_over(values, self._stream)
 
     def note_recorded(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -58,7 +81,8 @@ class Scope:
         storage = tensor.untyped_storage()
         for source in list(self._sources.values()):
             if source.tensor.untyped_storage() is storage:
-                source.keep_a_copy()
+                self.on_its_stream(source.keep_a_copy)
+        self.host.device.follow(self._stream)
 
     @property
     def is_inside_another_checkpoint(self) -> bool:

@@ -21,8 +21,10 @@ class Source:
         self.tensor = tensor
         self.version = torch_internals.version(tensor)
         self.expected: Expected | None = None
-        is_exposed = is_weight and torch_internals.view_base(tensor).grad_fn is None
-        if is_exposed and tensor.device == device.where and tensor.numel():
+        if tensor.device != device.where or not tensor.numel():
+            return
+        device.note_use(tensor, device.stream())  # it may be another stream's, and is read later
+        if is_weight and torch_internals.view_base(tensor).grad_fn is None:
             self.expected = Expected(checksum_under(tensor), device.stream())
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 resizing.watch(tensor.untyped_storage(), self)
