@@ -1,9 +1,11 @@
 """Random training programs, each run on two copies of a model: offloading off and on."""
 
 import copy
+import functools
 import gc
 import os
 import threading
+import time
 import warnings
 
 import pytest
@@ -58,8 +60,10 @@ class TwoStreams(nn.Module):
 
     def forward(self, x):
         aside, join = on_side_stream(self.aside, x)
-        y = self.linear(x)
-        join()
+        try:
+            y = self.linear(x)
+        finally:
+            join()
         return y * aside
 
 
@@ -106,11 +110,24 @@ def fail(*_):
 
 
 def resources():
-    # A backward that failed leaves its ready nodes in this thread's queue, until the next one.
-    torch.ones((), requires_grad=True).sin().backward()
+    # A backward that failed leaves its ready nodes in a thread's queue, until the next one.
+    for device in {"cpu", DEVICE}:
+        torch.ones((), device=device, requires_grad=True).sin().backward()
     gc.collect()
     workers = [thread for thread in threading.enumerate() if thread.name.startswith("te-offload")]
     return set(workers), len(os.listdir("/proc/self/fd")), live_bytes()
+
+
+def left_since(baseline):
+    threads, descriptors, nbytes = resources()
+    # On the CPU the same allocator also serves torch's caches and Hypothesis.
+    allowed = 0 if DEVICE == "cuda" else 2 * MIB
+    gained = {
+        "threads": len(threads - baseline[0]),
+        "descriptors": descriptors - baseline[1],
+        "bytes": nbytes - baseline[2] - allowed,
+    }
+    return {kind: count for kind, count in gained.items() if count > 0}
 
 
 class Training(stateful.RuleBasedStateMachine):
@@ -128,22 +145,23 @@ class Training(stateful.RuleBasedStateMachine):
     def build(self, kinds, goal, via, weights, host_budget):
         self.baseline, self.goal, self.seed = resources(), goal, 0
         model = nn.Sequential(*(KINDS[kind]() for kind in kinds)).to(DEVICE)
+        off = Offloaded(copy.deepcopy(model))
         options = goal | {"offload_weights": weights, "host_budget": host_budget}
         if via == "enable_offload" or "memory_budget" in goal:
             on = Hooked(model, layers=list(model), **options)
         else:
             on = Offloaded(model, model_layers=None if "unknown" in via else len(model), **options)
-        self.runners = Offloaded(copy.deepcopy(model)), on
+        self.runners = off, on
         self.losses = [], []
         self.has_second_derivative = set(kinds) <= set(TWICE_DIFFERENTIABLE)
 
-    def on_both(self, action):
+    def on_both(self, action, compare=assert_same):
         self.seed += 1
         results = []
         for runner, losses in zip(self.runners, self.losses):
             torch.manual_seed(self.seed)
             results.append(action(runner, losses))
-        assert_same(results[1], results[0])
+        compare(results[1], results[0])
 
     @stateful.precondition(lambda self: len(self.losses[0]) < 3)
     @stateful.rule(rows=ROWS)
@@ -211,7 +229,13 @@ class Training(stateful.RuleBasedStateMachine):
                     (loss + loss_of(slope)).backward()
             return slope.detach(), gradients(runner.layers)
 
-        self.on_both(action)
+        if follows_through and self.goal.get("memory_budget") == MIB:  # tiles round it otherwise
+            self.on_both(
+                action, functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-7)
+            )
+            self.on_both(lambda runner, losses: runner.layers.zero_grad())
+        else:
+            self.on_both(action)
 
     @stateful.rule(rows=ROWS, point=st.integers(0, 4000), in_backward=st.booleans())
     def interrupt(self, rows, point, in_backward):
@@ -257,12 +281,11 @@ class Training(stateful.RuleBasedStateMachine):
         if not self.runners:
             return
         self.runners = self.losses = ()
-        for thread in resources()[0] - self.baseline[0]:
-            thread.join(20)
-        threads, descriptors, nbytes = resources()
-        assert threads <= self.baseline[0] and descriptors <= self.baseline[1]
-        # On the CPU the same allocator also serves torch's caches and Hypothesis.
-        assert nbytes <= self.baseline[2] + (0 if DEVICE == "cuda" else 2 * MIB)
+        # Our threads end, and autograd's lets go of a failed backward, in their own time.
+        give_up_at = time.monotonic() + 20
+        while left := left_since(self.baseline):
+            assert time.monotonic() < give_up_at, left
+            time.sleep(0.01)
 
 
 class WithAHead(nn.Module):
