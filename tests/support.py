@@ -236,11 +236,14 @@ class Interrupter:
         self.struck_in, self.arrived = None, False
 
     def __enter__(self):
+        # Pytest would keep the traceback of one that strikes in a finalizer, and so the model.
+        self.pytest_hook, sys.unraisablehook = sys.unraisablehook, sys.__unraisablehook__
         sys.setprofile(self.watch)
         return self
 
     def __exit__(self, kind, error, traceback):
         sys.setprofile(None)
+        sys.unraisablehook = self.pytest_hook
         self.arrived = kind is KeyboardInterrupt and self.struck_in is not None
         return self.arrived
 

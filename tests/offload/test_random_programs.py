@@ -98,7 +98,8 @@ PHASES = [
     *[hypothesis.Phase.shrink] * ("TE_RANDOM_PROGRAMS" in os.environ),
 ]
 ROWS = st.sampled_from([8, 176, 256, 400])
-LONG_ROWS = st.sampled_from([100, 700, 1100, 1500])
+MOST_ROWS, LEAST_ROOM = 1500, 44 * MIB  # no untouched model fits that many in that little
+LONG_ROWS = st.sampled_from([100, 700, 1100, MOST_ROWS])
 
 
 class Failure(Exception):
@@ -107,6 +108,11 @@ class Failure(Exception):
 
 def fail(*_):
     raise Failure
+
+
+def state_on_the_host(model):
+    """Streamed weights are there already."""
+    return {name: each.to("cpu", copy=True) for name, each in model.state_dict().items()}
 
 
 def resources():
@@ -251,7 +257,7 @@ class Training(stateful.RuleBasedStateMachine):
         plain.zero_grad()
         offloaded.zero_grad()
         if point % 2:  # reading them brings them back, which the next rule should not always find
-            assert_same(offloaded.state_dict(), plain.state_dict())
+            assert_same(state_on_the_host(offloaded), state_on_the_host(plain))
 
     @stateful.rule()
     def update(self):
@@ -259,7 +265,7 @@ class Training(stateful.RuleBasedStateMachine):
             losses.clear()
             torch.optim.SGD(runner.layers.parameters(), lr=0.1).step()
             runner.layers.zero_grad()
-            return copy.deepcopy(runner.layers.state_dict())
+            return state_on_the_host(runner.layers)
 
         self.on_both(action)
 
@@ -312,17 +318,17 @@ class WholeSteps(stateful.RuleBasedStateMachine):
     """
 
     model = None
-    binding = 0  # programs in which the untouched copy went over the budget
 
     @stateful.initialize(
         kinds=st.lists(st.sampled_from(sorted(KINDS)), min_size=2, max_size=5),
-        room=st.sampled_from([44 * MIB, 64 * MIB, 128 * MIB]),
+        room=st.sampled_from([LEAST_ROOM, 64 * MIB, 128 * MIB]),
         is_frozen=st.booleans(),
     )
     def build(self, kinds, room, is_frozen):
         gc.collect()
         self.untouched = WithAHead(kinds).cpu()
         self.untouched.body[1:].requires_grad_(not is_frozen)
+        self.room = room
         self.budget, self.actions, self.losses = live_bytes() + room, [], []
         self.model = copy.deepcopy(self.untouched)
         te.enable_offload(
@@ -378,13 +384,15 @@ class WholeSteps(stateful.RuleBasedStateMachine):
             losses.clear()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
             model.zero_grad()
-            return dict(model.state_dict())
+            return state_on_the_host(model)
 
         self.do(action)
 
     def teardown(self):
         if self.model is None:
             return
+        self.update()
+        self.steps(MOST_ROWS, "capped, shifted", count=1)
         self.model = self.losses = None
         gc.collect()
         model, losses, peaks = self.untouched.to(DEVICE), [], [0]
@@ -392,7 +400,7 @@ class WholeSteps(stateful.RuleBasedStateMachine):
             expected, peak = self.run(action, model, losses, seed)
             assert_same(result, expected)
             peaks.append(peak)
-        WholeSteps.binding += max(peaks) > self.budget
+        assert max(peaks) > self.budget or self.room > LEAST_ROOM
         self.untouched = self.actions = None
 
 
@@ -422,4 +430,3 @@ def test_random_programs():
 @pytest.mark.cuda
 def test_random_programs_stay_within_memory_budget():
     run_machine(WholeSteps, examples=15, steps=8)
-    assert WholeSteps.binding >= 3

@@ -141,7 +141,9 @@ def with_adapters():
 CAUSAL_MODELS = {
     "llama": lambda: causal_model("Llama"),
     "qwen3, tied": lambda: causal_model("Qwen3", tie_word_embeddings=True),
-    "gemma2's soft cap": lambda: causal_model("Gemma2", final_logit_softcapping=3.0),
+    "gemma2's soft cap": lambda: causal_model(
+        "Gemma2", final_logit_softcapping=3.0, attn_logit_softcapping=None
+    ),
     "granite's scale": lambda: causal_model("Granite", logits_scaling=8.0),
     "cohere's scale": lambda: causal_model("Cohere"),
     "phi's bias": lambda: causal_model("Phi"),
