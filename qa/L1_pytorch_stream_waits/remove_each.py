@@ -17,6 +17,7 @@ TESTS = (  # the quickest first
     "tests/offload/test_interrupts.py::test_an_interrupt_just_after_a_copy_has_begun",
     "tests/offload/test_streams.py",
     "tests/offload/test_weights.py::TestStreaming",
+    "tests/offload/test_tiles_on_streams.py",
     "tests/offload/test_side_streams.py",
 )
 # For each file: what to remove, and what to leave in its place if that is more than `pass`.
@@ -38,7 +39,7 @@ WAITS = {
         "self._resources.device.synchronize()  # a copy may be under way",
         "self._resources.device.synchronize()  # or the copy could land",
         "self._resources.device.hand_back(storage, self.stream)",
-        "handle.evict()",
+        "self.evict()",
     ],
     "tensors/resources.py": [("after=[self.device.mark()]", "after=[]")],
     "runtime/recorder.py": [
@@ -68,6 +69,16 @@ WAITS = {
         ("[(staged, part)], stream, []).end.synchronize()", "[(staged, part)], stream, [])"),
         ("[(part, staged)], stream, []).end.synchronize()", "[(part, staged)], stream, [])"),
     ],
+    "tiling/scope.py": [
+        ("with device.on(self._stream):", "if True:"),
+        "device.follow(caller)",
+        "self.host.device.follow(self._stream)",
+    ],
+    "tiling/building.py": [
+        "self.scope.hand_over(self._real)",
+        "self.scope.hand_over(self._values)",
+    ],
+    "tiling/sources.py": ["device.note_use(tensor, device.stream())"],
     "weights/movable.py": [
         "self.finish_transfer()",
         "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
@@ -76,7 +87,7 @@ WAITS = {
     ],
     "weights/streaming.py": [
         "upload.copy.wait(stream)",
-        (", self._entered_on[layer]}", "}"),
+        ("self._entered_on.get(layer, upload.stream),", ""),
         "self._device.note_use(tensor, stream)",
         "self._uploads[layer].copy.abandon(self._uploads[layer].stream)",
         "self._device.wait_for(self._last_copy.end)",

@@ -128,3 +128,25 @@ def test_logits_may_be_used_on_another_stream(forward):
         return loss.detach(), read
 
     assert most_rows(check_tiles(program, steps=3), WORDS) < ALL_ROWS
+
+
+@torch.no_grad()
+def test_another_stream_does_not_reuse_an_input_that_tiles_still_read():
+    side = torch.cuda.Stream()
+
+    def program(model):
+        logits = model(tokens())
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            scaled = logits * torch.full((WORDS,), 2.0, device="cuda")
+        torch.cuda.current_stream().wait_stream(side)
+        column = scaled[..., 0].cumsum(1)
+        if type(scaled) is torch.Tensor:  # untouched, it is the side stream's own memory
+            scaled.record_stream(torch.cuda.current_stream())
+        del scaled
+        with torch.cuda.stream(side):
+            others = [torch.zeros(WORDS, device="cuda") for _ in range(8)]
+        torch.cuda.synchronize()
+        return column, others
+
+    check_tiles(program)
