@@ -384,7 +384,7 @@ class WholeSteps(stateful.RuleBasedStateMachine):
             losses.clear()
             torch.optim.SGD(model.parameters(), lr=0.1).step()
             model.zero_grad()
-            return state_on_the_host(model)
+            return dict(model.state_dict())
 
         self.do(action)
 

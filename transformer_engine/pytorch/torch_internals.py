@@ -197,7 +197,7 @@ def hooks_are_allowed() -> bool:
 def remove_hooks(pack: Callable[[Tensor], Any]) -> None:
     """Takes these hooks off this thread's stack, wherever they are in it, and if they are."""
     above = []
-    while hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+    while hooks := active_hooks():
         torch._C._autograd._pop_saved_tensors_default_hooks()
         if hooks[0] is pack:
             break
@@ -213,7 +213,7 @@ def active_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | 
 
 def active_pack_hook() -> Callable[[Tensor], Any] | None:
     """The innermost saved-tensor pack hook, which is the only one that runs."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = active_hooks()
     return hooks[0] if hooks else None
 
 
