@@ -133,7 +133,7 @@ def test_hidden_imports_are_seen():
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
 compute distributed fp8 quantization kernels ops utils options common_types backward_calls
-torch_internals dispatch_internals"""
+module_calls torch_internals dispatch_internals"""
 ENGINE = "frontend runtime report policy tiling recompute weights tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 
@@ -159,6 +159,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
     assert edges == {
         (("pytorch", "cpu_offload"), OFFLOAD),
         (OFFLOAD, ("pytorch", "backward_calls")),
+        (OFFLOAD, ("pytorch", "module_calls")),
         (OFFLOAD, ("pytorch", "torch_internals")),
         (OFFLOAD, ("pytorch", "dispatch_internals")),
         (OFFLOAD, ("common", "sizes")),

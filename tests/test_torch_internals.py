@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import DEVICE, randn
-from transformer_engine.pytorch import backward_calls
+from transformer_engine.pytorch import backward_calls, module_calls
 from transformer_engine.pytorch import dispatch_internals as dispatch
 from transformer_engine.pytorch import torch_internals as internals
 from transformer_engine.pytorch.kernels.gemm import has_fp8_hardware
@@ -184,7 +184,7 @@ def test_a_failure_watch_hears_of_an_interrupt(compiled):
     if compiled == "before":
         module.compile(backend="eager")
     before = dict(vars(module))
-    internals.watch_failures(module, heard.append)
+    module_calls.watch_failures(module, heard.append)
     twin = copy.deepcopy(module)
     nn.init.constant_(twin[0].bias, 7)
     if compiled == "after":
@@ -193,7 +193,7 @@ def test_a_failure_watch_hears_of_an_interrupt(compiled):
     with pytest.raises(KeyboardInterrupt):
         module(torch.zeros(1))
     assert heard == [module] and twin(torch.zeros(1)) == 7
-    internals.unwatch_failures(module, heard.append)
+    module_calls.unwatch_failures(module, heard.append)
     assert compiled == "after" or vars(module) == before
 
 
@@ -201,8 +201,8 @@ def test_running_modules_and_global_hooks():
     seen, model = [], nn.Sequential(nn.Identity())
 
     def hook(module, args):
-        seen.append(list(internals.running_modules()))
-        assert internals.innermost_module() is module
+        seen.append(list(module_calls.running_modules()))
+        assert module_calls.innermost_module() is module
 
     nn.modules.module.register_module_forward_pre_hook(hook)
     model(None)

@@ -1,13 +1,12 @@
-"""Private and undocumented torch interfaces, so that an upgrade has only three files to check.
+"""Private and undocumented torch interfaces, so that an upgrade has only four files to check.
 
-The others are ``dispatch_internals`` and ``backward_calls``. tests/test_torch_internals.py pins the
-behaviour of each.
+The others are ``dispatch_internals``, ``backward_calls`` and ``module_calls``.
+tests/test_torch_internals.py pins the behaviour of each.
 """
 
 import contextlib
 import functools
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -347,9 +346,6 @@ default_torch_function = torch._C._disabled_torch_function_impl
 # Modules
 
 
-_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
-
-
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """The hooks that run before and after the module's forward."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
@@ -360,80 +356,6 @@ def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
     hooks = nn.modules.module._global_forward_pre_hooks
     for key in [key for key, each in hooks.items() if each is hook]:
         del hooks[key]
-
-
-@never_compiled
-def running_modules() -> Iterator[nn.Module]:
-    """The modules whose calls this thread is inside, innermost first."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            yield frame.f_locals["self"]
-        frame = frame.f_back
-
-
-@never_compiled
-def innermost_module() -> nn.Module | None:
-    """The first of ``running_modules``, in half the time."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["self"]
-
-
-def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
-    """Calls back when anything is raised out of the module's call, its hooks included.
-
-    A forward hook cannot do this: even with ``always_call``, a KeyboardInterrupt skips it.
-    """
-    slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
-    watch = vars(module).get(slot)
-    if not (isinstance(watch, _FailureWatch) and watch.module() is module):
-        watch = vars(module)[slot] = _FailureWatch(module, watch)
-    watch.is_leftover = False
-    watch.callbacks.append(callback)
-
-
-def unwatch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
-    for slot in ("_call_impl", "_compiled_call_impl"):
-        watch = vars(module).get(slot)
-        if isinstance(watch, _FailureWatch):
-            watch.callbacks = [each for each in watch.callbacks if each != callback]
-            watch.is_leftover = not watch.callbacks and is_compiled(module)
-            if not watch.callbacks and watch.replaced is None:
-                del vars(module)[slot]
-            elif not watch.callbacks:
-                vars(module)[slot] = watch.replaced
-
-
-class _FailureWatch:
-    """Stands in for the method behind one module's ``__call__``, so ``forward`` is left alone."""
-
-    def __init__(self, module: nn.Module, replaced: Any = None) -> None:
-        self.module = weakref.ref(module)
-        self.replaced = None if isinstance(replaced, _FailureWatch) else replaced
-        self.callbacks: list[Callable[[nn.Module], None]] = []
-        self.is_leftover = True  # in a deep copy or in compiled code, which must trace through it
-
-    @compiled_only_inline
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # A shallow copy of the module, such as DataParallel makes, has this very object too.
-        is_traced = self.is_leftover and torch.compiler.is_compiling()
-        module: Any = None if is_traced else innermost_module()
-        if module is None or vars(module).get("_call_impl") is not self:
-            module = self.module()
-        try:
-            if self.replaced is None:
-                return type(module)._call_impl(module, *args, **kwargs)
-            return self.replaced(*args, **kwargs)
-        except BaseException:
-            for callback in self.callbacks:
-                callback(module)
-            raise
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A deep copy of the module gets a watch that calls nobody back."""
-        return _FailureWatch, (self.module(),)
 
 
 def is_compiled(module: nn.Module) -> bool:

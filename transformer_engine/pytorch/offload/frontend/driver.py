@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import torch_internals
+from ... import module_calls, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
@@ -72,7 +72,7 @@ class Driver:
         for removable in self._removables:
             removable.remove()
         for module in self._watched:
-            torch_internals.unwatch_failures(module, self._fail)
+            module_calls.unwatch_failures(module, self._fail)
 
     def _surround(self, module: nn.Module, before: Hook, after: Hook) -> None:
         """Inside any other hooks, so that FSDP has gathered the weights that we see."""
@@ -81,7 +81,7 @@ class Driver:
 
     def _watch(self, module: nn.Module) -> None:
         self._watched.append(module)
-        torch_internals.watch_failures(module, self._fail)
+        module_calls.watch_failures(module, self._fail)
 
     # Passes
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import backward_calls, dispatch_internals, torch_internals
+from ... import backward_calls, dispatch_internals, module_calls, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
@@ -172,7 +172,7 @@ class Engine:
     @never_compiled
     def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
         """``enable_offload`` gives the layer's module, and its place among the model's layers."""
-        caller = torch_internals.innermost_module() if module is None else None
+        caller = module_calls.innermost_module() if module is None else None
         self._begin_layer(place, Site(module, caller, torch_internals.node_count()))
 
     @unobserved
@@ -304,7 +304,7 @@ class Engine:
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
             self.notice_device(tensor)
         if self._looks_for_modules:  # a context is never told its layer, and FSDP swaps parameters
-            for module in torch_internals.running_modules():
+            for module in module_calls.running_modules():
                 self.weights.learn(module)
         recorder = self.recorder
         pass_ = recorder.pass_

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ... import module_calls, torch_internals
 from ..platform.by_storage import ByStorage
 from ..tensors.roles import Role
 
@@ -46,7 +46,7 @@ class ModulePaths:
 
     def running(self, site: Site) -> str:
         """If the layer is not known, it is the outermost module that the caller has called."""
-        module = torch_internals.innermost_module()
+        module = module_calls.innermost_module()
         if module is None or module is site.caller:
             return ""
         known = self._paths.get(id(module))
@@ -56,9 +56,7 @@ class ModulePaths:
 
     def _learn(self, module: nn.Module, layer: nn.Module | None, caller: nn.Module | None) -> None:
         """A module that is not part of the layer goes by the path of the one that called it."""
-        running = list(
-            takewhile(lambda each: each is not caller, torch_internals.running_modules())
-        )
+        running = list(takewhile(lambda each: each is not caller, module_calls.running_modules()))
         root = running[-1] if layer is None else layer
         found = {
             id(inner): (weakref.ref(inner), path or type(root).__name__)
