@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, randn, run_python
 from transformer_engine.pytorch import backward_calls, module_calls
 from transformer_engine.pytorch import dispatch_internals as dispatch
 from transformer_engine.pytorch import torch_internals as internals
@@ -505,3 +505,21 @@ def test_is_autocast_and_without_autocast():
         with internals.without_autocast():
             assert (randn(2, 2) @ randn(2, 2)).dtype == torch.float32
     assert not dispatch.is_autocast("mm", DEVICE)
+
+
+@pytest.mark.anywhere
+def test_the_first_cosine_of_a_process_equals_the_second():
+    """Where MKL has its race, a few in a hundred of these processes would lose it."""
+    run_python(
+        "-c",
+        """
+import os, torch, transformer_engine
+for _ in range(200):
+    if not os.fork():
+        torch.set_num_threads(2)
+        angles = torch.arange(8192.0) / 32
+        (torch.ones(512, 512) @ torch.ones(512, 512)).add(1)  # starts the threads
+        os._exit(not torch.equal(angles.cos(), angles.cos()))
+    assert os.wait()[1] == 0
+""",
+    )

@@ -22,6 +22,11 @@ tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_map_only = _pytree.tree_map_only
 
+# MKL picks its kernels for cos, exp, sqrt and their kin at the first call of any. If several
+# threads make that call, one may get an inaccurate kernel, and no replay would equal its result.
+# So one thread makes it here.
+torch.ones(1, dtype=torch.float32, device="cpu").exp()
+
 
 def never_compiled(function: _Function) -> _Function:
     """As ``torch.compiler.disable``, without importing the compiler or costing time per call."""
