@@ -15,7 +15,7 @@ from torch import nn
 import transformer_engine.pytorch as te
 from tests.offload.shapes import GIB, HIDDEN, ON_DEVICE, Layer
 from tests.offload.tiles import Tiny, one_step, tight, tokens
-from tests.support import MIB, recomputed, simcuda
+from tests.support import MIB, recomputed, run_python, simcuda, write_script
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,33 @@ def test_what_fits_is_left_alone():
     report = handle.report().to_dict()
     assert report["kept_bytes"] == report["saved_bytes"] > 0 and not report["warnings"]
     assert not (report["memory"]["tiles_layers"] or report["memory"]["tiles_loss"])
+
+
+@pytest.mark.cpu
+def test_memory_that_a_layer_frees_does_not_pile_up_in_the_process(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        from tests.offload.stock import peak_bytes, start_measuring
+
+        def wasteful(x):
+            fences = []  # keep the freed blocks apart, so that no later one fits in their place
+            for size in range(20_000, 25_000, 250):
+                pairs = [(torch.ones(size), torch.empty(size)) for _ in range(200)]
+                fences += [fence for _, fence in pairs]
+                del pairs
+                x = x.sin()
+            return x
+
+        model = stack(lambda: Lambda(wasteful), 2)
+        before = start_measuring()
+        if sys.argv[1] == "on":
+            te.enable_offload(model, layers=list(model), memory_budget=before + 200 * MIB)
+        model(randn(64, 64, grad=True)).sum().backward()
+        print(peak_bytes() - before)
+        """,
+    )
+    assert int(run_python(script, "on")) < 200 * MIB < int(run_python(script, "off"))
 
 
 def test_removing_it_or_copying_the_model_ends_the_deferring():

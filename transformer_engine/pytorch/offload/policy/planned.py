@@ -187,6 +187,11 @@ class PlannedPass(CappedPass):
         self._allow_for_shortfall()
         return ()
 
+    def note_node(self) -> None:
+        """On the CPU, the freed memory that piles up in one layer differs from pass to pass."""
+        if self._headroom is not None:
+            self._headroom.trim()
+
     def _is_to_be_retimed(self) -> bool:
         assert self._batch is not None
         calibration = self._batch.calibration

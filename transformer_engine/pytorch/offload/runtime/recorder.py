@@ -190,6 +190,7 @@ class LayerRecorder:
         self._log.position += 1
         self._stream = self._current_stream()
         self._names.begin_node(self._node)
+        self._policy.note_node()
         if self._policy.is_timed:
             self._tick()
         if self._unsent:
