@@ -133,7 +133,7 @@ def test_hidden_imports_are_seen():
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
 compute distributed fp8 quantization kernels ops utils options common_types backward_calls
-module_calls torch_internals dispatch_internals"""
+module_calls torch_internals dispatch_internals autograd_threads"""
 ENGINE = "frontend runtime report policy tiling recompute weights tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 

@@ -24,8 +24,10 @@ from tests.support import (
     gradients,
     loss_of,
     randn,
+    run_python,
     simcuda,
     stack,
+    write_script,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -298,3 +300,17 @@ def test_a_full_device_between_forward_and_backward(name):
         loss.backward()
     simcuda.configure(simcuda.PROFILES["h100"])
     trial.check(0)
+
+
+@pytest.mark.cuda
+def test_a_program_may_end_straight_after_its_backward(tmp_path):
+    """With one core and no switching, autograd's thread is often still at work by then."""
+    script = """
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        model = stack()
+        te.enable_offload(model, num_layers=2)
+        sys.setswitchinterval(100)
+        model(randn()).sum().backward()
+    """
+    for _ in range(3):
+        assert run_python(write_script(tmp_path, script)) == ""

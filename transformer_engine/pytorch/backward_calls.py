@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import torch_internals
+from . import autograd_threads, torch_internals
 from .torch_internals import compiled_only_inline, never_compiled
 
 _MOST_HOOKED = 2048  # nodes
@@ -48,7 +48,7 @@ def watch(watcher: Watcher) -> None:
 
 @compiled_only_inline
 def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-    hooks: list[RemovableHandle] = []
+    hooks: list[Any] = []
     try:
         _begin(roots, hooks)
         return _wrapped(roots, *args, **kwargs)
@@ -62,8 +62,9 @@ def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @never_compiled
-def _begin(roots: Sequence[Any], hooks: list[RemovableHandle]) -> None:
+def _begin(roots: Sequence[Any], hooks: list[Any]) -> None:
     global _is_installed
+    hooks.append(autograd_threads.ContextLoan())
     watchers = list(_watchers)
     if not watchers and _autograd._engine_run_backward is _run_backward:
         _is_installed, _autograd._engine_run_backward = False, _wrapped

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch, _pytree
 
+from . import autograd_threads
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 tree_flatten = _pytree.tree_flatten
@@ -124,10 +126,13 @@ def backward_builds_graph() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls back when the running backward pass ends, unless it raises."""
-    # Autograd's thread lets go of what it is given a moment after backward has returned. If that
-    # ran finalizers while the interpreter was exiting, the process would abort.
-    once = [callback]
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: once.pop()())
+    once = [callback]  # so that what it holds is freed before backward returns
+
+    def call() -> None:
+        once.pop()()
+
+    autograd_threads.lend(call)
+    torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 def gradients(
