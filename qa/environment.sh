@@ -36,7 +36,7 @@ install_test_tools() {
     install --requirement qa/requirements.txt
     # Their own requirements would bring in CUDA's libraries, which nothing here needs.
     has_gpu || install --no-deps triton==3.9.0
-    install --no-deps megatron-core==0.16.1
+    install --no-deps megatron-core==0.16.1 bitsandbytes==0.51.0 torchao==0.18.0 trl==1.20.0
 }
 
 # Runs pytest on a real GPU if there is one, and otherwise on the simulator.

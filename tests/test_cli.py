@@ -25,7 +25,8 @@ def small(monkeypatch, tmp_path):
 def test_the_demos_losses_are_identical_and_fall(flags, small, tmp_path, capsys):
     (tmp_path / "short text.txt").write_text(PROSE, encoding="utf-16")
     assert main(["demo", "--steps", "4", *flags]) == 0
-    output = capsys.readouterr().out
+    output, errors = capsys.readouterr()
+    assert "step/s" not in errors and "s/step" not in errors and "memory_budget:" in output
     rows = [line.split()[3:] for line in output.splitlines() if line.startswith("loss")]
     assert len(rows) == 4 and all(len(row) == 3 and len(set(row)) == 1 for row in rows)
     assert float(rows[-1][0]) < float(rows[0][0])

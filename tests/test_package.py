@@ -133,8 +133,8 @@ def test_hidden_imports_are_seen():
 
 LAYERS = """apex_substitute transformer attention module cpu_offload offload float8_tensor tensor
 compute distributed fp8 quantization kernels ops utils options common_types backward_calls
-module_calls torch_internals dispatch_internals autograd_threads"""
-ENGINE = "frontend runtime report policy tiling recompute weights tensors plan stores platform"
+module_calls optimizer_calls torch_internals dispatch_internals autograd_threads"""
+ENGINE = "frontend runtime report policy tiling recompute state tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 
 
@@ -160,6 +160,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
         (("pytorch", "cpu_offload"), OFFLOAD),
         (OFFLOAD, ("pytorch", "backward_calls")),
         (OFFLOAD, ("pytorch", "module_calls")),
+        (OFFLOAD, ("pytorch", "optimizer_calls")),
         (OFFLOAD, ("pytorch", "torch_internals")),
         (OFFLOAD, ("pytorch", "dispatch_internals")),
         (OFFLOAD, ("common", "sizes")),

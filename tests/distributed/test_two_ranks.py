@@ -16,7 +16,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import transformer_engine.pytorch as te
 from tests import ranks
 from tests.modules.reference import randomized
-from tests.offload.stock import causal_model, check_less_room_than_the_logits, local_gradients
+from tests.offload import state
+from tests.offload.stock import (
+    causal_model,
+    check_less_room_than_the_logits,
+    local_gradients,
+    wide_model,
+)
 from tests.offload.tiles import cross_entropy, tokens
 from tests.support import (
     DEVICE,
@@ -392,6 +398,58 @@ def one_rank_tiles_its_layers_and_the_other_nothing(wrapper):
         outcomes.append(local_gradients(wrapped))
     assert_same(outcomes[1], outcomes[0])
     assert handle.report().to_dict()["memory"]["tiles_layers"] == (dist.get_rank() == 0)
+
+
+@scenario(
+    {},
+    {"find_unused_parameters": True},
+    {"gradient_as_bucket_view": True},
+    {"static_graph": True, "accumulates": False},
+    {"is_wrapped_first": True},
+)
+def ddp_trains_with_all_its_state_away(accumulates=True, is_wrapped_first=False, **options):
+    def program(model):
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(3):
+            optimizer.zero_grad()
+            with model.no_sync():
+                for _ in range(accumulates):
+                    model(state.batch()).backward()
+            model(state.batch()).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        weight = model.module.weight()
+        with torch.no_grad():
+            dist.all_reduce(weight), dist.all_reduce(weight.grad, async_op=True).wait()
+        model(state.batch())
+        return state.on_host(state.everything(model, optimizer))
+
+    torch.manual_seed(dist.get_rank())  # so that DDP has to broadcast the first rank's weights
+    wrap, model = functools.partial(WRAPPERS["DDP"], **options), state.Deep()
+    expected = program(wrap(copy.deepcopy(model).to(DEVICE)))
+    wrapped = wrap(model.to(DEVICE)) if is_wrapped_first else None
+    with state.all_away(model) as handle:
+        assert_same(program(wrapped or wrap(model)), expected)
+        assert handle.report().to_dict()["streamed_weight_bytes"] == 10 * state.WEIGHT
+
+
+@scenario()
+def what_fsdp2_owns_is_left_alone_and_the_report_says_so():
+    original, outcomes = wide_model(depth=4).to(DEVICE), []
+    ids = tokens(1, 16, words=64)
+    for has_budget in (False, True):
+        model = shard_layers(copy.deepcopy(original))
+        handle = has_budget and te.enable_offload(model, memory_budget=MIB)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            model(input_ids=ids, labels=ids).loss.backward()
+            optimizer.step()
+        outcomes.append([each.to_local() for each in model.parameters()])
+    assert_same(*outcomes)
+    report = handle.report()
+    assert report.to_dict()["left_alone"] == ["FSDP"] and "FSDP owns" in str(report)
+    assert report.to_dict()["streamed_weight_bytes"] == 0
 
 
 @scenario({"hooked": False}, {"hooked": True})

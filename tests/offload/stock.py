@@ -33,6 +33,16 @@ def causal_model(family, words=None, **options):
     return transformers.AutoModelForCausalLM.from_config(config).to(DEVICE).train()
 
 
+def wide_model(depth):
+    """A Llama on the CPU, with few words, whose layers' weights are just large enough to move."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 192, "intermediate_size": 192, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=64, num_hidden_layers=depth, use_cache=False, **sizes
+    )
+    return transformers.LlamaForCausalLM(config).train()
+
+
 def local_gradients(model):
     found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {name: getattr(grad, "to_local", grad.detach)().cpu() for name, grad in found.items()}

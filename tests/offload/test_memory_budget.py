@@ -157,8 +157,9 @@ class TestTheLimit:
         [
             (6, [32768] * 4, 1, False),
             (2.2, [32768] * 4, 1, True),
-            (2.4, [32768] * 3, 2, True),
-            (2.6, [1024, 1024, 49152, 8192, 4096, 49152], 1, True),
+            (2.2, [32768] * 3, 2, True),
+            (2.4, [32768] * 3, 2, False),
+            (2.2, [1024, 1024, 49152, 8192, 4096, 49152], 1, True),
         ],
     )
     def test_it_holds_from_the_first_step(self, gib, counts, microbatches, tiles_layers, exact):

@@ -130,7 +130,7 @@ def test_torchs_own_transformer_layer(norm_first):
 def test_tiles_read_weights_that_stream(autocast):
     def program(model):
         loss = step(autocast)(model)
-        places.append(model.layers[1].mlp[0].weight.device.type)
+        places.append(model.state_dict()["layers.1.mlp.0.weight"].device.type)
         return loss
 
     model, places = Tiny(lambda: Block(inner=1024), depth=4), []

@@ -344,20 +344,18 @@ class TestStreaming:
         stream(model, **options)
         assert_same(list(fine_tune(model)), expected)
 
-    def test_weights_are_pinned_where_they_are_and_then_settle_on_the_device(self):
-        model = frozen_model()
-        weight = model[1].frozen.mlp[0].weight
-        address, handle = weight.data_ptr(), stream(model)
-        assert weight.data_ptr() == address and weight.is_pinned()
-        assert model[0].weight.is_cuda and model[1].gain.is_cuda and model[1].shift.is_cuda
+    def test_weights_live_in_pinned_memory_and_then_settle_on_the_device(self):
+        gc.collect()
+        model, before = frozen_model(), live_bytes()
+        weight, handle = model[1].frozen.mlp[0].weight, stream(model)
+        assert all(p.is_cuda for p in model.parameters()) and live_bytes() < before + 2 * WEIGHT
         list(fine_tune(model, 1))
-        assert (
-            weight.data_ptr() == address
-            and handle.report().to_dict()["streamed_weight_bytes"] == 12 * WEIGHT
-        )
+        assert model.state_dict()["1.frozen.mlp.0.weight"].is_pinned()
+        assert handle.report().to_dict()["streamed_weight_bytes"] == 12 * WEIGHT
         assert "streamed from the host" in str(handle.report())
         list(fine_tune(model))
-        assert weight.is_cuda and handle.report().to_dict()["streamed_weight_bytes"] == 0
+        assert type(weight) is nn.Parameter and live_bytes() > before + 12 * WEIGHT
+        assert handle.report().to_dict()["streamed_weight_bytes"] == 0
 
     @pytest.mark.simulated
     def test_a_model_larger_than_the_device_trains(self):
@@ -376,18 +374,16 @@ class TestStreaming:
         assert {p.device.type for p in model.parameters()} == {"cpu"}
 
     @pytest.mark.parametrize("source", ["file", "over budget"])
-    def test_weights_that_cannot_be_pinned_in_place(self, source):
+    def test_weights_from_a_file_or_past_the_host_budget(self, source):
         model = frozen_model(2)
         expected = list(fine_tune(copy.deepcopy(model).cuda(), 2))
         if source == "file":
             model.load_state_dict(stored_and_loaded(model), assign=True)
-            stream(model)
-        else:
-            with pytest.warns(UserWarning, match="exceed host_budget"):
-                handle = stream(model, host_budget="1MiB")
+        handle = stream(model, host_budget=None if source == "file" else "1MiB")
         assert_same(list(fine_tune(model, 2)), expected)
-        assert model[2].frozen.mlp[0].weight.is_pinned() == (source == "file")
-        assert source == "file" or handle.report().to_dict()["pinned_bytes"] <= MIB
+        report = handle.report().to_dict()
+        assert (report["disk_bytes"] >= 3 * WEIGHT) == (source == "over budget")
+        assert (report["pinned_bytes"] <= MIB) == (source == "over budget")
 
     def test_writes_thawing_errors_and_removal(self):
         def program(model, remove):

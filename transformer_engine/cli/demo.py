@@ -15,11 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from .. import pytorch as te
 from ..common import system
 from ..common.sizes import format_bytes
 from . import gpt
 
 _SETTLING_STEPS = 2
+_SHARE_OF_THE_GROWTH = 0.5
 _LOSSES_SHOWN = 8
 _PICTURE_FORMATS = ".png", ".svg", ".pdf", ".jpg"
 
@@ -54,39 +56,47 @@ def run(job: Job) -> int:
     """Returns the exit status: 1 if offloading changed a loss."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = gpt.FOR_GPU if device == "cuda" else gpt.FOR_CPU
-    count, shared = size.layers - 2, {"offload_dir": job.offload_dir}
-    ways: dict[str, dict[str, Any]] = {
-        "off": {},
-        f"num_layers={count}": {"num_layers": count, **shared},
-        f"budget {job.budget}": {"activation_budget": job.budget, **shared},
-    }
     print(
         f"Training a GPT of {size.layers} layers, hidden size {size.hidden}, on {size.batch} x "
         f"{size.sequence} bytes of text a step, on {device}{' in FP8' if job.fp8 else ''}.",
         flush=True,
     )
     train = _train if device == "cuda" else _train_in_fresh_process
-    with tqdm(total=job.steps * len(ways), unit="step", leave=False) as bar:
-        outcomes = {name: train(job, size, device, way, bar.update) for name, way in ways.items()}
+    # With `disable=None`, there is a bar only on a terminal.
+    with tqdm(total=job.steps * 3, unit="step", leave=False, disable=None) as bar:
+        outcomes = {"off": train(job, size, device, {}, bar.update)}
+        way: dict[str, Any] = {"activation_budget": job.budget}
+        outcomes["activation_budget"] = train(job, size, device, way, bar.update)
+        way = {"room": int(_SHARE_OF_THE_GROWTH * outcomes["off"].peak_bytes)}
+        outcomes["memory_budget"] = train(job, size, device, way, bar.update)
+    print(
+        f"\nactivation_budget is {job.budget}. memory_budget allows the whole step "
+        f"{_SHARE_OF_THE_GROWTH:.0%} of the first run's growth."
+    )
     print(_table(outcomes, device))
     first, *_, last = outcomes.values()
     is_same = all(outcome.losses == first.losses for outcome in outcomes.values())
     print(f"\nAll {job.steps} losses are identical." if is_same else "\nTHE LOSSES DIFFER.")
-    print(f"\nThe last step with {list(ways)[-1]}:\n{last.report}")
+    print(f"\nThe last step with memory_budget:\n{last.report}")
     return 0 if is_same else 1
 
 
 def _train(
     job: Job, size: gpt.Size, device: str, way: dict[str, Any], tick: Callable[[], Any]
 ) -> Outcome:
+    """``way`` has options of ``enable_offload``, or else the ``room`` that a step may grow by."""
     if device == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
-    trainer = gpt.Trainer(job.corpus, size, device, job.fp8, **way)
+    trainer = gpt.Trainer(job.corpus, size, device, job.fp8)
     before = torch.cuda.memory_allocated() if device == "cuda" else system.resident_bytes()
+    options = {"memory_budget": before + way["room"]} if "room" in way else way
+    handle = None
+    if options:
+        handle = te.enable_offload(trainer.model, offload_dir=job.offload_dir, **options)
     losses, seconds = [], []
     for index in range(job.steps):
         start = time.perf_counter()
@@ -94,7 +104,7 @@ def _train(
         seconds.append(time.perf_counter() - start)
         tick()
     peak = torch.cuda.max_memory_allocated() if device == "cuda" else system.peak_resident_bytes()
-    report = _describe(trainer.context.report(), job.picture) if "activation_budget" in way else ""
+    report = _describe(handle.report(), job.picture) if handle and "room" in way else ""
     return Outcome(
         losses, peak - before, statistics.median(seconds[_SETTLING_STEPS:] or seconds), report
     )

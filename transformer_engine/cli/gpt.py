@@ -1,7 +1,6 @@
 """The demo's model, a GPT over bytes, and its training loop."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -47,27 +46,20 @@ class GPT(nn.Module):
         self.norm = te.LayerNorm(size.hidden, device=device)
         self.head = nn.Linear(size.hidden, _VOCABULARY, device=device)
 
-    def forward(self, tokens: Tensor, context: Any, sync: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)
         for layer in self.layers:
-            with context:
-                x = layer(x, rotary_pos_emb=self.angles)
-            x = sync(x)
+            x = layer(x, rotary_pos_emb=self.angles)
         return self.head(self.norm(x))
 
 
 class Trainer:
     """The same arguments give the same weights and the same batches."""
 
-    def __init__(
-        self, corpus: bytes, size: Size, device: str, fp8: bool, **offloading: Any
-    ) -> None:
+    def __init__(self, corpus: bytes, size: Size, device: str, fp8: bool) -> None:
         torch.manual_seed(0)
         self.model = GPT(size, device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), size.learning_rate)
-        self.context, self._sync = te.get_cpu_offload_context(
-            enabled=bool(offloading), model_layers=size.layers, **offloading
-        )
         repeated = (
             corpus * (size.sequence // len(corpus) + 2) if len(corpus) <= size.sequence else corpus
         )
@@ -78,7 +70,7 @@ class Trainer:
         """Trains on the batch of this number, and returns its loss."""
         tokens = self._batch(index)
         with self._precision(), te.fp8_autocast(enabled=self._fp8):
-            logits = self.model(tokens[:, :-1], self.context, self._sync)
+            logits = self.model(tokens[:, :-1])
         loss = F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         self.optimizer.step()

@@ -28,8 +28,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser("demo", help="train a small GPT with offloading off and on")
     train.add_argument("--text", type=_path, metavar="FILE", help="default: Python's own help")
-    train.add_argument("--steps", type=_positive, default=20, help="default: %(default)s")
-    train.add_argument("--budget", default="25%", help="for the third run; default: %(default)s")
+    train.add_argument("--steps", type=_positive, default=10, help="default: %(default)s")
+    train.add_argument("--budget", default="25%", help="activation_budget; default: %(default)s")
     train.add_argument("--fp8", action="store_true", help="train in FP8")
     train.add_argument(
         "--picture",

@@ -1,6 +1,6 @@
-"""Tells the engine which modules are being called, and when a call fails.
+"""Tells the engine which modules are being called, when a call fails, and when one is moved.
 
-torch has no public way to learn either, so both rest on the private methods behind ``__call__``.
+torch has no public way to learn these, so they rest on private methods of ``nn.Module``.
 """
 
 import sys
@@ -88,3 +88,40 @@ class _FailureWatch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy of the module gets a watch that calls nobody back."""
         return _FailureWatch, (self.module(),)
+
+
+# Takes the function that converts one tensor, and one that converts the module with it.
+Converter = Callable[[Callable[[torch.Tensor], torch.Tensor], Callable[[], None]], None]
+
+
+def watch_conversions(module: nn.Module, callback: Converter) -> None:
+    """Has the callback carry out the module's ``to()``, ``cuda()``, ``half()`` and their kin."""
+    vars(module)["_apply"] = _ConversionWatch(module, callback)
+
+
+def unwatch_conversions(module: nn.Module) -> None:
+    if isinstance(vars(module).get("_apply"), _ConversionWatch):
+        del vars(module)["_apply"]
+
+
+class _ConversionWatch:
+    """Stands in for the method behind all of those."""
+
+    def __init__(self, module: nn.Module, callback: Converter | None = None) -> None:
+        self._module = weakref.ref(module)
+        self._callback = callback
+
+    def __call__(self, convert: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        module: Any = self._module()
+
+        def run() -> None:
+            type(module)._apply(module, convert, *args, **kwargs)
+
+        if self._callback is None:
+            run()
+        else:
+            self._callback(convert, run)
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ConversionWatch, (self._module(),)

@@ -187,9 +187,9 @@ def parameter_cast_into(tensor: Tensor) -> Tensor | None:
 
 def is_stepped_in_backward(parameter: Tensor) -> bool:
     """Whether something is called as soon as its gradient is complete, as such an optimizer is."""
-    return bool(parameter._post_accumulate_grad_hooks) or hasattr(
-        parameter, "_in_backward_optimizers"
-    )
+    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    has_foreign_hook = any(not type(each).__module__.startswith(__package__) for each in hooks)
+    return has_foreign_hook or hasattr(parameter, "_in_backward_optimizers")
 
 
 # Saved-tensor hooks
@@ -339,6 +339,39 @@ def make_hollow(
     return Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=dtype, device=where)
 
 
+def make_stand_in(cls: type, view: Any, where: torch.device) -> Any:
+    """The same with an offset. Compiled code that asks to write its memory gets an error."""
+    tensor: Any = Tensor._make_wrapper_subclass(
+        cls, view.shape, view.stride, view.offset, dtype=view.dtype, device=where
+    )
+    with no_torch_function():
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def make_subclass(cls: type, data: Tensor, requires_grad: bool) -> Any:
+    """A tensor of that class on the same memory, made without its constructor."""
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def references_to(tensor: Any) -> int:
+    """How many holders it has besides its Python object."""
+    return tensor._use_count() - 1
+
+
+def allow_in_foreach(cls: type, like: type) -> None:
+    """Optimizers and clipping choose their kernels, and so their bits, by a tensor's class."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        if like in (allowed := sys.modules[module]._foreach_supported_types):
+            allowed.append(cls)
+
+
+def rebuilt_on(where: torch.device, values: Tensor) -> tuple[Any, ...]:
+    """The pickle of a tensor on that device, from its values on the host."""
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    return rebuild, (values, values.dtype, str(where), False)
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that an aten operator changes in place, with lists flattened."""
     written = [
@@ -373,9 +406,19 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
 
 
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether either FSDP has taken over its parameters."""
+    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces the values of all parameters, gradients and buffers, as ``to()`` does."""
-    module._apply(convert)
+    type(module)._apply(module, convert)
+
+
+def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
+    """The public method would mark the hook, and a pickle would lose the mark."""
+    return module._register_state_dict_hook(hook)
 
 
 # Streams, and kernels that have no public form

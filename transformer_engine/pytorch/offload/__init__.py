@@ -8,7 +8,7 @@ report     describes a pass as a table, a dict, a picture or a warning
 policy     decides what to send, drop, evict and fetch, and when
 tiling     computes the loss, and other parts that treat each token alone, in tiles
 recompute  proves and runs replays
-weights    parameters that leave the device, or are streamed to it
+state      weights, gradients and optimizer state that leave the device
 tensors    one storage, where it is, and the bytes counted
 plan       finds the best plan from plain records
 stores     where bytes go: pinned memory and the disk

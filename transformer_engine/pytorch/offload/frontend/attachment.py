@@ -9,18 +9,17 @@ import torch
 from torch import nn
 
 from ... import torch_internals
+from ..plan.placement import Placement
 from ..platform.device import has_gpu
 from ..platform.settings import Settings
 from ..policy.base import Policy
+from ..policy.inventory import bytes_on
 from ..policy.whole_step import StepBudget
 from ..report import table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
-from ..weights.streaming import Streamer, move_all_but, streamable
 from .driver import Driver
 from .module_hooks import Hook
-
-_SHARE_FOR_WEIGHTS = 0.9  # of the room: the first batch has to get as far as the first layer
 
 
 class OffloadHandle:
@@ -47,8 +46,8 @@ class OffloadHandle:
     def remove(self) -> None:
         """Turns offloading off. Graphs that are already built still give right gradients.
 
-        Streamed weights move to the device if they fit, and otherwise the model goes back to
-        the CPU. If it is interrupted, call it again.
+        What lives off the device moves there if it fits, and otherwise the model goes back to the
+        CPU, with its gradients and optimizer state. If it is interrupted, call it again.
         """
         if self._is_removed:
             return
@@ -56,20 +55,9 @@ class OffloadHandle:
         weights = self._driver.engine.weights
         if weights.movable is not None:
             weights.movable.bring_all_home()
-        if weights.streamer is not None and not self._settle(weights.streamer):
-            self._model.to("cpu")
+        if weights.keeper is not None:
+            weights.keeper.end_streaming()
         self._is_removed = True
-
-    def _settle(self, streamer: Streamer) -> bool:
-        """Returns whether there was room for all the streamed weights."""
-        device = self._driver.engine.resources.device
-        if streamer.nbytes > device.capacity() - device.usage().used:
-            return False
-        try:
-            streamer.settle(math.inf)
-        except torch.OutOfMemoryError:
-            return False
-        return True
 
     def __enter__(self) -> "OffloadHandle":
         return self
@@ -96,51 +84,40 @@ def attach(
     settings = dataclasses.replace(settings, model_layers=None)
     names = {id(module): name for name, module in model.named_modules()}
     engine = Engine(settings, make_policy, [names[id(layer)] for layer in layers])
-    if device is not None:
-        engine.notice_device(torch.empty(0, device=device))
-        if (settings.offload_weights or engine.policy.limits_the_step) and device.type != "cpu":
-            _move_and_stream(model, layers, engine)
-        else:
-            move_all_but(model, set(), device)
-            if settings.offload_weights:
-                _take_ownership(layers)
-    elif engine.policy.limits_the_step:
-        weights = [each for layer in layers for each in layer.parameters()]
-        if weights and all(each.is_cuda for each in weights):
-            engine.notice_device(weights[0])
-            _stream_what_is_over_budget(model, layers, engine)
-    driver = Driver(engine, model, layers)
+    driver = Driver(engine, model, layers, may_copy=device is not None)
     try:
+        _place(model, layers, driver, device)
         driver.attach()
         return OffloadHandle(model, driver)
     except BaseException:
-        driver.detach()
+        OffloadHandle(model, driver).remove()
         raise
 
 
-def _move_and_stream(model: nn.Module, layers: list[nn.Module], engine: Engine) -> None:
-    """Under ``memory_budget``, the frozen weights that fit stay until a batch needs their room."""
-    where = engine.resources.device.where
-    frozen = streamable(model, layers)
-    move_all_but(model, {id(parameter) for each in frozen for parameter in each}, where)
-    if engine.settings.offload_weights:
-        engine.stream_weights(frozen, math.inf)
-    elif not _stream_what_is_over_budget(model, layers, engine):
-        move_all_but(model, set(), where)
-
-
-def _stream_what_is_over_budget(model: nn.Module, layers: list[nn.Module], engine: Engine) -> bool:
-    """Returns whether any is."""
-    device, policy = engine.resources.device, engine.policy
-    assert isinstance(policy, StepBudget)
-    frozen = streamable(model, layers, device.where)
-    sizes = [(each.nbytes, each.is_cpu) for parameters in frozen for each in parameters]
-    others = device.usage().used - sum(nbytes for nbytes, is_cpu in sizes if not is_cpu)
-    room = _SHARE_FOR_WEIGHTS * (policy.usable_bytes(engine.resources) - others)
-    lacking = sum(nbytes for nbytes, _ in sizes) - max(0, room)
-    if lacking > 0:
-        engine.stream_weights(frozen, lacking)
-    return lacking > 0
+def _place(
+    model: nn.Module, layers: list[nn.Module], driver: Driver, device: torch.device | None
+) -> None:
+    """Moves the model to the device, but for the weights that are to stream."""
+    engine = driver.engine
+    weights = [each for layer in layers for each in layer.parameters()]
+    if device is not None:
+        engine.notice_device(torch.empty(0, device=device))
+    elif engine.policy.limits_the_step and weights and all(each.is_cuda for each in weights):
+        engine.notice_device(weights[0])
+    where, policy = engine.resources.device.where, engine.policy
+    placement = Placement()
+    if isinstance(policy, StepBudget) and (device is not None or where.type != "cpu"):
+        tensors = (*model.parameters(), *model.buffers())
+        coming = bytes_on(torch.device("cpu"), tensors) if device and where.type != "cpu" else 0
+        placement = policy.fitting(engine.resources).place_weights(driver.keeper(), coming)
+    if engine.settings.offload_weights and device is not None and where.type != "cpu":
+        placement = placement._replace(frozen=math.inf)
+    if placement != Placement():
+        driver.keeper().place(placement)
+    elif device is not None:
+        torch_internals.convert_tensors(model, lambda each: each.to(device))
+    if engine.settings.offload_weights and device is not None:
+        _take_ownership(layers)
 
 
 def _take_ownership(layers: list[nn.Module]) -> None:

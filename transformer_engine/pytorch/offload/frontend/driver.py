@@ -14,13 +14,15 @@ from torch.utils.hooks import RemovableHandle
 
 from ... import module_calls, torch_internals
 from ...torch_internals import never_compiled, unobserved
+from ..plan.placement import Placement
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
-from ..weights.streaming import Streamer
+from ..state.keeper import Keeper
 from . import discovery
 from .module_hooks import Hook, PartHook
+from .state_hooks import StateHooks
 from .step_driver import StepDriver
 
 
@@ -32,11 +34,20 @@ class Driver:
     and ``detach``.
     """
 
-    def __init__(self, engine: Engine, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, engine: Engine, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool
+    ) -> None:
+        """``may_copy`` says that the user has let us move the model, by naming a device."""
         self.engine = engine
         self.layers = layers
         self._model = model
-        self._step = StepDriver(engine, model, layers) if engine.policy.limits_the_step else None
+        self._may_copy = may_copy
+        self._state_hooks = StateHooks(engine, layers)
+        self._step = (
+            StepDriver(engine, model, layers, self.keeper)
+            if engine.policy.limits_the_step
+            else None
+        )
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
         self._running: list[nn.Module] = []
@@ -46,9 +57,10 @@ class Driver:
         self._is_first = False  # the next layer will be the first of the model's forward
         self._settles_after: int | None = None  # so many backwards
 
-    @property
-    def _streamer(self) -> Streamer | None:
-        return self.engine.weights.streamer
+    def keeper(self) -> Keeper:
+        """Called only if something may live off the device."""
+        self._state_hooks.attach()
+        return self.engine.keeper_of(self._model, self.layers, self._may_copy)
 
     def attach(self) -> None:
         if self._step is not None:
@@ -71,6 +83,7 @@ class Driver:
         self._abandon_pass()
         for removable in self._removables:
             removable.remove()
+        self._state_hooks.detach()
         for module in self._watched:
             module_calls.unwatch_failures(module, self._fail)
 
@@ -110,8 +123,8 @@ class Driver:
             self._hooks.install()
             if starts_pass and self._records:
                 self.engine.end_pass()
-            if starts_pass and self._streamer is not None:
-                self._prepare_streaming(self._streamer)
+            if starts_pass and (keeper := self.engine.weights.keeper) is not None:
+                self._prepare_streaming(keeper)
         self._running.append(module)
 
     def _exit(self, ends_layer: bool, ends_pass: bool) -> None:
@@ -122,8 +135,8 @@ class Driver:
                 self.engine.end_forward()
         if is_outermost:
             self._remove_hooks()
-            if ends_pass and self._streamer is not None:
-                self._streamer.finish()
+            if ends_pass and (visits := self.engine.weights.visits) is not None:
+                visits.finish()
         self._running.pop()
 
     @never_compiled
@@ -144,8 +157,8 @@ class Driver:
         self.engine.end_pass()
         if not self._running:
             self._remove_hooks()
-        if self._streamer is not None:
-            self._streamer.finish()
+        if (visits := self.engine.weights.visits) is not None:
+            visits.finish()
 
     def _remove_hooks(self) -> None:
         if self._hooks is not None:
@@ -186,8 +199,8 @@ class Driver:
             self._index, self._is_first = index, False
             if self._records:
                 self._begin_layer(layer, index, arguments)
-        if self._streamer is not None:
-            self._streamer.visit(index)
+        if (visits := self.engine.weights.visits) is not None:
+            visits.visit(index)
         recorder = self.engine.recorder if is_forward and self._records else None
         if recorder is not None and self.engine.settings.offload_weights:
             for name, parameter in layer.named_parameters():
@@ -219,9 +232,12 @@ class Driver:
 
     @unobserved
     def _leave_layer(self, is_last: bool) -> None:
+        visits = self.engine.weights.visits
+        if visits is not None:
+            visits.note_casts()
         self._exit(ends_layer=is_last, ends_pass=is_last)
-        if self._streamer is not None:
-            self._streamer.leave()
+        if visits is not None:
+            visits.leave()
 
     # Their parts
 
@@ -245,19 +261,21 @@ class Driver:
     # Streamed weights
 
     @unobserved
-    def _prepare_streaming(self, streamer: Streamer) -> None:
+    def _prepare_streaming(self, keeper: Keeper) -> None:
         """Once a whole step has run with its final plan, its peak says how much room is spare."""
-        streamer.finish()
+        keeper.refresh()
         engine = self.engine
         if self._step is not None:  # which decides for itself
             return
+        keeper.place(keeper.placement)  # a weight may have been thawed
         if self._settles_after is None and engine.policy.is_settled:
             self._settles_after = engine.finished_backwards
         elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
             self._settles_after = sys.maxsize  # only once
             parameters = (parameter for layer in self.layers for parameter in layer.parameters())
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-            streamer.settle(spare_bytes(engine.resources.device, trained))
+            spare = max(0, spare_bytes(engine.resources.device, trained))
+            keeper.place(Placement(frozen=max(0, keeper.weight_bytes - spare)))
 
 
 def _large_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:

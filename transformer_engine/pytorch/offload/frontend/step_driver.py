@@ -1,8 +1,7 @@
-"""The hooks of ``memory_budget``: they stream weights, and open and close tiling's scopes."""
+"""The hooks of ``memory_budget``: they place the state, and open and close tiling's scopes."""
 
-import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,10 +15,10 @@ from ..policy.fitting import Batch
 from ..policy.whole_step import StepBudget
 from ..runtime.engine import Engine
 from ..runtime.tile_host import TileHost
+from ..state.keeper import Keeper
 from ..tiling import boundaries
 from ..tiling.deferred import mark
 from ..tiling.scope import Scope
-from ..weights.streaming import streamable
 from . import discovery
 from .module_hooks import PartHook
 
@@ -33,8 +32,15 @@ class StepDriver:
     the end of the model's forward. The ``Driver`` calls it around each layer and each pass.
     """
 
-    def __init__(self, engine: Engine, model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        keeper: Callable[[], Keeper],
+    ) -> None:
         self._engine = engine
+        self._keeper = keeper
         self._layers = layers
         self._outside = list(_outside(model, layers))
         self._width = layer_peaks.width_of(layers)
@@ -43,7 +49,6 @@ class StepDriver:
         self._has_run_a_layer = False  # in this forward
         self._tiled: dict[tuple[int, Any], bool] = {}  # by layer and shape, in this step
         self._hidden_width = 0  # as the layers left it
-        self._model = model
 
     def attach(self) -> Iterator[RemovableHandle]:
         for module in self._outside:
@@ -68,21 +73,13 @@ class StepDriver:
         batch = Batch(1, 0)
         if hidden is not None and hidden.numel():
             batch = Batch(hidden.nbytes, self._width / hidden.size(-1))
-        resources, streamed = engine.resources, engine.weights.streamed_bytes
-        where = resources.device.where
-
-        @functools.cache
-        def frozen() -> list[list[nn.Parameter]]:
-            return streamable(self._model, self._layers, where) if where.type != "cpu" else []
-
-        def sizes() -> list[int]:
-            return [sum(each.nbytes for each in parameters) for parameters in frozen()]
-
-        streams = policy.fitting(resources).begin_pass(batch, streamed, sizes, policy.recompute)
+        keeper = self._keeper()
+        fitting = policy.fitting(engine.resources)
+        placement = fitting.begin_pass(batch, keeper, policy.recompute)
         if not policy.has_waiting_passes:
             self._tiled.clear()
-            if streams or streamed:
-                engine.stream_weights(frozen(), streams)
+            keeper.place(placement)
+        fitting.note_placed(keeper)
 
     def end_pass(self, output: Any) -> Any:
         """Returns the model's output, in which only the logits may be deferred."""

@@ -12,7 +12,6 @@ class Topic(Enum):
     OTHER_HOLDER = auto()
     OTHER_DEVICE = auto()
     HOOKS_FORBIDDEN = auto()
-    WEIGHTS_OVER_HOST_BUDGET = auto()
     PINNING_FAILED = auto()
     DISK_FAILED = auto()
     DISK_IS_MEMORY = auto()
@@ -36,3 +35,11 @@ class Notices:
         if (topic, subject) not in self._given:
             self._given[topic, subject] = message
             warnings.warn(message, stacklevel=2)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """It is printed after the error's own message."""
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # Python 3.10
+        error.args = (f"{error}\n{note}",)

@@ -76,6 +76,12 @@ def _empty(dtype: torch.dtype, where: torch.device) -> Tensor:
         return torch_internals.unobserved(lambda: torch.empty(0, dtype=dtype, device=where))()
 
 
+def placeholder_for(view: View, where: torch.device) -> Tensor:
+    """NaN in the view's shape, with the memory of one element."""
+    all_ones = torch.full((view.dtype.itemsize,), 255, dtype=torch.uint8, device=where)
+    return all_ones.view(view.dtype)[0].expand(view.shape)
+
+
 def is_wrapper_type(kind: type[Tensor]) -> bool:
     """Whether it decides for itself what each operator does."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

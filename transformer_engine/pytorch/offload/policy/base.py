@@ -152,8 +152,12 @@ class Policy:
     def begin_pass(
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
-        """``streamed_bytes`` of weights are uploaded in its forward, and again in its backward."""
+        """Its backward will fetch ``streamed_bytes`` of weights and gradients."""
         raise NotImplementedError
+
+    def free_bytes(self, resources: DeviceResources) -> float:
+        """How much more may be allocated at this moment."""
+        return resources.device.capacity() - resources.device.usage().used
 
     def probe(self) -> Callable[[], None] | None:
         """What to call after each node of the loss's backward, if that is being measured."""

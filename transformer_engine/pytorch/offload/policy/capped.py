@@ -11,7 +11,7 @@ from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from . import residency
 from .base import Move, Orders, PassPolicy, orders
-from .residency import Residents
+from .residency import Pace, Residents
 
 
 class LivePasses:
@@ -66,6 +66,7 @@ class CappedPass(PassPolicy):
     awaits_backward = True
     is_measuring = False
     between = math.inf  # the cap while the loss runs
+    shares_the_link = False  # in backward, with weights and gradients
     allowance = 0  # what it has added to the budget, if it is a derived pass
 
     def __init__(
@@ -81,6 +82,7 @@ class CappedPass(PassPolicy):
         self._fixed = 0  # the bytes of closed layers that cannot move
         self._to_fetch: deque[tuple[int, SavedStorage]] = deque()  # each from a position down
         self._needed: defaultdict[int, list[SavedStorage]] = defaultdict(list)  # by their `last`
+        self._pace: Pace | None = None
         live.add(self)
 
     @property
@@ -130,6 +132,8 @@ class CappedPass(PassPolicy):
         evictable = sum(other.sent_bytes() for other in self._others())
         room = self.soft_cap - (self._ledger.resident - own - evictable)
         self._to_fetch = residency.fetch_order(storages, room, self._log.position)
+        if self.shares_the_link:
+            self._pace = Pace(self._log.layers, sum(saved.nbytes for _, saved in self._to_fetch))
         self.residents.begin_backward(storages)
         self._needed.clear()
         for saved in storages:
@@ -147,12 +151,16 @@ class CappedPass(PassPolicy):
             if saved.is_absent and saved.first <= position:
                 if saved.last == position:
                     reserved -= saved.nbytes
+                elif self._pace is not None and self._pace.is_too_early(saved, layer):
+                    return
                 else:
                     limit = self.soft_cap - reserved - saved.nbytes
                     yield from self.evict_down_to(limit, is_needed=False)
                     if self._ledger.resident > limit:
                         return
                 yield Move.FETCH, saved
+                if self._pace is not None:
+                    self._pace.fetched += saved.nbytes
                 self.residents.fetched.appendleft(saved)
             self._to_fetch.popleft()
 

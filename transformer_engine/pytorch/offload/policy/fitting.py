@@ -1,23 +1,31 @@
 """Decides how a step is made to fit ``memory_budget``, before the plan decides what it saves.
 
-In turn, and only as far as it has to: frozen weights stream, and then the layers run in tiles. The
-loss runs in tiles unless it fits beside all that the layers save, since no other way of freeing as
-much costs so little. None of this goes by a clock, so two runs decide alike.
+In turn, and only as far as it has to: optimizer state, gradients and weights go to the host, the
+layers run in tiles, and the disk takes what the host cannot. The loss runs in tiles unless it fits
+beside all that the layers save, since no other way of freeing as much costs so little. None of this
+goes by a clock, so two runs decide alike.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import os
 from typing import NamedTuple
 
 from ....common.sizes import GIB
+from ..plan.placement import Lasting, Placement, place
+from ..state.keeper import Keeper
 from ..tensors.resources import DeviceResources
 from ..tiling.host import Demand, Grant
 from ..tiling.program import ALIGNMENT
 from .headroom import Headroom
-from .inventory import Inventory
+from .inventory import MOMENTS, Inventory
 from .layer_peaks import LayerPeaks
 
+_ROOM_TO_START = 0.1  # of the room: the first batch has to get as far as the first layer
 _SAFETY = 1.15  # on a layer's peak, which a plan needs some room beside
+# Once state leaves anyway, more leaves to make room for so many more layers' saved tensors. With
+# none, each layer waits for the link and recomputes nearly all.
+_COMFORT = 2
+_COPIES_OF_A_WEIGHT = 4  # of the largest, that its new gradient or its optimizer's step works in
 _TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
 _BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
 _TILE_SHARE = 1 / 8  # of the free memory
@@ -48,44 +56,84 @@ class Fitting:
         self.tiles_layers = False
         self.defers_loss = False
         self.spared_bytes = 0  # the most that tiles have spared one of the latest pass's layers
+        self.streamed = 0, 0  # the bytes of gradients and of optimizer state, in the latest pass
         self.highest_peak = 0  # of any run of tiles
         self.highest_inexact_peak = 0  # that any would have had with running sums, less its tile
         self._resources = resources
         self._headroom = headroom
         self._inventory = inventory
         self._free = 0  # when the step began, less what is still to come
-        self._streams = (0, 0)  # the most bytes that any batch has asked, as of a revision
+        self._lacked: tuple[float, object] = 0, None  # the most for any batch, by what is known
         self._failed_at = math.inf  # the smallest batch that ran out of memory
 
-    def begin_pass(
-        self, batch: Batch, streamed: int, frozen: Callable[[], Sequence[int]], may_tile: bool
-    ) -> int:
-        """Returns the bytes of weights that are to stream, in place of those that do.
+    def place_weights(self, keeper: Keeper, coming: int) -> Placement:
+        """Before any batch is known. So many bytes of the model are still on the host.
 
-        ``frozen`` finds the bytes that could, in each layer.
+        The weights that fit stay until a batch needs their room. A trainer may yet freeze some.
         """
-        device = self._resources.device
-        self._headroom.trim()
-        standing = device.usage().used - self._resources.ledger.resident + streamed
-        free = self._headroom.usable() - standing - self._inventory.to_come(device.where)
+        sizes = keeper.sizes()
+        free = self._headroom.usable() - self._resources.device.usage().used - coming
+        lacking = _ROOM_TO_START * max(0, free + sum(sizes.frozen) + sum(sizes.trained)) - free
+        if lacking > 0 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
+        keeper.optimizers.spare_bytes = free - sizes.stepped
+        return place(sizes._replace(gradients=(), state=0), lacking)[0]
+
+    def begin_pass(self, batch: Batch, keeper: Keeper, may_tile: bool) -> Placement:
+        """Decides on tiles in the layers, and returns what is to live off the device."""
+        inventory = self._inventory
+        free, unmade_state = self._free_if_all_stayed(keeper)
         whole = _SAFETY * self.peaks.at(*batch) if batch.nbytes < self._failed_at else math.inf
-        earlier, revision = self._streams
-        streams = earlier if revision == self.peaks.revision else 0
-        tiles, uploads = False, 0
-        if whole > free or streams:
-            sizes = frozen()
-            uploads = 2 * max(sizes, default=0)
-            affordable = min(sum(sizes), streamed + self._resources.stores.host_room)
-            tiles = may_tile and whole > free + max(0, affordable - uploads)
-            lacking = (_TILED_COPIES * batch.nbytes if tiles else whole) - free
-            wanted = max(lacking + uploads if lacking > 0 else 0, affordable if tiles else 0)
-            if sum(sizes) > uploads:
-                streams = max(streams, int(min(sum(sizes), wanted)))
-        self._streams = streams, self.peaks.revision
-        self._free = free + max(0, streams - uploads)
+        least = _COPIES_OF_A_WEIGHT * inventory.largest_trained()
+        knowledge = self.peaks.revision, inventory.expects_state
+        lacking = self._lacked[0] if self._lacked[1] == knowledge else 0
+        placement, freed, tiles = Placement(), 0, False
+        if max(whole, least) > free or lacking:
+            sizes = keeper.sizes()
+            if inventory.expects_state:
+                sizes = sizes._replace(state=max(sizes.state, MOMENTS * sizes.stepped))
+            tiles, wanted = self._choose(batch, whole, free, sizes, may_tile)
+            lacking = max(lacking, wanted, least - free)
+            placement, freed = place(sizes, lacking)
+        keeper.optimizers.spare_bytes = free + unmade_state - whole
+        self._lacked = lacking, knowledge
+        # The loss's tiles must not grow with the placement, since their needs have been measured.
+        self._free = int(min(free + freed, math.inf if tiles else max(free, _COMFORT * whole)))
         self.batch, self.tiles_layers, self.defers_loss = batch, tiles, False
         self.spared_bytes = 0
-        return streams
+        return placement
+
+    def _free_if_all_stayed(self, keeper: Keeper) -> tuple[int, int]:
+        """Once the gradients and the optimizer's state are there. With the state still to come."""
+        resources, where = self._resources, self._resources.device.where
+        self._headroom.trim()
+        standing = resources.device.usage().used - resources.ledger.resident
+        standing += keeper.traffic.away_bytes() + self._inventory.missing_gradients(where)
+        if unmade_state := self._inventory.missing_state(where):
+            unmade_state = max(0, unmade_state - keeper.optimizers.nbytes())
+        return self._headroom.usable() - standing - unmade_state, unmade_state
+
+    def _choose(
+        self, batch: Batch, whole: float, free: int, sizes: Lasting, may_tile: bool
+    ) -> tuple[bool, float]:
+        """Whether the layers run in tiles, and how much has to be freed. The disk comes last."""
+        stores, tiled = self._resources.stores, _TILED_COPIES * batch.nbytes
+        in_memory = stores.homes.host_bytes + stores.host_room if stores.pinned else 0
+        affordable = min(sizes.most_freed, in_memory)
+        if whole <= free + affordable:
+            is_full_training = sizes.stepped > sum(sizes.frozen)
+            comfort = _COMFORT * whole if is_full_training and whole > free else 0
+            return False, min(whole + comfort - free, affordable)
+        tiles = may_tile and (tiled <= free + affordable or whole > free + sizes.most_freed)
+        return tiles, max((tiled if tiles else whole) - free, affordable)
+
+    def note_placed(self, keeper: Keeper) -> None:
+        """What moves between passes would look like gradients to the allocator."""
+        self.streamed = keeper.gradients.nbytes, keeper.state_bytes
+        gradients = self._headroom.gradients
+        if keeper.placement != Placement() or gradients.known_to_come is not None:
+            where = self._resources.device.where
+            gradients.known_to_come = self._inventory.missing_gradients(where, keeper.gradients)
 
     def decide_on_the_loss(self, logits: int, saved_bytes: int) -> bool:
         """Whether so many logits are deferred, after layers that saved so much."""

@@ -11,6 +11,8 @@ class Gradients:
     def __init__(self) -> None:
         self.to_come = 0
         self.accumulate = False  # some pass has begun with them still there
+        self.known_to_come: int | None = None  # the model's own, if the allocator would mislead
+        self._unknown = 0  # what the last backward left behind besides those
         self._nbytes = 0
         self._standing_before = 0  # when the step began
         self._standing_after = 0  # at the end of the last backward...
@@ -22,6 +24,8 @@ class Gradients:
         # Optimizer state may have taken their place, so it is not enough to see less standing.
         freed = usage.taken - usage.used - self._freed
         self.to_come = max(0, min(self._nbytes, freed), self._standing_after - standing)
+        if self.known_to_come is not None:
+            self.to_come = self.known_to_come + self._unknown
         self.accumulate |= 2 * self.to_come < self._nbytes
         self._standing_before = standing
 
@@ -33,6 +37,8 @@ class Gradients:
         if is_repeated and standing < self._standing_after:
             return  # what a retained graph kept of its loss counts with them
         growth = standing - self._standing_before
+        if self.known_to_come is not None:
+            self._unknown = max(0, growth - self.known_to_come)
         self._nbytes = growth if self.to_come >= self._nbytes else max(growth, self._nbytes)
         self.to_come = 0
         self._standing_after, self._freed = standing, usage.taken - usage.used

@@ -3,7 +3,7 @@
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from ... import torch_internals
 from ...torch_internals import never_compiled
 from ..platform.views import has_plain_storage, inner_tensors, tensors_in
+from ..state import streamed
 
-_MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
+MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
 
 
 class Holdings(NamedTuple):
@@ -34,7 +35,7 @@ class Inventory:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_had_gradients = False
-        self._expects_state = True
+        self.expects_state = True
         _listen(self)
 
     def holdings(self, where: torch.device) -> Holdings:
@@ -42,22 +43,34 @@ class Inventory:
         with torch_internals.no_torch_function():
             gradients = [each.grad for each in model.parameters() if each.grad is not None]
             return Holdings(
-                _bytes_on(where, [*model.parameters(), *model.buffers()]),
-                _bytes_on(where, gradients),
-                _bytes_on(where, tensors_in([[*each.state.values()] for each in self._optimizers])),
+                bytes_on(where, [*model.parameters(), *model.buffers()]),
+                bytes_on(where, gradients),
+                bytes_on(where, tensors_in([[*each.state.values()] for each in self._optimizers])),
             )
 
-    def to_come(self, where: torch.device) -> int:
-        """The gradients that a backward will add, and state that an optimizer has yet to make."""
+    def missing_gradients(self, where: torch.device, leaving: Container[int] = ()) -> int:
+        """That a backward will add, but for those of the parameters with these ids."""
         with torch_internals.no_torch_function():
             trained = [each for each in self._parameters() if each.requires_grad]
             missing = [each for each in trained if each.grad is None]
             if len(missing) < len(trained):
                 self._has_had_gradients = True
             elif self._has_had_gradients:  # they have been used, by whatever means
-                self._expects_state = False
-            state = _MOMENTS * _bytes_on(where, trained) if self._expects_state else 0
-            return _bytes_on(where, missing) + state
+                self.expects_state = False
+            return _bytes_of(where, [each for each in missing if id(each) not in leaving])
+
+    def missing_state(self, where: torch.device) -> int:
+        """That an optimizer has yet to make, unless it has loaded some."""
+        if not self.expects_state:
+            return 0
+        with torch_internals.no_torch_function():
+            trained = [each for each in self._parameters() if each.requires_grad]
+            return MOMENTS * _bytes_of(where, trained)
+
+    def largest_trained(self) -> int:
+        with torch_internals.no_torch_function():
+            trained = [each for each in self._parameters() if each.requires_grad]
+            return max((each.nbytes for each in trained if has_plain_storage(each)), default=0)
 
     def note_backward(self) -> None:
         self._has_had_gradients = True
@@ -73,7 +86,7 @@ class Inventory:
                 self._strangers.add(optimizer)
                 return
             self._optimizers.add(optimizer)
-        self._expects_state = False
+        self.expects_state = False
         self.after_step()
 
     def _parameters(self) -> list[nn.Parameter]:
@@ -86,13 +99,22 @@ class Inventory:
         return any(id(each) in own for group in groups for each in group["params"])
 
 
-def _bytes_on(where: torch.device, tensors: Iterable[Tensor]) -> int:
+def _bytes_of(where: torch.device, parameters: Sequence[Tensor]) -> int:
+    """Counting those that stream, or that are on their way from the host."""
+    plain = [each for each in parameters if has_plain_storage(each)]
+    others = [each for each in parameters if not has_plain_storage(each)]
+    return sum(each.nbytes for each in plain) + bytes_on(where, others)
+
+
+def bytes_on(where: torch.device, tensors: Iterable[Tensor]) -> int:
     total = 0
     for tensor in tensors:
+        if streamed.handle_of(tensor) is not None:
+            continue
         if has_plain_storage(tensor):
             total += tensor.nbytes if tensor.device == where else 0
         elif not nn.parameter.is_lazy(tensor):
-            total += _bytes_on(where, (inner_tensors(tensor) or {}).values())
+            total += bytes_on(where, (inner_tensors(tensor) or {}).values())
     return total
 
 

@@ -56,6 +56,7 @@ class PlannedPass(CappedPass):
         self._headroom = shared.headroom
         self._is_cautious = shared.headroom is not None and shared.headroom.is_cautious
         self._streamed_bytes = streamed_bytes
+        self.shares_the_link = streamed_bytes > 0
         self._opening: Opening | None = None
         self._explores = False  # in the open layer
         self._batch: Batch | None = None

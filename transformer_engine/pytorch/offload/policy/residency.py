@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..tensors.handle import State
 from ..tensors.ledger import Ledger
-from ..tensors.log import SavedStorage
+from ..tensors.log import LayerState, SavedStorage
 from .base import Move, Orders
 
 
@@ -70,6 +70,24 @@ class Residents:
             elif saved.resident_bytes:
                 yield Move.EVICT, saved
         queue.extend(in_use)
+
+
+class Pace:
+    """Spreads a backward's fetches evenly over its layers.
+
+    The link serves copies in the order of asking. Without this, the next layer's weights and
+    gradients would wait behind saved tensors that are not needed until much later.
+    """
+
+    def __init__(self, layers: Sequence[LayerState], nbytes: int) -> None:
+        self.fetched = 0
+        self._layers = layers
+        self._for_each_layer = nbytes / max(1, len(layers) - 1)
+
+    def is_too_early(self, saved: SavedStorage, running: LayerState) -> bool:
+        following = self._layers[max(0, running.index - 1)]
+        due = (len(self._layers) - running.index) * self._for_each_layer
+        return self.fetched >= due and saved.last < following.first_position
 
 
 def evictions(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..plan.goals import MemoryBudget
+from ..tensors.ledger import Kind
 from ..tensors.log import PassLog, StepMemory
 from ..tensors.resources import DeviceResources
 from .base import Orders
@@ -35,10 +36,10 @@ class StepBudget(Budget):
         assert self._parts is not None
         return self._parts[0]
 
-    def usable_bytes(self, resources: DeviceResources) -> int:
+    def free_bytes(self, resources: DeviceResources) -> float:
         headroom = self._shared_on(resources).headroom
         assert headroom is not None
-        return headroom.usable()
+        return headroom.usable() - resources.device.usage().used
 
     @property
     def has_waiting_passes(self) -> bool:
@@ -99,6 +100,10 @@ class StepBudget(Budget):
             loss_bytes=loss,
             tiles_layers=fitting.tiles_layers,
             tiles_loss=fitting.defers_loss,
+            visiting_weights_bytes=shared.resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
+            visiting_gradients_bytes=shared.resources.ledger.peak_of(Kind.STREAMED_GRADIENT),
+            streamed_gradients_bytes=fitting.streamed[0],
+            streamed_optimizer_bytes=fitting.streamed[1],
         )
         if headroom.observed is not None:
             had_no_room = was_measuring or (log.budget_bytes or 0) <= layer

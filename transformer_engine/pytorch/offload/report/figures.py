@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ....common.sizes import format_bytes
 from ..plan.records import Action
 from ..platform.settings import SMALLEST_MOVED
-from ..tensors.ledger import Kind, Ledger
+from ..state.keeper import Keeper
+from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage, StepMemory
 from ..tensors.resources import DeviceResources
 from ..tensors.roles import Role
@@ -58,14 +59,16 @@ class Memory:
     other_bytes: int
     tiles_layers: bool
     tiles_loss: bool
+    streamed_gradients_bytes: int = 0  # these two live off the device
+    streamed_optimizer_bytes: int = 0
 
 
 def memory_of(step: StepMemory, ledger: Ledger) -> Memory:
-    visiting = ledger.peak_of(Kind.STREAMED_WEIGHT)  # which a watch takes for working memory
+    visiting = step.visiting_weights_bytes + step.visiting_gradients_bytes  # a watch counts them
     return Memory(
         budget_bytes=step.budget_bytes,
-        weights_bytes=step.weights_bytes + visiting,
-        gradients_bytes=step.gradients_bytes,
+        weights_bytes=step.weights_bytes + step.visiting_weights_bytes,
+        gradients_bytes=step.gradients_bytes + step.visiting_gradients_bytes,
         optimizer_bytes=step.optimizer_bytes,
         saved_bytes=ledger.peak,
         working_bytes=max(0, step.working_bytes - visiting),
@@ -73,6 +76,8 @@ def memory_of(step: StepMemory, ledger: Ledger) -> Memory:
         other_bytes=step.other_bytes,
         tiles_layers=step.tiles_layers,
         tiles_loss=step.tiles_loss,
+        streamed_gradients_bytes=step.streamed_gradients_bytes,
+        streamed_optimizer_bytes=step.streamed_optimizer_bytes,
     )
 
 
@@ -85,7 +90,7 @@ def totals_of(
     rows: Sequence[Row],
     timeline: tuple[Sequence[Span], list[TransferSpan]],
     resources: DeviceResources,
-    streamed_bytes: int,
+    keeper: Keeper | None,
 ) -> Totals:
     spans, transfers = timeline
     by_action: Counter[str] = Counter()
@@ -98,7 +103,7 @@ def totals_of(
         offloaded_bytes=by_action[Action.OFFLOAD.value],
         recomputed_bytes=by_action[Action.RECOMPUTE.value],
         freed_bytes=sum(row.bytes for row in rows if row.freed),
-        streamed_weight_bytes=streamed_bytes,
+        streamed_weight_bytes=0 if keeper is None else keeper.weight_bytes,
         peak_resident_bytes=resources.ledger.peak,
         budget_bytes=max(budgets, default=None),
         host_bytes=resources.stores.host_bytes,

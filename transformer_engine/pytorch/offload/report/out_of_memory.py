@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ....common.sizes import format_bytes
+from ..platform import notices
 from ..platform.device import Usage
 
 _HEADING = "transformer_engine: memory ran out "
@@ -25,11 +26,7 @@ def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
     """``remedy`` is the policy's way to hold fewer saved tensors, if it has one."""
     if any(_HEADING in text for text in (str(error), *getattr(error, "__notes__", ()))):
         return  # from the engine of another model
-    note = _note(scene, remedy)
-    if hasattr(error, "add_note"):
-        error.add_note(note)
-    else:  # Python 3.10
-        error.args = (f"{error}\n{note}",)
+    notices.add_note(error, _note(scene, remedy))
 
 
 def _note(scene: Scene, remedy: str) -> str:

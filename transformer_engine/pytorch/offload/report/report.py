@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..state.keeper import Keeper
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
@@ -31,6 +32,7 @@ class OffloadReport:
     _layers: Sequence[str] | None = None  # their names; None in a report from before there were any
     _memory: Memory | None = None  # under memory_budget, once the pass has had a backward
     _earlier_gradients_bytes: int = 0
+    _left_alone: Sequence[str] = ()  # the systems that own some of the model's state
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON-ready data. Tensor names may change between releases."""
@@ -40,6 +42,7 @@ class OffloadReport:
             **({} if self._layers is None else {"layers": list(self._layers)}),
             **asdict(self._totals),
             **({} if self._memory is None else {"memory": asdict(self._memory)}),
+            **({"left_alone": list(self._left_alone)} if self._left_alone else {}),
             "tensors": [asdict(row) for row in self._rows],
             "warnings": list(self._warnings),
         }
@@ -65,11 +68,12 @@ class OffloadReport:
         summary = table.summary_lines(
             self._totals, self._other_holders, self._visiting_bytes, self._memory
         )
+        summary += [f"state     what {each} owns is left alone" for each in self._left_alone]
         return "\n".join([*table.tensor_lines(self._rows), "", *layers, *summary, *self._warnings])
 
 
 def make_report(
-    log: PassLog, resources: DeviceResources, streamed_bytes: int, layers: Sequence[str]
+    log: PassLog, resources: DeviceResources, keeper: Keeper | None, layers: Sequence[str]
 ) -> OffloadReport:
     """Goes by an audited log. Reading its trace waits for the device."""
     rows = figures.rows_of(log)
@@ -78,7 +82,7 @@ def make_report(
     return OffloadReport(
         str(resources.device.where),
         rows,
-        figures.totals_of(log, rows, (spans, transfers), resources, streamed_bytes),
+        figures.totals_of(log, rows, (spans, transfers), resources, keeper),
         resources.notices.messages,
         spans,
         transfers,
@@ -87,4 +91,5 @@ def make_report(
         layers,
         None if log.step is None else figures.memory_of(log.step, resources.ledger),
         0 if log.step is None else log.step.earlier_gradients_bytes,
+        () if keeper is None else keeper.others(),
     )

@@ -65,6 +65,11 @@ def summary_lines(
             f"weights   {size(totals.streamed_weight_bytes)} streamed from the host, at most "
             f"{size(visiting_bytes)} on the device"
         )
+    if memory is not None and memory.streamed_gradients_bytes + memory.streamed_optimizer_bytes:
+        lines.append(
+            f"state     {size(memory.streamed_gradients_bytes)} of gradients and "
+            f"{size(memory.streamed_optimizer_bytes)} of optimizer state streamed"
+        )
     return lines if memory is None else [*lines, *_step_lines(memory)]
 
 

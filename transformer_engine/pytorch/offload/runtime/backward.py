@@ -7,10 +7,10 @@ from torch import Tensor
 from ... import torch_internals
 from ..platform.notices import Topic
 from ..recompute.checksums import ReplayWatch
+from ..state.known import KnownWeights
 from ..tensors.log import LayerState, PassLog
 from ..tensors.packed import LEFT_TO_BACKWARD, Packed, PackedActivation
 from ..tensors.trace import Activity
-from ..weights.known import KnownWeights
 from . import other_holders
 from .derivation import Derivation
 from .moves import carry_out, tidy
@@ -50,7 +50,7 @@ class Backward:
     def _needs_policy(self) -> bool:
         return bool(
             self._policy.is_timed
-            or self._weights.streamer
+            or self._weights.visits
             or self._own_weights
             or self._is_derived
             or self._log.derived
@@ -98,6 +98,8 @@ class Backward:
             self._own_weights.bring_home(0, self._top_layer)
             self._own_weights.make_readable()
         self._derivation = None
+        if not self.is_nested and (visits := self._weights.visits) is not None:
+            visits.finish()  # before the policy reads what is left on the device
         if not self.is_nested and (warning := self._policy.end_backward()):
             self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)
 
@@ -111,8 +113,8 @@ class Backward:
             tidy(self._resources, layer)
             # A derived pass shares its origin's trace, whose times for each layer it must not join.
             self._log.trace.tick(Activity.BACKWARD, -1 if self._is_derived else layer.index)
-        if self._weights.streamer is not None:
-            self._weights.streamer.follow_backward(layer, position)
+        if (visits := self._weights.visits) is not None:
+            visits.follow_backward(layer, position)
         if self._is_idle:
             self.is_idle_in = layer
         else:

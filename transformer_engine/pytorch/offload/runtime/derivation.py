@@ -12,11 +12,11 @@ from ... import torch_internals
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
+from ..state.known import KnownWeights
 from ..tensors.handle import Handle
 from ..tensors.log import LayerState, SavedStorage
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
 from ..tensors.roles import Role
-from ..weights.known import KnownWeights
 from .names import Names, Site
 from .passes import Pass, Ticket
 from .recorder import LayerRecorder

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import backward_calls, dispatch_internals, module_calls, torch_internals
+from ... import backward_calls, dispatch_internals, module_calls, optimizer_calls, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
@@ -20,14 +20,14 @@ from ..policy.base import Policy
 from ..recompute.checksums import ReplayWatch
 from ..report.diagnosis import warn_if_nothing_freed
 from ..report.report import OffloadReport, make_report
+from ..state.keeper import Keeper
+from ..state.known import KnownWeights
+from ..state.movable import PassWeights, WeightIndex
 from ..stores.tiers import warn_if_in_memory
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedInPlace
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity, Trace
-from ..weights.known import KnownWeights
-from ..weights.movable import PassWeights, WeightIndex
-from ..weights.streaming import Streamer
 from .backward import Backward
 from .failures import Failures
 from .moves import carry_out, tidy
@@ -122,11 +122,14 @@ class Engine:
             self.end_layer()
             self._begin_layer(layer.module, site)
 
-    def stream_weights(self, candidates: Sequence[Sequence[nn.Parameter]], nbytes: float) -> None:
-        """Has about so many bytes of the layers' frozen weights live on the host."""
-        if self.weights.streamer is None:
-            self.weights.streamer = Streamer(self.resources)
-        self.weights.streamer.stream(candidates, nbytes)
+    def keeper_of(self, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool) -> Keeper:
+        """The one for the device that is being served. It is made at the first call."""
+        if self.weights.keeper is None:
+            free_bytes = functools.partial(self.policy.free_bytes, self.resources)
+            self.weights.keeper = Keeper(self.resources, model, layers, free_bytes, may_copy)
+            if self.policy.limits_the_step:
+                optimizer_calls.watch(self.weights.keeper.optimizers)
+        return self.weights.keeper
 
     @property
     def largest_layer_bytes(self) -> int:
@@ -138,8 +141,7 @@ class Engine:
             return OffloadReport(_layers=self.layer_names)
         for log in self._latest.with_derived():
             audit(log, is_final=False)
-        streamed_bytes = self.weights.streamed_bytes
-        return make_report(self._latest, self.resources, streamed_bytes, self.layer_names)
+        return make_report(self._latest, self.resources, self.weights.keeper, self.layer_names)
 
     # Forward
 
@@ -286,7 +288,8 @@ class Engine:
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
         backward_calls.watch(self)
-        policy = self.policy.begin_pass(log, resources, self.weights.streamed_bytes)
+        keeper = self.weights.keeper
+        policy = self.policy.begin_pass(log, resources, keeper.backward_bytes() if keeper else 0)
         movable = self.weights.movable
         weights = None if movable is None else PassWeights(resources, movable)
         pass_ = Pass(resources, log, policy, weights)

@@ -11,6 +11,9 @@ from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Offer, Read, Value
+from ..state.known import KnownWeights
+from ..state.movable import WeightHandle
+from ..state.streamed import Unpacker, handle_of
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
@@ -25,8 +28,6 @@ from ..tensors.packed import (
 )
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Trace
-from ..weights.known import KnownWeights
-from ..weights.movable import WeightHandle
 from .moves import carry_out
 from .names import Label, Names
 from .passes import Pass
@@ -96,7 +97,7 @@ class LayerRecorder:
 
     def claim_parameter(self, name: str, parameter: Tensor) -> None:
         """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
-        if self.pass_.weights is None or nn.parameter.is_lazy(parameter):
+        if self.pass_.weights is None or nn.parameter.is_lazy(parameter) or handle_of(parameter):
             return
         self._sorter.note_parameter(parameter)
         inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
@@ -368,8 +369,8 @@ class LayerRecorder:
         self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
     ) -> Packed:
         if streamed := self._weights.streamed_in(storage):
-            streamed.note_use()
-            return PackedWeight(streamed, tensor)
+            streamed.share_with(self._current_stream())  # perhaps another than the layer's
+            return PackedWeight(Unpacker(streamed), tensor)
         if self.pass_.weights is None or (wrapper is None and self._weights.is_hidden(storage)):
             return PackedInPlace(tensor)
         base = torch_internals.view_base(tensor)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ... import torch_internals
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import ALIGNMENT, has_plain_storage
+from ..state.known import KnownWeights
 from ..tensors.roles import Role
-from ..weights.known import KnownWeights
 from .names import Names
 
 _WEIGHT = Role.WEIGHT  # looking up an enum's member is slow
@@ -54,10 +54,11 @@ class Sorter:
             return label.role is _WEIGHT
         base = torch_internals.view_base(tensor)
         if not base.is_leaf:  # autocast makes only 16-bit copies
+            parameter = torch_internals.parameter_cast_into(base) if base.itemsize == 2 else None
             return (
-                base.itemsize == 2
-                and torch_internals.parameter_cast_into(base) is not None
+                parameter is not None
                 and torch_internals.node_number(base.grad_fn) < self._casts_from
+                and not self._weights.has_passing_casts(parameter)
             )
         return (
             issubclass(type(base), nn.Parameter)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ....common.sizes import format_bytes
@@ -132,6 +133,7 @@ class DiskStore:
         self._device, self._directory, self._mover = device, directory, mover
         self._file = SpillFile(directory)
         self._space = Ranges()
+        self._appended: list[_Extent] = []
         self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="te-offload")
         self._process = os.getpid()
 
@@ -142,6 +144,16 @@ class DiskStore:
     def put(self, source: Tensor, stream: Stream) -> "DiskBytes":
         extent = _Extent(self._space, len(source))
         return DiskBytes(self, extent, self.start(source, extent, stream, writes=True))
+
+    def append(self, nbytes: int) -> _Extent:
+        """Room in one piece, in a store whose extents are never given back."""
+        extent = _Extent(self._space, nbytes)
+        self._appended.append(extent)
+        return extent
+
+    def mapped(self, extent: _Extent, nbytes: int) -> torch.UntypedStorage:
+        """One that was appended and written, as memory."""
+        return self._file.mapped(extent.ranges[0][0], nbytes)
 
     def start(self, data: Tensor, extent: _Extent, stream: Stream, writes: bool) -> DiskTransfer:
         size, place = format_bytes(len(data)), f"the offload file in {self._directory}"

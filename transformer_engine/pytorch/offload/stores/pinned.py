@@ -19,12 +19,12 @@ class Block(NamedTuple):
 
 
 class PinnedMemory:
-    """Owns the host budget. The pool, the disk's buffers and streamed weights pin through it."""
+    """Owns the host budget. The pool, the disk's buffers and the homes pin through it."""
 
     def __init__(self, device: CudaDevice, budget: int | None, notices: Notices) -> None:
-        self._device, self._notices = device, notices
+        self.device, self._notices = device, notices
         self.budget = system.pinnable_bytes() if budget is None else budget
-        self._budget_was_given = budget is not None
+        self.budget_was_given = budget is not None
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
 
     @property
@@ -36,9 +36,9 @@ class PinnedMemory:
         pages = mmap.mmap(-1, nbytes)  # shared, or forking a data loader would copy them all
         with torch.inference_mode(False):
             data = torch.frombuffer(pages, dtype=torch.uint8)
-        if self._device.numa_node is not None:
-            system.prefer_node(data.data_ptr(), nbytes, self._device.numa_node)
-        block = Block(data, self.pin(data.untyped_storage()) if pin else None)
+        if self.device.numa_node is not None:
+            system.prefer_node(data.data_ptr(), nbytes, self.device.numa_node)
+        block = Block(data, self._pin(data.untyped_storage()) if pin else None)
         if pin and block.pin is None:
             self._notices.warn(
                 Topic.PINNING_FAILED,
@@ -48,20 +48,12 @@ class PinnedMemory:
             )
         return block
 
-    def pin(self, storage: torch.UntypedStorage) -> Pin | None:
-        pin = self._device.pin(storage)
+    def _pin(self, storage: torch.UntypedStorage) -> Pin | None:
+        pin = self.device.pin(storage)
         if pin is not None:
             self._pins.add(pin)
         return pin
 
-    def claim(self, nbytes: int, is_new: bool) -> int | None:
-        """Takes room from the budget for weights. Returns how much, or None if there is none."""
-        if not (self._budget_was_given or is_new):  # the default is a share of what was still free
-            return 0
-        if nbytes > self.budget:
-            return None
+    def claim(self, nbytes: int) -> None:
+        """Takes room from the budget for homes, or with a negative number gives it back."""
         self.budget -= nbytes
-        return nbytes
-
-    def give_back(self, nbytes: int) -> None:
-        self.budget += nbytes

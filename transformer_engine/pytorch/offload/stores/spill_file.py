@@ -2,12 +2,15 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -35,6 +38,7 @@ class SpillFile:
         self._descriptor = file.fileno()
         self._written_to = 0
         self._was_truncated = False
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
 
     def write(self, data: Tensor, offset: int) -> None:
         self._check_length()
@@ -54,6 +58,16 @@ class SpillFile:
             if count == 0:
                 raise OSError(errno.EIO, "the file ended early")
             rest, offset = rest[count:], offset + count
+
+    def mapped(self, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """A range that has been written. Ranges share a mapping, since each takes a descriptor."""
+        self._check_length()
+        mapping = self._mapping()
+        if mapping is None or len(mapping) < offset + nbytes:
+            mapping = mmap.mmap(self._descriptor, 0)
+            self._mapping = weakref.ref(mapping)
+        data = torch.frombuffer(mapping, dtype=torch.uint8, count=nbytes, offset=offset)
+        return data.untyped_storage()
 
     def leave_the_cache(self) -> None:
         """Waits until all is on the disk, and has the next read come from there."""

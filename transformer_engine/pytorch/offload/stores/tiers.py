@@ -1,8 +1,10 @@
 """The stores of one device, nearest first."""
 
+import functools
 import math
 import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from . import disk_speed
 from .disk import WORKERS, DiskStore, Mover, StagedMover
+from .homes import Homes
 from .host import HostStore
 from .pinned import PinnedMemory
 from .protocol import Store, StoredBytes
@@ -28,7 +31,8 @@ class Tiers:
     """Owns a device's stores, and gives bytes to the first that has room.
 
     From a GPU that is pinned memory, and past the host budget the disk. From the CPU it is the
-    disk. The file is made only when it is first needed.
+    disk. The file is made only when it is first needed. The ``homes`` share the host budget, and
+    have a file of their own.
     """
 
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
@@ -46,6 +50,12 @@ class Tiers:
             self._staging = min(max(share, _STAGING_BYTES[0]), _STAGING_BYTES[1])
             reserved = WORKERS * self._staging
             self._in_memory = [HostStore(device, self.pinned, reserved, settings.offload_stream)]
+        tiers = weakref.proxy(self)
+        self.homes = Homes(
+            self.pinned,
+            lambda: max(0, tiers.host_room - tiers.host_bytes),
+            lambda: tiers._new_disk(),
+        )
 
     @property
     def host_bytes(self) -> int:
@@ -62,12 +72,12 @@ class Tiers:
 
     @property
     def disk_bytes(self) -> int:
-        return 0 if self._disk is None else self._disk.size
+        return self.homes.disk_bytes + (0 if self._disk is None else self._disk.size)
 
     def measure_disk(self) -> disk_speed.Disk:
         if self._notices.was_given(Topic.DISK_FAILED):
             return disk_speed.Disk()
-        return disk_speed.measure(self._place(), self.disk_bytes)
+        return disk_speed.measure(self._place(), self.disk_bytes - self.homes.disk_bytes)
 
     def trim(self) -> None:
         for store in () if self._keeps_pool else self._in_memory:
@@ -83,15 +93,19 @@ class Tiers:
     def _stores(self) -> Iterator[Store]:
         yield from self._in_memory
         if self._disk is None or self._disk_process != os.getpid():  # a fork needs its own file
-            directory = self._place()
-            warn_if_in_memory(directory, self._notices)
-            self._disk = DiskStore(self._device, directory, self._mover())
+            self._disk = self._new_disk()
             self._disk_process = os.getpid()
         yield self._disk
+
+    def _new_disk(self) -> DiskStore:
+        directory = self._place()
+        warn_if_in_memory(directory, self._notices)
+        return DiskStore(self._device, directory, self._mover)
 
     def _place(self) -> Path:
         return self._directory or Path(tempfile.gettempdir())
 
+    @functools.cached_property
     def _mover(self) -> Mover:
         if self.pinned is None or not isinstance(self._device, CudaDevice):
             return Mover(self._device)

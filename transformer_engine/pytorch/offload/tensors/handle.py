@@ -158,7 +158,7 @@ class Handle:
         self._resources.device.note_use(source, self.stream)
         self._watch_for_resizing()
         try:
-            stored = self._resources.send(source, self.stream)
+            stored = self._start_send(source)
             self._cover_abandonment(stored.sent)
             self.stored, self._transfer, self.state = stored, stored.sent, State.SENDING
         except OSError as error:
@@ -193,7 +193,7 @@ class Handle:
         target = self._resources.device.allocate(self.nbytes, self.stream)
         self._missing_bytes = self.start
         try:
-            transfer = self._resources.fetch(self.stored, target, self.stream)
+            transfer = self._start_fetch(self.stored, target)
             self._cover_abandonment(transfer)
             storage = target.untyped_storage()
             self.storage, self._transfer, self.state = storage, transfer, State.FETCHING
@@ -242,7 +242,7 @@ class Handle:
         if self._transfer is None:
             return
         try:
-            self._resources.trace.wait(self._transfer, self.stream)
+            self._wait_for(self._transfer)
         except OSError as error:
             if self.state is State.FETCHING:
                 self.storage, self._transfer, self.state = None, None, State.AWAY
@@ -253,6 +253,15 @@ class Handle:
         _under_way.pop(id(self), None)
 
     # Parts of the above
+
+    def _start_send(self, source: Tensor) -> StoredBytes:
+        return self._resources.send(source, self.stream)
+
+    def _start_fetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
+        return self._resources.fetch(stored, target, self.stream)
+
+    def _wait_for(self, transfer: Transfer) -> None:
+        self._resources.trace.wait(transfer, self.stream)
 
     def _uncount(self) -> None:
         self._resources.ledger.amend(self.charge, 0)

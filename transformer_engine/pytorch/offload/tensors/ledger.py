@@ -12,10 +12,13 @@ class Kind(IntEnum):
 
     ACTIVATION = 0  # saved for backward, by forward or by a backward that builds a graph
     WEIGHT = 1  # from its layer's forward to its backward, with offload_weights
-    STREAMED_WEIGHT = 2  # the device's copy of a weight that lives on the host
+    # The device's copies of what lives elsewhere:
+    STREAMED_WEIGHT = 2
+    STREAMED_GRADIENT = 3
+    STREAMED_STATE = 4  # an optimizer's
 
 
-_IS_BUDGETED = tuple(kind is not Kind.STREAMED_WEIGHT for kind in Kind)
+_IS_BUDGETED = tuple(kind in (Kind.ACTIVATION, Kind.WEIGHT) for kind in Kind)
 
 
 class Charge(weakref.ref[Any]):

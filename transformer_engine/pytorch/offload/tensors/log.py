@@ -95,7 +95,7 @@ class LayerState:
 
 @dataclass(frozen=True)
 class StepMemory:
-    """What a step had on the device besides its saved tensors and its streamed weights."""
+    """What a step had on the device besides its saved tensors."""
 
     budget_bytes: int
     weights_bytes: int
@@ -107,6 +107,10 @@ class StepMemory:
     loss_bytes: int  # the most between the last layer's forward and its backward
     tiles_layers: bool
     tiles_loss: bool
+    visiting_weights_bytes: int  # the most that were there, of those that live off the device
+    visiting_gradients_bytes: int
+    streamed_gradients_bytes: int
+    streamed_optimizer_bytes: int
 
 
 @dataclass(eq=False)

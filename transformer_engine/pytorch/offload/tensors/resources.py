@@ -4,7 +4,7 @@ import functools
 
 from torch import Tensor
 
-from ..platform.device import Copy, CudaDevice, Device, Stream, Transfer
+from ..platform.device import Device, Stream, Transfer
 from ..platform.notices import Notices
 from ..platform.settings import Settings
 from ..stores.protocol import StoredBytes
@@ -17,7 +17,7 @@ class DeviceResources:
     """One device with its ledger, its stores and its link to them.
 
     The engine makes it, and points ``trace`` at the trace of whichever pass is running. Every copy
-    to or from the device starts in one of the three methods here, so that trace sees them all.
+    of a saved tensor starts in one of the two methods here, so that trace sees them all.
     """
 
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
@@ -42,11 +42,3 @@ class DeviceResources:
         transfer = stored.fetch(target, stream)
         self.trace.add_transfer(transfer, target.nbytes, outbound=False)
         return transfer
-
-    def upload(self, pairs: list[tuple[Tensor, Tensor]], on: Stream, is_training: bool) -> Copy:
-        """Starts filling new device tensors from the host's own. Evaluation has no trace."""
-        assert isinstance(self.device, CudaDevice)
-        copy = self.device.copy(pairs, on, after=[self.device.mark()])
-        if is_training and pairs:
-            self.trace.add_transfer(copy, sum(target.nbytes for target, _ in pairs), outbound=False)
-        return copy

@@ -94,6 +94,10 @@ class Trace:
         )
 
     @property
+    def is_in_a_layer(self) -> bool:
+        return bool(self._ticks) and self._ticks[-1].activity is not Activity.ELSEWHERE
+
+    @property
     def has_transfers(self) -> bool:
         return bool(self._transfers)
 

@@ -7,8 +7,10 @@ from torch import nn
 
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage, inner_tensors
+from . import streamed
+from .keeper import Keeper
 from .movable import WeightIndex
-from .streaming import StreamedWeight, Streamer
+from .visits import Visits
 
 
 class KnownWeights:
@@ -20,13 +22,14 @@ class KnownWeights:
 
     def __init__(self, movable: WeightIndex | None) -> None:
         self.movable = movable  # None unless offload_weights
-        self.streamer: Streamer | None = None
+        self.keeper: Keeper | None = None  # None unless something may live off the device
         self._fixed: ByStorage[bool] = ByStorage()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     @property
-    def streamed_bytes(self) -> int:
-        return 0 if self.streamer is None else self.streamer.nbytes
+    def visits(self) -> Visits | None:
+        """None unless some layer needs one."""
+        return self.keeper.visits if self.keeper is not None and self.keeper.has_turns else None
 
     def has_seen(self, module: nn.Module) -> bool:
         return id(module) in self._seen
@@ -39,7 +42,7 @@ class KnownWeights:
         if self.has_seen(module):
             return
         parameters = list(module.parameters())
-        for parameter in parameters:
+        for parameter in [each for each in parameters if streamed.handle_of(each) is None]:
             if self.movable is None and has_plain_storage(parameter):
                 self._fixed.put(parameter.untyped_storage(), True)
             for inner in filter(has_plain_storage, (inner_tensors(parameter) or {}).values()):
@@ -47,8 +50,12 @@ class KnownWeights:
         if not any(map(nn.parameter.is_lazy, parameters)):
             self._seen[id(module)] = module
 
-    def streamed_in(self, storage: torch.UntypedStorage) -> StreamedWeight | None:
-        return None if self.streamer is None else self.streamer.weight_in(storage)
+    def streamed_in(self, storage: torch.UntypedStorage) -> streamed.StreamedParameter | None:
+        return None if self.keeper is None else streamed.handle_in(storage)
+
+    def has_passing_casts(self, parameter: torch.Tensor) -> bool:
+        """Whether autocast's copy of it has memory only in its layer's turn, like an activation."""
+        return self.keeper is not None and id(parameter) in self.keeper.visits.trained_ids
 
     def is_hidden(self, storage: torch.UntypedStorage) -> bool:
         """Whether it is inside a wrapper that has no guard, and so must not leave."""
@@ -57,6 +64,6 @@ class KnownWeights:
     def has(self, storage: torch.UntypedStorage) -> bool:
         return bool(
             (self._fixed and self._fixed.find(storage))
-            or (self.streamer and self.streamer.weight_in(storage))
+            or (self.keeper and streamed.handle_in(storage))
             or (self.movable and self.movable.find(storage))
         )

@@ -15,7 +15,7 @@ from torch import Tensor
 from ... import torch_internals
 from ..platform.by_storage import ByStorage
 from ..platform.device import Stream
-from ..platform.views import View, bytes_of
+from ..platform.views import View, bytes_of, placeholder_for
 from ..tensors.handle import Handle, State, Stay
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -151,8 +151,7 @@ class WeightHandle(Handle):
     def _detach_users(self) -> None:
         with torch_internals.no_torch_function():
             for tensor, view, version in self._owners:
-                all_ones = tensor.new_full((view.dtype.itemsize,), 255, dtype=torch.uint8)
-                tensor.data = all_ones.view(view.dtype)[0].expand(view.shape)  # NaN
+                tensor.data = placeholder_for(view, tensor.device)
                 # A graph that saved it outside our hooks now raises, and does not read NaN.
                 torch_internals.set_version(tensor, version + 1)
 

@@ -1,0 +1,261 @@
+"""Puts a model's weights, gradients and optimizer state where the policy wants them."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....common import system
+from ... import optimizer_calls, torch_internals
+from ...torch_internals import no_torch_function, unobserved
+from ..plan.placement import Lasting, Placement, spread
+from ..tensors.ledger import Kind
+from ..tensors.resources import DeviceResources
+from . import belongings, guard, weights
+from .belongings import Belongings, nbytes_of
+from .casts import Casts
+from .gradients import StreamedGradients
+from .optimizers import OptimizerState
+from .stand_in import StandIn
+from .traffic import Traffic
+from .visits import Visits
+
+_ByLayer = dict[int, list[nn.Parameter]]
+
+
+class Keeper:
+    """Owns one model's ``Placement``, and what is known of its parameters.
+
+    The frontend calls ``place``, and ``refresh`` before each pass, since the user may have added,
+    replaced, frozen or thawed parameters. ``visits`` does the rest during a pass.
+    """
+
+    def __init__(
+        self,
+        resources: DeviceResources,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        free_bytes: Callable[[], float],
+        may_copy: bool,
+    ) -> None:
+        """See ``belongings.find`` for ``may_copy``."""
+        self.placement = Placement()
+        self.traffic = Traffic(resources, free_bytes)
+        self._resources = resources
+        self._where = resources.device.where
+        self._model = model
+        self._layers = layers
+        self._may_copy = may_copy
+        self._casts = Casts()
+        self.gradients = StreamedGradients(self.traffic)
+        self.visits = Visits(self.traffic, self.gradients, self._casts)
+        self.optimizers = OptimizerState(self.traffic, self._names)
+        self.optimizers.find_parameters = lambda: self._belongings().stepped
+        self._found: tuple[list[Any], list[nn.Parameter], Belongings] | None = None
+        self._placed: Belongings | None = None  # as they were at the latest complete placing
+        self._accumulates = False  # some pass has begun with gradients at home
+        self._moved_away: set[int] = set()  # the layers that the user has taken off the device
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether any layer needs a visit."""
+        return bool(self.visits.streamed or self.visits.trained or self.gradients.layers)
+
+    @property
+    def weight_bytes(self) -> int:
+        """That live off the device."""
+        return self.traffic.homed_bytes(Kind.STREAMED_WEIGHT)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the optimizers', that live off the device."""
+        return self.traffic.homed_bytes(Kind.STREAMED_STATE)
+
+    def backward_bytes(self) -> int:
+        """That a backward fetches. The first of a step fetches less, but one plan serves all."""
+        self._accumulates |= self.traffic.homed_bytes(Kind.STREAMED_GRADIENT) > 0
+        return self.weight_bytes + self.gradients.nbytes * self._accumulates
+
+    def _names(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self._model.named_parameters()}
+
+    def _belongings(self) -> Belongings:
+        parameters = list(self._model.parameters())
+        with no_torch_function():
+            looks = [(id(each), each.requires_grad, each.is_cpu, each.dtype) for each in parameters]
+        if self._found is None or self._found[0] != looks:
+            found = belongings.find(self._model, self._layers, self._where, self._may_copy)
+            self._found = looks, parameters, found
+        return self._found[2]
+
+    def sizes(self) -> Lasting:
+        found = self._belongings()
+        frozen, trained, gradients = (
+            tuple(sum(map(nbytes_of, parameters)) for parameters in kind) for kind in found[:3]
+        )
+        return Lasting(
+            frozen, trained, gradients, self.optimizers.nbytes(), sum(map(nbytes_of, found.stepped))
+        )
+
+    def others(self) -> list[str]:
+        """The systems whose state is left alone."""
+        return sorted(set(belongings.other_owners(self._model).values()))
+
+    # Placing
+
+    @unobserved
+    def refresh(self) -> None:
+        """Has the layers that stream do so with their present weights. Nothing comes back."""
+        self.visits.finish()
+        if self._placed is None or self._moved_away:
+            return
+        self._resources.stores.homes.note_pass()
+        if (found := self._belongings()) is not self._placed:
+            self.visits.streamed = {
+                i: found.frozen[i] + found.trained[i] for i in self.visits.streamed
+            }
+            with torch.inference_mode(False):
+                for index in self.visits.streamed:
+                    self._send_layer(index)
+                self._move_the_rest()
+
+    @unobserved
+    def place(self, placement: Placement) -> None:
+        """What leaves goes first, to make room for what comes. It may be repeated."""
+        self.visits.finish()
+        is_idle = placement == self.placement == Placement() and self._placed is None
+        if is_idle or self._moved_away:
+            return
+        found = self._belongings()
+        if placement == self.placement and found is self._placed:
+            return
+        self.placement, self._placed = placement, found._replace()  # a copy, so not yet complete
+        with torch.inference_mode(False):
+            self._place(found, self.sizes())
+        self._placed = self._belongings()
+
+    def _place(self, found: Belongings, sizes: Lasting) -> None:
+        placement = self.placement
+        streamed = {
+            index: list(found.frozen[index]) for index in spread(sizes.frozen, placement.frozen)
+        }
+        for index in spread(sizes.trained, placement.trained):
+            streamed[index] = [*streamed.get(index, ()), *found.trained[index]]
+        with_gradients = {
+            i: found.with_gradients[i] for i in spread(sizes.gradients, placement.gradients)
+        }
+        self._reserve(streamed, with_gradients, sizes)
+        self.optimizers.kept_bytes = placement.kept_state
+        self.optimizers.send_excess()
+        self.gradients.start(with_gradients)
+        self.visits.streamed = streamed
+        for index in sorted(streamed):
+            self._send_layer(index)
+        self.traffic.sweep()
+
+        chosen = {id(each) for parameters in streamed.values() for each in parameters}
+        for parameter in self._model.parameters():
+            if id(parameter) not in chosen:
+                weights.end(parameter, self._where)
+        self._move_the_rest()
+        self.gradients.end_others(self._model.parameters())
+        self.optimizers.fetch_what_fits()
+        self._resources.stores.homes.trim()
+        self._reserve(streamed, with_gradients, sizes)
+        # With offload_weights the plan takes the casts of those that stay.
+        with_casts = (
+            streamed if self._resources.settings.offload_weights else dict(enumerate(found.trained))
+        )
+        self.visits.hollow_casts_of(
+            with_casts if placement != Placement() and any(found.trained) else {}
+        )
+
+    def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer, sizes: Lasting) -> None:
+        """Gradients and state get their homes late, when saved tensors could have taken all."""
+        with no_torch_function():
+            is_free = self._resources.settings.host_budget is None and self._where.type != "cpu"
+            kinds = (*streamed.values(), *with_gradients.values())
+            nbytes = sum(nbytes_of(p) for each in kinds for p in each if not (is_free and p.is_cpu))
+        self._resources.stores.homes.reserve(nbytes + self.placement.state)
+
+    def _send_layer(self, index: int) -> None:
+        """A layer from the host goes by way of the device, where some weights are quantised."""
+        parameters = self.visits.streamed.get(index, ())
+        were_on_the_host = [each.is_cpu for each in parameters]
+        self._move(self._layers[index])
+        for parameter, was_on_the_host in zip(parameters, were_on_the_host):
+            weights.start(parameter, self.traffic, self._casts, was_on_the_host)
+        self.traffic.sweep()
+        if any(were_on_the_host):
+            system.return_freed_memory()
+
+    def _move_the_rest(self) -> None:
+        for module in [self._model] if self._may_copy else self._layers:
+            self._move(module)
+
+    def _move(self, module: nn.Module) -> None:
+        """New parameters may have been made on the host, beside weights that seemed to be there."""
+        with no_torch_function():
+            has_strays = any(each.is_cpu for each in (*module.parameters(), *module.buffers()))
+        if has_strays and self._where.type != "cpu":
+            torch_internals.convert_tensors(module, lambda each: each.to(self._where))
+
+    # What the user does to a layer
+
+    def convert(
+        self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
+    ) -> None:
+        """``run`` converts the layer, as ``to()`` does. What streamed before still does then."""
+        if self._placed is None:
+            run()
+            return
+        for parameter in self.gradients.layers.get(index, ()):
+            if type(gradient := parameter.grad) is StandIn:
+                probe = gradient.new_empty((2,) * gradient.dim())
+                if convert(probe) is not probe:
+                    parameter.grad = gradient.real_tensor()
+        gradient = None
+        run()
+        with no_torch_function():
+            is_here = all(each.device == self._where for each in self._layers[index].parameters())
+        if not is_here:
+            self._moved_away.add(index)
+            return
+        self._moved_away.discard(index)
+        if index in self.visits.streamed:
+            self._send_layer(index)
+        for parameter in self.gradients.layers.get(index, ()):
+            self.gradients.take(parameter)
+
+    def end_streaming(self) -> None:
+        """All moves to the device if it fits there, and otherwise the model goes to the host."""
+        optimizer_calls.unwatch(self.optimizers)
+        if self._placed is None:
+            return
+        self.visits.finish()
+        device = self._resources.device
+        fits = self.traffic.away_bytes() <= device.capacity() - device.usage().used
+        if (fits or not device.is_accelerator) and not self._moved_away:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self.place(Placement())
+                for parameter in self._model.parameters():
+                    guard.lift_plain_guard(parameter)
+                return
+        self._move_to_the_host()
+
+    def _move_to_the_host(self) -> None:
+        self._moved_away = set(range(len(self._layers)))
+        self.visits.streamed = {}
+        self.visits.hollow_casts_of({})
+        self.gradients.start({})
+        self.gradients.end_others(())
+        for parameter in self._model.parameters():
+            gradient = parameter.grad
+            weights.end_on_the_host(parameter)
+            if type(gradient) is StandIn:
+                parameter.data = parameter.data.cpu()
+                parameter.grad = gradient.on_host().cpu()
+        self._model.to("cpu")
+        self.optimizers.move_to_the_host()

@@ -1,0 +1,248 @@
+"""Optimizer state that lives in homes, and the steps that bring it a slice at a time.
+
+The user's own optimizer does all the arithmetic, on the device. One that is known to treat each
+parameter alone is called once for each slice of them. Any other is called once, as usual, and each
+of its operators brings the tensors that it touches.
+"""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer
+
+from ... import optimizer_calls
+from ...torch_internals import no_torch_function
+from ..platform.notices import add_note
+from ..tensors.ledger import Kind
+from . import streamed, watched_state
+from .lasting import LastingHandle
+from .stand_in import StandIn, can_leave, stand_in_for
+from .traffic import Traffic
+
+_TORCHS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "Muon", "NAdam", "RAdam")
+_SLICEABLE = {("torch", f"{name}.step") for name in (*_TORCHS, "RMSprop", "Rprop", "SGD")}
+_SLICEABLE |= {("transformers", "Adafactor.step")}
+_TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
+_MOMENTS = 2
+_TEMPORARIES = 2  # of the weights' size, that a step may make
+
+_Slot = tuple[dict[Any, Any], Any]  # a parameter's state, and a key in it
+
+
+class OptimizerState:
+    """Owns the list of a model's optimizers, and decides which of their tensors stay.
+
+    ``optimizer_calls`` tells it of every optimizer's step and of every load, and so it finds even
+    those that a trainer builds. The keeper gives it the parameters, and the bytes that may stay.
+    """
+
+    def __init__(self, traffic: Traffic, names: Callable[[], dict[int, str]]) -> None:
+        self.kept_bytes = math.inf  # the most that stays
+        self.spare_bytes = math.inf  # if all that is known stays, the room for state that is not
+        self.find_parameters: Callable[[], Sequence[nn.Parameter]] = tuple  # whose state may leave
+        self._traffic = traffic
+        self._where = traffic.resources.device.where
+        self._names = names
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._ours: set[int] = set()
+        self._room = math.inf  # of the kept bytes
+
+    def nbytes(self) -> int:
+        """That could leave, or has."""
+        return sum(state[key].nbytes for state, key in self._slots())
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        self._ours = set(map(id, self.find_parameters()))
+        groups = optimizer.param_groups
+        if any(id(each) in self._ours for group in groups for each in group["params"]):
+            self._optimizers.add(optimizer)
+        return optimizer in self._optimizers
+
+    def _slots(self) -> Iterator[_Slot]:
+        for optimizer in list(self._optimizers):
+            for parameter, state in list(optimizer.state.items()):
+                if id(parameter) in self._ours and isinstance(state, dict):
+                    yield from ((state, key) for key in list(state) if self._can_move(state[key]))
+
+    def _can_move(self, value: Any) -> bool:
+        return type(value) is StandIn or can_leave(value, self._where)
+
+    # What stays
+
+    def send_excess(self) -> None:
+        """The first tensors stay, as far as ``kept_bytes`` goes."""
+        self._room = self.kept_bytes
+        for state, key in self._slots():
+            state[key] = self._placed(state[key])
+            if type(state[key]) is StandIn:
+                self._traffic.sweep(state[key].nbytes)
+        if self.kept_bytes == math.inf:
+            self._room = self.spare_bytes
+
+    @property
+    def _has_room_for_moments(self) -> bool:
+        trained = sum(each.nbytes for each in self.find_parameters())
+        return self.kept_bytes == math.inf and self.spare_bytes >= _MOMENTS * trained
+
+    def fetch_what_fits(self) -> None:
+        room = self.kept_bytes
+        for state, key in self._slots():
+            room -= state[key].nbytes
+            if room >= 0 and type(state[key]) is StandIn:
+                state[key] = state[key].settled()
+
+    def move_to_the_host(self) -> None:
+        for state, key in self._slots():
+            state[key] = state[key].on_host().cpu() if type(state[key]) is StandIn else state[key]
+        for optimizer in self._optimizers:
+            for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
+                state.update({k: v.cpu() for k, v in state.items() if isinstance(v, Tensor)})
+
+    def _placed(self, value: Tensor) -> Tensor:
+        self._room -= value.nbytes
+        if self._room >= 0 or type(value) is StandIn:
+            return value
+        return stand_in_for(value, Kind.STREAMED_STATE, self._traffic)
+
+    # Loading
+
+    def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
+        """Returns the ``state_dict`` to load. torch would put all its tensors on the device."""
+        if not self._is_ours(optimizer) or self._has_room_for_moments:
+            return saved
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        states = dict(saved["state"])
+        for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
+            if id(parameter) in self._ours and isinstance(states.get(key), dict):
+                states[key] = {k: self._loaded(v, parameter) for k, v in states[key].items()}
+        self._traffic.sweep()
+        return {**saved, "state": states}
+
+    def _loaded(self, value: Any, parameter: Tensor) -> Any:
+        if not (type(value) is Tensor and value.is_floating_point() and value.dim()):
+            return value
+        self._traffic.sweep(value.nbytes)
+        value = value.to(parameter.device, parameter.dtype, copy=True)
+        is_large = can_leave(value, self._where)
+        return stand_in_for(value, Kind.STREAMED_STATE, self._traffic) if is_large else value
+
+    # Stepping
+
+    def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
+        """Returns a function that does the whole step, if it is to be done in slices."""
+        if not self._is_ours(optimizer):
+            return None
+        watched_state.unwatch(optimizer)  # in case the latest step failed
+        self.send_excess()
+        self.fetch_what_fits()
+        step = optimizer_calls.bare_step(optimizer)
+        is_sliceable = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
+        if not is_sliceable or optimizer.defaults.get("differentiable"):
+            if not self._has_room_for_moments:
+                watched_state.watch(optimizer, self._take_new)
+            return None
+        trained = sum(each.nbytes for each in self.find_parameters())
+        all_stays = not self._traffic.handles() and (optimizer.state or self._has_room_for_moments)
+        needed = (_TEMPORARIES + _MOMENTS * (not optimizer.state)) * trained
+        if all_stays and self.kept_bytes == math.inf and needed < self._traffic.free_bytes():
+            return None
+        return lambda: self._step_in_slices(optimizer, step)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers:
+            watched_state.unwatch(optimizer)
+            self.send_excess()
+            self._traffic.rest()
+
+    def _take_new(self, value: Any, replaced: Any) -> Any:
+        if not can_leave(value, self._where):
+            return value
+        self._traffic.sweep(recent=_TENSORS_FOR_A_PARAMETER)
+        if type(replaced) is StandIn:
+            return stand_in_for(value, Kind.STREAMED_STATE, self._traffic)
+        return value if self._can_move(replaced) else self._placed(value)
+
+    def _step_in_slices(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
+        items = []
+        with no_torch_function():
+            for group in optimizer.param_groups:
+                for parameter in (each for each in group["params"] if each.grad is not None):
+                    nbytes = _TENSORS_FOR_A_PARAMETER * parameter.nbytes
+                    items.append(((group, parameter), _needs(optimizer, parameter), nbytes))
+        unmade = sum(p.nbytes for (_, p), *_ in items if not optimizer.state.get(p))
+        to_come = min(_MOMENTS * unmade, max(0, self._room))
+        done = begun = 0
+        try:
+            with contextlib.closing(self._traffic.in_slices(items, to_come)) as slices:
+                for members in slices:
+                    self._prepare(optimizer, [parameter for _, parameter in members])
+                    known = self._tensor_ids(optimizer, members)
+                    begun = done + len(members)
+                    step(optimizer_calls.twin_of(optimizer, _groups(members)))
+                    done = begun
+                    self._place_new(optimizer, members, known)
+        except BaseException as error:
+            names = self._names()
+            listed = [names.get(id(each), f"number {n}") for n, ((_, each), *_) in enumerate(items)]
+            add_note(error, _progress(listed, done, begun))
+            raise
+
+    def _prepare(self, optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> None:
+        """A read that fails does so here. A fused step counts no version, so all is written."""
+        for parameter in parameters:
+            for each in _needs(optimizer, parameter):
+                each.share_with(self._traffic.resources.device.stream())
+            if (handle := streamed.handle_of(parameter)) is not None:
+                handle.show()
+                handle.note_write()
+
+    def _tensor_ids(self, optimizer: Optimizer, members: Sequence[Any]) -> set[tuple[int, Any]]:
+        return {(id(p), key) for _, p in members for key in optimizer.state.get(p, ())}
+
+    def _place_new(
+        self, optimizer: Optimizer, members: Sequence[Any], known: set[tuple[int, Any]]
+    ) -> None:
+        for _, parameter in members:
+            state = optimizer.state.get(parameter, {}) if id(parameter) in self._ours else {}
+            for key in list(state):
+                if (id(parameter), key) not in known and can_leave(state[key], self._where):
+                    state[key] = self._placed(state[key])
+
+
+def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[LastingHandle]:
+    tensors = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
+    handles = [each.handle for each in tensors if type(each) is StandIn]
+    weight = streamed.handle_of(parameter)
+    return handles if weight is None else [weight, *handles]
+
+
+def _groups(members: Sequence[tuple[dict[str, Any], nn.Parameter]]) -> list[dict[str, Any]]:
+    """Copies of the optimizer's groups, with only these parameters."""
+    groups: dict[int, dict[str, Any]] = {}
+    for group, parameter in members:
+        groups.setdefault(id(group), group | {"params": []})["params"].append(parameter)
+    return list(groups.values())
+
+
+def _progress(names: Sequence[str], done: int, begun: int) -> str:
+    def span(some: Sequence[str]) -> str:
+        return (
+            " and ".join(some) if len(some) < 3 else f"the {len(some)} from {some[0]} to {some[-1]}"
+        )
+
+    parts = [
+        ("Stepped", names[:done]),
+        ("Perhaps partly stepped", names[done:begun]),
+        ("Not stepped", names[max(done, begun) :]),
+    ]
+    lines = [f"  {title}: {span(some) or 'none'}" for title, some in parts]
+    heading = (
+        "transformer_engine: the optimizer's step stopped midway. No weight, gradient or state was "
+        "lost. Of the parameters with gradients, in the optimizer's order:"
+    )
+    return "\n".join([heading, *lines])

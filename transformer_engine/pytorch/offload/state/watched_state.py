@@ -1,0 +1,53 @@
+"""Sees each tensor that an optimizer puts in its state, during a step that is not done in slices.
+
+So new state can leave as it is made, and is never all on the device.
+"""
+
+from collections import OrderedDict, UserDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim.optimizer import Optimizer
+
+Take = Callable[[Any, Any], Any]  # from a new value and the one that it replaces, what to store
+
+
+class _Watched(UserDict[Any, Any]):
+    """One parameter's state. The optimizer's own dict has the values."""
+
+    def __init__(self, state: dict[Any, Any], take: Take) -> None:
+        self.data = state
+        self._take = take
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.data[key] = self._take(value, self.data.get(key))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A step that failed leaves it in place, and a checkpoint must still be ordinary."""
+        return OrderedDict, (), None, None, iter(self.data.items())
+
+
+class _Factory:
+    def __init__(self, take: Take) -> None:
+        self._take = take
+
+    def __call__(self) -> _Watched:
+        return _Watched({}, self._take)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type, ({},)  # which is dict
+
+
+def watch(optimizer: Optimizer, take: Take) -> None:
+    states: Any = optimizer.state
+    if isinstance(states, defaultdict) and states.default_factory is dict:
+        states.default_factory = _Factory(take)
+        states.update({k: _Watched(v, take) for k, v in states.items() if type(v) is dict})
+
+
+def unwatch(optimizer: Optimizer) -> None:
+    """It may be repeated."""
+    states: Any = optimizer.state
+    if isinstance(getattr(states, "default_factory", None), _Factory):
+        states.update({k: v.data for k, v in states.items() if type(v) is _Watched})
+        states.default_factory = dict

@@ -1,0 +1,223 @@
+"""Homes: fixed places off the device for weights, gradients and optimizer state.
+
+A saved tensor borrows ranges of a pool for one pass. A home is one piece of pinned memory or of a
+file, which is written over step after step, and which the host can see as an ordinary tensor.
+"""
+
+import contextlib
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..platform.device import Copy, CudaDevice, Stream, Transfer
+from .disk import DiskStore
+from .pinned import Block, PinnedMemory
+from .ranges import aligned
+
+_PATIENCE = 16  # passes for which a vacant home is kept, as a gradient's is between two steps
+
+
+class Home:
+    """One place, and the latest copies to and from it. Each copy comes after those before it."""
+
+    claimed_bytes = 0  # of the host budget
+    _lent: Callable[[], torch.UntypedStorage | None] | None = None
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether the user still has a tensor from ``lend``, and so may read or write it."""
+        return self._lent is not None and self._lent() is not None
+
+    def lend(self) -> torch.UntypedStorage:
+        """Its memory, as the host sees it."""
+        self.wait()
+        storage = None if self._lent is None else self._lent()
+        if storage is None:
+            storage = self._memory()
+            self._lent = weakref.ref(storage)
+        return storage
+
+    def write(self, source: Tensor, stream: Stream) -> Transfer:
+        """Starts copying a uint8 vector that ``stream`` fills."""
+        raise NotImplementedError
+
+    def read(self, target: Tensor, stream: Stream) -> Transfer:
+        """Starts filling a uint8 vector that was just allocated on ``stream``."""
+        raise NotImplementedError
+
+    def wait(self) -> None:
+        """Makes the host wait for every copy."""
+        raise NotImplementedError
+
+    def _memory(self) -> torch.UntypedStorage:
+        raise NotImplementedError
+
+
+class _PinnedHome(Home):
+    def __init__(self, device: CudaDevice, streams: tuple[Stream, Stream], block: Block) -> None:
+        super().__init__(block.data.nbytes)
+        self._device = device
+        self._write_stream, self._read_stream = streams
+        self._block = block
+        self._latest: Copy | None = None
+
+    def write(self, source: Tensor, stream: Stream) -> Copy:
+        return self._copy(self._block.data, source, stream, self._write_stream)
+
+    def read(self, target: Tensor, stream: Stream) -> Copy:
+        return self._copy(target, self._block.data, stream, self._read_stream)
+
+    def _copy(self, target: Tensor, source: Tensor, user: Stream, on: Stream) -> Copy:
+        after = [self._device.fence(user)]
+        if self._latest is not None:
+            after.append(self._latest.end)
+        self._latest = self._device.copy([(target, source)], on, after)
+        return self._latest
+
+    def wait(self) -> None:
+        if self._latest is not None:
+            self._device.wait_for(self._latest.end)
+
+    def _memory(self) -> torch.UntypedStorage:
+        return self._block.data.untyped_storage()[: self.nbytes]
+
+
+class _DiskHome(Home):
+    def __init__(self, disk: DiskStore, nbytes: int) -> None:
+        super().__init__(nbytes)
+        self._disk = disk
+        self._extent = disk.append(nbytes)
+        self._latest: Transfer | None = None
+
+    def write(self, source: Tensor, stream: Stream) -> Transfer:
+        self.wait()
+        self._latest = self._disk.start(source, self._extent, stream, writes=True)
+        return self._latest
+
+    def read(self, target: Tensor, stream: Stream) -> Transfer:
+        self.wait()
+        self._latest = self._disk.start(target, self._extent, stream, writes=False)
+        return self._latest
+
+    def wait(self) -> None:
+        if self._latest is not None:
+            with contextlib.suppress(OSError):  # whoever started it hears of that
+                self._latest.wait(None)
+
+    def _memory(self) -> torch.UntypedStorage:
+        return self._disk.mapped(self._extent, self.nbytes)
+
+
+class Lease:
+    """The right to one home, which falls vacant when this dies."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+
+
+class Homes:
+    """Owns one device's homes. They are pinned as far as the host budget goes, and then on disk.
+
+    Pinning is slow, so a vacant home waits a while for another tenant of its size.
+    """
+
+    def __init__(
+        self,
+        pinned: PinnedMemory | None,
+        spare_bytes: Callable[[], float],
+        make_disk: Callable[[], DiskStore],
+    ) -> None:
+        """``spare_bytes`` is what the pool for saved tensors has left of the host budget."""
+        self._pinned = pinned
+        self._spare_bytes = spare_bytes
+        self._make_disk = make_disk
+        self._disk: DiskStore | None = None
+        self._streams: tuple[Stream, Stream] | None = None
+        self._let: dict[weakref.ref[Lease], Home] = {}
+        self._ended: deque[weakref.ref[Lease]] = deque()
+        self._vacant: list[tuple[Home, int]] = []  # each with the pass in which it was left
+        self._passes = 0
+        self._reserved = 0  # of the host budget, for homes that are yet to be made
+
+    @property
+    def disk_bytes(self) -> int:
+        return 0 if self._disk is None else self._disk.size
+
+    @property
+    def host_bytes(self) -> int:
+        """That its homes have, or will have, in memory."""
+        return self._reserved + sum(h.nbytes for h in self._all() if type(h) is _PinnedHome)
+
+    def reserve(self, nbytes: float) -> None:
+        """Keeps the pool from taking the host budget that so many bytes of homes in all need."""
+        if self._pinned is not None:
+            missing = max(0, nbytes - (self.host_bytes - self._reserved))
+            reserved = int(min(missing, self._reserved + self._spare_bytes()))
+            self._pinned.claim(reserved - self._reserved)
+            self._reserved = reserved
+
+    def take(self, nbytes: int, was_on_the_host: bool = False) -> Lease:
+        """Raises OSError if the file is needed and cannot be made."""
+        self._collect()
+        fitting = [
+            each for each in self._vacant if each[0].nbytes == nbytes and not each[0].is_lent
+        ]
+        in_memory = [each for each in fitting if type(each[0]) is _PinnedHome]
+        home = None if in_memory else self._pin(nbytes, was_on_the_host)
+        if home is None and fitting:
+            chosen = (in_memory or fitting)[0]
+            self._vacant.remove(chosen)
+            home = chosen[0]
+        if home is None:
+            self._disk = self._disk or self._make_disk()
+            home = _DiskHome(self._disk, nbytes)
+        lease = Lease(home)
+        self._let[weakref.ref(lease, self._ended.append)] = home
+        return lease
+
+    def note_pass(self) -> None:
+        self._passes += 1
+        self.trim(_PATIENCE)
+
+    def trim(self, patience: int = 0) -> None:
+        """Unpins the homes that have been vacant for so many passes."""
+        self._collect()
+        for vacancy in list(self._vacant):
+            home, since = vacancy
+            if type(home) is _PinnedHome and self._passes - since >= patience:
+                assert self._pinned is not None
+                self._vacant.remove(vacancy)
+                self._pinned.claim(-home.claimed_bytes)
+
+    def _all(self) -> list[Home]:
+        return [*self._let.values(), *(home for home, _ in self._vacant)]
+
+    def _collect(self) -> None:
+        while self._ended:
+            if (home := self._let.pop(self._ended.popleft(), None)) is not None:
+                self._vacant.append((home, self._passes))
+
+    def _pin(self, nbytes: int, was_on_the_host: bool) -> Home | None:
+        memory = self._pinned
+        if memory is None:
+            return None
+        # The default budget is a share of what was free with those bytes there already.
+        claimed = 0 if was_on_the_host and not memory.budget_was_given else nbytes
+        claimed = aligned(claimed, mmap.PAGESIZE)
+        if claimed > self._reserved + self._spare_bytes():
+            return None
+        device = memory.device
+        self._streams = self._streams or (device.new_stream(), device.new_stream())
+        home = _PinnedHome(device, self._streams, memory.allocate(nbytes))
+        home.claimed_bytes = claimed
+        from_reserve = min(claimed, self._reserved)
+        memory.claim(claimed - from_reserve)
+        self._reserved -= from_reserve
+        return home
