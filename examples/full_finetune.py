@@ -38,7 +38,7 @@ def fine_tune(recipe: str, args: argparse.Namespace) -> tuple[list[float], float
     if recipe == "memory_budget":
         te.enable_offload(model, device=DEVICE, memory_budget=before + args.room_mib * MIB)
     elif recipe == "checkpointing":
-        model.gradient_checkpointing_enable()
+        model.activation_checkpointing_enable()
     model.to(DEVICE)
 
     losses = []

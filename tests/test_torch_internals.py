@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import DEVICE, randn, run_python
-from transformer_engine.pytorch import backward_calls, module_calls
+from transformer_engine.pytorch import backward_calls, module_calls, optimizer_calls
 from transformer_engine.pytorch import dispatch_internals as dispatch
 from transformer_engine.pytorch import torch_internals as internals
 from transformer_engine.pytorch.kernels.gemm import has_fp8_hardware
@@ -523,3 +524,55 @@ for _ in range(200):
     assert os.wait()[1] == 0
 """,
     )
+
+
+def test_a_steps_pre_hook_can_swap_the_optimizer_for_a_twin():
+    weight = nn.Parameter(randn(2))
+    weight.grad, before = randn(2), weight.detach().clone()
+    optimizer = torch.optim.AdamW([weight])
+    twin = optimizer_calls.twin_of(optimizer, [])
+    optimizer.register_step_pre_hook(lambda *_: ((twin,), {}))
+    optimizer.step()
+    assert (
+        torch.equal(weight, before) and optimizer_calls.bare_step(twin).__qualname__ == "Adam.step"
+    )
+    optimizer_calls.bare_step(optimizer)(optimizer)
+    assert not torch.equal(weight, before) and twin.state is optimizer.state
+
+
+def test_allow_in_foreach():
+    class Other(torch.Tensor):
+        pass
+
+    tensors = [torch.ones(1).as_subclass(Other)]
+    has_support = torch.utils._foreach_utils._has_foreach_support
+    assert not has_support(tensors, tensors[0].device)
+    internals.allow_in_foreach(Other, like=torch.Tensor)
+    assert has_support(tensors, tensors[0].device)
+
+
+def test_references_to():
+    x = randn(2)
+    assert internals.references_to(x) == 0
+    y = randn(2, grad=True) * x
+    assert internals.references_to(x) == 1 and y.grad_fn
+
+
+def test_rebuilt_on_loads_with_weights_only():
+    class Away:
+        def __reduce__(self):
+            return internals.rebuilt_on(torch.device(DEVICE), torch.ones(2))
+
+    file = io.BytesIO()
+    torch.save(Away(), file)
+    assert torch.load(io.BytesIO(file.getvalue())).device.type == DEVICE
+    assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu").tolist() == [1, 1]
+
+
+def test_watch_conversions_hears_of_a_parents_to():
+    model, heard = nn.Sequential(nn.Linear(1, 1)), []
+    module_calls.watch_conversions(model[0], lambda convert, run: heard.append(run()))
+    assert model.double()[0].weight.dtype == torch.float64 and len(heard) == 1
+    assert copy.deepcopy(model).float()[0].weight.dtype == torch.float32 and len(heard) == 1
+    module_calls.unwatch_conversions(model[0])
+    assert model.float() is model and len(heard) == 1

@@ -17,13 +17,13 @@ SWIGLU = {
 }
 
 
-def run(size, budget=None, **options):
+def run(size, budget=None, kind="activation_budget", **options):
     from examples import megatron_gpt
 
     megatron_gpt.parallel_state.destroy_model_parallel()
     megatron_gpt.parallel_state.initialize_model_parallel(size)
     model, optimizer = megatron_gpt.build(size, **options)
-    handle, held = budget and te.enable_offload(model, activation_budget=budget), []
+    handle, held = budget and te.enable_offload(model, **{kind: budget}), []
     decoder = model.module.decoder
     decoder.register_forward_pre_hook(lambda *_: held.append(-live_bytes()))
     decoder.register_forward_hook(lambda *_: held.append(held.pop() + live_bytes()))
@@ -45,6 +45,12 @@ def offloading_changes_nothing(size, **options):
         results, held_on, report = run(size, **options, **way)
         assert_same(results, expected)
         assert held_on < held_off - MIB and report["freed_bytes"] > MIB
+
+
+def its_state_is_left_alone():
+    results, _, report = run(2, MIB, "memory_budget")
+    assert_same(results, run(2)[0])
+    assert report["left_alone"] == ["Megatron"] and not report["streamed_weight_bytes"]
 
 
 def fusion_and_recomputation_change_little():
@@ -76,6 +82,7 @@ SCENARIOS = {
     ),
     "fusion and recomputation": fusion_and_recomputation_change_little,
     "against one rank": tensor_parallelism_equals_one_rank,
+    "memory_budget": its_state_is_left_alone,
 }
 
 

@@ -328,6 +328,17 @@ def test_only_as_much_leaves_as_has_to_and_the_cheapest_first(room, away):
     assert report["pinned_bytes"] - report["host_bytes"] <= 1.1 * sum(streamed.values())
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["AdamW, fused", "the user's own"])
+def test_a_later_optimizer_with_more_state_stays_within_the_budget(name):
+    model = Deep(depth=32)
+    budget = start_measuring() + 170 * WEIGHT
+    te.enable_offload(model, device=DEVICE, memory_budget=budget)
+    train(model, optim.SGD(model.parameters()), rows=4)
+    train(model, OPTIMIZERS[name](model), 3, rows=4)
+    assert torch.cuda.max_memory_allocated() <= budget
+
+
 def stepped(model, before):
     return [not torch.equal(p.detach().cpu(), then) for p, then in zip(model.parameters(), before)]
 

@@ -219,6 +219,36 @@ class OnTheSide(Block):
         return y
 
 
+class Borrowing(Deep):
+    """A layer and the loss both use a weight of a layer whose turn it is not."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        self.layers[3].extra = lambda y: F.linear(y, self.weight(0))
+        for layer in self.layers:
+            x = layer(x)
+        logits = self.head(x) @ self.weight(1) + F.linear(x, self.weight(4))
+        return F.cross_entropy(logits, ids)
+
+
+class WithAnExtra(Block):
+    def forward(self, x):
+        return super().forward(x) + getattr(self, "extra", torch.sin)(self.norm(x))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])
+def test_a_weight_may_be_used_outside_its_layer(autocast, rows):
+    def program(model):
+        for _ in range(3):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+                loss = model(batch(rows))
+            loss.backward()
+        return everything(model)
+
+    check_state(program, Borrowing(lambda: WithAnExtra(WIDE, WIDE)))
+
+
 SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 LAYERS = {
     "plain": lambda: Block(WIDE, WIDE, dropout=0.1),

@@ -63,6 +63,7 @@ class Fitting:
         self._headroom = headroom
         self._inventory = inventory
         self._free = 0  # when the step began, less what is still to come
+        self._spare = 0.0  # for state that is yet to be made, if all else stays
         self._lacked: tuple[float, object] = 0, None  # the most for any batch, by what is known
         self._failed_at = math.inf  # the smallest batch that ran out of memory
 
@@ -76,7 +77,7 @@ class Fitting:
         lacking = _ROOM_TO_START * max(0, free + sum(sizes.frozen) + sum(sizes.trained)) - free
         if lacking > 0 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
-        keeper.optimizers.spare_bytes = free - sizes.stepped
+        keeper.optimizers.note_spare(free - sizes.stepped)
         return place(sizes._replace(gradients=(), state=0), lacking)[0]
 
     def begin_pass(self, batch: Batch, keeper: Keeper, may_tile: bool) -> Placement:
@@ -95,7 +96,7 @@ class Fitting:
             tiles, wanted = self._choose(batch, whole, free, sizes, may_tile)
             lacking = max(lacking, wanted, least - free)
             placement, freed = place(sizes, lacking)
-        keeper.optimizers.spare_bytes = free + unmade_state - whole
+        self._spare = free + unmade_state - max(whole, 2 * least)  # for a step without slices
         self._lacked = lacking, knowledge
         # The loss's tiles must not grow with the placement, since their needs have been measured.
         self._free = int(min(free + freed, math.inf if tiles else max(free, _COMFORT * whole)))
@@ -128,12 +129,15 @@ class Fitting:
         return tiles, max((tiled if tiles else whole) - free, affordable)
 
     def note_placed(self, keeper: Keeper) -> None:
-        """What moves between passes would look like gradients to the allocator."""
+        """The keeper has done its part. What it moves would look like gradients to the allocator."""
+        keeper.optimizers.note_spare(self._spare)
         self.streamed = keeper.gradients.nbytes, keeper.state_bytes
         gradients = self._headroom.gradients
         if keeper.placement != Placement() or gradients.known_to_come is not None:
             where = self._resources.device.where
             gradients.known_to_come = self._inventory.missing_gradients(where, keeper.gradients)
+            # A step's first backward is the one that is measured, and it fetches no gradients.
+            gradients.known_to_come += 2 * keeper.gradients.slack
 
     def decide_on_the_loss(self, logits: int, saved_bytes: int) -> bool:
         """Whether so many logits are deferred, after layers that saved so much."""

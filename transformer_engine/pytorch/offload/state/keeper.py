@@ -51,8 +51,9 @@ class Keeper:
         self._casts = Casts()
         self.gradients = StreamedGradients(self.traffic)
         self.visits = Visits(self.traffic, self.gradients, self._casts)
-        self.optimizers = OptimizerState(self.traffic, self._names)
-        self.optimizers.find_parameters = lambda: self._belongings().stepped
+        self.optimizers = OptimizerState(
+            self.traffic, lambda: self._belongings().stepped, self._names
+        )
         self._found: tuple[list[Any], list[nn.Parameter], Belongings] | None = None
         self._placed: Belongings | None = None  # as they were at the latest complete placing
         self._accumulates = False  # some pass has begun with gradients at home
@@ -147,8 +148,7 @@ class Keeper:
             i: found.with_gradients[i] for i in spread(sizes.gradients, placement.gradients)
         }
         self._reserve(streamed, with_gradients, sizes)
-        self.optimizers.kept_bytes = placement.kept_state
-        self.optimizers.send_excess()
+        self.optimizers.keep(placement.kept_state)
         self.gradients.start(with_gradients)
         self.visits.streamed = streamed
         for index in sorted(streamed):

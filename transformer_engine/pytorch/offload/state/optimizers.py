@@ -37,30 +37,45 @@ class OptimizerState:
     """Owns the list of a model's optimizers, and decides which of their tensors stay.
 
     ``optimizer_calls`` tells it of every optimizer's step and of every load, and so it finds even
-    those that a trainer builds. The keeper gives it the parameters, and the bytes that may stay.
+    those that a trainer builds. The keeper says how many bytes may stay.
     """
 
-    def __init__(self, traffic: Traffic, names: Callable[[], dict[int, str]]) -> None:
-        self.kept_bytes = math.inf  # the most that stays
-        self.spare_bytes = math.inf  # if all that is known stays, the room for state that is not
-        self.find_parameters: Callable[[], Sequence[nn.Parameter]] = tuple  # whose state may leave
+    def __init__(
+        self,
+        traffic: Traffic,
+        stepped: Callable[[], Sequence[nn.Parameter]],
+        names: Callable[[], dict[int, str]],
+    ) -> None:
+        """``stepped`` finds the parameters whose state may leave, and ``names`` all, by id."""
         self._traffic = traffic
         self._where = traffic.resources.device.where
+        self._stepped = stepped
         self._names = names
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._ours: set[int] = set()
-        self._room = math.inf  # of the kept bytes
+        self._ours: set[int] = set()  # the ids of those parameters
+        self._kept = math.inf  # the most bytes that stay
+        self._room = math.inf  # for tensors that are yet to be made
+        self._is_sorted = True  # each tensor is where it belongs
 
     def nbytes(self) -> int:
         """That could leave, or has."""
         return sum(state[key].nbytes for state, key in self._slots())
 
+    def note_spare(self, nbytes: float) -> None:
+        """While all the state stays, so much more would fit."""
+        if self._kept == math.inf:
+            self._room = nbytes
+
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        self._ours = set(map(id, self.find_parameters()))
-        groups = optimizer.param_groups
-        if any(id(each) in self._ours for group in groups for each in group["params"]):
-            self._optimizers.add(optimizer)
+        if optimizer not in self._optimizers:
+            self._ours = set(map(id, self._stepped()))
+            if any(id(each) in self._ours for each in _parameters_of(optimizer)):
+                self._optimizers.add(optimizer)
+                self._is_sorted = False
         return optimizer in self._optimizers
+
+    def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
+        return self._kept == math.inf and self._room >= _MOMENTS * _bytes_of(optimizer)
 
     def _slots(self) -> Iterator[_Slot]:
         for optimizer in list(self._optimizers):
@@ -73,34 +88,30 @@ class OptimizerState:
 
     # What stays
 
-    def send_excess(self) -> None:
-        """The first tensors stay, as far as ``kept_bytes`` goes."""
-        self._room = self.kept_bytes
+    def keep(self, nbytes: float) -> None:
+        """The first tensors stay, as far as so many bytes go. The others leave."""
+        self._ours = set(map(id, self._stepped()))
+        self._kept = nbytes
+        if nbytes == math.inf:
+            return
+        self._room = nbytes
         for state, key in self._slots():
             state[key] = self._placed(state[key])
-            if type(state[key]) is StandIn:
-                self._traffic.sweep(state[key].nbytes)
-        if self.kept_bytes == math.inf:
-            self._room = self.spare_bytes
-
-    @property
-    def _has_room_for_moments(self) -> bool:
-        trained = sum(each.nbytes for each in self.find_parameters())
-        return self.kept_bytes == math.inf and self.spare_bytes >= _MOMENTS * trained
+            self._traffic.sweep(state[key].nbytes)
 
     def fetch_what_fits(self) -> None:
-        room = self.kept_bytes
+        room = self._kept
         for state, key in self._slots():
             room -= state[key].nbytes
             if room >= 0 and type(state[key]) is StandIn:
                 state[key] = state[key].settled()
 
     def move_to_the_host(self) -> None:
-        for state, key in self._slots():
-            state[key] = state[key].on_host().cpu() if type(state[key]) is StandIn else state[key]
         for optimizer in self._optimizers:
             for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
-                state.update({k: v.cpu() for k, v in state.items() if isinstance(v, Tensor)})
+                for key, value in list(state.items()):
+                    if isinstance(value, Tensor):
+                        state[key] = (value.on_host() if type(value) is StandIn else value).cpu()
 
     def _placed(self, value: Tensor) -> Tensor:
         self._room -= value.nbytes
@@ -112,10 +123,11 @@ class OptimizerState:
 
     def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
         """Returns the ``state_dict`` to load. torch would put all its tensors on the device."""
-        if not self._is_ours(optimizer) or self._has_room_for_moments:
+        if not self._is_ours(optimizer) or self._has_room_for_moments(optimizer):
             return saved
+        self._is_sorted = False
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = _parameters_of(optimizer)
         states = dict(saved["state"])
         for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
             if id(parameter) in self._ours and isinstance(states.get(key), dict):
@@ -138,25 +150,32 @@ class OptimizerState:
         if not self._is_ours(optimizer):
             return None
         watched_state.unwatch(optimizer)  # in case the latest step failed
-        self.send_excess()
-        self.fetch_what_fits()
+        if not self._is_sorted:
+            self.keep(self._kept)
+            self.fetch_what_fits()
+            self._is_sorted = True
         step = optimizer_calls.bare_step(optimizer)
         is_sliceable = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
         if not is_sliceable or optimizer.defaults.get("differentiable"):
-            if not self._has_room_for_moments:
+            if not self._has_room_for_moments(optimizer):
                 watched_state.watch(optimizer, self._take_new)
             return None
-        trained = sum(each.nbytes for each in self.find_parameters())
-        all_stays = not self._traffic.handles() and (optimizer.state or self._has_room_for_moments)
-        needed = (_TEMPORARIES + _MOMENTS * (not optimizer.state)) * trained
-        if all_stays and self.kept_bytes == math.inf and needed < self._traffic.free_bytes():
+        if self._fits_whole(optimizer):
             return None
         return lambda: self._step_in_slices(optimizer, step)
+
+    def _fits_whole(self, optimizer: Optimizer) -> bool:
+        if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
+            return False
+        with no_torch_function():
+            if any(_needs(optimizer, each) for each in _parameters_of(optimizer)):
+                return False
+        copies = _TEMPORARIES + _MOMENTS * (not optimizer.state)
+        return copies * _bytes_of(optimizer) < self._traffic.free_bytes()
 
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
-            self.send_excess()
             self._traffic.rest()
 
     def _take_new(self, value: Any, replaced: Any) -> Any:
@@ -212,6 +231,16 @@ class OptimizerState:
             for key in list(state):
                 if (id(parameter), key) not in known and can_leave(state[key], self._where):
                     state[key] = self._placed(state[key])
+
+
+def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _bytes_of(optimizer: Optimizer) -> int:
+    """Of the weights that it trains."""
+    with no_torch_function():
+        return sum(each.nbytes for each in _parameters_of(optimizer) if each.requires_grad)
 
 
 def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[LastingHandle]:
