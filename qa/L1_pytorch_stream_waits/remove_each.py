@@ -17,6 +17,7 @@ TESTS = (  # the quickest first
     "tests/offload/test_interrupts.py::test_an_interrupt_just_after_a_copy_has_begun",
     "tests/offload/test_streams.py",
     "tests/offload/test_weights.py::TestStreaming",
+    "tests/offload/test_state_on_streams.py",
     "tests/offload/test_tiles_on_streams.py",
     "tests/offload/test_side_streams.py",
 )
@@ -32,7 +33,7 @@ WAITS = {
     "tensors/handle.py": [
         "self._cover_abandonment(stored.sent)",
         "self._cover_abandonment(transfer)",
-        "self._resources.trace.wait(self._transfer, self.stream)",
+        "self._wait_for(self._transfer)",
         "self._resources.device.note_use(source, self.stream)",
         "device.note_use(self.aliases[-1] if is_shown",
         "self._resources.device.hand_over(tensor, self.stream)",
@@ -41,11 +42,10 @@ WAITS = {
         "self._resources.device.hand_back(storage, self.stream)",
         "self.evict()",
     ],
-    "tensors/resources.py": [("after=[self.device.mark()]", "after=[]")],
     "runtime/recorder.py": [
         ("if not saved.was_saved_whole:", "if False:"),
         "self._resources.device.note_use(tensor, self._stream)",
-        "streamed.note_use()",
+        "streamed.share_with(self._current_stream())",
     ],
     "runtime/replays.py": [
         ("\n            with device.on(handle.stream):", "\n            if True:")
@@ -79,19 +79,25 @@ WAITS = {
         "self.scope.hand_over(self._values)",
     ],
     "tiling/sources.py": ["device.note_use(tensor, device.stream())"],
-    "weights/movable.py": [
+    "state/movable.py": [
         "self.finish_transfer()",
         "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
         "self._device.note_use(owner, self._device.stream())",
         "self._device.follow(filled_on)",
     ],
-    "weights/streaming.py": [
-        "upload.copy.wait(stream)",
-        ("self._entered_on.get(layer, upload.stream),", ""),
-        "self._device.note_use(tensor, stream)",
-        "self._uploads[layer].copy.abandon(self._uploads[layer].stream)",
-        "self._device.wait_for(self._last_copy.end)",
-        "self._device.synchronize()",
+    "state/lasting.py": [
+        "device.hand_over(bytes_of(self.storage), self.stream)",
+        "device.follow(stream)",
+        "self.finish_transfer()  # that copy is still reading it",
+        "self._lease.home.wait()",
+        "self._resources.device.hand_over(summary, stream)",
+    ],
+    "state/clipping.py": ["device.hand_over(factor, made_on)"],
+    "state/visits.py": [("{stream, self._entered_on.get(layer, stream)}", "{stream}")],
+    "stores/homes.py": [
+        ("after = [self._device.fence(user)]", "after = []"),
+        "after.append(self._latest.end)",
+        "self._device.wait_for(self._latest.end)",
     ],
 }
 

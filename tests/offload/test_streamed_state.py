@@ -301,6 +301,39 @@ def test_a_compiled_model():
     check_state(program)
 
 
+def test_a_weight_that_is_held_keeps_its_cast():
+    def program(model):
+        held = model.weight().data
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return [model(batch()), F.linear(held, model.weight())]
+
+    check_state(program)
+
+
+def test_a_step_after_a_failed_backward_is_not_lost():
+    """The layer that it failed in still has its weights, and a fused step counts no version."""
+
+    class Unknown(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    def fail(_):
+        raise KeyError
+
+    def program(model):
+        model(batch()).backward()
+        hook = model.weight().register_hook(fail)
+        with pytest.raises(KeyError):
+            model(batch()).backward()
+        hook.remove()
+        for parameter in model.parameters():
+            parameter.grad.fill_(0.01)
+        Unknown(model.parameters(), lr=1, fused=True).step()
+        return [model(batch()), list(model.parameters())]
+
+    check_state(program)
+
+
 @pytest.mark.parametrize("backward_inside", [False, True])
 def test_two_forwards_in_one_autocast_block_share_each_cast(backward_inside):
     """Their gradients then add up in 16 bits."""

@@ -178,12 +178,13 @@ def enable_offload(
     Args:
         model: Any module.
         layers: Its repeated layers, or their class, if they are not found or you want others.
-        device: Moves the model there. With ``offload_weights``, the layers' frozen weights stay
-            in host memory and are streamed in, so the model may be larger than the device.
+        device: Moves the model there. With ``memory_budget`` the model may be larger than the
+            device, and with ``offload_weights`` its layers' frozen weights may be.
         memory_budget: The most that the process may have allocated on the device at any moment of
             a step: an int, a string such as ``"20GiB"``, a share of the device such as ``"80%"``,
-            or ``"auto"``. Where that takes it, frozen weights stream, and the loss and the parts
-            of layers that treat each token alone run in tiles.
+            or ``"auto"``. Where that takes it, optimizer state, gradients and weights live off
+            the device, and the loss and the parts of layers that treat each token alone run in
+            tiles.
         exact: Whether ``memory_budget`` keeps every sum whole. If not, it may add up the weights'
             gradients over tiles of tokens, in float32, which takes less memory and time.
     """

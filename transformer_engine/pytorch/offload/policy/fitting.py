@@ -129,7 +129,7 @@ class Fitting:
         return tiles, max((tiled if tiles else whole) - free, affordable)
 
     def note_placed(self, keeper: Keeper) -> None:
-        """The keeper has done its part. What it moves would look like gradients to the allocator."""
+        """The keeper has done its part. To the allocator, what it moves looks like gradients."""
         keeper.optimizers.note_spare(self._spare)
         self.streamed = keeper.gradients.nbytes, keeper.state_bytes
         gradients = self._headroom.gradients

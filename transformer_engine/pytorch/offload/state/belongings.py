@@ -55,14 +55,12 @@ def other_owners(model: nn.Module) -> dict[int, str]:
     for module in model.modules():
         if torch_internals.is_fully_sharded(module):
             owners |= dict.fromkeys(map(id, module.parameters()), "FSDP")
-    with torch_internals.no_torch_function():
-        for parameter in model.parameters():
-            if hasattr(parameter, "device_mesh"):
-                owners.setdefault(id(parameter), "DTensor")
-            elif hasattr(parameter, "main_param") or (
-                hasattr(parameter, "main_grad") and _is_in_a_buffer(parameter)
-            ):
-                owners.setdefault(id(parameter), "Megatron")
+        elif type(module).__module__.startswith("megatron."):
+            trained = [each for each in module.parameters() if each.requires_grad]
+            owners |= dict.fromkeys(map(id, trained), "Megatron")
+    for parameter in model.parameters():
+        if hasattr(parameter, "device_mesh"):
+            owners.setdefault(id(parameter), "DTensor")
     return owners
 
 
@@ -86,11 +84,6 @@ def _large_parts(parameter: Tensor) -> dict[str, Tensor]:
 
 def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
-
-
-def _is_in_a_buffer(parameter: Tensor) -> bool:
-    is_plain = has_plain_storage(parameter) and not guard.is_guarded(parameter)
-    return is_plain and parameter.untyped_storage().nbytes() > parameter.nbytes
 
 
 def _is_trained(parameter: Tensor) -> bool:

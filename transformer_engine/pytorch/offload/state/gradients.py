@@ -73,7 +73,6 @@ class StreamedGradients:
             self._traffic.release(gradient.handle)
             if (call := self._traffic.norm_call) is not None:
                 clipping.take_norm_on_leaving(gradient.handle, gradient.geometry, call)
-        del gradient
         self._traffic.sweep(self.slack)
 
 

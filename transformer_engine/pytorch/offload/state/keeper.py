@@ -147,7 +147,7 @@ class Keeper:
         with_gradients = {
             i: found.with_gradients[i] for i in spread(sizes.gradients, placement.gradients)
         }
-        self._reserve(streamed, with_gradients, sizes)
+        self._reserve(streamed, with_gradients)
         self.optimizers.keep(placement.kept_state)
         self.gradients.start(with_gradients)
         self.visits.streamed = streamed
@@ -163,7 +163,7 @@ class Keeper:
         self.gradients.end_others(self._model.parameters())
         self.optimizers.fetch_what_fits()
         self._resources.stores.homes.trim()
-        self._reserve(streamed, with_gradients, sizes)
+        self._reserve(streamed, with_gradients)
         # With offload_weights the plan takes the casts of those that stay.
         with_casts = (
             streamed if self._resources.settings.offload_weights else dict(enumerate(found.trained))
@@ -172,7 +172,7 @@ class Keeper:
             with_casts if placement != Placement() and any(found.trained) else {}
         )
 
-    def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer, sizes: Lasting) -> None:
+    def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer) -> None:
         """Gradients and state get their homes late, when saved tensors could have taken all."""
         with no_torch_function():
             is_free = self._resources.settings.host_budget is None and self._where.type != "cpu"
@@ -212,11 +212,10 @@ class Keeper:
             run()
             return
         for parameter in self.gradients.layers.get(index, ()):
-            if type(gradient := parameter.grad) is StandIn:
-                probe = gradient.new_empty((2,) * gradient.dim())
+            if type(parameter.grad) is StandIn:  # which could not take another dtype or device
+                probe = parameter.grad.new_empty((2,) * parameter.dim())
                 if convert(probe) is not probe:
-                    parameter.grad = gradient.real_tensor()
-        gradient = None
+                    parameter.grad = parameter.grad.real_tensor()
         run()
         with no_torch_function():
             is_here = all(each.device == self._where for each in self._layers[index].parameters())

@@ -96,8 +96,8 @@ class LastingHandle(Handle):
     def note_write(self) -> None:
         """Called while it is on the device, before the current stream writes it or afterwards."""
         if self.stored is not None:
-            if self.state is State.SENDING:  # that copy is still reading it
-                self.finish_transfer()
+            if self.state is State.SENDING:
+                self.finish_transfer()  # that copy is still reading it
                 self._users = set()
             self.share_with(self._resources.device.stream())
             self.stored, self._postponed = None, ()
@@ -140,7 +140,7 @@ class LastingHandle(Handle):
     # At home
 
     def postpone(self, change: Callable[[Tensor], object]) -> bool:
-        """Takes a change to all its bytes, to make when it next comes. Returns whether it can."""
+        """Takes a change to its bytes, to make when it next comes. Returns whether it can."""
         can = self.state is State.AWAY and len(self._postponed) < _MOST_POSTPONED
         if can and not self.is_lent:
             self._postponed = (*self._postponed, change)

@@ -157,6 +157,9 @@ class OptimizerState:
         step = optimizer_calls.bare_step(optimizer)
         is_sliceable = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
         if not is_sliceable or optimizer.defaults.get("differentiable"):
+            for handle in map(streamed.handle_of, _parameters_of(optimizer)):
+                if handle is not None and handle.is_shown:  # so its guard will not see the step
+                    handle.note_write()
             if not self._has_room_for_moments(optimizer):
                 watched_state.watch(optimizer, self._take_new)
             return None

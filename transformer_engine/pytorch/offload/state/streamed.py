@@ -52,6 +52,10 @@ class StreamedParameter(LastingHandle):
         self._mark_storage()
         guard.set_guard(parameter, _Shown, self)
 
+    @property
+    def is_shown(self) -> bool:
+        return isinstance(self.parameter, _Shown)
+
     def show(self) -> None:
         """For the current stream, which may write it."""
         parameter = self.parameter
@@ -81,12 +85,12 @@ class StreamedParameter(LastingHandle):
             if version != self._version:
                 self.note_write()
                 self._version = version
-            self._casts.hollow(parameter)
             # Other holders may be graphs, which would take the change of version for a write.
             if torch_internals.tensors_sharing(storage) > 1 or self.stays_because:
                 return
             guard.set_guard(parameter, _Hidden, self)
         if parameter.untyped_storage() is storage:
+            self._casts.hollow(parameter)
             # A graph that saved it outside any hooks now raises, and does not read NaN.
             torch_internals.set_version(parameter, self._version + 1)
             _DATA.__set__(parameter, self._placeholder)

@@ -1,0 +1,80 @@
+"""Streamed state, used from other streams and from the host. On the simulator a race fails."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+from tests.offload.state import Deep, batch, check_state, everything, on_host, train
+
+pytestmark = pytest.mark.cuda
+
+
+@contextlib.contextmanager
+def aside():
+    """Another stream that follows this one, and that nothing waits for until the caller does."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        yield side
+
+
+def test_a_gradient_that_another_stream_writes_leaves_only_afterwards():
+    def program(model):
+        model(batch()).backward()
+        gradient = model.weight().grad
+        gradient.sum()  # so that this stream fetches it
+        with aside() as side:
+            gradient.add_(1)
+        with torch.no_grad():
+            model(batch())  # sends it home
+        torch.cuda.current_stream().wait_stream(side)
+        return everything(model)
+
+    check_state(program)
+
+
+def test_each_phase_of_a_step_on_a_stream_of_its_own():
+    def program(model):
+        optimizer, main = torch.optim.AdamW(model.parameters()), torch.cuda.current_stream()
+        phases = (
+            lambda: model(batch()).backward(),
+            lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+            optimizer.step,
+        )
+        for phase in phases * 3:
+            with aside() as side:
+                phase()
+            main.wait_stream(side)
+        torch.cuda.synchronize()
+        return everything(model, optimizer)
+
+    check_state(program)
+
+
+def test_a_gradient_is_added_to_while_it_is_still_on_its_way_home():
+    def program(model):
+        first = model.weight(0)
+        model(batch()).backward()
+        first.register_hook(lambda _: model.layers[0].mlp[3].weight.grad.add_(1).sum() * 0 + _)
+        model(batch()).backward()
+        return everything(model)
+
+    check_state(program)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_the_host_reads_a_state_dict_straight_after_a_step(is_held):
+    def program(model):
+        optimizer, held = (
+            torch.optim.SGD(model.parameters(), lr=0.1),
+            is_held and model.state_dict(),
+        )
+        for _ in range(2):
+            model(batch()).backward()
+            optimizer.step()
+            yield on_host((held or model.state_dict())["layers.4.mlp.3.weight"])
+        yield train(model, optimizer)
+
+    check_state(lambda model: list(program(model)))
