@@ -78,3 +78,33 @@ def test_the_host_reads_a_state_dict_straight_after_a_step(is_held):
         yield train(model, optimizer)
 
     check_state(lambda model: list(program(model)))
+
+
+@pytest.mark.parametrize("read", [torch.sum, lambda each: torch._foreach_norm([each], 2.0)[0]])
+def test_a_gradient_leaves_after_its_reader_has_waited_for_its_writer(read):
+    def program(model):
+        for _ in range(2):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            model(batch()).backward()
+        gradient = model.weight().grad.add_(1)
+        with aside() as side:
+            pass
+        with torch.no_grad():
+            model(batch())  # sends it home
+        with torch.cuda.stream(side):
+            return read(gradient).cpu()
+
+    check_state(program)
+
+
+def test_the_factor_of_a_postponed_scaling_outlives_its_use_on_another_stream():
+    def program(model):
+        model(batch()).backward()
+        gradient = model.weight().grad.mul_(torch.full((), 3.0, device="cuda"))
+        with aside() as side:
+            gradient.add_(1)
+        scribbles = [torch.ones((), device="cuda") for _ in range(8)]
+        torch.cuda.current_stream().wait_stream(side)
+        return [gradient, scribbles]
+
+    check_state(program)

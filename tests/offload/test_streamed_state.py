@@ -25,7 +25,15 @@ from tests.offload.state import (
     train,
 )
 from tests.offload.stock import start_measuring
-from tests.support import DEVICE, Block, assert_same, give_main_grads, on_side_stream, randn
+from tests.support import (
+    DEVICE,
+    Block,
+    assert_same,
+    give_main_grads,
+    on_side_stream,
+    randn,
+    simcuda,
+)
 
 
 def noise():
@@ -548,3 +556,15 @@ def test_quantised_frozen_weights_stream(layer):
     report = check_state(program, Deep(layer, depth=8).to("cpu"))
     assert report["streamed_weight_bytes"] == 8 * WEIGHT
     assert DEVICE == "cpu" or held[-1] < held[0] - 6 * WEIGHT
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])
+def test_a_pass_sends_no_weight_back(rows):
+    model = Deep().requires_grad_(False)
+    model.embed.requires_grad_()
+    with all_away(model):
+        for _ in range(3):
+            with simcuda.trace() as spans:
+                model(batch(rows)).backward()
+            assert WEIGHT not in [each.bytes for each in spans if each.engine == "to_host"]

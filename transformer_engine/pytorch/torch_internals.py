@@ -1,6 +1,6 @@
-"""Private and undocumented torch interfaces, so that an upgrade has only four files to check.
+"""Private and undocumented torch interfaces, so that an upgrade has only five files to check.
 
-The others are ``dispatch_internals``, ``backward_calls`` and ``module_calls``.
+The others are ``dispatch_internals``, ``backward_calls``, ``module_calls`` and ``optimizer_calls``.
 tests/test_torch_internals.py pins the behaviour of each.
 """
 

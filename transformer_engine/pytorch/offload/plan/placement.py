@@ -25,6 +25,15 @@ class Lasting(NamedTuple):
     stepped: int  # of the weights that have such state, or will
 
     @property
+    def has_only_adapters(self) -> bool:
+        """Whether what is trained is too little to be worth moving, unless nothing else helps."""
+        return self.stepped < _WEIGHTS_AT_ONCE * max(self.frozen, default=0)
+
+    @property
+    def worth_freeing(self) -> int:
+        return _gain(self.frozen, _WEIGHTS_AT_ONCE) if self.has_only_adapters else self.most_freed
+
+    @property
     def most_freed(self) -> int:
         kinds = sum(_gain(sizes, at_once) for sizes, at_once in _by_layer(self).values())
         return self.state + kinds
@@ -48,8 +57,8 @@ def place(lasting: Lasting, lacking: float) -> tuple[Placement, int]:
     """Frees so many bytes, or all that it can. Returns too how many it frees."""
     kinds = _by_layer(lasting)
     order = ["state", "gradients", "frozen", "trained"]
-    if lasting.stepped < _WEIGHTS_AT_ONCE * max(lasting.frozen, default=0):
-        order = ["frozen", "state", "gradients", "trained"]  # adapters are not worth the trouble
+    if lasting.has_only_adapters:
+        order = ["frozen", "state", "gradients", "trained"]
     chosen: dict[str, float] = {}
     freed = 0
     for kind in order:

@@ -96,7 +96,11 @@ class Fitting:
             tiles, wanted = self._choose(batch, whole, free, sizes, may_tile)
             lacking = max(lacking, wanted, least - free)
             placement, freed = place(sizes, lacking)
-        self._spare = free + unmade_state - max(whole, 2 * least)  # for a step without slices
+        # An optimizer's step that is not in slices works in twice as much.
+        needed = max(_TILED_COPIES * batch.nbytes if tiles else whole, 2 * least)
+        self._spare = unmade_state + free + freed - needed
+        if placement.kept_state == math.inf and free + freed >= least:  # it has been allowed for
+            self._spare = max(self._spare, unmade_state)
         self._lacked = lacking, knowledge
         # The loss's tiles must not grow with the placement, since their needs have been measured.
         self._free = int(min(free + freed, math.inf if tiles else max(free, _COMFORT * whole)))
@@ -120,7 +124,7 @@ class Fitting:
         """Whether the layers run in tiles, and how much has to be freed. The disk comes last."""
         stores, tiled = self._resources.stores, _TILED_COPIES * batch.nbytes
         in_memory = stores.homes.host_bytes + stores.host_room if stores.pinned else 0
-        affordable = min(sizes.most_freed, in_memory)
+        affordable = min(sizes.worth_freeing, in_memory)
         if whole <= free + affordable:
             is_full_training = sizes.stepped > sum(sizes.frozen)
             comfort = _COMFORT * whole if is_full_training and whole > free else 0

@@ -81,6 +81,7 @@ class LastingHandle(Handle):
 
     def share_with(self, stream: Stream) -> None:
         """Has it on the device, where this stream may use it."""
+        self._finish_fetching_ahead()
         self.fetch()
         if self.state is State.FETCHING:
             self.finish_transfer()
@@ -133,6 +134,7 @@ class LastingHandle(Handle):
             super().send()
 
     def evict(self) -> None:
+        self._finish_fetching_ahead()
         super().evict()
         if self._lease is not None and self.is_lent:  # the user may look at any moment
             self._lease.home.wait()
@@ -170,6 +172,12 @@ class LastingHandle(Handle):
         return view.on(self._lease.home.lend())
 
     # Parts of the above
+
+    def _finish_fetching_ahead(self) -> None:
+        """If that read failed, it is away again, and whoever needs it tries for itself."""
+        if self.state is State.FETCHING:
+            with contextlib.suppress(OSError):
+                self.finish_transfer()
 
     def _catch_up(self) -> None:
         """The home and the postponed changes stay the truth, so a failure loses only this copy."""

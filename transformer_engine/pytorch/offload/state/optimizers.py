@@ -55,6 +55,7 @@ class OptimizerState:
         self._ours: set[int] = set()  # the ids of those parameters
         self._kept = math.inf  # the most bytes that stay
         self._room = math.inf  # for tensors that are yet to be made
+        self._has_overflowed = False  # that room
         self._is_sorted = True  # each tensor is where it belongs
 
     def nbytes(self) -> int:
@@ -64,7 +65,9 @@ class OptimizerState:
     def note_spare(self, nbytes: float) -> None:
         """While all the state stays, so much more would fit."""
         if self._kept == math.inf:
-            self._room = nbytes
+            if self._has_overflowed:  # the policy has now counted that too
+                self.fetch_what_fits()
+            self._room, self._has_overflowed = nbytes, False
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer not in self._optimizers:
@@ -117,6 +120,7 @@ class OptimizerState:
         self._room -= value.nbytes
         if self._room >= 0 or type(value) is StandIn:
             return value
+        self._has_overflowed = True
         return stand_in_for(value, Kind.STREAMED_STATE, self._traffic)
 
     # Loading

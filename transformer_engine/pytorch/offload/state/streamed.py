@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ... import torch_internals
 from ...torch_internals import never_compiled, no_torch_function, unobserved
 from ..platform.views import View, has_plain_storage, placeholder_for
+from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.packed import Packed, PackedInPlace, PackedWeight
 from . import guard
@@ -60,7 +61,8 @@ class StreamedParameter(LastingHandle):
         """For the current stream, which may write it."""
         parameter = self.parameter
         self.traffic.note_present(self)
-        self.finish_transfer()
+        if self.state is State.SENDING:
+            self.finish_transfer()
         tensor = self.tensor(self._view)
         self._mark_storage()
         if parameter is None:
@@ -77,7 +79,8 @@ class StreamedParameter(LastingHandle):
         if parameter is not None and self.storage is not None:
             with no_torch_function():
                 self._hide(parameter, self.storage)
-        return super().let_go()
+        # While it is shown, a write through another holder counts a version.
+        return not self.is_shown and super().let_go()
 
     def _hide(self, parameter: nn.Parameter, storage: torch.UntypedStorage) -> None:
         if isinstance(parameter, _Shown):

@@ -137,6 +137,9 @@ class Traffic:
                 handle.is_exposed = False
                 handle.stay(None)
         self.sweep()
+        for ref in self._present.values():
+            if (handle := ref()) is not None and handle.storage is not None:
+                handle.note_write()  # whoever holds it may now do anything
 
     # A list at a time
 
