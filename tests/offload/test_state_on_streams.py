@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.offload.state import Deep, batch, check_state, everything, on_host, train
+from tests.offload.state import batch, check_state, everything, on_host, train
 
 pytestmark = pytest.mark.cuda
 

@@ -55,8 +55,8 @@ def _note(scene: Scene, remedy: str) -> str:
         tries.append("Train fewer parameters, or use an optimizer with less state.")
     if not scene.has_memory_budget:
         tries.append(
-            "Use enable_offload(model, memory_budget='auto'), which also streams weights, gradients "
-            "and optimizer state, and computes the loss and the MLPs in tiles."
+            "Use enable_offload(model, memory_budget='auto'), which also streams weights, "
+            "gradients and optimizer state, and computes the loss and the MLPs in tiles."
         )
     elif scene.standing is not None and not scene.is_in_a_layer:
         tries.append(
