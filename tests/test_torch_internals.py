@@ -551,6 +551,23 @@ def test_allow_in_foreach():
     assert has_support(tensors, tensors[0].device)
 
 
+def test_a_data_assignment_is_heard_in_time_to_give_a_wrapper_memory():
+    run_python(
+        "-c",
+        """
+import torch
+from transformer_engine.pytorch import dispatch_internals, torch_internals
+class Hollow(torch.Tensor):
+    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
+values, other = torch.arange(3.0), torch.empty(0)
+give = lambda source: dispatch_internals.lend_storage(source, values)
+dispatch_internals.watch_data_assignments("cpu", give)
+other.data = torch_internals.make_hollow(Hollow, (3,), (1,), values.dtype, values.device)
+assert other.data_ptr() == values.data_ptr() and other.tolist() == [0, 1, 2]
+""",
+    )
+
+
 def test_references_to():
     x = randn(2)
     assert internals.references_to(x) == 0

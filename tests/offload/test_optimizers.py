@@ -59,6 +59,24 @@ class Normalised(optim.SGD):
         super().step()
 
 
+class LooksAround(optim.Optimizer):
+    """As sharpness-aware ones do, it puts a weight in its state, and later back as ``.data``."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        for each in parameters:
+            self.state[each]["old"] = each.data.clone()
+            each.add_(each.grad)
+        for each in parameters:
+            move = each.mean() * each.grad
+            each.data = self.state[each]["old"]
+            each.sub_(move)
+
+
 OPTIMIZERS = {
     "AdamW": lambda m: optim.AdamW(m.parameters(), foreach=False),
     "AdamW, default": lambda m: optim.AdamW(m.parameters(), amsgrad=True),
@@ -96,6 +114,16 @@ def test_three_steps_with_accumulation_and_clipping(name):
     memory = check_state(lambda model: train(model, OPTIMIZERS[name](model), 3))["memory"]
     assert memory["streamed_gradients_bytes"] == 10 * WEIGHT
     assert (memory["streamed_optimizer_bytes"] >= 10 * WEIGHT) == (name not in WITHOUT_LARGE_STATE)
+
+
+def test_state_may_become_a_weights_data():
+    def program(model):
+        optimizer = LooksAround(model.parameters())
+        figures = train(model, optimizer, 3)
+        optimizer.state.clear()
+        return figures, train(model, optim.SGD(model.parameters(), lr=0.1))
+
+    check_state(program)
 
 
 def test_two_optimizers_share_a_model():

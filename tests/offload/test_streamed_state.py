@@ -59,6 +59,12 @@ def swap_and_restore(tensor):
     return total
 
 
+def lend_as_data(tensor):
+    other = noise()
+    other.data = tensor
+    return other.mul_(2)
+
+
 USES = {
     "sum": lambda t: t.sum(),
     "a row": lambda t: t[3],
@@ -79,6 +85,9 @@ USES = {
     "data in place": lambda t: t.data.mul_(2),
     "data +=": in_place_through_data,
     "data =": lambda t: assign(t, "data", noise()),
+    "another's data": lend_as_data,
+    "another's data, detached": lambda t: lend_as_data(t.detach()[1:]),
+    "another's data, in inference": torch.inference_mode()(lend_as_data),
     "swap and restore": swap_and_restore,
     "storage": lambda t: t.untyped_storage().copy_(noise().untyped_storage()).nbytes(),
     "deepcopy": copy.deepcopy,

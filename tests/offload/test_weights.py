@@ -150,6 +150,12 @@ def stored_and_loaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False).state_dict()
 
 
+def as_anothers_data(model):
+    other = torch.empty(0, device=DEVICE)
+    other.data = model[0].weight
+    return other
+
+
 @pytest.mark.parametrize("ending", ["kept", "dropped", "error"])
 @pytest.mark.parametrize(
     "read",
@@ -162,8 +168,9 @@ def stored_and_loaded(model):
         lambda model: [layer.weight.data for layer in model],
         lambda model: model(torch.ones(WIDE, device=DEVICE)),
         stored_and_loaded,
+        as_anothers_data,
     ],
-    ids=["state_dict", "deepcopy", "to", "repr", "sum", "data", "forward", "torch.save"],
+    ids=["state_dict", "deepcopy", "to", "repr", "sum", "data", "forward", "torch.save", "lent"],
 )
 def test_user_code_always_sees_true_values(read, ending):
     def program(runner):

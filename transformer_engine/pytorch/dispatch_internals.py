@@ -134,6 +134,33 @@ def decomposed(overload: Any, device_type: str, args: Sequence[Any], kwargs: dic
     return overload._op_dk(key, *args, **kwargs)
 
 
+@functools.cache
+def watch_data_assignments(device_type: str, prepare: Callable[[Tensor], None]) -> object:
+    """Calls ``prepare(source)`` before each ``other.data = source`` on such a device.
+
+    The only operator in that is a check of the two tensors, so this takes the check's place. The
+    cache keeps the result, without which torch would undo the registration.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(other: Tensor, source: Tensor) -> bool:
+        if source is not other:
+            prepare(source)
+        with torch._C.DisableTorchFunction():
+            return check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, other, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in (f"Autograd{device_type.upper()}", device_type.upper()):
+        library.impl(check, kernel, key)
+    return library
+
+
+def lend_storage(wrapper: Tensor, tensor: Tensor) -> None:
+    """Gives a wrapper subclass, which has no memory, that tensor's storage and geometry."""
+    with torch._C._DisableTorchDispatch():
+        torch._functionalize_unsafe_set(wrapper, tensor)
+
+
 def is_autocast(operator: str, device_type: str) -> bool:
     """Whether autocast is on, and has a rule of its own for this operator."""
     key: Any = f"Autocast{device_type.upper()}"

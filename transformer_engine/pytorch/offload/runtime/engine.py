@@ -20,6 +20,7 @@ from ..policy.base import Policy
 from ..recompute.checksums import ReplayWatch
 from ..report.diagnosis import warn_if_nothing_freed
 from ..report.report import OffloadReport, make_report
+from ..state import assignments
 from ..state.keeper import Keeper
 from ..state.known import KnownWeights
 from ..state.movable import PassWeights, WeightIndex
@@ -88,6 +89,8 @@ class Engine:
         resources = DeviceResources(device, self.settings, self.notices)
         weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
         policy = self._make_policy()
+        if self.settings.offload_weights or policy.limits_the_step:
+            assignments.watch(device.where)
         self.resources, self.policy, self.weights, self.replay_watch, self._failures = (
             resources,
             policy,

@@ -83,6 +83,10 @@ class StandIn(Tensor):
         self.handle.settle()
         return self.handle.tensor(self.geometry)
 
+    def take_memory(self) -> None:
+        """For C++ code that copies a tensor's storage. The values stay for as long as it lives."""
+        dispatch_internals.lend_storage(self, self.real_tensor())
+
     def _exposed(self) -> Tensor:
         tensor = self.real_tensor()
         self.handle.is_exposed = True
@@ -185,6 +189,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             f"{schema.name}() cannot change the shape or the memory of a tensor that is kept off "
             "the device. Use the form of it that returns a new tensor."
         )
+    if schema.name == "_has_compatible_shallow_copy_type" and isinstance(args[1], StandIn):
+        args[1].take_memory()  # see assignments.py, which hears of it outside inference mode
     if schema.is_view and isinstance(first, StandIn):
         result = dispatch_internals.decomposed(operator, first.device.type, args, kwargs)
         return _view(operator, first, args[1:], kwargs) if result is NotImplemented else result

@@ -48,7 +48,7 @@ class StreamedParameter(LastingHandle):
         self._casts = casts
         self._view = View.of(parameter)
         self._placeholder = placeholder_for(self._view, parameter.device)
-        self._version = torch_internals.version(parameter)  # the true one, as of the last look
+        self._true_version = torch_internals.version(parameter)  # as of the last look
         traffic.add(self)
         self._mark_storage()
         guard.set_guard(parameter, _Shown, self)
@@ -69,7 +69,7 @@ class StreamedParameter(LastingHandle):
             return
         with no_torch_function():
             if isinstance(parameter, _Hidden):
-                torch_internals.set_version(parameter, self._version)
+                torch_internals.set_version(parameter, self._true_version)
                 _DATA.__set__(parameter, tensor)
                 guard.set_guard(parameter, _Shown, self)
             self._casts.refill(parameter)
@@ -85,9 +85,9 @@ class StreamedParameter(LastingHandle):
     def _hide(self, parameter: nn.Parameter, storage: torch.UntypedStorage) -> None:
         if isinstance(parameter, _Shown):
             version = torch_internals.version(parameter)
-            if version != self._version:
+            if version != self._true_version:
                 self.note_write()
-                self._version = version
+                self._true_version = version
             # Other holders may be graphs, which would take the change of version for a write.
             if torch_internals.tensors_sharing(storage) > 1 or self.stays_because:
                 return
@@ -95,7 +95,7 @@ class StreamedParameter(LastingHandle):
         if parameter.untyped_storage() is storage:
             self._casts.hollow(parameter)
             # A graph that saved it outside any hooks now raises, and does not read NaN.
-            torch_internals.set_version(parameter, self._version + 1)
+            torch_internals.set_version(parameter, self._true_version + 1)
             _DATA.__set__(parameter, self._placeholder)
 
     def settle(self) -> None:
@@ -118,7 +118,7 @@ class StreamedParameter(LastingHandle):
             if is_same and View.of(value) == self._view:
                 return
             if isinstance(parameter, _Hidden):
-                torch_internals.set_version(parameter, self._version)
+                torch_internals.set_version(parameter, self._true_version)
             _DATA.__set__(parameter, value)
             self._retire()
             if may_stream and value.device == self._placeholder.device and fills_its_storage(value):
@@ -137,12 +137,12 @@ class StreamedParameter(LastingHandle):
 
     def _count_write(self) -> None:
         if isinstance(self.parameter, _Hidden):
-            self._version += 1
+            self._true_version += 1
         elif self.parameter is not None:
             torch.autograd.graph.increment_version(self.parameter)
 
     def true_version(self) -> int:
-        return self._version
+        return self._true_version
 
     def ordinary_twin(self) -> nn.Parameter:
         """A Parameter of the same class on the same values, on the host if they can be."""

@@ -1,0 +1,35 @@
+"""Makes ``other.data = tensor`` work when that tensor's values are away.
+
+torch tells neither a guard nor a stand-in of it, and ``other`` would get a placeholder or no memory
+at all. So the values come first. They then stay, as they do for anyone who holds them.
+"""
+
+import torch
+from torch import Tensor
+
+from ... import dispatch_internals
+from ...torch_internals import unobserved
+from . import guard, streamed
+from .stand_in import StandIn
+
+
+def watch(where: torch.device) -> None:
+    """From now on, in the whole process. It may be repeated."""
+    dispatch_internals.watch_data_assignments(where.type, _prepare)
+
+
+def _prepare(source: Tensor) -> None:
+    if isinstance(source, (StandIn, guard.Guard)):
+        _give_memory(source)
+
+
+@unobserved
+def _give_memory(source: Tensor) -> None:
+    if type(source) is StandIn:
+        source.take_memory()
+    elif (handle := streamed.handle_of(source)) is not None:
+        handle.traffic.touch([handle])
+        handle.show()
+        handle.note_write()  # the other tensor counts its own versions
+    else:
+        guard.lift_plain_guard(source)
