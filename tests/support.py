@@ -129,10 +129,10 @@ def on_side_stream(function, x):
     try:
         with torch.cuda.stream(side):
             y = function(x)
+        x.record_stream(side)  # an operator like any other, so an interrupt may strike in it
     except BaseException:
         main.wait_stream(side)
         raise
-    x.record_stream(side)
 
     def join():
         main.wait_stream(side)

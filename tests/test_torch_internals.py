@@ -551,6 +551,7 @@ def test_allow_in_foreach():
     assert has_support(tensors, tensors[0].device)
 
 
+@pytest.mark.anywhere
 def test_a_data_assignment_is_heard_in_time_to_give_a_wrapper_memory():
     run_python(
         "-c",

@@ -127,6 +127,22 @@ def test_the_samples_of_replays_on_a_side_stream(side):
     assert runner.report()["recomputed_bytes"] > 0
 
 
+def test_a_source_is_freed_while_a_side_stream_takes_its_checksum(side):
+    """The checksum is queued when the layer ends, which is after the user's own join."""
+
+    def layer(x):
+        te.mark_not_offload(x)  # sending it would tell the allocator
+        y = aside(side, lambda: x.sin().sin())
+        torch.cuda.current_stream().wait_stream(side)
+        return y + 1
+
+    runner = Offloaded([layer], activation_budget=0)
+    runner(randn(grad=True) + 1)
+    scribble()
+    finish(runner(randn(grad=True)))
+    assert runner.report()["recomputed_bytes"] > 0
+
+
 def test_an_unsaved_intermediate_is_read_by_replays_on_two_streams(side):
     x = randn(grad=True)
 

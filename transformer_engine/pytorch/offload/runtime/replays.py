@@ -8,6 +8,7 @@ from torch import Tensor
 from ... import torch_internals
 from ..plan.records import Action
 from ..platform.device import Stream
+from ..platform.views import bytes_of
 from ..recompute.candidates import Candidates, Chosen, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
 from ..recompute.replay import Blank, HeldSource, Replay
@@ -166,7 +167,10 @@ class LayerReplays:
         return hold(read, name or source_name(step, index), need, step.stream)
 
     def _guard(self, chosen: Chosen, sources: Sequence[Packed | None]) -> None:
-        """Notes what the replay will be compared with, beyond what the tape has."""
+        """Notes what the replay will be compared with, beyond what the tape has.
+
+        The user may have joined a side stream already, so the allocator is told of these reads.
+        """
         computation = chosen.step.computation
         device = self._pass.resources.device
         # Whoever else still has an activation could write to it with no version counted.
@@ -175,11 +179,15 @@ class LayerReplays:
                 handle = source.handle
                 if handle.has_other_holders and index not in computation.checksums:
                     with device.on(handle.stream):
-                        values = checksum_under(source.load())
+                        tensor = source.load()
+                        device.note_use(tensor, handle.stream)
+                        values = checksum_under(tensor)
                     computation.checksums[index] = Expected(values, handle.stream)
         # A fault anywhere in a chain shows at its end. A fused backward does not use the replay.
         if chosen.is_last and chosen.step.fused_share is None and computation.sample is None:
             index, (_, handle) = next(iter(chosen.frees.items()))
             assert handle.storage is not None
+            if handle.stream is not device.stream():
+                device.note_use(bytes_of(handle.storage), handle.stream)
             with device.on(handle.stream):
                 computation.take_sample(index, handle.storage, handle.stream)
