@@ -278,6 +278,21 @@ LAYERS = {
 }
 
 
+@pytest.mark.parametrize("layer", ["plain", "checkpointed", "on a side stream"])
+def test_a_second_derivative_through_kinds_of_layer(layer):
+    """What a checkpoint hands back of a weight has no link to the Parameter but its memory."""
+
+    def program(model):
+        for _ in range(2):
+            with torch.autograd.set_multithreading_enabled(False):
+                loss = model(batch())
+                (slope,) = torch.autograd.grad(loss, model.embed.weight, create_graph=True)
+                slope.square().sum().backward()
+        return everything(model)
+
+    check_state(program, Deep(LAYERS[layer]))
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])

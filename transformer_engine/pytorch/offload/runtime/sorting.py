@@ -53,7 +53,10 @@ class Sorter:
         if label is not None and label.is_declared:
             return label.role is _WEIGHT
         base = torch_internals.view_base(tensor)
-        if not base.is_leaf:  # autocast makes only 16-bit copies
+        if not base.is_leaf:
+            if self._weights.streamed_in(storage):  # as a checkpoint's backward hands it back
+                return True
+            # Autocast makes only 16-bit copies.
             parameter = torch_internals.parameter_cast_into(base) if base.itemsize == 2 else None
             return (
                 parameter is not None
