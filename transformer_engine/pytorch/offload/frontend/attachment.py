@@ -12,6 +12,7 @@ from ... import torch_internals
 from ..plan.placement import Placement
 from ..platform.device import has_gpu
 from ..platform.settings import Settings
+from ..platform.views import tensors_of
 from ..policy.base import Policy
 from ..policy.inventory import bytes_on
 from ..policy.whole_step import StepBudget
@@ -107,7 +108,7 @@ def _place(
     where, policy = engine.resources.device.where, engine.policy
     placement = Placement()
     if isinstance(policy, StepBudget) and (device is not None or where.type != "cpu"):
-        tensors = (*model.parameters(), *model.buffers())
+        tensors = tensors_of(model)
         coming = bytes_on(torch.device("cpu"), tensors) if device and where.type != "cpu" else 0
         placement = policy.fitting(engine.resources).place_weights(driver.keeper(), coming)
     if engine.settings.offload_weights and device is not None and where.type != "cpu":

@@ -4,7 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from ... import torch_internals
@@ -110,6 +110,11 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
         return None
     inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     return {name: value for name, value in inner.items() if isinstance(value, Tensor)}
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers. Megatron's DDP hides the method ``buffers`` behind a list."""
+    return [*module.parameters(), *nn.Module.buffers(module)]
 
 
 def tensors_in(structure: Any) -> list[Tensor]:

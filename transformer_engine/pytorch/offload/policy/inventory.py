@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ... import torch_internals
 from ...torch_internals import never_compiled
-from ..platform.views import has_plain_storage, inner_tensors, tensors_in
+from ..platform.views import has_plain_storage, inner_tensors, tensors_in, tensors_of
 from ..state import streamed
 
 MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
@@ -43,7 +43,7 @@ class Inventory:
         with torch_internals.no_torch_function():
             gradients = [each.grad for each in model.parameters() if each.grad is not None]
             return Holdings(
-                bytes_on(where, [*model.parameters(), *model.buffers()]),
+                bytes_on(where, tensors_of(model)),
                 bytes_on(where, gradients),
                 bytes_on(where, tensors_in([[*each.state.values()] for each in self._optimizers])),
             )

@@ -11,6 +11,7 @@ from ....common import system
 from ... import optimizer_calls, torch_internals
 from ...torch_internals import no_torch_function, unobserved
 from ..plan.placement import Lasting, Placement, spread
+from ..platform.views import tensors_of
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from . import belongings, guard, weights
@@ -198,7 +199,7 @@ class Keeper:
     def _move(self, module: nn.Module) -> None:
         """New parameters may have been made on the host, beside weights that seemed to be there."""
         with no_torch_function():
-            has_strays = any(each.is_cpu for each in (*module.parameters(), *module.buffers()))
+            has_strays = any(each.is_cpu for each in tensors_of(module))
         if has_strays and self._where.type != "cpu":
             torch_internals.convert_tensors(module, lambda each: each.to(self._where))
 
