@@ -367,6 +367,17 @@ def test_a_later_optimizer_with_more_state_stays_within_the_budget(name):
     assert torch.cuda.max_memory_allocated() <= budget
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("room", [42, 60, 72, 84])
+def test_state_that_stays_leaves_room_for_a_step_that_is_not_in_slices(room):
+    """The batch is so small that the step needs more than a layer does."""
+    model = Deep(depth=12)
+    budget = start_measuring() + room * WEIGHT
+    te.enable_offload(model, device=DEVICE, memory_budget=budget)
+    train(model, Lion(model.parameters()), 3, rows=2)
+    assert torch.cuda.max_memory_allocated() <= budget
+
+
 def stepped(model, before):
     return [not torch.equal(p.detach().cpu(), then) for p, then in zip(model.parameters(), before)]
 

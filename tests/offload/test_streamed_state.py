@@ -212,6 +212,33 @@ def test_gradients_that_are_asked_for_by_name(how):
     check_state(program)
 
 
+MIXED_CALLS = {
+    "with a weight": lambda some, last: torch.cat([*some, last]),
+    "with a gradient": lambda some, last: torch.cat([*some, last.grad]),
+    "in place": lambda some, last: some[0].add_(last.grad).sum(),
+    "on lists": lambda some, last: torch._foreach_add_(some, [w.grad for w in some])[0].sum(),
+}
+
+
+@pytest.mark.parametrize("were_held", [False, True])
+@pytest.mark.parametrize("call", MIXED_CALLS)
+def test_fetching_one_argument_does_not_send_the_others_away(call, were_held):
+    """A weight that was held stays on the device, with no guard to hear of its next use."""
+
+    def program(model):
+        model(batch()).backward()
+        *some, last = weights(model)
+        with torch.no_grad():
+            if were_held:
+                held = [each.data for each in some]
+                torch.cat(some)
+                del held
+            result = MIXED_CALLS[call](some, last)
+        return result, model(batch()), everything(model)
+
+    check_state(program)
+
+
 class Restless(Block):
     """It changes its weight while it runs, in a way that counts no version."""
 

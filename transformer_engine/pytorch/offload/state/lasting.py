@@ -62,6 +62,11 @@ class LastingHandle(Handle):
         self.count()
 
     @property
+    def is_shown(self) -> bool:
+        """Whether a Parameter is on the device's copy, with no guard to hear of its use."""
+        return False
+
+    @property
     def is_lent(self) -> bool:
         """Whether the user has a tensor on its home."""
         return self._lease is not None and self._lease.home.is_lent

@@ -229,7 +229,7 @@ def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for tensor in tensors:
         handles.setdefault(tensor.traffic, []).append(tensor.handle)
     for traffic, own in handles.items():
-        traffic.touch(own)
+        traffic.touch(own, in_operator=True)
     result = _run_on_the_device(operator, args, kwargs, tensors)
     for traffic, own in handles.items():
         traffic.end_touch(own)
@@ -277,7 +277,7 @@ def _run_in_slices(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         handles = [each.handle for each in members if type(each) is StandIn]
         items.append((place, handles, sum(each.nbytes for each in handles)))
     results: list[Tensor] = []
-    with contextlib.closing(tensors[0].traffic.in_slices(items)) as slices:
+    with contextlib.closing(tensors[0].traffic.in_slices(items, in_operator=True)) as slices:
         for places in slices:
             span = slice(places[0], places[-1] + 1)
             part = [each[span] if isinstance(each, list) else each for each in args]

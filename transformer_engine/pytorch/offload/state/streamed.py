@@ -255,7 +255,8 @@ class _Hidden(_Streamed):
             return function(*args, **kwargs)
         if not hidden:  # it is inside something that cannot be looked into
             raise TypeError(f"Give {name}() its streamed weights in a list or a tuple.")
-        with _shown([vars(each)[guard.OWNER] for each in hidden]) as handles:
+        beside = [vars(each)[guard.OWNER] for each in leaves if isinstance(each, _Shown)]
+        with _shown([vars(each)[guard.OWNER] for each in hidden], beside) as handles:
             # Collectives count no version.
             is_collective = (getattr(function, "__module__", "") or "").startswith(
                 "torch.distributed"
@@ -276,9 +277,11 @@ class _Hidden(_Streamed):
 
 
 @contextlib.contextmanager
-def _shown(handles: Sequence[StreamedParameter]) -> Iterator[Sequence[StreamedParameter]]:
-    """For one call, whose graph must not keep them on the device."""
-    _show_all(handles)
+def _shown(
+    handles: Sequence[StreamedParameter], beside: Sequence[StreamedParameter] = ()
+) -> Iterator[Sequence[StreamedParameter]]:
+    """For one call, whose graph must not keep them on the device. Those ``beside`` stay shown."""
+    _show_all([*beside, *handles])
     is_bare = torch_internals.active_hooks() is None and torch_internals.hooks_are_allowed()
     hooks = torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: packed.load())
     try:

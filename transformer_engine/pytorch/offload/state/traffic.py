@@ -1,4 +1,10 @@
-"""Moves lasting storages to the device ahead of their use, and home again after it."""
+"""Moves lasting storages to the device ahead of their use, and home again after it.
+
+Note [In an operator]
+A stand-in fetches its values from inside an operator, whose other arguments have passed their
+guards by then. If a weight among them left now, the operator's write to it would be lost. So with
+``in_operator``, weights that are shown stay until a later sweep.
+"""
 
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -14,6 +20,7 @@ from .lasting import LastingHandle
 _Item = TypeVar("_Item")
 
 _RECENT = 4  # a weight, its gradient and two moments
+_COPIES_FOR_A_TOUCH = 6  # of a tensor: the operands that are to come, and the caller's temporaries
 _LARGEST_SLICE = 256 * MIB  # larger ones would only delay the first
 _SLICES_IN_THE_ROOM = 8
 _COPIES_FOR_A_STEP = 2  # of a slice: itself, and the temporaries of what is done to it
@@ -58,10 +65,16 @@ class Traffic:
 
     # Coming
 
-    def want(self, who: object, handles: Sequence[LastingHandle], slack: float = 0) -> None:
-        """Starts fetching these, in place of what it wanted before. See ``sweep`` for the slack."""
+    def want(
+        self,
+        who: object,
+        handles: Sequence[LastingHandle],
+        slack: float = 0,
+        in_operator: bool = False,
+    ) -> None:
+        """Starts fetching these, in place of what it wanted before. See ``sweep`` for the rest."""
         self._wanted[who] = handles
-        self.sweep(slack)
+        self.sweep(slack, in_operator=in_operator)
         self._fetch(handles)
 
     def forget(self, who: object) -> None:
@@ -72,21 +85,21 @@ class Traffic:
         for who, handles in self._wanted.items():
             self._wanted[who] = [each for each in handles if each is not handle]
 
-    def touch(self, handles: Sequence[LastingHandle]) -> None:
+    def touch(self, handles: Sequence[LastingHandle], in_operator: bool = False) -> None:
         """They are about to be used by code that did not say so ahead."""
         if all(each.storage is not None for each in handles):
             self._fetch(handles)
             return
         try:
             self._wanted[self] = handles
-            self.sweep(recent=_RECENT - 1)
+            self.sweep(recent=_RECENT - 1, in_operator=in_operator)
             self._fetch(handles)
         finally:
             self.forget(self)
 
     def end_touch(self, handles: Sequence[LastingHandle]) -> None:
         for handle in handles:
-            may_leave = not self._is_wanted(handle) and handle.let_go()
+            may_leave = not (self._is_wanted(handle) or handle.is_shown) and handle.let_go()
             if may_leave and handle.is_lent:
                 handle.evict()
 
@@ -104,19 +117,23 @@ class Traffic:
 
     # Going
 
-    def sweep(self, slack: float = 0, recent: int = 0) -> None:
-        """Sends home all that nobody wants, but for so many of the latest to be used.
+    def sweep(self, slack: float = 0, recent: int = 0, in_operator: bool = False) -> None:
+        """Sends home all that nobody wants, but for so many of the latest to be used, if they fit.
 
         The device waits for a copy before it reuses the memory. So ``slack`` bytes that are on
-        their way stay until a later sweep, by when they have arrived.
+        their way stay until a later sweep, by when they have arrived. See too
+        Note [In an operator].
         """
         idle = []
         for key, ref in list(self._present.items()):
             handle = ref()
             if handle is None or handle.storage is None or handle.is_settled:
                 del self._present[key]
-            elif not self._is_wanted(handle):
+            elif not (self._is_wanted(handle) or (in_operator and handle.is_shown)):
                 idle.append(handle)
+        if recent and idle:
+            fits = self.free_bytes() >= _COPIES_FOR_A_TOUCH * max(each.nbytes for each in idle)
+            recent = recent if fits else 0
         leaving = [each for each in idle[: max(0, len(idle) - recent)] if each.let_go()]
         for handle in leaving:
             handle.send()
@@ -144,7 +161,10 @@ class Traffic:
     # A list at a time
 
     def in_slices(
-        self, items: Iterable[tuple[_Item, Sequence[LastingHandle], int]], to_come: float = 0
+        self,
+        items: Iterable[tuple[_Item, Sequence[LastingHandle], int]],
+        to_come: float = 0,
+        in_operator: bool = False,
     ) -> Generator[list[_Item], None, None]:
         """Takes items with the handles and the bytes that each needs, and yields a few at a time.
 
@@ -152,7 +172,7 @@ class Traffic:
         that the link need not rest, that is as far as the largest slice. The caller must close it.
         The work will leave ``to_come`` bytes more on the device.
         """
-        self.sweep()
+        self.sweep(in_operator=in_operator)
         room = self.free_bytes() - to_come
         slices = list(_sliced(items, min(_LARGEST_SLICE, room / _SLICES_IN_THE_ROOM)))
         largest = max((nbytes for _, _, nbytes in slices), default=0)
@@ -164,11 +184,11 @@ class Traffic:
                     if ahead >= largest or ahead + coming_bytes > spare:
                         break
                     handles, ahead = [*handles, *coming], ahead + coming_bytes
-                self.want(who, handles, slack=min(largest, spare - ahead))
+                self.want(who, handles, min(largest, spare - ahead), in_operator)
                 yield members
         finally:
             self.forget(who)
-        self.sweep()
+        self.sweep(in_operator=in_operator)
 
 
 def _sliced(
