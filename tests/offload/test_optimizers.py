@@ -368,7 +368,7 @@ def test_a_later_optimizer_with_more_state_stays_within_the_budget(name):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("room", [42, 60, 72, 84])
+@pytest.mark.parametrize("room", [42, 58, 60, 66, 72, 84])
 def test_state_that_stays_leaves_room_for_a_step_that_is_not_in_slices(room):
     """The batch is so small that the step needs more than a layer does."""
     model = Deep(depth=12)

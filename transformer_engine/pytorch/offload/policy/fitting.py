@@ -95,6 +95,8 @@ class Fitting:
                 sizes = sizes._replace(state=max(sizes.state, MOMENTS * sizes.stepped))
             tiles, wanted = self._choose(batch, whole, free, sizes, may_tile)
             lacking = max(lacking, wanted, least - free)
+            if lacking > 0:
+                lacking = max(lacking, least + keeper.optimizers.operand_bytes - free)
             placement, freed = place(sizes, lacking)
         # An optimizer's step that is not in slices works in twice as much.
         needed = max(_TILED_COPIES * batch.nbytes if tiles else whole, 2 * least)

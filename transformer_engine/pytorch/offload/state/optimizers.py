@@ -29,6 +29,7 @@ _SLICEABLE |= {("transformers", "Adafactor.step")}
 _TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
 _MOMENTS = 2
 _TEMPORARIES = 2  # of the weights' size, that a step may make
+_OPERANDS = 3  # that a step which is not in slices fetches, beside its own temporaries
 
 _Slot = tuple[dict[Any, Any], Any]  # a parameter's state, and a key in it
 
@@ -57,6 +58,7 @@ class OptimizerState:
         self._room = math.inf  # for tensors that are yet to be made
         self._has_overflowed = False  # that room
         self._is_sorted = True  # each tensor is where it belongs
+        self.operand_bytes = 0  # that a step which is not in slices needs, once state leaves
 
     def nbytes(self) -> int:
         """That could leave, or has."""
@@ -154,13 +156,16 @@ class OptimizerState:
         if not self._is_ours(optimizer):
             return None
         watched_state.unwatch(optimizer)  # in case the latest step failed
+        step = optimizer_calls.bare_step(optimizer)
+        is_known = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
+        is_sliceable = is_known and not optimizer.defaults.get("differentiable")
+        if not is_sliceable:
+            self._make_room_for_operands(optimizer)
         if not self._is_sorted:
             self.keep(self._kept)
             self.fetch_what_fits()
             self._is_sorted = True
-        step = optimizer_calls.bare_step(optimizer)
-        is_sliceable = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
-        if not is_sliceable or optimizer.defaults.get("differentiable"):
+        if not is_sliceable:
             for handle in map(streamed.handle_of, _parameters_of(optimizer)):
                 if handle is not None and handle.is_shown:  # so its guard will not see the step
                     handle.note_write()
@@ -170,6 +175,15 @@ class OptimizerState:
         if self._fits_whole(optimizer):
             return None
         return lambda: self._step_in_slices(optimizer, step)
+
+    def _make_room_for_operands(self, optimizer: Optimizer) -> None:
+        """The policy allows for them from the next pass on. Until then, less state stays."""
+        with no_torch_function():
+            sizes = [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
+        nbytes = _OPERANDS * max(sizes, default=0)
+        if nbytes > self.operand_bytes:
+            self._kept = max(0, self._kept - nbytes + self.operand_bytes)
+            self.operand_bytes, self._is_sorted = nbytes, False
 
     def _fits_whole(self, optimizer: Optimizer) -> bool:
         if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
