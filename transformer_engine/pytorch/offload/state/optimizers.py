@@ -80,7 +80,7 @@ class OptimizerState:
         return optimizer in self._optimizers
 
     def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
-        return self._kept == math.inf and self._room >= _MOMENTS * _bytes_of(optimizer)
+        return self._kept == math.inf and self._room >= _MOMENTS * sum(_sizes_of(optimizer))
 
     def _slots(self) -> Iterator[_Slot]:
         for optimizer in list(self._optimizers):
@@ -178,9 +178,7 @@ class OptimizerState:
 
     def _make_room_for_operands(self, optimizer: Optimizer) -> None:
         """The policy allows for them from the next pass on. Until then, less state stays."""
-        with no_torch_function():
-            sizes = [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
-        nbytes = _OPERANDS * max(sizes, default=0)
+        nbytes = _OPERANDS * max(_sizes_of(optimizer), default=0)
         if nbytes > self.operand_bytes:
             self._kept = max(0, self._kept - nbytes + self.operand_bytes)
             self.operand_bytes, self._is_sorted = nbytes, False
@@ -192,7 +190,7 @@ class OptimizerState:
             if any(_needs(optimizer, each) for each in _parameters_of(optimizer)):
                 return False
         copies = _TEMPORARIES + _MOMENTS * (not optimizer.state)
-        return copies * _bytes_of(optimizer) < self._traffic.free_bytes()
+        return copies * sum(_sizes_of(optimizer)) < self._traffic.free_bytes()
 
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
@@ -258,10 +256,10 @@ def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
-def _bytes_of(optimizer: Optimizer) -> int:
-    """Of the weights that it trains."""
+def _sizes_of(optimizer: Optimizer) -> list[int]:
+    """The bytes of each weight that it trains."""
     with no_torch_function():
-        return sum(each.nbytes for each in _parameters_of(optimizer) if each.requires_grad)
+        return [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
 
 
 def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[LastingHandle]:
