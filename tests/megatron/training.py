@@ -24,6 +24,12 @@ from megatron.core.transformer.module import Float16Module  # noqa: E402
 
 VOCABULARY, SEQUENCE, BATCH, MICROBATCHES = 128, 16, 4, 2
 METADATA = {"distrib_optim_sharding_type": "dp_reshardable", "checkpoint_version": 3.1}
+_OTHER_GROUPS = (
+    "context_parallel_size",
+    "hierarchical_context_parallel_sizes",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
 
 
 class Training:
@@ -33,10 +39,19 @@ class Training:
     """
 
     def __init__(
-        self, size=1, seed=0, sharded_optimizer=False, ddp=None, batch=BATCH, clip=1.0, **options
+        self,
+        size=1,
+        seed=0,
+        sharded_optimizer=False,
+        ddp=None,
+        batch=BATCH,
+        sequence=SEQUENCE,
+        clip=1.0,
+        **options,
     ):
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(size)
+        spread = {name: options[name] for name in _OTHER_GROUPS if name in options}
+        parallel_state.initialize_model_parallel(size, **spread)
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         defaults = {
@@ -54,10 +69,12 @@ class Training:
             "finalize_model_grads_func": finalize_model_grads,
         }
         config = TransformerConfig(**defaults | options)
-        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec()
-        gpt = GPTModel(config, spec, VOCABULARY, SEQUENCE, position_embedding_type="rope")
+        spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+            num_experts=config.num_moe_experts, moe_grouped_gemm=config.moe_grouped_gemm
+        )
+        gpt = GPTModel(config, spec, VOCABULARY, sequence, position_embedding_type="rope")
         self.gpt = gpt
-        self.batch = batch
+        self.batch, self.sequence = batch, sequence
         self.sharded_optimizer = sharded_optimizer
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -80,7 +97,8 @@ class Training:
         """Trains on sequences that count upwards, and differ between steps and replicas."""
         replica = parallel_state.get_data_parallel_rank() if replica is None else replica
         first = 5 * number + 11 * replica
-        counting = (torch.arange(SEQUENCE + 1) + torch.arange(self.batch)[:, None] + first).cuda()
+        counting = torch.arange(self.sequence + 1) + torch.arange(self.batch)[:, None] + first
+        counting = counting.cuda()
         self.model.zero_grad_buffer()
         self.optimizer.zero_grad()
         results = get_forward_backward_func()(
@@ -88,7 +106,7 @@ class Training:
             data_iterator=((counting + 17 * index) % VOCABULARY for index in range(MICROBATCHES)),
             model=self.model,
             num_microbatches=MICROBATCHES,
-            seq_length=SEQUENCE,
+            seq_length=self.sequence,
             micro_batch_size=self.batch,
             forward_only=False,
         )
@@ -139,9 +157,19 @@ class Training:
 
 def _forward(batches, model):
     tokens = next(batches)
-    positions = torch.arange(SEQUENCE, device="cuda").expand(len(tokens), -1)
-    losses = model(tokens[:, :-1], positions, None, labels=tokens[:, 1:])
+    positions = torch.arange(tokens.shape[1] - 1, device="cuda").expand(len(tokens), -1)
+    inputs, positions, labels = map(_own_chunks, (tokens[:, :-1], positions, tokens[:, 1:]))
+    losses = model(inputs, positions, None, labels=labels)
     return losses, lambda losses: (losses.mean(), {"loss": losses.mean().detach()})
+
+
+def _own_chunks(batch):
+    """This rank's part of ``[batch, sequence]``, under context parallelism."""
+    ranks = parallel_state.get_context_parallel_world_size()
+    if ranks == 1:
+        return batch
+    chunks, rank = batch.chunk(2 * ranks, 1), parallel_state.get_context_parallel_rank()
+    return torch.cat((chunks[rank], chunks[-1 - rank]), 1)
 
 
 @contextlib.contextmanager
