@@ -35,6 +35,7 @@ PUBLIC_MODULES = [
     "pytorch.module.rmsnorm",
     "pytorch.ops",
     "pytorch.ops.op",
+    "pytorch.permutation",
     "pytorch.quantization",
     "pytorch.quantized_tensor",
     "pytorch.tensor",
@@ -97,7 +98,7 @@ def test_the_version_is_the_interfaces_with_ours_as_a_suffix():
 
 @pytest.mark.parametrize(
     "name",
-    ["optimizers", "permutation", "graph", "cpu_offload_v1", "cpp_extensions"],
+    ["optimizers", "graph", "cpu_offload_v1", "cpp_extensions"],
 )
 def test_names_that_would_switch_a_clients_feature_on_are_absent(name):
     with pytest.raises(ImportError):
@@ -148,9 +149,9 @@ def test_hidden_imports_are_seen():
     }
 
 
-LAYERS = """apex_substitute cross_entropy transformer attention module cpu_offload offload
+LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload offload
 float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils options
-constants common_types backward_calls checkpoint_calls callers
+uploads constants common_types backward_calls checkpoint_calls callers
 module_calls optimizer_calls attention_internals torch_internals dispatch_internals
 autograd_threads"""
 ENGINE = "frontend runtime report policy tiling recompute state tensors plan stores platform"

@@ -16,6 +16,7 @@ CAPABILITY = int(sys.argv[1])
 TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.int32: "*i32",
     torch.uint8: "*u8",
     torch.float8_e4m3fn: "*fp8e4nv",
     torch.float8_e5m2: "*fp8e5",
@@ -47,6 +48,12 @@ launchers.amax(x)
 launchers.transpose(x.to(torch.float8_e4m3fn))
 for backward in (False, True):
     launchers.rope(x.view(4, 2, 16, 128), torch.zeros(4, 1, 1, 128), backward, backward)
+places = torch.zeros(64, 6, dtype=torch.int32)
+for weights in (None, torch.zeros(64)):
+    launchers.gather_rows(x, places[:, 0], weights)
+    launchers.sum_rows(x, places, weights)
+launchers.sum_rows(x, places[:, :1], None)
+launchers.row_dots(x, places[:, 0], x)
 for name in ("gelu", "qgeglu", "relu", "sreglu", "swiglu"):
     y = launchers.activation(x, ACTIVATIONS[name], None)
     launchers.activation_backward_and_replay(y, x, ACTIVATIONS[name], None, name != "relu", None)

@@ -46,6 +46,23 @@ def assert_near(actual, expected):
 
 @pytest.mark.cuda
 class TestValues:
+    @pytest.mark.parametrize("dtype", DTYPES)
+    @pytest.mark.parametrize("choices", [1, 5])
+    @pytest.mark.parametrize("is_weighted", [False, True])
+    def test_moving_rows(self, dtype, choices, is_weighted):
+        tokens, rows = randn(19, 300, dtype=dtype), randn(14, 300, dtype=dtype)
+        places = torch.randperm(19 * choices).view(19, choices).sub(3).int().to(DEVICE)
+        places.masked_fill_(places == 5, -1)
+        rows[5] = torch.nan  # it belongs to no token
+        index = reference.inverse_of(places, len(rows)) // choices
+        weights = randn(len(rows)) if is_weighted else None
+        gathered = kernels.gather_rows(tokens, index, weights)
+        assert_same(gathered, reference.gather_rows(tokens, index, weights))
+        assert_near(
+            kernels.sum_rows(rows, places, weights), reference.sum_rows(rows, places, weights)
+        )
+        assert_near(kernels.row_dots(tokens, index, rows), reference.row_dots(tokens, index, rows))
+
     @needs_fp8
     @pytest.mark.parametrize("dtype", DTYPES)
     @pytest.mark.parametrize(("fp8", "scale"), [(E4M3, 200.0), (E5M2, 3e4)])
@@ -214,6 +231,9 @@ def test_every_kernel_compiles(capability, tmp_path):
         "forward_kernel",
         "backward_kernel",
         "rope_kernel",
+        "gather_kernel",
+        "sum_kernel",
+        "dots_kernel",
         "transpose_kernel",
     }
     assert set(output.split()) == expected | (

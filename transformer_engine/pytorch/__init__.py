@@ -1,6 +1,5 @@
 """Transformer Engine's modules for PyTorch, with offloading."""
 
-from ..placeholders.experts import moe_permute, moe_permute_with_probs, moe_unpermute
 from ..placeholders.graphs import make_graphed_callables
 from . import (
     apex_substitute,
@@ -13,6 +12,7 @@ from . import (
     fp8,
     module,
     ops,
+    permutation,
     quantization,
     quantized_tensor,
     tensor,
@@ -29,6 +29,8 @@ from .cpu_offload import enable_offload, get_cpu_offload_context, mark_not_offlo
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
 from .module import (
+    Fp8Padding,
+    Fp8Unpadding,
     GroupedLinear,
     LayerNorm,
     LayerNormLinear,
@@ -38,6 +40,14 @@ from .module import (
     UserBufferQuantizationMode,
     destroy_ub,
     initialize_ub,
+)
+from .permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
 )
 from .quantization import (
     autocast,
@@ -59,6 +69,8 @@ __all__ = [
     "DType",
     "DotProductAttention",
     "Float8Tensor",
+    "Fp8Padding",
+    "Fp8Unpadding",
     "GroupedLinear",
     "InferenceParams",
     "LayerNorm",
@@ -102,10 +114,14 @@ __all__ = [
     "mark_not_offload",
     "module",
     "moe_permute",
+    "moe_permute_and_pad_with_probs",
     "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
     "ops",
     "parallel_cross_entropy",
+    "permutation",
     "quantization",
     "quantized_model_init",
     "quantized_tensor",

@@ -21,6 +21,22 @@ def input_gradient(dy: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
     return dy.data.mm(weight.data)
 
 
+def output_into(out: Tensor, x: Operand, weight: Operand, bias: Tensor | None) -> None:
+    if x.scale_inv is not None:
+        out.copy_(output(x, weight, bias, out.dtype))
+    elif bias is None:
+        torch.mm(x.data, weight.data.t(), out=out)
+    else:
+        torch.addmm(bias, x.data, weight.data.t(), out=out)
+
+
+def input_gradient_into(out: Tensor, dy: Operand, weight: Operand) -> None:
+    if dy.scale_inv is not None:
+        out.copy_(input_gradient(dy, weight, out.dtype))
+    else:
+        torch.mm(dy.data, weight.data, out=out)
+
+
 def weight_gradient(dy: Operand, x: Operand, dtype: torch.dtype) -> Tensor:
     """``dy.T @ x``."""
     if dy.scale_inv is not None:

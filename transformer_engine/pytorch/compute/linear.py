@@ -52,17 +52,18 @@ class LinearOp(NamedTuple):
         if self.layout is LOCAL:
             return (
                 None if weight is None else gemm.input_gradient(dy, weight, self.dtype),
-                None if x is None else self._weight_gradient(dy, x),
+                None if x is None else self.weight_gradient(dy, x),
             )
         dx = dweight = None
         whole_x = None if x is None else self.layout.gather_input(x.data)  # overlaps the next GEMM
         if weight is not None:  # and this reduction overlaps the one after
             dx = self.layout.reduce_grad_input(gemm.input_gradient(dy, weight, self.dtype))
         if x is not None and whole_x is not None:
-            dweight = self._weight_gradient(dy, x._replace(data=whole_x.wait()))
+            dweight = self.weight_gradient(dy, x._replace(data=whole_x.wait()))
         return None if dx is None else dx.wait(), dweight
 
-    def _weight_gradient(self, dy: Operand, x: Operand) -> Tensor | None:
+    def weight_gradient(self, dy: Operand, x: Operand) -> Tensor | None:
+        """Or what autograd is to see in its place, if it goes to ``main_grad``."""
         if self.fuses_wgrad:
             return wgrad.accumulate(self.parameters[0], dy, x, self.is_first_microbatch)
         return gemm.weight_gradient(dy, x, self.dtype)

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from . import reference
 from .gemm import has_fp8_hardware
-from .reference import fitting_scale, norm_backward
+from .reference import fitting_scale, inverse_of, norm_backward
 from .types import Activation, Fitted, Norm, Quantize
 
-__all__ = ["Activation", "Norm", "Quantize", "fitting_scale", "norm_backward"]
+__all__ = ["Activation", "Norm", "Quantize", "fitting_scale", "inverse_of", "norm_backward"]
 
 _failed: set[str] = set()
 
@@ -93,6 +93,31 @@ def norm(
 def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False) -> Tensor:
     """Rotates ``x``, ``[a, b, heads, d]``, by float32 ``angles``, ``[a or 1, b or 1, 1, <= d]``."""
     return _run("rope", x, angles, interleaved, backward)
+
+
+def gather_rows(x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Row ``i`` of the result is ``x[index[i]] * weights[i]``, or zeros if the index is -1."""
+    if not (len(x) and len(index)):
+        return x.new_zeros(len(index), x.size(1))
+    return _run("gather_rows", x.contiguous(), index, weights)
+
+
+def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Row ``i`` of the result is the sum of ``x[p] * weights[p]``, for each ``p`` in ``places[i]``.
+
+    No place may occur twice, and those outside ``x`` are left out. The sum is taken in float32 at
+    least, in the order of the rows of ``x``.
+    """
+    if not (x.numel() and places.numel()):
+        return x.new_zeros(len(places), x.size(1))
+    return _run("sum_rows", x.contiguous(), places, weights)
+
+
+def row_dots(x: Tensor, index: Tensor, other: Tensor) -> Tensor:
+    """Each ``x[index[i]] @ other[i]``, in float32 at least, or zero if the index is -1."""
+    if not (len(x) and len(index)):
+        return x.new_zeros(len(index), dtype=torch.float32)
+    return _run("row_dots", x.contiguous(), index, other.contiguous())
 
 
 def uses_triton(x: Tensor) -> bool:

@@ -174,3 +174,40 @@ def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor
         result = turned * cos + _swap_pairs(turned, interleaved) * sin
     result = result.to(x.dtype)
     return torch.cat((result, rest), -1) if rest.numel() else result.contiguous()
+
+
+def inverse_of(places: Tensor, count: int) -> Tensor:
+    """For each number below ``count``, where it is in the flattened ``places``, or else -1."""
+    flat = places.flatten().long()
+    flat = flat.where((flat >= 0) & (flat < count), count)  # one more element takes all the others
+    positions = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
+    return positions.new_full([count + 1], -1).scatter_(0, flat, positions)[:count]
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def gather_rows(x: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
+    rows = x.index_select(0, index.clamp(min=0))
+    if weights is not None:
+        rows.mul_(_widened(weights)[:, None])
+    return rows.masked_fill_(index[:, None] < 0, 0)
+
+
+def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+    """Unlike ``index_add``, a bag is summed in one order on every device."""
+    count, choices = places.shape
+    slots = inverse_of(places, len(x))
+    # The rows that belong nowhere go to one more bag.
+    bags, order = (slots // choices).where(slots >= 0, count).sort(stable=True)
+    starts = torch.searchsorted(bags, torch.arange(count + 1, dtype=bags.dtype, device=x.device))
+    rows = x if weights is None else _widened(x)
+    factors = None if weights is None else weights[order].to(rows.dtype)
+    sums = F.embedding_bag(order, rows, starts, mode="sum", per_sample_weights=factors)
+    return sums[:count].to(x.dtype, copy=True)
+
+
+def row_dots(x: Tensor, index: Tensor, other: Tensor) -> Tensor:
+    dots = _widened(x.index_select(0, index.clamp(min=0))).mul_(other).sum(1)
+    return dots.masked_fill_(index < 0, 0)

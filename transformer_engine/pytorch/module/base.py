@@ -141,6 +141,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         return_bias: bool = False,
         split: Sequence[str] | Mapping[str, int] | None = None,
         tracker_name: str | None = None,
+        suffix: str = "",
     ) -> tuple[int, int]:
         """Takes the whole map's input and output features, and returns this rank's."""
         check_choice("parallel_mode", parallel_mode, ("column", "row", None))
@@ -164,18 +165,18 @@ class TransformerEngineBaseModule(ParameterOwner):
         )
         bias_tags = {"sequence_parallel": self.sequence_parallel} if is_row else tags
         for prefix, size in sizes.items():
-            self._add_parameter(f"{prefix}weight", (size, inputs), weight_spec, where)
+            self._add_parameter(f"{prefix}weight{suffix}", (size, inputs), weight_spec, where)
         for prefix, size in sizes.items():
             if bias:
                 self._add_parameter(
-                    f"{prefix}bias", [size], ParameterSpec(_ZEROS, bias_tags), where
+                    f"{prefix}bias{suffix}", [size], ParameterSpec(_ZEROS, bias_tags), where
                 )
             else:
-                weight = getattr(self, f"{prefix}weight")
+                weight = getattr(self, f"{prefix}weight{suffix}")
                 device = "cpu" if weight.is_meta else weight.device  # nothing would move it
-                setattr(self, f"{prefix}bias", weight.new_empty(0, device=device))
-        weights = tuple(f"{prefix}weight" for prefix in sizes)
-        biases = tuple(f"{prefix}bias" for prefix in sizes if bias)
+                setattr(self, f"{prefix}bias{suffix}", weight.new_empty(0, device=device))
+        weights = tuple(f"{prefix}weight{suffix}" for prefix in sizes)
+        biases = tuple(f"{prefix}bias{suffix}" for prefix in sizes if bias)
         self._projections.append(Projection(weights, biases, parallel_mode, return_bias))
         self._scales.shapes.append((sum(sizes.values()), inputs))
         return inputs, sum(sizes.values())
@@ -225,9 +226,16 @@ class TransformerEngineBaseModule(ParameterOwner):
         ]
 
     def _bind(
-        self, x: Tensor, input_needs_grad: bool, is_first_microbatch: bool | None
+        self,
+        x: Tensor,
+        input_needs_grad: bool,
+        is_first_microbatch: bool | None,
+        side_by_side: bool = False,
     ) -> list[BoundProjection]:
-        """Fixes everything about this call's linear maps, so that backward reads no global."""
+        """Fixes everything about this call's linear maps, so that backward reads no global.
+
+        Each map takes the output of the one before, unless they work ``side_by_side``.
+        """
         spread = list(map(self._layout, self._projections))
         dtype, fuses, is_first = x.dtype, self.fuse_wgrad_accumulation, bool(is_first_microbatch)
         bound = []
@@ -249,7 +257,8 @@ class TransformerEngineBaseModule(ParameterOwner):
             else:
                 operand = self._cached_operand(projection, op, weight, is_repeat)
             bound.append(BoundProjection(op, weight, operand, bias))
-            input_needs_grad = True in needs
+            if not side_by_side:
+                input_needs_grad = True in needs
         return bound
 
     def _named(self, names: Sequence[str]) -> tuple[Tensor, ...]:

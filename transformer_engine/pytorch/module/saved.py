@@ -181,13 +181,14 @@ def _offer(
     private: list[int] = []
     weights: list[int] = []
     forms = []
+    parameters = [p for each in table.values() if each.role is _MUST_STAY for p in each.value]
     for source in replay.sources:
         value, role = table[source][:2]
         own = value.tensors() if type(value) is Operand else (value,)
         forms.append(len(own) if type(value) is Operand else 0)
         places = range(len(sources), len(sources) + len(own))
         sources += own
-        if role is _WEIGHT and not _is_own_cast(value, table):
+        if role is _WEIGHT and not _is_own_cast(value, parameters):
             weights += places
         elif source != "x":
             private += places
@@ -196,9 +197,8 @@ def _offer(
     return Offer(name, function, sources, results, replay.fused_share, private, in_every_row)
 
 
-def _is_own_cast(value: Value, table: dict[str, Declaration]) -> bool:
+def _is_own_cast(value: Value, parameters: Sequence[Tensor]) -> bool:
     """Whether the module made this operand from its parameters, so that no write can reach it."""
-    parameters = [p for each in table.values() if each.role is _MUST_STAY for p in each.value]
     return isinstance(value, Operand) and all(
         type(parameter) is nn.Parameter and parameter.dtype != value.data.dtype
         for parameter in parameters

@@ -4,6 +4,7 @@ from .activations import activation, activation_backward, activation_backward_an
 from .casts import amax, cast, cast_to_fit, cast_transposed, transpose
 from .norms import norm
 from .rotation import rope
+from .rows import gather_rows, row_dots, sum_rows
 
 __all__ = [
     "activation",
@@ -13,7 +14,10 @@ __all__ = [
     "cast",
     "cast_to_fit",
     "cast_transposed",
+    "gather_rows",
     "norm",
     "rope",
+    "row_dots",
+    "sum_rows",
     "transpose",
 ]

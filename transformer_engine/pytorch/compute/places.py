@@ -1,0 +1,36 @@
+"""Where each copy of a token goes when tokens are sorted by expert. Nothing here waits.
+
+Note [Places]
+*Places* are an int32 matrix shaped like the routing map that they came from. Each element, or
+*slot*, is one token's choice of one expert. It holds the row of the sorted matrix where that copy
+of the token lies, or -1 if there is none. A row that is in no slot is padding.
+"""
+
+import torch
+from torch import Tensor
+
+
+def of_mask(mask: Tensor, rows: int, shifts: Tensor | None = None) -> Tensor:
+    """From ``[tokens, experts]`` of bool. Each expert's rows move down by its shift."""
+    counts = mask.t().reshape(-1).cumsum(0, dtype=torch.int32).view(mask.shape[::-1]).t()
+    if shifts is not None:
+        counts = counts + shifts.int()
+    return (counts - 1).where(mask & (counts <= rows), -1).contiguous()
+
+
+def of_indices(experts: Tensor, rows: int) -> Tensor:
+    """From ``[tokens, topk]`` of experts' numbers. A negative one is no choice."""
+    flat = experts.reshape(-1)
+    order = flat.where(flat >= 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
+    ranks = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
+    places = torch.empty_like(ranks).scatter_(0, order, ranks)
+    return places.where((flat >= 0) & (places < rows), -1).view(experts.shape)
+
+
+def of_chunks(sizes: Tensor, order: Tensor, rows: int) -> Tensor:
+    """``[rows, 1]``, for consecutive chunks of these sizes that are joined in that order."""
+    ends = sizes.cumsum(0)
+    new_ends = torch.empty_like(ends).scatter_(0, order.long(), sizes[order].cumsum(0))
+    row = torch.arange(rows, device=sizes.device)
+    chunk = torch.searchsorted(ends, row, right=True).clamp_(max=len(sizes) - 1)
+    return (row + (new_ends - ends)[chunk]).int()[:, None]
