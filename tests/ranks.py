@@ -37,17 +37,18 @@ def torchrun(count, *arguments):
     return done.stdout
 
 
-def scenario_test(module, scenarios):
+def scenario_test(module, scenarios, count=2):
     """A test with a case for each scenario. The first to run starts the ranks, which run all."""
     outcomes = []
 
     @pytest.mark.parametrize("name", scenarios)
     def test(name, tmp_path):
         if not outcomes:
-            skip_without_gpus(2)
+            skip_without_gpus(count)
             outcomes.append({})  # if the ranks die, the other cases must not start them again
-            torchrun(2, "-m", module, tmp_path)
-            outcomes[:] = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+            torchrun(count, "-m", module, tmp_path)
+            files = (tmp_path / f"{rank}.json" for rank in range(count))
+            outcomes[:] = [json.loads(file.read_text()) for file in files]
         failure = "".join(rank.get(name, "did not run") for rank in outcomes)
         assert not failure, failure
 

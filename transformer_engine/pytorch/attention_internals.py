@@ -1,7 +1,7 @@
 """Torch's private attention operators: SDPA's choice of kernel, and flash attention itself.
 
 Unlike its public forms, that takes windows, packed sequences and dropout together, and returns the
-softmax's denominators.
+softmax's denominators. The CPU's kernel returns those too.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from torch.nn.attention import SDPBackend
 
 _forward = torch.ops.aten._flash_attention_forward.default
 _backward = torch.ops.aten._flash_attention_backward.default
+_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def chooses_cudnn(*call: Any) -> bool:
@@ -60,3 +62,18 @@ def flash_attention_backward(
     """Takes the result's gradient, the three inputs and the result. Returns three gradients."""
     positional, keywords = call.as_arguments()
     return _backward(*tensors, logs, rows, columns, *positional, *random_state, **keywords)
+
+
+def cpu_attention(inputs: Sequence[Tensor], is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """Takes queries, keys and values of ``[batch, heads, length, size]``, with one size.
+
+    Returns the result, and the logs as ``[batch, heads, queries]``.
+    """
+    return _cpu_forward(*inputs, 0.0, is_causal, scale=scale)
+
+
+def cpu_attention_backward(
+    tensors: Sequence[Tensor], logs: Tensor, is_causal: bool, scale: float
+) -> tuple[Tensor, ...]:
+    """Takes the result's gradient, the three inputs and the result. Returns three gradients."""
+    return _cpu_backward(*tensors, logs, 0.0, is_causal, scale=scale)

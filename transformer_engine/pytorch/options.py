@@ -24,7 +24,7 @@ SPEED_HINTS = frozenset(
 UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "activation_params": ((None, {}), "Use an activation that takes no parameters."),
     "bf16_backward": ((None, False), "Attention always runs in high precision."),
-    "cp_group": ((None,), "Split long sequences with sequence_parallel, or offload them."),
+    "cp_group": ((None,), "Give it to the constructor of an attention module."),
     "delay_wgrad_compute": ((None, False), "Weight gradients are computed during backward."),
     "fp8_grad": ((None, False), "Round gradients yourself, with Float8Tensor.to_float8."),
     "fp8_output": ((None, False), "Round the result yourself, with Float8Tensor.to_float8."),

@@ -1,6 +1,7 @@
 """A whole transformer layer."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .attention.masks import Mask
 from .attention.multi_head_attention import CompositeModule, MultiheadAttention
+from .attention.parallel.groups import GivenGroups
 from .common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from .module import LayerNorm, LayerNormMLP, RMSNorm
 from .module.function import autocast_dtype
@@ -86,6 +88,10 @@ class TransformerLayer(CompositeModule):
         qk_norm_before_rope: bool = False,
         softmax_type: str | None = "vanilla",
         softcap: float | None = 0.0,
+        cp_group: GivenGroups = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: "torch.cuda.Stream | None" = None,
+        cp_comm_type: str | None = "p2p",
         **other: Any,
     ) -> None:
         super().__init__()
@@ -166,6 +172,9 @@ class TransformerLayer(CompositeModule):
         if output_layernorm:
             kind = RMSNorm if normalization == "RMSNorm" else LayerNorm
             self.layernorm = kind(hidden_size, layernorm_epsilon, name="layernorm", **norm)
+        CompositeModule.set_context_parallel_group(
+            self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        )
 
     def _check_options(self) -> None:
         check_choice("layer_type", self.layer_type, ("encoder", "decoder"))
@@ -246,5 +255,7 @@ class TransformerLayer(CompositeModule):
             shape[batch] = branch.size(batch)
             survival = 1 - self.drop_path_rate
             kept = branch.new_empty(shape).bernoulli_(survival)
+            if groups := self.self_attention._context_groups():  # a sample is skipped whole
+                kept = groups.first_ranks(kept)
             branch = branch * (kept.div_(survival) if survival else kept)
         return replayable("residual", torch.add, residual, branch)

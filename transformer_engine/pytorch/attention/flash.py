@@ -11,7 +11,7 @@ from .. import attention_internals, torch_internals
 from ..attention_internals import FlashCall
 from ..module.function import without_autocast
 from .packing import Packing
-from .pattern import UNLIMITED, Band
+from .pattern import Band
 from .scores import Settings
 from .sdpa import HEAD_ALIGNMENT, widened
 
@@ -26,7 +26,7 @@ def takes(q: Tensor, v: Tensor, dropout: float) -> bool:
         return False
     if torch.version.hip or not cuda.is_flash_attention_available():
         return False
-    size, capability = _head_size(q, v), _capability(q.device)
+    size, capability = head_size(q, v), _capability(q.device)
     has_little_shared_memory = (8, 6) <= capability < (9, 0) or capability >= (12, 0)
     if has_little_shared_memory and size > 192 and (size <= 224 or dropout):
         return False
@@ -87,10 +87,7 @@ def attend_rows(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, band: Band, settings: Settings
 ) -> Tensor:
     """For ``[batch, length, heads, size]``, where every query sees a key and every key is seen."""
-    diagonal = band.keys - band.queries  # the kernel's
-    left = diagonal - band.low if band.hides_earlier else UNLIMITED
-    right = band.high - diagonal if band.hides_later else UNLIMITED
-    call = FlashCall(band.queries, band.keys, settings.dropout, settings.scale, left, right)
+    call = FlashCall(band.queries, band.keys, settings.dropout, settings.scale, *band.window_at_end)
     return _Flash.apply(q, k, v, sinks, call, Sequences(), Sequences())
 
 
@@ -113,18 +110,25 @@ def attend_sequences(
     return _Flash.apply(q, k, v, sinks, call, *sequences)
 
 
-def _head_size(q: Tensor, v: Tensor) -> int:
+def head_size(q: Tensor, v: Tensor) -> int:
     """The kernel has one for queries, keys and values."""
     size = max(q.size(-1), v.size(-1))
     return size + -size % HEAD_ALIGNMENT
 
 
-def _as_input(x: Tensor, size: int) -> Tensor:
+def as_input(x: Tensor, size: int) -> Tensor:
     """The kernel loads 16 bytes at a time, and does not check that they are aligned."""
     x = widened(x, size)
     if any(step % HEAD_ALIGNMENT for step in (x.storage_offset(), *x.stride()[:-1])):
         return x.clone(memory_format=torch.contiguous_format)
     return x
+
+
+def sinks_gradient(sinks: Tensor, grad: Tensor, out: Tensor, logs: Tensor) -> Tensor:
+    """``logs`` are those of the denominators with the sinks in them, as ``[..., heads]``."""
+    shares = (sinks.flatten().to(logs.dtype) - logs).exp()
+    total = -(shares * (grad.to(logs.dtype) * out).sum(-1)).flatten(0, -2).sum(0)
+    return total.view(sinks.shape).to(sinks.dtype)
 
 
 class _Flash(torch.autograd.Function):
@@ -145,8 +149,8 @@ class _Flash(torch.autograd.Function):
         rows: Sequences,
         columns: Sequences,
     ) -> Tensor:
-        size = _head_size(q, v)
-        inputs = [_as_input(x, size) for x in (rows.closed_up(q), *map(columns.closed_up, (k, v)))]
+        size = head_size(q, v)
+        inputs = [as_input(x, size) for x in (rows.closed_up(q), *map(columns.closed_up, (k, v)))]
         with without_autocast(q):
             out, totals, *seed = attention_internals.flash_attention(
                 inputs, rows.bounds, columns.bounds, call
@@ -177,13 +181,11 @@ class _Flash(torch.autograd.Function):
         rows, columns = Sequences(*rest[:4]), Sequences(*rest[4:])
         dsinks = None
         if sinks is not None and ctx.needs_input_grad[3]:
-            shares = (sinks.flatten().float() - totals).exp()
-            dsinks = -(shares * (grad.float() * out).sum(-1)).flatten(0, -2).sum(0)
-            dsinks = dsinks.view(sinks.shape).to(sinks.dtype)
-        size, sides = _head_size(q, v), (rows, columns, columns)
+            dsinks = sinks_gradient(sinks, grad, out, totals)
+        size, sides = head_size(q, v), (rows, columns, columns)
         grads = attention_internals.flash_attention_backward(
             [
-                _as_input(side.closed_up(x), size)
+                as_input(side.closed_up(x), size)
                 for side, x in zip((rows, *sides, rows), (grad, q, k, v, out))
             ],
             rows.closed_up(totals).transpose(-1, -2).contiguous(),

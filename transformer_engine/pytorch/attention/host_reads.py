@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import dispatch_internals, torch_internals
 
 _Result = TypeVar("_Result")
+_LONGEST_ASSERTION = 254  # CUDA's operator refuses a longer message, even if the condition holds
 
 
 def can_read(tensor: Tensor) -> bool:
@@ -28,7 +29,7 @@ def can_read(tensor: Tensor) -> bool:
 def require(condition: Tensor, message: str) -> None:
     """Raises ValueError on the CPU. A GPU checks it by itself, and fails a later call."""
     if not (condition.is_cpu and can_read(condition)):
-        torch_internals.assert_on_device(condition, message)
+        torch_internals.assert_on_device(condition, message[:_LONGEST_ASSERTION])
     elif not condition:
         raise ValueError(message)
 

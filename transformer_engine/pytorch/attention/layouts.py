@@ -1,13 +1,14 @@
 """Works out which tokens of a call are real, from its masks, its bounds and its cache."""
 
+import functools
 import itertools
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import host_reads, masks
+from . import host_reads, masks, packed_routes, routes
 from .inference import InferenceParams, running_total
 from .masks import Mask
 from .packing import Given, Packing
@@ -28,7 +29,33 @@ class Request(NamedTuple):
     layer: Hashable  # its name in the cache
 
 
-def resolve_batch(
+class Resolved(NamedTuple):
+    """A call whose real tokens are known."""
+
+    keys: Any  # with those in the cache, as are the values
+    values: Any
+    attend: Callable[..., Tensor]  # takes queries, keys, values, terms and settings
+    shape: tuple[int, ...]  # what a bias has to broadcast to
+    excluded: Tensor | None
+    is_padded: bool  # whether it is a dense batch that may have padding
+    packings: tuple[Packing, Packing] | None  # of a packed batch's queries and keys
+
+
+def resolve(request: Request, q: Tensor, k: Tensor, v: Tensor, has_bias: bool) -> Resolved:
+    """For ``[batch, length, heads, size]``, or ``[tokens, heads, size]``."""
+    if q.dim() == 4:
+        k, v, padding, excluded = _resolve_batch(request, q, k, v)
+        attend = functools.partial(routes.attend_batch, padding=padding)
+        shape = q.size(0), q.size(2), q.size(1), k.size(1)
+        return Resolved(k, v, attend, shape, excluded, padding.exists, None)
+    k, v, rows, columns, excluded = _resolve_packed(request, q, k, v)
+    attend = functools.partial(packed_routes.attend_packed, rows=rows, columns=columns)
+    lengths = (rows.longest, columns.longest) if has_bias else (0, 0)
+    shape = rows.count, q.size(1), *lengths
+    return Resolved(k, v, attend, shape, excluded, False, (rows, columns))
+
+
+def _resolve_batch(
     request: Request, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Padding, Tensor | None]:
     """For ``[batch, length, heads, size]``.
@@ -111,7 +138,7 @@ def _by_lengths(request: Request, q: Tensor, k: Tensor, is_same_side: bool) -> P
     return Padding(queries, keys)
 
 
-def resolve_packed(
+def _resolve_packed(
     request: Request, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Packing, Packing, Tensor | None]:
     """The same for ``[tokens, heads, size]``, with each side's sequences in place of padding."""

@@ -1,6 +1,7 @@
 """Attention with its projections."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from . import rope
 from .dot_product_attention import DotProductAttention
 from .heads import HeadLayout, L2Normalization
 from .masks import Mask
+from .parallel.groups import GivenGroups, Groups
 
 Rotary = Tensor | tuple[Tensor, Tensor] | None
 # In self-attention, what is said of the queries serves for the keys.
@@ -40,6 +42,20 @@ class CompositeModule(nn.Module):
         for module in self.modules():
             if isinstance(module, TransformerEngineBaseModule) and module.tp_size > 1:
                 module.set_tensor_parallel_group(tp_group)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: GivenGroups,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: "torch.cuda.Stream | None" = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """Calls :meth:`DotProductAttention.set_context_parallel_group` on each that it holds."""
+        for module in self.modules():
+            if isinstance(module, DotProductAttention):
+                module.set_context_parallel_group(
+                    cp_group, cp_global_ranks, cp_stream, cp_comm_type
+                )
 
 
 class MultiheadAttention(CompositeModule):
@@ -103,6 +119,10 @@ class MultiheadAttention(CompositeModule):
         qk_norm_before_rope: bool = False,
         softmax_type: str | None = "vanilla",
         softcap: float | None = 0.0,
+        cp_group: GivenGroups = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: "torch.cuda.Stream | None" = None,
+        cp_comm_type: str | None = "p2p",
         **other: Any,
     ) -> None:
         super().__init__()
@@ -144,6 +164,7 @@ class MultiheadAttention(CompositeModule):
             **parallel,
         )
         core._add_softmax_offset(params_dtype, device)
+        core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._heads = HeadLayout(
             num_attention_heads // tp_size,
             groups // tp_size,
@@ -234,7 +255,8 @@ class MultiheadAttention(CompositeModule):
         Args:
             encoder_output: What cross attention attends to.
             is_first_microbatch: As in :meth:`Linear.forward`.
-            rotary_pos_emb: Angles for queries and keys, or a pair with those for each.
+            rotary_pos_emb: Angles for queries and keys, or a pair with those for each. Under
+                context parallelism they are the whole sequence's.
             options: The keywords of :meth:`DotProductAttention.forward`.
         """
         mixed = getattr(self, self._first)(hidden_states, is_first_microbatch=is_first_microbatch)
@@ -262,6 +284,12 @@ class MultiheadAttention(CompositeModule):
         results = (*(out if self.return_bias else (out,)), *norm_out)
         return results if len(results) > 1 else results[0]
 
+    def _context_groups(self) -> Groups | None:
+        """Users put other modules in the place of ``core_attention``, or wrap it."""
+        core = self.core_attention
+        given = getattr(core, "cp_group", None)
+        return None if given is None else Groups.checked(given, core.cp_comm_type)
+
     def _angles(
         self, rotary: Rotary, q: Tensor, k: Tensor, options: dict[str, Any]
     ) -> list[Tensor]:
@@ -270,6 +298,8 @@ class MultiheadAttention(CompositeModule):
         cache, angles = options.get("inference_params"), []
         pair = (rotary, rotary) if isinstance(rotary, Tensor) else rotary
         layout = options.get("qkv_format") or self.qkv_format
+        groups = self._context_groups()
+        shard = rope.WHOLE if groups is None else rope.Shard(groups.rank, groups.size)
         for x, freqs, which in zip((q, k), pair, ("q", "kv")):
             own_cache = cache if which == "q" or self.attention_type == "self" else None
             starts = None if own_cache is None else own_cache._starts(x)
@@ -277,7 +307,7 @@ class MultiheadAttention(CompositeModule):
             bounds = options.get(f"cu_seqlens_{which}") if padded is None else padded
             if bounds is None and own_cache is not None and layout == "thd":
                 bounds = own_cache._packed_step().new_bounds_on(x)
-            angles.append(rope.angles_for(x, freqs, layout, starts, bounds))
+            angles.append(rope.angles_for(x, freqs, layout, starts, bounds, shard))
             rope.check_width(angles[-1], self._heads.size)
         return angles
 

@@ -117,10 +117,15 @@ class Packing:
         """Whether there may be padding before the end of the last sequence."""
         return self._starts is not None
 
+    @property
+    def edges(self) -> Tensor:
+        """Where each sequence starts, and where the last one's padding ends, on the device."""
+        bounds = self.bounds  # which checks both
+        return bounds if self._starts_on_device is None else self._starts_on_device
+
     def on_device(self) -> tuple[Tensor, Tensor]:
         """Where each sequence starts, and its length."""
-        starts = self._starts_on_device
-        return (self.bounds if starts is None else starts)[:-1], self.bounds.diff()
+        return self.edges[:-1], self.bounds.diff()
 
     def padding(self) -> Tensor | None:
         """True for each token that is in no sequence, unless it is known that there is none."""

@@ -88,6 +88,18 @@ class Band(NamedTuple):
         """Whether it is everything, or the triangle that ``is_causal`` gives."""
         return not self.hides_earlier and (self.high == 0 or not self.hides_later)
 
+    @property
+    def window_at_end(self) -> tuple[int, int]:
+        """Its left and right, about the diagonal that ends at the last key."""
+        diagonal = self.keys - self.queries
+        left = diagonal - self.low if self.hides_earlier else UNLIMITED
+        return left, self.high - diagonal if self.hides_later else UNLIMITED
+
+    def part(self, first_query: int, queries: int, first_key: int, keys: int) -> "Band":
+        """The band on a smaller rectangle."""
+        shift = first_query - first_key
+        return Band(queries, keys, self.low + shift, self.high + shift, self.diagonal + shift)
+
     def seeing_rows(self) -> slice:
         """The queries that see any key."""
         first = min(max(0, -self.high), self.queries)
@@ -97,6 +109,4 @@ class Band(NamedTuple):
         """The keys that these queries see, and the band on that smaller rectangle."""
         first = max(0, rows.start + self.low)
         end = max(first, min(self.keys, rows.stop + self.high))
-        shift = rows.start - first
-        limits = self.low + shift, self.high + shift, self.diagonal + shift
-        return slice(first, end), Band(rows.stop - rows.start, end - first, *limits)
+        return slice(first, end), self.part(rows.start, rows.stop - rows.start, first, end - first)

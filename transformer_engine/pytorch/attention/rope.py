@@ -1,7 +1,7 @@
 """Rotary position embeddings."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from ..options import check_choice
 from ..torch_internals import never_compiled
 from . import host_reads
 from .packing import locate
+from .parallel import chunks
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
 
@@ -128,12 +129,23 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return _Rotate.apply(x, angles, interleaved, False)
 
 
+class Shard(NamedTuple):
+    """Whose tokens a tensor holds under context parallelism: see Note [Chunks]."""
+
+    rank: int
+    ranks: int
+
+
+WHOLE = Shard(0, 1)
+
+
 def angles_for(
     x: Tensor,
     freqs: Tensor,
     tensor_format: str,
     starts: Tensor | int | None = None,
     cu_seqlens: Tensor | None = None,
+    shard: Shard = WHOLE,
 ) -> Tensor:
     """Picks each token's row of ``freqs``. Only the leading dimensions of ``x`` matter."""
     check_choice("tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
@@ -142,7 +154,12 @@ def angles_for(
         if cu_seqlens is None:
             raise ValueError("Rotary embeddings need cu_seqlens in the 'thd' format.")
         bounds = host_reads.upload(cu_seqlens, x)
+        if shard.ranks > 1:
+            chunks.check_edges("cu_seqlens", cu_seqlens, len(x), shard.ranks)
+            bounds = bounds // shard.ranks
         sequence, position = locate(bounds, len(x))
+        if shard.ranks > 1:
+            position = chunks.positions(position, bounds.diff()[sequence], *shard)
         shift = starts.to(x.device)[sequence] if isinstance(starts, Tensor) else starts or 0
         is_inside = torch.arange(len(x), device=x.device) < bounds[-1]
         return table[(position + shift).where(is_inside, 0)][:, None, None]
@@ -152,16 +169,28 @@ def angles_for(
             f"cu_seqlens describes {len(cu_seqlens) - 1} sequences, for a batch of {batch}. In "
             f"{tensor_format!r} each row is one sequence. To pack several, use 'thd'."
         )
-    if isinstance(starts, Tensor):
-        angles = table[torch.arange(length, device=x.device)[:, None] + starts.to(x.device)]
-    elif (starts or 0) + length <= len(table):
-        angles = table[starts or 0 : (starts or 0) + length, None]
-    else:
-        raise ValueError(
-            f"The rotary embedding covers {len(table)} positions, but {(starts or 0) + length} are "
-            "needed. Make it for a larger max_seq_len."
-        )
+    angles = _dense_angles(table, length, starts, shard)
     return (angles if tensor_format == "sbhd" else angles.transpose(0, 1))[:, :, None]
+
+
+def _dense_angles(table: Tensor, length: int, starts: Tensor | int | None, shard: Shard) -> Tensor:
+    """As ``[length, batch or 1, width]``."""
+    first = starts.to(table.device) if isinstance(starts, Tensor) else starts or 0
+    if not isinstance(first, Tensor):
+        end = first + length * shard.ranks
+        if end > len(table):
+            whole = "" if shard.ranks == 1 else ", that of all context-parallel ranks together"
+            raise ValueError(
+                f"The rotary embedding covers {len(table)} positions, but {end} are needed. Make "
+                f"it for a larger max_seq_len{whole}."
+            )
+        if shard.ranks == 1:
+            return table[first:end, None]
+    positions = torch.arange(length, device=table.device)
+    if shard.ranks > 1:
+        chunks.check_shard("the rotated tensor", length, shard.ranks)
+        positions = chunks.positions(positions, length, *shard)
+    return table[positions[:, None] + first]
 
 
 def check_width(angles: Tensor, head_size: int) -> None:
@@ -194,11 +223,13 @@ def apply_rotary_pos_emb(
         interleaved: Whether pairs are neighbours, or half a head apart.
         fused: A speed hint. The fused kernel is used wherever there is one.
         cu_seqlens: Where each sequence starts, for ``"thd"``.
-        cp_size: Must be 1: context parallelism is not supported.
-        cp_rank: Must be 0.
+        cp_size: The context-parallel ranks. With several, ``t`` is one rank's two chunks of each
+            sequence, while ``freqs`` and ``cu_seqlens`` are for the whole, padded sequences.
+        cp_rank: That rank.
     """
-    if (cp_size, cp_rank) != (1, 0):
-        raise NotImplementedError("Context parallelism is not supported. Leave cp_size at 1.")
-    angles = angles_for(t, freqs, tensor_format, start_positions, cu_seqlens)
+    if not 0 <= cp_rank < cp_size:
+        raise ValueError(f"cp_rank must be from 0 to cp_size - 1: got {cp_rank} of {cp_size}.")
+    shard = Shard(cp_rank, cp_size)
+    angles = angles_for(t, freqs, tensor_format, start_positions, cu_seqlens, shard)
     check_width(angles, t.size(-1))
     return rotate(t, angles, interleaved)

@@ -45,6 +45,43 @@ def reduce_scatter(x: Tensor, group: ProcessGroup) -> Pending:
     return Pending(shard, _reduce_scatter(shard, x.contiguous(), group=group, async_op=True))
 
 
+def all_to_all(x: Tensor, group: ProcessGroup) -> Pending:
+    """Sends ``x[i]`` to rank ``i``. Row ``i`` of the result comes from that rank."""
+    x = x.contiguous()
+    received = torch.empty_like(x)
+    return Pending(received, dist.all_to_all_single(received, x, group=group, async_op=True))
+
+
+class Swap:
+    """Sends a tensor to one rank of a group, and fills one from another. Either may be None."""
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        sent: Tensor | None,
+        target: int,
+        received: Tensor | None,
+        source: int,
+    ) -> None:
+        self._sent = sent
+        self._received = received
+        both = (dist.isend, sent, target), (dist.irecv, received, source)
+        # In one batch, or NCCL would have each rank's send wait for a receive that is behind one.
+        self._works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(call, tensor, group=group, group_peer=peer)
+                for call, tensor, peer in both
+                if tensor is not None
+            ]
+        )
+
+    def wait(self) -> Tensor | None:
+        while self._works:
+            self._works.pop().wait()
+        self._sent = None
+        return self._received
+
+
 def _own_shard(x: Tensor, group: ProcessGroup) -> Tensor:
     return x.chunk(group.size())[group.rank()].clone()
 

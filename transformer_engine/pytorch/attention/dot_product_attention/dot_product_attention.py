@@ -2,27 +2,30 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import cpu_offload, distributed
-from ..common_types import DeviceLike, ProcessGroup, TrackerGetter
-from ..distributed.rng import forked
-from ..module.base import TransformerEngineBaseModule
-from ..module.function import autocast_dtype
-from ..module.parameters import ParameterSpec, sharded_along
-from ..module.saved import replayable
-from ..options import check_choice, check_other_options, check_probability, divide
-from ..torch_internals import never_compiled
-from ..utils import init_method_constant
-from . import host_reads, layouts, packed_routes, routes, scores
-from .inference import InferenceParams
-from .masks import Mask
-from .packing import Given
-from .pattern import Pattern
-from .scores import Settings, Terms
+from ... import cpu_offload, distributed
+from ...common_types import DeviceLike, ProcessGroup, TrackerGetter
+from ...distributed.rng import forked
+from ...module.base import TransformerEngineBaseModule
+from ...module.function import autocast_dtype
+from ...module.parameters import ParameterSpec, sharded_along
+from ...module.saved import replayable
+from ...options import check_choice, check_other_options, check_probability, divide
+from ...torch_internals import never_compiled
+from ...utils import init_method_constant
+from .. import host_reads, layouts, scores
+from ..inference import InferenceParams
+from ..masks import Mask
+from ..packing import Given
+from ..parallel import spread
+from ..parallel.groups import GivenGroups, Groups
+from ..pattern import Pattern
+from ..scores import Settings, Terms
 
 FORMATS = "sbhd", "bshd", "thd"
 _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
@@ -46,6 +49,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         sequence_parallel: If so, dropout draws from the default generator, not the tracker.
         layer_number: Names this layer in a key-value cache.
         attention_type: ``"self"`` or ``"cross"``.
+        cp_group: With the other ``cp_`` arguments, as in :meth:`set_context_parallel_group`.
         softmax_scale: By default, one over the square root of the size of a head.
         softmax_type: ``"vanilla"``, or a sink that adds ``exp(offset)`` to the softmax's
             denominator. The offset is 0 for ``"off-by-one"``. For ``"learnable"`` it is the
@@ -53,9 +57,14 @@ class DotProductAttention(TransformerEngineBaseModule):
         softcap: Turns each scaled score ``s`` into ``softcap * tanh(s / softcap)``, unless it is 0.
     """
 
-    # A module that was pickled without these has neither.
+    # For a module that was pickled without them
     softmax_type = "vanilla"
     softcap = 0.0
+    cp_group: GivenGroups = None
+    cp_global_ranks: Sequence[int] | None = None
+    cp_stream: "torch.cuda.Stream | None" = None
+    cp_comm_type: str | None = "p2p"
+
     softmax_offset: Tensor | None
 
     def __init__(
@@ -75,6 +84,10 @@ class DotProductAttention(TransformerEngineBaseModule):
         tp_group: ProcessGroup | None = None,
         layer_number: int | None = None,
         attention_type: str = "self",
+        cp_group: GivenGroups = None,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: "torch.cuda.Stream | None" = None,
+        cp_comm_type: str | None = "p2p",
         softmax_scale: float | None = None,
         softmax_type: str | None = "vanilla",
         softcap: float | None = 0.0,
@@ -112,6 +125,41 @@ class DotProductAttention(TransformerEngineBaseModule):
         check_choice("softmax_type", self.softmax_type, _SOFTMAX_TYPES)
         self.softmax_offset = None
         self._add_softmax_offset(None, None)
+        # A client's override of the method may need its own attributes, which come later.
+        DotProductAttention.set_context_parallel_group(
+            self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
+        )
+
+    def set_context_parallel_group(
+        self,
+        cp_group: GivenGroups,
+        cp_global_ranks: Sequence[int] | None = None,
+        cp_stream: "torch.cuda.Stream | None" = None,
+        cp_comm_type: str | None = "p2p",
+    ) -> None:
+        """Shares each sequence out over a group's ranks, from the next forward on.
+
+        With ``n`` ranks, a sequence is cut into ``2n`` equal chunks. Rank ``r`` passes in chunk
+        ``r`` and then chunk ``2n - 1 - r``, and gets their results. Lengths are the whole ones.
+
+        Args:
+            cp_group: The ranks, or None to turn it off. For ``"a2a+p2p"``, a list of two groups:
+                neighbouring ranks, and then one rank of each such group.
+            cp_global_ranks: Only kept. The group knows its ranks.
+            cp_stream: Only kept. NCCL has streams of its own.
+            cp_comm_type: ``"p2p"`` or ``"all_gather"`` to pass keys and values between the ranks,
+                ``"a2a"`` to trade the sequence for heads, or ``"a2a+p2p"``. All give the same
+                values.
+        """
+        Groups.checked(cp_group, cp_comm_type)
+        self.cp_group = cp_group
+        self.cp_global_ranks = cp_global_ranks
+        self.cp_stream = cp_stream
+        self.cp_comm_type = cp_comm_type
+
+    def _context_groups(self) -> Groups | None:
+        """Worked out for each call, since clients also assign to the attributes."""
+        return None if self.cp_group is None else Groups.checked(self.cp_group, self.cp_comm_type)
 
     def _add_softmax_offset(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
         """A module that holds this one calls it again, to say where its parameters are."""
@@ -195,16 +243,11 @@ class DotProductAttention(TransformerEngineBaseModule):
             cache,
             self.layer_number or self,
         )
-        attend: Any
-        if layout == "thd":
-            k, v, rows, columns, excluded = layouts.resolve_packed(request, q, k, v)
-            attend = functools.partial(packed_routes.attend_packed, rows=rows, columns=columns)
-            lengths = (0, 0) if core_attention_bias is None else (rows.longest, columns.longest)
-            shape = rows.count, q.size(1), *lengths
+        if (groups := self._context_groups()) is None:
+            resolved = layouts.resolve(request, q, k, v, core_attention_bias is not None)
         else:
-            k, v, padding, excluded = layouts.resolve_batch(request, q, k, v)
-            attend = functools.partial(routes.attend_batch, padding=padding)
-            shape = q.size(0), q.size(2), q.size(1), k.size(1)
+            resolved = spread.resolve(groups, request, q, k, v, core_attention_bias)
+        k, v, attend, shape, excluded, _, _ = resolved
         terms = Terms(
             excluded,
             scores.bias_term(core_attention_bias, shape, q),

@@ -1,0 +1,203 @@
+"""Passing keys: each rank keeps its queries, and gets the other ranks' keys and values in turn.
+
+It attends to one rank's while the next one's are on their way, and merges the results by the logs
+of their softmax's denominators. Only its own shard is saved, so backward gets the keys again, and
+sends each rank the gradients of its own. Keys go straight from their owner to each rank that sees
+them, so a window sends only what it covers, and a gradient is not rounded at every rank of a ring.
+
+In this file the tokens are the first dimension, and keys and values are joined in the last.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import cpu_offload, torch_internals
+from ...common_types import ProcessGroup
+from ...distributed.collectives import Swap
+from ...module.function import fused_backward, fused_forward
+from .. import flash
+from ..scores import Settings, Terms
+from . import kernels, schedule
+from .halves import Halves
+from .schedule import Piece, Step
+
+_RandomStates = Mapping[tuple[int, int], Sequence[Any]]  # by a piece's two chunks
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    terms: Terms,
+    *,
+    group: ProcessGroup,
+    rows: Halves,
+    columns: Halves,
+    settings: Settings,
+) -> Tensor:
+    """Takes and returns shards, ``[batch, length, heads, size]`` or ``[tokens, heads, size]``."""
+    q, k, v = (cpu_offload.built(x.movedim(-3, 0)) for x in (q, k, v))
+    own, steps = schedule.for_rank(settings.pattern, len(q), len(k), group.rank(), group.size())
+    kernel = kernels.kernel_for(q, settings, rows, columns)
+    call = _Call(group, own, steps, kernel, rows.order, columns.order)
+    return _PassKeys.apply(q, k, v, terms.sinks, call).movedim(0, -3)
+
+
+class _Call(NamedTuple):
+    """What forward and backward share, besides the saved tensors."""
+
+    group: ProcessGroup
+    own: list[Piece]
+    steps: list[Step]
+    kernel: kernels.Kernel
+    rows: flash.Sequences
+    columns: flash.Sequences
+
+    def joined(self, k: Tensor, v: Tensor) -> Tensor:
+        return self.columns.closed_up(torch.cat((k, v), -1)).contiguous()
+
+    def fetch(self, step: Step, kv: Tensor) -> Swap:
+        """Starts to trade keys and values."""
+        sent = None if step.given is None else kv[step.given]
+        return Swap(self.group, sent, step.target, _room_for(step.wanted, kv), step.source)
+
+    def give_back(self, step: Step, grad: Tensor | None, kv: Tensor) -> Swap:
+        """Starts to trade their gradients, the other way."""
+        return Swap(self.group, grad, step.source, _room_for(step.given, kv), step.target)
+
+    def visits(
+        self, kv: Tensor, own: list[Piece]
+    ) -> Iterator[tuple[Step | None, list[Piece], Tensor | None]]:
+        """Pieces with their keys, this rank's first. The next keys are always on their way."""
+        visit: tuple[Step | None, list[Piece], Tensor | None] = None, own, kv
+        for step in self.steps:
+            coming = self.fetch(step, kv)
+            yield visit
+            visit = step, step.pieces, coming.wait()
+        yield visit
+
+
+def _room_for(span: slice | None, like: Tensor) -> Tensor | None:
+    return None if span is None else like.new_empty(span.stop - span.start, *like.shape[1:])
+
+
+def _sums_like(x: Tensor, size: int) -> Tensor:
+    """Zeros in float32 at least, with the batch outermost in memory if it is in ``x``."""
+    order = (1, 0, 2, 3) if x.dim() == 4 and x.stride(1) > x.stride(0) else range(x.dim())
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    shape = *x.shape[:-1], size
+    return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=x.device).zero_()
+
+
+def _inputs(piece: Piece, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    keys = kv[piece.columns]
+    return q[piece.rows], keys[..., : q.size(-1)], keys[..., q.size(-1) :]
+
+
+class _Results:
+    """The attention on the keys so far. A sink counts as a key that came first, with no value."""
+
+    def __init__(self, q: Tensor, size: int, sinks: Tensor | None) -> None:
+        self.out = _sums_like(q, size)
+        # With minus infinity, a query that has seen no key yet would get NaN.
+        self._lowest = torch.finfo(self.out.dtype).min
+        self.logs = self.out.new_full(q.shape[:-1], self._lowest)
+        if sinks is not None:
+            self.logs.copy_(sinks.flatten()).clamp_(min=self._lowest)
+
+    def add(self, rows: slice, out: Tensor, logs: Tensor) -> None:
+        before = self.logs[rows]
+        logs = logs.nan_to_num(torch.nan, posinf=self._lowest)
+        lead = (logs - before)[..., None]
+        self.out[rows].mul_((-lead).sigmoid()).addcmul_(out, lead.sigmoid())
+        before.copy_(torch.logaddexp(before, logs))
+
+
+class _Gradients:
+    """The sums of one backward, for this rank's queries, keys and values."""
+
+    def __init__(
+        self, call: _Call, by_query: Sequence[Tensor], kv: Tensor, random_states: _RandomStates
+    ) -> None:
+        self._call = call
+        self._random_states = random_states
+        self._grad, self._q, self._out, self._logs = map(call.rows.closed_up, by_query)
+        self._kv = kv
+        self.dq = _sums_like(self._q, self._q.size(-1))
+        self.dkv = _sums_like(kv, kv.size(-1))
+
+    def compute(self) -> None:
+        """Some of its own pieces hide the first keys' trip, and the rest the last gradients'."""
+        call = self._call
+        early = len(call.own) // 2
+        returning: tuple[Step, Swap] | None = None
+        for step, pieces, kv in call.visits(self._kv, call.own[:early]):
+            if step is None:
+                self._add(pieces, kv, self.dkv)
+                continue
+            dkv = None if kv is None else torch.zeros_like(kv)
+            self._add(pieces, kv, dkv)
+            self._take(returning)
+            returning = step, call.give_back(step, dkv, self._kv)
+        self._add(call.own[early:], self._kv, self.dkv)
+        self._take(returning)
+
+    def _add(self, pieces: list[Piece], kv: Tensor | None, dkv: Tensor | None) -> None:
+        for piece in pieces:
+            assert kv is not None and dkv is not None
+            rows = piece.rows
+            tensors = self._grad[rows], *_inputs(piece, self._q, kv), self._out[rows]
+            state = self._random_states[piece[:2]]
+            grads = self._call.kernel.backward(piece, tensors, self._logs[rows], state)
+            for total in _inputs(piece, self.dq, dkv):
+                total.add_(grads.pop(0))
+
+    def _take(self, returning: tuple[Step, Swap] | None) -> None:
+        if returning is not None and (grad := returning[1].wait()) is not None:
+            self.dkv[returning[0].given].add_(grad)
+
+
+class _PassKeys(torch.autograd.Function):
+    """Offloading sees none of its operators and is offered no replay, so it never repeats one."""
+
+    @fused_forward
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call
+    ) -> Tensor:
+        queries = call.rows.closed_up(q)
+        results = _Results(queries, v.size(-1), sinks)
+        random_states: list[Tensor] = []
+        ctx.call = call
+        ctx.pieces = []
+        for _, pieces, kv in call.visits(call.joined(k, v), call.own):
+            for piece in pieces:
+                assert kv is not None
+                out, logs, *state = call.kernel.forward(piece, *_inputs(piece, queries, kv))
+                results.add(piece.rows, out, logs)
+                del out, logs
+                ctx.pieces.append(piece[:2])
+                random_states += state
+        out = call.rows.restored(results.out.to(q.dtype))
+        ctx.save_for_backward(q, k, v, sinks, out, call.rows.restored(results.logs), *random_states)
+        return out
+
+    @fused_backward
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, logs, *states = torch_internals.take_saved_tensors(ctx)
+        assert q is not None and k is not None and v is not None
+        assert out is not None and logs is not None
+        call, dtype, size = ctx.call, q.dtype, k.size(-1)
+        dsinks = None
+        if sinks is not None and ctx.needs_input_grad[3]:
+            dsinks = flash.sinks_gradient(sinks, grad, out, logs)
+        by_piece = {name: states[2 * i : 2 * i + 2] for i, name in enumerate(ctx.pieces)}
+        sums = _Gradients(call, (grad, q, out, logs), call.joined(k, v), by_piece)
+        del q, k, v, out, logs
+        sums.compute()
+        dq, dkv = sums.dq, sums.dkv
+        del sums
+        dk, dv = (call.columns.restored(x.to(dtype)) for x in (dkv[..., :size], dkv[..., size:]))
+        return call.rows.restored(dq.to(dtype)), dk, dv, dsinks, None

@@ -1,0 +1,88 @@
+"""What a rank computes and sends when keys are passed. It knows nothing of tensors.
+
+A *piece* is the attention of one chunk of queries on one chunk of keys (see Note [Chunks]), less
+the queries that see none of them and the keys that none sees.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+from ..pattern import UNLIMITED, Band, Pattern
+from . import chunks
+
+
+class Piece(NamedTuple):
+    """Its slices count tokens in the shards. Its last query lines up with its last key."""
+
+    query_chunk: int
+    key_chunk: int
+    rows: slice
+    columns: slice
+    left: int  # of the window
+    right: int
+
+
+class Step(NamedTuple):
+    """An exchange with two other ranks, and the pieces on the keys that come in."""
+
+    source: int
+    wanted: slice | None  # of the source's shard
+    target: int
+    given: slice | None  # of this rank's
+    pieces: list[Piece]  # their columns count from the first key that is wanted
+
+
+class Schedule(NamedTuple):
+    own: list[Piece]  # on this rank's keys
+    steps: list[Step]
+
+
+@functools.lru_cache(maxsize=64)
+def for_rank(pattern: Pattern, queries: int, keys: int, rank: int, ranks: int) -> Schedule:
+    """For shards of so many tokens. In step ``i`` each rank sends to the one ``i`` places on."""
+    between = functools.partial(_pieces, pattern.band(queries * ranks, keys * ranks), ranks)
+    steps = []
+    for distance in range(1, ranks):
+        source = (rank - distance) % ranks
+        target = (rank + distance) % ranks
+        pieces = between(rank, source)
+        wanted = _keys_of(pieces)
+        given = _keys_of(between(target, rank))
+        if wanted is not None:
+            pieces = [
+                each._replace(columns=_shifted(each.columns, -wanted.start)) for each in pieces
+            ]
+        if wanted is not None or given is not None:
+            steps.append(Step(source, wanted, target, given, pieces))
+    return Schedule(between(rank, rank), steps)
+
+
+def _pieces(whole: Band, ranks: int, query_rank: int, key_rank: int) -> list[Piece]:
+    queries = whole.queries // (2 * ranks)
+    keys = whole.keys // (2 * ranks)
+    halves = (enumerate(chunks.held_by(rank, ranks)) for rank in (query_rank, key_rank))
+    pieces = []
+    for (query_half, query_chunk), (key_half, key_chunk) in itertools.product(*halves):
+        band = whole.part(query_chunk * queries, queries, key_chunk * keys, keys)
+        rows = band.seeing_rows()
+        columns, seen = band.seen_by(rows)
+        if seen.queries:
+            spans = _shifted(rows, query_half * queries), _shifted(columns, key_half * keys)
+            pieces.append(Piece(query_chunk, key_chunk, *spans, *seen.window_at_end))
+    return pieces
+
+
+def _keys_of(pieces: list[Piece]) -> slice | None:
+    if not pieces:
+        return None
+    return slice(min(x.columns.start for x in pieces), max(x.columns.stop for x in pieces))
+
+
+def _shifted(span: slice, by: int) -> slice:
+    return slice(span.start + by, span.stop + by)
+
+
+def has_window(pattern: Pattern) -> bool:
+    """Whether it is anything but unmasked or causal."""
+    return pattern.left != UNLIMITED or pattern.right not in (UNLIMITED, 0)

@@ -1,0 +1,138 @@
+"""Describes a call on shards as one on whole sequences, and picks how the ranks share its work.
+
+The choice goes only by what is the same on every rank: options, dtypes, shapes and whole bounds.
+"""
+
+import functools
+
+from torch import Tensor
+
+from .. import flash, host_reads, layouts, routes
+from ..layouts import Request, Resolved
+from ..packing import Given
+from ..scores import Settings, Terms
+from . import by_heads, by_keys, chunks, kernels, whole_masks
+from .groups import Groups
+from .halves import Halves
+from .schedule import has_window
+
+
+def resolve(
+    groups: Groups, request: Request, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
+) -> Resolved:
+    """As ``layouts.resolve``, for shards. Its ``attend`` takes and returns shards too."""
+    if request.cache is not None:
+        raise NotImplementedError(
+            "A key-value cache holds whole sequences, so inference_params does not work under "
+            "context parallelism. Decode after set_context_parallel_group(None, None, None)."
+        )
+    for name, x in (("query_layer", q), ("key_layer", k)):
+        chunks.check_shard(name, x.size(-3), groups.size)
+    if q.dim() == 4:
+        request = whole_masks.for_whole(request, groups, q, k)
+        request = request._replace(
+            queries=_for_whole(request.queries, q), keys=_for_whole(request.keys, k)
+        )
+    else:
+        _check_edges(request, q, k, groups.size)
+    queries, keys, values = (_with_whole_shape(x, groups.size) for x in (q, k, v))
+    whole = layouts.resolve(request, queries, keys, values, bias is not None)
+    shape = whole.shape
+    if q.dim() == 4 and bias is not None and bias.shape[-2:-1] == q.shape[1:2]:
+        shape = *shape[:2], q.size(1), shape[3]  # it has only this rank's rows
+    attend = functools.partial(_attend, groups, request, whole._replace(keys=None, values=None))
+    return whole._replace(keys=k, values=v, attend=attend, shape=shape)
+
+
+def _for_whole(given: Given, x: Tensor) -> Given:
+    """In a dense batch, callers give either the shard's length or the whole one."""
+    is_own = given.bounds is None and given.longest == x.size(1)
+    return given._replace(longest=None) if is_own else given
+
+
+def _check_edges(request: Request, q: Tensor, k: Tensor, ranks: int) -> None:
+    is_same = len(q) == len(k) and request.queries.repeats(request.keys)
+    for given, x in [(request.queries, q), (request.keys, k)][: 1 if is_same else 2]:
+        if given.starts is not None:
+            chunks.check_edges(f"cu_seqlens_{given.side}_padded", given.starts, len(x), ranks)
+        elif given.bounds is not None:
+            chunks.check_edges(f"cu_seqlens_{given.side}", given.bounds, len(x), ranks)
+
+
+def _with_whole_shape(x: Tensor, ranks: int) -> Tensor:
+    """It has no memory to speak of, and no values."""
+    return x.new_empty(()).expand(*x.shape[:-3], x.size(-3) * ranks, *x.shape[-2:])
+
+
+def _attend(
+    groups: Groups,
+    request: Request,
+    whole: Resolved,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    terms: Terms,
+    settings: Settings,
+) -> Tensor:
+    if q.numel() == 0 or k.numel() == 0:
+        return routes.zeros(q, k, v, terms)
+    inner, outer = groups
+    attend = whole.attend
+    if outer is not None and _can_pass_keys(request, whole, q, k, v, terms, settings):
+        spread = 1 if inner is None else inner.size()
+        rows, columns = _halves(whole, len(q) * spread, len(k) * spread, outer.rank(), outer.size())
+        attend = functools.partial(by_keys.attend, group=outer, rows=rows, columns=columns)
+    elif outer is not None:
+        edges = _edges(whole, 1)
+        attend = functools.partial(by_heads.attend, group=outer, edges=edges, attend_whole=attend)
+    if inner is not None:
+        edges = _edges(whole, groups.size // inner.size())
+        attend = functools.partial(by_heads.attend, group=inner, edges=edges, attend_whole=attend)
+    return attend(q, k, v, terms, settings=settings)
+
+
+def _can_pass_keys(
+    request: Request,
+    whole: Resolved,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    terms: Terms,
+    settings: Settings,
+) -> bool:
+    """A pattern with a diagonal needs queries and keys that are cut in the same places."""
+    pattern = settings.pattern
+    if whole.is_padded or terms.change_scores or not kernels.exists_for(q, v, settings):
+        return False
+    if whole.shape[0] > flash.MOST_SEQUENCES or (pattern.is_banded and q.size(-3) != k.size(-3)):
+        return False
+    if whole.packings is None or not pattern.is_banded:
+        return True
+    return not has_window(pattern) and _are_cut_alike(request)
+
+
+def _are_cut_alike(request: Request) -> bool:
+    """The host reads them only if they are different tensors."""
+    rows, columns = request.queries, request.keys
+    if not rows.is_same_as(columns, request.module):
+        return False
+    if rows.starts is None or columns.starts is None:
+        return rows.starts is columns.starts
+    return host_reads.are_equal(request.module, rows.starts, columns.starts)
+
+
+def _halves(whole: Resolved, queries: int, keys: int, *place: int) -> tuple[Halves, Halves]:
+    if whole.packings is None:
+        return Halves(), Halves()
+    rows, columns = whole.packings
+    first = Halves.of(rows, queries, *place)
+    return first, first if columns is rows else Halves.of(columns, keys, *place)
+
+
+def _edges(whole: Resolved, outer_ranks: int) -> tuple[Tensor | None, Tensor | None]:
+    """Those of what one of so many outer ranks holds."""
+    if whole.packings is None:
+        return None, None
+    rows, columns = whole.packings
+    first = rows.edges // outer_ranks
+    return first, first if columns is rows else columns.edges // outer_ranks
