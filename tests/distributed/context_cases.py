@@ -29,8 +29,13 @@ class Case(NamedTuple):
 
 
 def _scoring(draw, mask_types):
-    scoring = Scoring.drawn(draw, mask_types)
-    return scoring._replace(window=(-1, -1)) if draw.random() < 0.5 else scoring
+    """Over half of them keep to what lets ranks pass keys."""
+    if draw.random() < 0.4:
+        return Scoring.drawn(draw, mask_types)
+    scoring = Scoring.drawn(draw, [each for each in mask_types if each != "arbitrary"])
+    window = scoring.window if draw.random() < 0.3 else (-1, -1)
+    dtype = torch.float16 if DEVICE == "cuda" else torch.float32
+    return scoring._replace(window=window, softcap=0, bias_type="no_bias", dtype=dtype)
 
 
 def dense(draw, setup, ranks):

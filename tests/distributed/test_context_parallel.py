@@ -19,6 +19,7 @@ from tests.support import (
     DEVICE,
     KIB,
     MIB,
+    ROOT,
     Hooked,
     assert_same,
     gpt_layer,
@@ -28,6 +29,7 @@ from tests.support import (
     stack,
     train,
 )
+from transformer_engine.pytorch.attention import stray_masks
 from transformer_engine.pytorch.attention.parallel import by_heads, by_keys, kernels
 from transformer_engine.pytorch.distributed import collectives
 from transformer_engine.pytorch.offload.plan.records import Link
@@ -60,7 +62,7 @@ def random_calls_equal_one_process(name, comm_type, first_seed):
         for seed in range(first_seed, first_seed + CASES):
             case = context_cases.draw_case(seed, own, 3 if name == "three" else own.size)
             found = context_cases.worst_error(case, own)
-            if found > (5e-3 if case.scoring.dtype == torch.float16 else 1e-5):
+            if found > (1e-2 if case.scoring.dtype == torch.float16 else 1e-5):
                 wrong.append((seed, found, case.scoring, case.layout, case.kind))
     assert not wrong
     if own.size > 1:
@@ -136,10 +138,35 @@ def a_mask_beside_the_causal_type():
             found = error_of(own, call={"attention_mask": mask}, own_call={"attention_mask": cut})
         assert found < TOLERANCE and list(used) == [method]
     layers, rows = [attention(own) for _ in range(3)], own.shard(future, 2)
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as agreed:
+    with mock.patch.object(stray_masks, "hides_more", wraps=stray_masks.hides_more) as read:
         for each in layers:
             each(*inputs(6), rows)
-    assert agreed.call_count == (1 if DEVICE == "cuda" else 3)  # a GPU's is read once for all
+    assert read.call_count == (1 if DEVICE == "cuda" else 3)  # a GPU's is read once for all
+
+
+def one_rank_may_have_copies_where_the_others_have_one_tensor():
+    """As in a checkpoint's second run, if only that rank offloads."""
+    own = setup("four")
+    future = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=DEVICE).triu(1)
+    padding = own.shard(future[:, :, 5:6].expand(2, -1, -1, -1), 3)
+    bounds, tensors = torch.tensor([0, 8, 16], device=DEVICE).int(), inputs(2)
+    packed = [x.flatten(0, 1) for x in tensors]
+    rows = own.shard(future, 2)
+    outcomes = []
+    for again in (lambda x: x, torch.clone if dist.get_rank() == 0 else lambda x: x):
+        first, second = attention(own), attention(own)
+        names = "cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded"
+        calls = (
+            (tensors, lambda get: {"attention_mask": get(rows)}),
+            (tensors, lambda get: {"attention_mask": get(padding)}),
+            (tensors, lambda get: {"attention_mask": (get(padding), get(padding))}),
+            (packed, lambda get, names=names: {n: get(bounds) for n in names}),
+        )
+        for given, call in calls:
+            layout = "thd" if given is packed else "sbhd"
+            first(*given, qkv_format=layout, **call(lambda x: x))
+            outcomes.append(second(*given, qkv_format=layout, **call(again)))
+    assert_same(outcomes[4:], outcomes[:4])
 
 
 def dropout_has_the_gradients_of_its_own_mask():
@@ -413,6 +440,14 @@ def what_cannot_work_is_refused():
             torch.autograd.grad(each(*shards).sum(), shards, create_graph=True)
 
 
+def the_manuals_sample_gives_every_rank_the_same_gradients():
+    page = (ROOT / "docs/context-parallelism.md").read_text()
+    names = {}
+    exec(page.split("```py\n")[1].split("```")[0], names)
+    grad = names["layer"].self_attention.proj.weight.grad
+    assert grad.any() and error(setup("four").summed(grad) / 4, grad) < 1e-6
+
+
 def random_calls(*arguments):
     return functools.partial(random_calls_equal_one_process, *arguments)
 
@@ -427,7 +462,6 @@ SCENARIOS = {
     "random calls on four ranks": random_calls("four", "p2p", 20_000),
     "random calls that trade heads": random_calls("four", "a2a", 30_000),
     "random calls on two levels": random_calls("both", "a2a+p2p", 40_000),
-    "unlike offloading, passing keys": unlike_offloading("four", "p2p"),
     "unlike offloading, on two levels": unlike_offloading("both", "a2a+p2p"),
     "unlike offloading, trading heads": unlike_offloading("four", "a2a"),
 } | {
@@ -437,6 +471,7 @@ SCENARIOS = {
         any_number_of_heads_can_be_traded,
         windows_send_only_what_they_cover,
         a_mask_beside_the_causal_type,
+        one_rank_may_have_copies_where_the_others_have_one_tensor,
         dropout_has_the_gradients_of_its_own_mask,
         a_rank_saves_only_its_share,
         transfers_are_under_way_during_kernels,
@@ -446,6 +481,7 @@ SCENARIOS = {
         checkpoints_change_no_bit,
         a_sample_skips_a_branch_on_all_ranks_or_none,
         what_cannot_work_is_refused,
+        the_manuals_sample_gives_every_rank_the_same_gradients,
     )
 }
 

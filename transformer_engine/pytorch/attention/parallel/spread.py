@@ -112,13 +112,17 @@ def _can_pass_keys(
 
 
 def _are_cut_alike(request: Request) -> bool:
-    """The host reads them only if they are different tensors."""
+    """By their values, which the host reads only if they are in different tensors."""
     rows, columns = request.queries, request.keys
     if not rows.is_same_as(columns, request.module):
         return False
-    if rows.starts is None or columns.starts is None:
-        return rows.starts is columns.starts
-    return host_reads.are_equal(request.module, rows.starts, columns.starts)
+    if rows.starts is None and columns.starts is None:
+        return True
+    first, second = (
+        each.bounds if each.starts is None else each.starts for each in (rows, columns)
+    )
+    assert first is not None and second is not None
+    return host_reads.are_equal(request.module, first, second)
 
 
 def _halves(whole: Resolved, queries: int, keys: int, *place: int) -> tuple[Halves, Halves]:

@@ -1,9 +1,9 @@
 """Turns an ``attention_mask`` for a shard of a dense batch into one for the whole sequences.
 
-Every rank has to take the same route, so all of them get the same mask, or none.
+Every rank has to take the same route, so all of them get the same mask, or none. What the host has
+read is remembered, but each call runs its collectives: one rank may remember what another does
+not, as when only one's offloading hands a checkpoint a new tensor.
 """
-
-import functools
 
 import torch
 from torch import Tensor
@@ -21,13 +21,10 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
     mask, pattern = request.mask, request.pattern
     batch, queries = q.shape[:2]
     keys = k.size(1)
-    joined = functools.partial(_joined_padding, request, groups, q)
     if mask is None:
         return request
     if not isinstance(mask, Tensor):
-        first = joined(mask[0], queries)
-        is_one = mask[0] is mask[1] and queries == keys
-        return request._replace(mask=(first, first if is_one else joined(mask[1], keys)))
+        return request._replace(mask=_joined_pair(request, groups, q, k))
     is_arbitrary = pattern.mask_type == "arbitrary"
     is_by_sequence = mask.dim() == 2 and len(mask) == batch and not is_arbitrary
     has_own_rows = mask.dim() >= 2 and mask.size(-2) == queries
@@ -37,7 +34,7 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
             "Give it as [batch, 1, 1, keys] or [1, 1, queries, keys]."
         )
     if mask.dim() < 2 or mask.size(-2) == 1 or is_by_sequence:
-        return request._replace(mask=joined(mask, keys))
+        return request._replace(mask=_shared(request, groups, mask, _joined(groups, mask, k)))
     if not has_own_rows:
         return request
     if not is_arbitrary and not _hides_more(request, groups, mask, q, keys):
@@ -54,29 +51,43 @@ def _may_be_scores(mask: Tensor) -> bool:
     return mask.dtype == torch.bool or mask.is_floating_point()
 
 
-def _joined_padding(request: Request, groups: Groups, q: Tensor, mask: Mask, tokens: int) -> Tensor:
-    """The layers of a forward share the result, and so whatever the host reads of it."""
-    if not isinstance(mask, Tensor) or mask.dim() == 0 or mask.size(-1) != tokens:
-        return mask  # type: ignore[return-value]
+def _joined_pair(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Mask:
+    assert request.mask is not None
+    first, second = request.mask
+    rows, columns = _joined(groups, first, q), _joined(groups, second, k)
+    rows = _shared(request, groups, first, rows)
+    is_one = first is second and q.size(1) == k.size(1)
+    return rows, rows if is_one else _shared(request, groups, second, columns)
 
-    def join() -> Tensor:
-        return groups.whole(host_reads.upload(mask, q), -1)
 
-    return host_reads.read(request.module, ("joined", _names(groups)), join, mask)
+def _joined(groups: Groups, padding: Tensor, x: Tensor) -> Tensor:
+    if not isinstance(padding, Tensor) or padding.shape[-1:] != x.shape[1:2]:
+        return padding
+    return groups.whole(host_reads.upload(padding, x), -1)
+
+
+def _shared(request: Request, groups: Groups, given: Tensor, joined: Tensor) -> Tensor:
+    """The first layer's copy serves them all, so that the host reads it only once."""
+    if joined is given:
+        return given
+    return host_reads.read(request.module, ("joined", _names(groups)), lambda: joined, given)
 
 
 def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys: int) -> bool:
     """Whether any rank's rows of a stray mask hide more than the pattern does."""
 
-    def find() -> bool:
+    def survey() -> list[float]:
         parts = _parts(mask[(None,) * (4 - mask.dim())], request.pattern, groups, keys)
         least, most = (float(x) for x in torch.aminmax(mask))
-        own = torch.tensor([stray_masks.hides_more(parts), -least, most], device="cpu")
-        hides, minus_least, most = groups.largest(host_reads.upload(own, q)).tolist()
-        return bool(hides) and -minus_least != most  # one value everywhere says nothing
+        return [stray_masks.hides_more(parts), -least, most]
 
-    question = "hides more", _names(groups), request.pattern, keys
-    return host_reads.read(request.module, question, find, mask)
+    question = _names(groups), request.pattern, keys
+    own = host_reads.read(request.module, ("own rows", question), survey, mask)
+    of_all = groups.largest(host_reads.upload(torch.tensor(own, device="cpu"), q))
+    hides, minus_least, most = host_reads.read(
+        request.module, ("all rows", question), of_all.tolist, mask
+    )
+    return bool(hides) and -minus_least != most  # one value everywhere says nothing
 
 
 def _parts(mask: Tensor, pattern: Pattern, groups: Groups, keys: int) -> list[tuple[Tensor, Band]]:
