@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaForCausalLM, Qwen3ForCausalLM
+from transformers import LlamaForCausalLM, Qwen3ForCausalLM, Qwen3MoeForCausalLM
 
 import transformer_engine.pytorch as te
 
@@ -27,12 +27,11 @@ def _config(kind: type, layers: int, hidden: int, ffn: int, heads: int, vocabula
         hidden_size=hidden,
         intermediate_size=ffn,
         num_attention_heads=heads,
-        num_key_value_heads=8,
         head_dim=128,
         vocab_size=vocabulary,
         max_position_embeddings=2**22,
         use_cache=False,
-        **other,
+        **{"num_key_value_heads": 8} | other,
     )
 
 
@@ -43,6 +42,9 @@ MODELS = {
         _config, Qwen3ForCausalLM, 36, 2560, 9728, 32, 151936, tie_word_embeddings=True
     ),
     "qwen32b": functools.partial(_config, Qwen3ForCausalLM, 64, 5120, 25600, 64, 151936),
+    "qwen30b-a3b": functools.partial(
+        _config, Qwen3MoeForCausalLM, 48, 2048, 6144, 32, 151936, num_key_value_heads=4
+    ),  # with the class's own 128 experts of 768, and 8 for each token
 }
 
 

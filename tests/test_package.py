@@ -21,6 +21,7 @@ PUBLIC_MODULES = [
     "pytorch",
     "pytorch.apex_substitute",
     "pytorch.attention",
+    "pytorch.attention.dot_product_attention.context_parallel",
     "pytorch.attention.inference",
     "pytorch.attention.rope",
     "pytorch.constants",
@@ -149,9 +150,9 @@ def test_hidden_imports_are_seen():
     }
 
 
-LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload offload
-float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils options
-uploads constants common_types backward_calls checkpoint_calls callers
+LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload
+offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils
+options uploads constants common_types backward_calls checkpoint_calls callers
 module_calls optimizer_calls attention_internals torch_internals dispatch_internals
 autograd_threads"""
 ENGINE = "frontend runtime report policy tiling recompute state tensors plan stores platform"

@@ -109,3 +109,42 @@ def test_the_devices_properties_give_its_memorys_speed():
     device = torch.cuda.get_device_properties(0)
     peak = 2 * device.memory_clock_rate * 1e3 * device.memory_bus_width / 8
     assert peak == pytest.approx(3.35e12, rel=0.01)
+
+
+GROUPED = {
+    "rows": ((40, 16), (3, 16, 24)),
+    "columns": ((3, 16, 24), (24, 40)),
+    "the summed dimension": ((16, 40), (40, 24)),
+    "batches": ((3, 8, 16), (3, 16, 24)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("form", GROUPED)
+def test_a_grouped_gemm_gives_the_cpus_values(form, dtype):
+    operands = [torch.randn(shape, dtype=dtype) for shape in GROUPED[form]]
+    ends = None if form == "batches" else torch.tensor([8, 8, 40], dtype=torch.int32)
+    found = F.grouped_mm(
+        *(each.cuda() for each in operands), offs=ends if ends is None else ends.cuda()
+    )
+    torch.testing.assert_close(found.cpu(), F.grouped_mm(*operands, offs=ends))
+
+
+def test_a_grouped_gemm_is_one_kernel_in_bfloat16_and_otherwise_a_loop_that_reads():
+    simcuda.configure(compute=False)
+    x, weights = (torch.empty(n, 4096, 4096, device="cuda", dtype=torch.bfloat16) for n in (1, 2))
+    ends = torch.tensor([1000, 4096], dtype=torch.int32, device="cuda")
+    cost = seconds_of_its_kernel(lambda: F.grouped_mm(x[0], weights, offs=ends))
+    assert cost == pytest.approx(seconds_of_its_kernel(lambda: x[0] @ weights[0]))
+    x, weights = x.view(torch.float16), weights.view(torch.float16)
+    with simcuda.trace() as spans:
+        F.grouped_mm(x[0], weights, offs=ends)
+    assert [span.name for span in spans] == ["copy to host", "aten::mm", "aten::mm"]
+    with pytest.raises(RuntimeError, match="multiple of 16 bytes"):
+        F.grouped_mm(x[0, :, 1:-7], weights[:, 8:], offs=ends)
+
+
+def test_indices_that_travel_as_bytes_keep_their_values_when_arithmetic_is_skipped():
+    simcuda.configure(compute=False)
+    indices = torch.arange(2**16)
+    assert indices.view(torch.uint8).cuda().cpu().view(torch.int64).equal(indices)

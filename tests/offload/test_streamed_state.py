@@ -619,3 +619,21 @@ def test_a_pass_sends_no_weight_back(rows):
             with simcuda.trace() as spans:
                 model(batch(rows)).backward()
             assert WEIGHT not in [each.bytes for each in spans if each.engine == "to_host"]
+
+
+@pytest.mark.parametrize("when", ["between steps", "in its layer"])
+def test_a_weight_may_be_set_to_other_memory(when):
+    def program(model):
+        @torch.no_grad()
+        def replace(*_):
+            model.weight().set_(noise())
+
+        if when == "in its layer":
+            model.layers[2].norm.register_forward_hook(replace)
+        for _ in range(3):
+            model(batch()).backward()
+            if when == "between steps":
+                replace()
+        return everything(model)
+
+    check_state(program)

@@ -17,6 +17,7 @@ SPEED_HINTS = frozenset(
         "seq_length",
         "symmetric_ar_type",
         "thd_attention_policy_dispatch",
+        "use_grouped_tensor",
     }
 )
 
@@ -29,6 +30,8 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "fp8_grad": ((None, False), "Round gradients yourself, with Float8Tensor.to_float8."),
     "fp8_output": ((None, False), "Round the result yourself, with Float8Tensor.to_float8."),
     "return_max_logit": ((None, False), "PyTorch's fused attention does not report its logits."),
+    "single_grouped_bias": ((None, False), "Each expert has a parameter of its own."),
+    "single_grouped_weight": ((None, False), "Each expert has a parameter of its own."),
     "softcap": ((None, 0), "Give it to DotProductAttention, or to a module that has one."),
     "softmax_type": ((None, "vanilla"), "Give it to the constructor of an attention module."),
     "thd_attention_policies": ((None,), "Call attention once for each policy."),

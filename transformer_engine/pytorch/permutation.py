@@ -205,7 +205,8 @@ def _matrix(inp: Tensor) -> Tensor:
 def _probabilities(name: str, probs: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
     if probs.shape != shape or probs.device != x.device:
         raise ValueError(
-            f"{name} must be {list(shape)} on {x.device}: got {list(probs.shape)} on {probs.device}."
+            f"{name} must be {list(shape)} on {x.device}: got {list(probs.shape)} on "
+            f"{probs.device}."
         )
     return cpu_offload.built(probs)
 

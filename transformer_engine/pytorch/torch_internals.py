@@ -473,6 +473,17 @@ def scaled_mm(
     return torch._scaled_mm(left, right, *scales, bias, None, out, fast_sums)
 
 
+@functools.cache
+def is_one_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether ``grouped_mm`` is. Otherwise it reads its offsets on the host, and loops."""
+    is_built = device.type == "cuda" and torch.version.hip is None and sys.platform != "win32"
+    return (
+        is_built
+        and dtype is torch.bfloat16
+        and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+
+
 def fused_rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns the result and the reciprocal root mean square. One kernel on CUDA."""
     return torch._fused_rms_norm(x, gain.shape, gain, eps)

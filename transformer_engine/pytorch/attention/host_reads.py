@@ -77,9 +77,3 @@ def are_equal(reader: nn.Module, first: Tensor, second: Tensor) -> bool:
     if first is second or first.shape != second.shape or not can_read(first):
         return first is second
     return read(reader, "equal", lambda: bool((first.cpu() == second.cpu()).all()), first, second)
-
-
-def upload(tensor: Tensor, like: Tensor) -> Tensor:
-    """Onto the other's device. From pageable memory, a copy that is only queued is safe."""
-    is_safe = tensor.is_cpu and like.is_cuda and not tensor.is_pinned()
-    return tensor.to(like.device, non_blocking=is_safe)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...placeholders.paging import PagedKVCacheManager
+from ..uploads import upload
 from . import host_reads
 from .padding import beyond, either
 
@@ -137,7 +138,7 @@ class InferenceParams:
         order = _vector(rows + sorted(set(range(self.max_batch_size)) - set(rows)))
 
         def ordered(store: Tensor) -> Tensor:
-            return self._with_all_rows(store).index_select(0, host_reads.upload(order, store))
+            return self._with_all_rows(store).index_select(0, upload(order, store))
 
         for layer, (keys, values) in self._cache.items():
             self._cache[layer] = ordered(keys), ordered(values)
@@ -332,7 +333,7 @@ class RaggedStep:
     def _on(self, like: Tensor, name: Hashable, make: Callable[[], Tensor]) -> Tensor:
         key = name, like.device
         if key not in self._uploaded:
-            self._uploaded[key] = host_reads.upload(make(), like)
+            self._uploaded[key] = upload(make(), like)
         return self._uploaded[key]
 
 

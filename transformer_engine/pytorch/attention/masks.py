@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..uploads import upload
 from . import host_reads, stray_masks
 from .packing import Packing
 from .padding import Padding
@@ -108,7 +109,7 @@ def _cut_to_keys(mask: Tensor, size: Extent) -> Tensor:
 
 def _as_rows(mask: Tensor, like: Tensor, batch: int) -> Tensor:
     """A copy, since the caller may refill its own before backward."""
-    return host_reads.upload(mask, like).reshape(batch, mask.numel() // max(1, batch)).clone()
+    return upload(mask, like).reshape(batch, mask.numel() // max(1, batch)).clone()
 
 
 def _from_pair(

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import flash, host_reads, routes, sdpa
+from ..uploads import upload
+from . import flash, routes, sdpa
 from .flash import Sequences
 from .packing import Packing
 from .padding import Padding, beyond
@@ -63,7 +64,7 @@ def _attend_apart(
     found = []
     for chosen in alike.values():
         sides = (_Rows.of([each[i] for i in chosen], inputs[0]) for each in (rows, columns))
-        batch = host_reads.upload(torch.tensor(chosen, device="cpu"), inputs[0])
+        batch = upload(torch.tensor(chosen, device="cpu"), inputs[0])
         found.append(_attend_gathered(inputs, terms, batch, *sides, settings=settings))
     out = _attend_runs(inputs, terms, [run for run in runs if not run.is_short], settings)
     indices, results = zip(*found)
@@ -126,7 +127,7 @@ class _Rows(NamedTuple):
     @classmethod
     def of(cls, spans: list[range], like: Tensor) -> "_Rows":
         table = torch.tensor([(span.start, len(span)) for span in spans], device="cpu")
-        starts, lengths = host_reads.upload(table, like).unbind(1)
+        starts, lengths = upload(table, like).unbind(1)
         return cls(starts, lengths, max(map(len, spans)))
 
     def tokens_among(self, tokens: int) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..uploads import upload
 from . import host_reads
 
 
@@ -107,7 +108,7 @@ class Packing:
         """
         if self.is_readable and (self._bounds.is_cpu or self._given.longest is None):
             _ = self.spans  # which checks them on the host
-        bounds = host_reads.upload(self._bounds, self._like)
+        bounds = upload(self._bounds, self._like)
         if self._spans is None:
             self._check(bounds, self._starts_on_device)
         return bounds.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
@@ -139,7 +140,7 @@ class Packing:
 
     @functools.cached_property
     def _starts_on_device(self) -> Tensor | None:
-        return None if self._starts is None else host_reads.upload(self._starts, self._like).clone()
+        return None if self._starts is None else upload(self._starts, self._like).clone()
 
     def _read_spans(self) -> list[range]:
         bounds = self._bounds.cpu()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..uploads import upload
 from . import host_reads
 from .packing import Given
 from .pattern import UNLIMITED, Band, Pattern
@@ -91,7 +92,7 @@ def past_lengths(given: Given, x: Tensor, totals: Tensor | int | None = None) ->
         )
     lengths = given.bounds.diff()
     if totals is not None:
-        lengths = host_reads.upload(lengths, x)
+        lengths = upload(lengths, x)
         lengths = lengths.masked_fill((lengths == totals) & (lengths > length), length)
     host_reads.require(
         (lengths == lengths.clamp(0, length)).all(),
@@ -102,7 +103,7 @@ def past_lengths(given: Given, x: Tensor, totals: Tensor | int | None = None) ->
             (given.starts.diff() == length).all(),
             f"{name}_padded must rise in steps of the rows' length, {length}. {advice}",
         )
-    return beyond(host_reads.upload(lengths, x), length)
+    return beyond(upload(lengths, x), length)
 
 
 def check_longest(given: Given, padding: Tensor | None, length: int) -> None:

@@ -1,5 +1,6 @@
 """Rotary position embeddings."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from .. import callers, kernels
 from ..kernels import reference
 from ..module.parameters import real_device
+from ..module.saved import replayable
 from ..options import check_choice
 from ..torch_internals import never_compiled
-from . import host_reads
+from ..uploads import upload
 from .packing import locate
 from .parallel import chunks
 
@@ -153,7 +155,7 @@ def angles_for(
     if tensor_format == "thd":
         if cu_seqlens is None:
             raise ValueError("Rotary embeddings need cu_seqlens in the 'thd' format.")
-        bounds = host_reads.upload(cu_seqlens, x)
+        bounds = upload(cu_seqlens, x)
         if shard.ranks > 1:
             chunks.check_edges("cu_seqlens", cu_seqlens, len(x), shard.ranks)
             bounds = bounds // shard.ranks
@@ -232,4 +234,6 @@ def apply_rotary_pos_emb(
     shard = Shard(cp_rank, cp_size)
     angles = angles_for(t, freqs, tensor_format, start_positions, cu_seqlens, shard)
     check_width(angles, t.size(-1))
-    return rotate(t, angles, interleaved)
+    if torch.compiler.is_compiling():
+        return rotate(t, angles, interleaved)
+    return replayable("rope", functools.partial(rotate, interleaved=interleaved), t, angles)

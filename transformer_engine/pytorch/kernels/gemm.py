@@ -1,7 +1,6 @@
-"""Which matrix products a device has, and the FP8 one: the hardware's, or an emulation."""
+"""The FP8 matrix product: the hardware's where there is one, and an emulation elsewhere."""
 
 import functools
-import sys
 import warnings
 
 import torch
@@ -17,13 +16,6 @@ _ALIGNMENT = 16  # cuBLASLt refuses FP8 operands with other inner or output size
 def has_fp8_hardware(device: torch.device) -> bool:
     """Whether the device multiplies FP8 natively."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-@functools.cache
-def has_grouped_kernel(device: torch.device) -> bool:
-    """Whether torch's grouped bfloat16 GEMM is one kernel there, and not a loop that waits."""
-    is_built = device.type == "cuda" and torch.version.hip is None and sys.platform != "win32"
-    return is_built and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def fp8_matmul(

@@ -18,7 +18,7 @@ from ..torch_internals import never_compiled
 from .base import TransformerEngineBaseModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection
-from .saved import may_offload, must_stay, recomputable, restore, save, weight
+from .saved import grouped_output, may_offload, must_stay, recomputable, restore, save, weight
 from .splits import Splits, check_count, check_total, checked_splits
 
 __all__ = ["GroupedLinear"]
@@ -49,7 +49,7 @@ class _GroupedLinear(torch.autograd.Function):
             **ws,
             **bs,
             **{f"w{i}_param": must_stay(fc.parameters) for i, fc in enumerate(op.experts)},
-            y=recomputable(y, op.forward, ctx.operand_name, *ws, *bs, saved=False),
+            y=grouped_output(y, op, ctx.operand_name, *ws, *bs),
         )
         return y
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import cpu_offload, torch_internals
+from ..compute.grouped import GroupedOp
 from ..compute.linear import LinearOp
 from ..cpu_offload import Offer, Role
 from ..quantization.casts import Operand
@@ -31,6 +32,7 @@ class Replay(NamedTuple):
     sources: tuple[str, ...]
     fused_share: float | None
     is_dense_gemm: bool
+    is_grouped_gemm: bool
 
 
 # A layer makes dozens of declarations in each call. Looking up an enum's member is slow, and so is
@@ -57,7 +59,7 @@ def recomputable(
     With a ``fused_share``, backward can replay it itself for that share of the cost, and is
     handed ``DROPPED`` when it has to.
     """
-    how = _new(Replay, (replay, sources, fused_share, False))
+    how = _new(Replay, (replay, sources, fused_share, False, False))
     return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
 
 
@@ -70,8 +72,14 @@ def gemm_output(
     """
     if op.layout.communicates_in_forward:
         return may_offload(value, saved=saved)
-    how = _new(Replay, (op.forward, sources, None, dense))
+    how = _new(Replay, (op.forward, sources, None, dense, False))
     return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
+
+
+def grouped_output(value: Tensor, op: GroupedOp, *sources: str) -> Declaration:
+    """It is not saved here. One look at it is cheaper than one at each expert's weight."""
+    how = Replay(op.forward, sources, None, is_dense_gemm=False, is_grouped_gemm=True)
+    return Declaration(value, _RECOMPUTABLE, False, how)
 
 
 def weight(value: Value, *, saved: bool = True) -> Declaration:
@@ -194,7 +202,9 @@ def _offer(
             private += places
     function = functools.partial(_on_flat_tensors, replay.function, forms)
     in_every_row = weights if replay.is_dense_gemm else ()
-    return Offer(name, function, sources, results, replay.fused_share, private, in_every_row)
+    in_result = frozenset(weights) if replay.is_grouped_gemm else ()
+    share = replay.fused_share
+    return Offer(name, function, sources, results, share, private, in_every_row, in_result)
 
 
 def _is_own_cast(value: Value, parameters: Sequence[Tensor]) -> bool:

@@ -17,8 +17,9 @@ from ...module.parameters import ParameterSpec, sharded_along
 from ...module.saved import replayable
 from ...options import check_choice, check_other_options, check_probability, divide
 from ...torch_internals import never_compiled
+from ...uploads import upload
 from ...utils import init_method_constant
-from .. import host_reads, layouts, scores
+from .. import layouts, scores
 from ..inference import InferenceParams
 from ..masks import Mask
 from ..packing import Given
@@ -311,7 +312,7 @@ class DotProductAttention(TransformerEngineBaseModule):
                 f"alibi_slopes must be [heads] or [batch, heads] = [{batch}, {heads}]: got "
                 f"{list(given.shape)}."
             )
-        return host_reads.upload(given, q).reshape(-1, heads, 1, 1).float()
+        return upload(given, q).reshape(-1, heads, 1, 1).float()
 
     def _sinks(self, q: Tensor) -> Tensor | None:
         if self.softmax_type == "vanilla":

@@ -8,6 +8,7 @@ not, as when only one's offloading hands a checkpoint a new tensor.
 import torch
 from torch import Tensor
 
+from ...uploads import upload
 from .. import host_reads, stray_masks
 from ..layouts import Request
 from ..masks import Mask
@@ -44,7 +45,7 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
             f"Under context parallelism, an attention_mask of {list(mask.shape)} leaves out the "
             f"other ranks' keys. Give it all {keys * groups.size}, in the sequence's order."
         )
-    return request._replace(mask=groups.whole(host_reads.upload(mask, q), -2))
+    return request._replace(mask=groups.whole(upload(mask, q), -2))
 
 
 def _may_be_scores(mask: Tensor) -> bool:
@@ -63,7 +64,7 @@ def _joined_pair(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Mask
 def _joined(groups: Groups, padding: Tensor, x: Tensor) -> Tensor:
     if not isinstance(padding, Tensor) or padding.shape[-1:] != x.shape[1:2]:
         return padding
-    return groups.whole(host_reads.upload(padding, x), -1)
+    return groups.whole(upload(padding, x), -1)
 
 
 def _shared(request: Request, groups: Groups, given: Tensor, joined: Tensor) -> Tensor:
@@ -83,7 +84,7 @@ def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys:
 
     question = _names(groups), request.pattern, keys
     own = host_reads.read(request.module, ("own rows", question), survey, mask)
-    of_all = groups.largest(host_reads.upload(torch.tensor(own, device="cpu"), q))
+    of_all = groups.largest(upload(torch.tensor(own, device="cpu"), q))
     hides, minus_least, most = host_reads.read(
         request.module, ("all rows", question), of_all.tolist, mask
     )

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from . import windows
 from .records import LayerRecord, Link, ReplayRecord, TensorRecord
 
 _NOWHERE_TO_GO = 1e-6  # seconds for each byte that no store has room for: more than any replay
@@ -55,7 +56,7 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> C
     needed_at = _need_times(layer.tensors, replays)
 
     forward = _flow(
-        layer.forward_seconds,
+        windows.busy_seconds(layer, [tensor.nbytes for tensor in held], link.send),
         [(tensor.saved_at, tensor.nbytes) for tensor in present if tensor.saved],
         [(tensor.ready_at, tensor.nbytes) for tensor in held],
         fixed,

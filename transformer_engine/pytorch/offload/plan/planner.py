@@ -17,7 +17,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from . import cost_model, replay_sets
+from . import cost_model, replay_sets, windows
 from .cost_model import Choice, Flow
 from .records import Action, LayerPlan, LayerRecord, Link, Plan, Room
 
@@ -179,7 +179,9 @@ class _Mix:
         to_send = cost_model.bytes_to_send(self._backward + _loss(room), room.cap)
         sent = 0
         plans = []
-        for layer, choice in zip(self._layers, self._choices):
+        hidden = self._link.send * sum(flow.seconds for flow in self.forward)
+        bursts = windows.bursts(self._layers, self._link.send, to_send / max(1.0, hidden))
+        for layer, choice, burst in zip(self._layers, self._choices, bursts):
             otherwise = Action.OFFLOAD if sent < to_send else Action.KEEP
             actions = dict.fromkeys((tensor.name for tensor in layer.tensors), otherwise)
             held = {tensor.name for tensor in choice.held}
@@ -197,7 +199,7 @@ class _Mix:
             observed = [replay for replay in choice.replays if replay.operator]
             operators = frozenset(replay.operator for replay in observed)
             parts = frozenset(replay.part for replay in observed)
-            plans.append(LayerPlan(actions, sources, operators, parts, otherwise))
+            plans.append(LayerPlan(actions, sources, operators, parts, otherwise, burst))
         peak = min(room.cap, cost_model.unaided_peak(self._backward))
         return Plan(tuple(plans), peak, self.extra_seconds(room), sent)
 
@@ -239,7 +241,7 @@ class _Ladder:
     def lower_bounds(self, room: Room) -> list[float]:
         """For each level, its replays and the sending that all of forward could not hide."""
         layers, link = self._layers, self._link
-        forward = sum(layer.forward_seconds for layer in layers)
+        forward = sum(map(windows.open_seconds, layers))
         at_peak = at_rest = sum(layer.saved_bytes for layer in layers)
         seconds = 0.0
         # What cannot leave may be too much for the loss. It is not sent for all that.

@@ -47,6 +47,21 @@ class ReplayRecord:
         return self.name.partition(":")[0].partition(".")[0]
 
 
+class Window(NamedTuple):
+    """See Note [Windows]. A moment in a layer is the count of its nodes that have saved."""
+
+    reads: tuple[int, ...]  # the moments at which the layer reads from the device
+    opens_after: int | None  # one of them, if there are any
+    seconds: float
+
+
+class Burst(NamedTuple):
+    """The sends that start together in one layer."""
+
+    after_nodes: int | None  # as its window opens
+    nbytes: float
+
+
 @dataclass(frozen=True)
 class LayerRecord:
     tensors: tuple[TensorRecord, ...]
@@ -54,6 +69,7 @@ class LayerRecord:
     forward_seconds: float
     backward_seconds: float
     fixed_bytes: int = 0  # saved, but too small to move or marked to stay
+    window: Window | None = None  # if it or a later layer reads from the device
 
     @functools.cached_property
     def saved_bytes(self) -> int:
@@ -85,6 +101,7 @@ class LayerPlan:
     operators: frozenset[str] = frozenset()  # those of its replays
     parts: frozenset[str] = frozenset()  # the layer's children in which those run
     otherwise: Action = Action.OFFLOAD  # for a tensor that the plan has not heard of
+    burst: Burst | None = None  # with none, each send starts as soon as it can
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,9 @@ class PassPolicy:
     def begin_layer(self) -> Orders:
         return ()
 
-    def note_node(self) -> None:
+    def begin_node(self) -> Orders:
         """Another node of the open layer is about to save its tensors."""
+        return ()
 
     def take_size_from(self, saved: SavedStorage) -> None:
         """Asked of each new storage for as long as ``awaits_size``."""

@@ -1,5 +1,6 @@
 """One pass under a budget: it finds out what it is, and then follows a plan or measures."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,11 +10,12 @@ from ..plan.goals import Goal
 from ..plan.records import Action, LayerPlan, Room
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.resources import DeviceResources
-from .base import SEND, Orders
+from .base import SEND, Orders, orders
 from .calibration import Batch, Calibrator, Measurement, Opening
 from .capped import CappedPass, LivePasses
 from .headroom import Headroom
 from .needs import Watch
+from .pacing import Pacer
 from .planning import Decision
 from .prediction import TOLERATED_SURPRISE, Forecast, Sighting
 from .profile import record_of
@@ -64,6 +66,7 @@ class PlannedPass(CappedPass):
         self._is_recognised = False  # so the batch is no guess
         self._decision: Decision | None = None
         self._plan = _UNPLANNED  # of the open layer
+        self._pacer = Pacer()
         self._measurement: Measurement | None = None
         self._is_measured_whole = False
         self._unknown_bytes = 0  # that it saved, and the profile never did
@@ -189,10 +192,20 @@ class PlannedPass(CappedPass):
         self._allow_for_shortfall()
         return ()
 
-    def note_node(self) -> None:
-        """On the CPU, the freed memory that piles up in one layer differs from pass to pass."""
+    def begin_node(self) -> Orders:
+        # On the CPU, the freed memory that piles up in one layer differs from pass to pass.
         if self._headroom is not None:
             self._headroom.trim()
+        if self._plan.burst is None:
+            return ()
+        nodes = self._log.position + 1 - self._log.layers[-1].first_position
+        return orders(SEND, self._starting(self._pacer.after(nodes)))
+
+    def _starting(self, storages: list[SavedStorage]) -> list[SavedStorage]:
+        """Those of earlier layers were listed as kept. Now they are the first to make room."""
+        first = self._log.layers[-1].first_position
+        self.residents.sent += [saved for saved in storages if saved.saved_first < first]
+        return storages
 
     def _is_to_be_retimed(self) -> bool:
         assert self._batch is not None
@@ -205,7 +218,8 @@ class PlannedPass(CappedPass):
 
     def send_early(self, filled: list[SavedStorage]) -> Orders:
         action = self._plan.actions.get
-        return [(SEND, saved) for saved in filled if action(saved.name) is _OFFLOAD]
+        chosen = [saved for saved in filled if action(saved.name) is _OFFLOAD]
+        return orders(SEND, self._starting(self._pacer.offer(chosen))) if chosen else ()
 
     def wants_operators(self, part: str | None = None) -> bool:
         if self.tries_replays:
@@ -255,12 +269,19 @@ class PlannedPass(CappedPass):
         if self._decision is None or len(self._log.layers) >= len(self._decision.plan.layers):
             yield from self.leave_layers()
 
+    def leave_layers(self) -> Orders:
+        late = self._pacer.flush()  # the pass was shorter than its plan
+        self.residents.sent += late
+        yield from orders(SEND, late)
+        yield from super().leave_layers()
+
     def _to_send(self, layer: LayerState) -> list[SavedStorage]:
         """With a plan, that includes what a failed replay was to drop."""
         if self._decision is not None:
             action, otherwise = self._plan.actions.get, self._plan.otherwise
             keep = Action.KEEP  # looking up an enum's member is slow
-            return [each for each in layer.storages if action(each.name, otherwise) is not keep]
+            chosen = [each for each in layer.storages if action(each.name, otherwise) is not keep]
+            return self._starting(self._pacer.offer(chosen) + self._pacer.after(math.inf))
         if self._ledger.resident + layer.nbytes > self.soft_cap:
             return layer.storages
         if self._log.trace.has_transfers:
@@ -356,6 +377,7 @@ class PlannedPass(CappedPass):
                     if plan.keeps_everything
                     else _UNPLANNED
                 )
+            self._pacer.expect(self._plan.burst)
 
     def _allow_for_shortfall(self) -> None:
         if self._headroom is None or self._decision is None:

@@ -102,6 +102,7 @@ class Sighting:
             seconds = min(seconds, old.seconds * max(1.0, self.scale) ** 2)
             return replace(old, seconds=seconds * (1 if old.reads_only_weights else factor))
 
+        window = record.window
         fixed_ratio = _ratio(self._fixed, self._record.fixed_bytes, self.ratio)
         return LayerRecord(
             tuple(map(tensor, record.tensors)),
@@ -109,6 +110,7 @@ class Sighting:
             record.forward_seconds * self.ratio * factor,
             record.backward_seconds * self.ratio * factor,
             round(record.fixed_bytes * fixed_ratio * factor),
+            window and window._replace(seconds=window.seconds * self.ratio),
         )
 
     def _compare(self, record: LayerRecord) -> tuple[list[TensorRecord], float]:

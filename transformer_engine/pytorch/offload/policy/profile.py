@@ -4,10 +4,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from ..plan.records import LayerRecord, Link, ReplayRecord, TensorRecord
+from ..plan.records import LayerRecord, Link, ReplayRecord, TensorRecord, Window
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, speed
@@ -27,7 +28,11 @@ class Profile:
     @classmethod
     def of(cls, log: PassLog) -> "Profile":
         spans = _by_layer(log)
+        last_reader = max((layer.index for layer in log.layers if layer.reads), default=-1)
         records = [record_of(layer, spans[layer.index]) for layer in log.layers]
+        for layer in log.layers[: last_reader + 1]:
+            window = _window(layer, layer.reads, spans[layer.index])
+            records[layer.index] = replace(records[layer.index], window=window)
         sizes = tuple(map(sizes_of, log.layers))
         return cls(_pooled(records), sizes, _link(log, None))
 
@@ -50,6 +55,8 @@ class Profile:
                 replays=tuple(_warmed(each, timings.get(each.name)) for each in layer.replays),
                 forward_seconds=forward / ratio,
                 backward_seconds=backward / ratio,
+                window=layer.window
+                and _window(state, layer.window.reads, spans[state.index], ratio),
             )
             records.append(record)
         return Profile(_pooled(records[::-1]), self.sizes, _link(log, self.link))
@@ -189,12 +196,32 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
     return LayerRecord(tuple(tensors), replays, forward, backward, fixed)
 
 
+def _window(
+    layer: LayerState, reads: Sequence[int], spans: Sequence[Span], ratio: float = 1.0
+) -> Window:
+    """The following layer is taken to be like this one."""
+    elapsed: dict[int, float] = defaultdict(float)  # by moment
+    for span in spans:
+        if span.activity is Activity.FORWARD:
+            elapsed[span.position + 1 - layer.first_position] += (span.end - span.start) / ratio
+    if not reads:
+        return Window((), None, sum(elapsed.values()))
+    around = sum(seconds for at, seconds in elapsed.items() if not reads[0] <= at <= reads[-1])
+    between = [
+        (sum(elapsed[at] for at in range(first + 1, last)), first)
+        for first, last in pairwise(reads)
+    ]
+    seconds, opens_after = max([(around, reads[-1]), *between])
+    return Window(tuple(reads), opens_after, seconds)
+
+
 def _pooled(layers: Sequence[LayerRecord]) -> tuple[LayerRecord, ...]:
     """Gives layers of one structure their median times, which noise and warming up hardly move."""
     structures = [
         (
             tuple((tensor.name, tensor.nbytes) for tensor in layer.tensors),
             tuple((replay.name, replay.products, replay.sources) for replay in layer.replays),
+            layer.window and layer.window.reads,
         )
         for layer in layers
     ]

@@ -18,12 +18,12 @@ _UNREPEATABLE = (
     *("empty", "scaled_grouped", "batch_norm", "rrelu", "_rnn", "record_stream"),
     *("index_add", "index_reduce", "index_copy", "put", "scatter", "cumsum", "hist"),
 )
-_UNREPEATABLE_TAGS = {
-    torch.Tag.data_dependent_output,
-    torch.Tag.dynamic_output_shape,
-    torch.Tag.inplace_view,
-    torch.Tag.nondeterministic_bitwise,
-}
+_VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_UNREPEATABLE_TAGS = {*_VALUE_TAGS, torch.Tag.inplace_view, torch.Tag.nondeterministic_bitwise}
+_INDEX = torch.ops.aten.index.Tensor
+_INDEX_COPY = torch.ops.aten.index_copy_.default
+_SET = torch.ops.aten.set_.source_Tensor
+_UNFILLED = {"empty", "empty_like", "new_empty"}
 _FILLS = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
 
 
@@ -38,13 +38,43 @@ class Operator(NamedTuple):
     is_random: bool = False
     is_in_place: bool = False  # it writes its first argument, and no other
     is_fill: bool = False  # ...without reading it
+    leaves_unfilled: bool = False  # its result
     writes: bool = False
     communicates: bool = False  # so it may write any argument, whatever its schema says
+    is_shaped_by_values: bool = False  # or returns one of them, so the host has to read some
 
     @property
     def call_as_step(self) -> Callable[..., Any]:
         """What forward and its replays both run."""
         return functools.partial(_grouped_mm, self.call) if self.name == "grouped_mm" else self.call
+
+    def can_repeat(self, args: Sequence[Any]) -> bool:
+        """Indexing depends on values for its shape only if it is given a mask."""
+        return self.is_repeatable or (self.overload is _INDEX and not _has_mask(args[1]))
+
+    def sets_to_itself(self, args: Sequence[Any]) -> bool:
+        """Registering a parametrization does. It counts a version, and changes nothing."""
+        return self.overload is _SET and args[0] is args[1]
+
+    def reorders_into(self, args: Sequence[Any]) -> bool:
+        """Whether it puts as many slices into its first argument as that has.
+
+        If that was unfilled, the index has to name each slice once, and the call is a fill.
+        """
+        return self.overload is _INDEX_COPY and args[2].shape == args[0].shape[args[1] :][:1]
+
+    def reads_from_device(self, args: Sequence[Any], kwargs: dict[str, Any], returned: Any) -> bool:
+        """Whether this call copied anything to the host."""
+        if self.name in ("to_copy", "copy_"):
+            source = args[1] if self.is_in_place else args[0]
+            return returned.is_cpu and getattr(source, "is_cuda", False)
+        if not (args and getattr(args[0], "is_cuda", False)):
+            return False
+        if self.name == "grouped_mm":
+            return not torch_internals.is_one_grouped_kernel(args[0].device, args[0].dtype)
+        if self.overload is _INDEX:
+            return _has_mask(args[1])
+        return self.is_shaped_by_values and kwargs.get("output_size") is None
 
     def written_by(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.communicates:
@@ -52,6 +82,10 @@ class Operator(NamedTuple):
         else:
             written = torch_internals.written_arguments(self.overload, args, kwargs)
         return [each for each in written if isinstance(each, Tensor)]
+
+
+def _has_mask(indices: Sequence[Tensor | None]) -> bool:
+    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
 
 
 def _grouped_mm(call: Callable[..., Tensor], left: Tensor, right: Tensor, *rest: Any) -> Tensor:
@@ -91,8 +125,10 @@ def _facts_of(overload: Any) -> Operator:
         is_random=torch.Tag.nondeterministic_seeded in overload.tags,
         is_in_place=is_in_place,
         is_fill=name in _FILLS,
+        leaves_unfilled=is_builtin and name in _UNFILLED,
         writes=bool(schema.written) or schema.namespace == "c10d",
         communicates=schema.namespace == "c10d",
+        is_shaped_by_values=not _VALUE_TAGS.isdisjoint(overload.tags),
     )
 
 

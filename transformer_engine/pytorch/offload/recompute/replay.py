@@ -95,9 +95,8 @@ class Replay:
                 f"Could not recompute {computation.name}: {str(error).rstrip('.')}. If the model "
                 "runs without offloading, pass recompute=False."
             ) from error
-        if computation.checksums or computation.sample:
-            for expected, found in computation.evidence(sources, results):
-                self._watch.compare(computation.name, expected, found)
+        for expected, found in computation.evidence(sources, results):
+            self._watch.compare(computation.name, expected, found)
         for held in self._held:
             held.note_read()
         for index, readers in self._readers.items():

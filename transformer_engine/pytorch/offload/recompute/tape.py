@@ -34,6 +34,7 @@ class Offer(NamedTuple):
     fused_share: float | None = None  # of the cost, if the module's backward can replay it itself
     private: Collection[int] = ()  # the sources that the module made, and showed to nobody
     in_every_row: Collection[int] = ()  # those whose every element counts in each row of the result
+    in_result: Collection[int] = ()  # those that cost more to check than the whole result does
 
 
 class Value:
@@ -46,6 +47,7 @@ class Value:
     is_local = False  # its storage was made in this layer
     is_updated = False  # an operator that works in place made it
     is_overwritten = False
+    is_unfilled = False
 
     def __init__(self, storage: torch.UntypedStorage, version: int) -> None:
         self.storage = weakref.ref(storage)
@@ -67,6 +69,7 @@ class Computation:
 
     is_in_place = False  # it writes its first source
     sample: tuple[int, Expected] | None = None  # of one result, by its place
+    result_checksum: Expected | None = None  # of the first
 
     def __init__(self, name: str, function: Function) -> None:
         self.name = name
@@ -97,6 +100,8 @@ class Computation:
         if self.sample is not None:
             index, then = self.sample
             pairs.append((then, sample(results[index].untyped_storage(), self.layouts[index][0])))
+        if self.result_checksum is not None:
+            pairs.append((self.result_checksum, checksum_under(results[0])))
         return pairs
 
 
@@ -135,6 +140,7 @@ class Tape:
         self._is_weight = is_weight
         self._values: dict[int, Value] = {}  # by the id of the storage
         self._weights: list[tuple[torch.UntypedStorage, Step]] = []  # that still have memory
+        self._falsely_written: set[torch.UntypedStorage] = set()
 
     def value_in(self, storage: torch.UntypedStorage) -> Value | None:
         value = self._values.get(id(storage))
@@ -149,6 +155,18 @@ class Tape:
                 if self.value_in(storage) is None:
                     self._new_value(result, storage, title)
 
+    def note_unfilled(self, result: Tensor, title: str) -> None:
+        if has_plain_storage(result) and self.value_in(result.untyped_storage()) is None:
+            self._new_value(result, result.untyped_storage(), title).is_unfilled = True
+
+    def is_unfilled(self, tensor: Tensor) -> bool:
+        value = self.value_in(tensor.untyped_storage()) if has_plain_storage(tensor) else None
+        return (
+            value is not None
+            and value.is_unfilled
+            and value.version == torch_internals.version(tensor)
+        )
+
     def note_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
         """Called from below autograd, which is yet to count the write."""
         if not has_plain_storage(tensor):
@@ -158,6 +176,11 @@ class Tape:
         value.title = title
         value.is_updated = is_in_place
         return value
+
+    def note_false_write(self, tensor: Tensor) -> None:
+        """Its version moves on in every forward, so only its values can show a change."""
+        if has_plain_storage(tensor):
+            self._falsely_written.add(tensor.untyped_storage())
 
     def note_saved(self, storage: torch.UntypedStorage) -> Step | None:
         """Returns the step that made it, if any."""
@@ -229,6 +252,8 @@ class Tape:
             computation.layouts[index] = View.of(result), value.nbytes
         if offer.in_every_row:
             computation.take_sample(0, offer.results[0].untyped_storage(), step.stream)
+        if offer.in_result:
+            computation.result_checksum = Expected(checksum_under(offer.results[0]), step.stream)
         self.steps.append(step)
         return step
 
@@ -236,6 +261,7 @@ class Tape:
         """Gives up the tensors that the steps hold."""
         for step in self.steps:
             step.reads.clear()
+        self._falsely_written.clear()
 
     def _is_new(self, result: Tensor, read: list[torch.UntypedStorage]) -> bool:
         storage = result.untyped_storage()
@@ -245,8 +271,8 @@ class Tape:
     def _read(self, step: Step, offer: Offer, index: int, tensor: Tensor) -> Read:
         """A weight, a buffer or an input may be written with no version counted.
 
-        So a small one is copied, and a large one gets a checksum, unless a sample of the result's
-        rows would show the change.
+        So a small one is copied, and a large one gets a checksum, unless the result is checked in
+        its place.
         """
         storage = tensor.untyped_storage()
         view = View.of(tensor)
@@ -261,7 +287,8 @@ class Tape:
         if is_weight:
             self._watch.note_weight(base)
         is_exposed = not (value.is_local or base.grad_fn or index in offer.private)
-        if (is_exposed and index not in offer.in_every_row) or tensor.device != self.device.where:
+        would_show = index in offer.in_every_row or index in offer.in_result
+        if (is_exposed and not would_show) or tensor.device != self.device.where:
             if tensor.numel() == 0 or view.extent < SMALLEST_MOVED or not value.nbytes:
                 return Read(view, None, copy_of(tensor, view))
             # A forward that updates it will do so again, perhaps before this one's backward.
@@ -269,7 +296,10 @@ class Tape:
             step.computation.checksums[index] = Expected(checksum_under(tensor), step.stream)
         if is_weight:
             self._weights.append((storage, step))
-        if isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
+        if is_exposed and storage in self._falsely_written:
+            tensor = view.on(storage)
+            torch_internals.set_version(tensor, version)
+        elif isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
             tensor = dispatch_internals.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 

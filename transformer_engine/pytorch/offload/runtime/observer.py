@@ -55,13 +55,24 @@ class Observer(dispatch_internals.OperatorMode):
         replays = self._replays_for(args)
         if replays is None:
             return operator.call(*args, **kwargs)
-        may_repeat = operator.is_repeatable and (torch.is_grad_enabled() or _is_ordinary_code())
+        if operator.is_in_place:
+            if operator.sets_to_itself(args):
+                replays.tape.note_false_write(args[0])
+                return operator.call(*args, **kwargs)
+            if operator.reorders_into(args) and replays.tape.is_unfilled(args[0]):
+                operator = operator._replace(is_repeatable=True, is_fill=True)
+        may_repeat = operator.can_repeat(args) and (torch.is_grad_enabled() or _is_ordinary_code())
         title, name = replays.name_operator(operator.name, may_repeat)
         if name is not None:
-            return _run_as_step(replays, operator, args, kwargs, title, name)
-        returned = operator.call(*args, **kwargs)
-        if operator.writes or replays.are_tried or not _will_join_the_graph(args, returned):
-            _note_effects(replays.tape, operator, args, kwargs, returned, title)
+            returned = _run_as_step(replays, operator, args, kwargs, title, name)
+        else:
+            returned = operator.call(*args, **kwargs)
+            if operator.leaves_unfilled:
+                replays.tape.note_unfilled(returned, title)
+            if operator.writes or replays.are_tried or not _will_join_the_graph(args, returned):
+                _note_effects(replays.tape, operator, args, kwargs, returned, title)
+        if replays.are_tried and operator.reads_from_device(args, kwargs, returned):
+            replays.note_read_from_device()
         return returned
 
 
@@ -83,6 +94,8 @@ def _run_as_step(
         for_trial = [View.of(args[0]).on(args[0].untyped_storage().clone()), *tensors[1:]]
     returned = operator.call_as_step(*args, **kwargs)
     offer = Offer(name, call, [None, *tensors[1:]] if is_blank else tensors, results_of(returned))
+    if operator.name == "grouped_mm" and args[1].nbytes > returned.nbytes:  # every expert's weight
+        offer = offer._replace(in_result=[1])
     step = tape.add(offer, title, operator)
     if step is None:
         _note_effects(tape, operator, args, kwargs, returned, title)

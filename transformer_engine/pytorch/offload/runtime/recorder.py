@@ -212,11 +212,12 @@ class LayerRecorder:
         self._log.position += 1
         self._stream = self._current_stream()
         self._names.begin_node(self._node)
-        self._policy.note_node()
         if self._policy.is_timed:
             self._tick()
         if self._unsent:
             self._send_filled()
+        if due := self._policy.begin_node():
+            carry_out(due, self._timed)
 
     def _tick(self) -> None:
         self._log.trace.tick(Activity.FORWARD, self.layer.index, self._log.position)

@@ -62,6 +62,11 @@ class LayerReplays:
                 return title, name
         return title, None
 
+    def note_read_from_device(self) -> None:
+        moment = self._pass.log.position + 1 - self._layer.first_position
+        if moment not in self._layer.reads[-1:]:
+            self._layer.reads.append(moment)
+
     def add_offer(self, offer: Offer) -> None:
         self.tape.look_for_emptied_weights(self._pass.log.position)
         if self.tape.can_hold(offer.sources) and (step := self.tape.add(offer, offer.name)):

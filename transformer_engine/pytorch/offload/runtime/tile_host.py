@@ -18,17 +18,17 @@ class TileHost:
 
     def __init__(self, engine: Engine, policy: StepBudget, is_in_a_layer: bool) -> None:
         self.is_exact = policy.is_exact
+        self.is_in_a_layer = is_in_a_layer
         self.device: Device = engine.resources.device
         self.replay_watch: ReplayWatch = engine.replay_watch
         self._engine = engine
         self._policy = policy
         self._resources = engine.resources
-        self._is_in_a_layer = is_in_a_layer
 
     def grant(self, demand: Demand) -> Grant:
         resources = self._resources
         running = min(resources.ledger.resident, self._engine.largest_layer_bytes)
-        staying = running if self._is_in_a_layer else 0
+        staying = running if self.is_in_a_layer else 0
         grant, most_resident = self._policy.fitting(resources).grant(demand, staying)
         carry_out(self._policy.make_room(most_resident))
         return grant

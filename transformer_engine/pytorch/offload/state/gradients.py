@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from ...torch_internals import no_torch_function, unobserved
+from ..platform.views import has_plain_storage
 from ..tensors.ledger import Kind
 from . import clipping
 from .lasting import LastingHandle
@@ -15,9 +16,9 @@ from .traffic import Traffic
 
 
 class StreamedGradients:
-    """Owns the choice of parameters whose gradients leave, and a hook on each.
+    """Owns the choice of parameters whose gradients leave, and the hooks on each.
 
-    Autograd makes a new gradient as an ordinary tensor, and the hook puts a stand-in in its place.
+    Autograd makes a new gradient as an ordinary tensor, and a hook puts a stand-in in its place.
     Later backwards add to that stand-in. Setting ``.grad`` to None frees its home for the next.
     """
 
@@ -26,7 +27,7 @@ class StreamedGradients:
         self.slack = 0  # the bytes that may be on their way home while backward goes on
         self._traffic = traffic
         self._where = traffic.resources.device.where
-        self._hooks: dict[int, tuple[nn.Parameter, RemovableHandle]] = {}
+        self._hooks: dict[int, tuple[nn.Parameter, list[RemovableHandle]]] = {}
 
     @property
     def nbytes(self) -> int:
@@ -48,19 +49,23 @@ class StreamedGradients:
         self.slack = max((sum(p.nbytes for p in each) for each in layers.values()), default=0)
         for parameter in (parameter for each in layers.values() for parameter in each):
             if id(parameter) not in self._hooks:
-                hook = parameter.register_post_accumulate_grad_hook(_Hook(self))
-                self._hooks[id(parameter)] = parameter, hook
+                hooks = [
+                    parameter.register_hook(_with_its_own_storage),
+                    parameter.register_post_accumulate_grad_hook(_Hook(self)),
+                ]
+                self._hooks[id(parameter)] = parameter, hooks
             self.take(parameter)
 
     def end_others(self, coming_back: Iterable[nn.Parameter]) -> None:
         """Of the parameters that are no longer chosen, these get ordinary gradients again."""
         chosen = {id(parameter) for each in self.layers.values() for parameter in each}
         wanted = set(map(id, coming_back))
-        for key, (parameter, hook) in list(self._hooks.items()):
+        for key, (parameter, hooks) in list(self._hooks.items()):
             if key not in chosen:
                 if key in wanted and type(parameter.grad) is StandIn:
                     parameter.grad = parameter.grad.settled()
-                hook.remove()
+                for hook in hooks:
+                    hook.remove()
                 del self._hooks[key]
 
     @unobserved
@@ -74,6 +79,15 @@ class StreamedGradients:
             if (call := self._traffic.norm_call) is not None:
                 clipping.take_norm_on_leaving(gradient.handle, gradient.geometry, call)
         self._traffic.sweep(self.slack)
+
+
+@unserializable_hook
+def _with_its_own_storage(gradient: Tensor | None) -> Tensor | None:
+    """Autograd would adopt a slice of one buffer, as grouped experts give, and none could leave."""
+    is_plain = type(gradient) is Tensor and has_plain_storage(gradient)
+    if gradient is not None and is_plain and gradient.nbytes < gradient.untyped_storage().nbytes():
+        return gradient.clone()
+    return None
 
 
 class _Hook:

@@ -202,6 +202,17 @@ class _Streamed(guard.Guard):
     def data(self: Any, value: Tensor) -> None:
         vars(self)[guard.OWNER].rebind(value)
 
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization sets a weight to itself, as peft does in each forward."""
+        if self.requires_grad and torch.is_grad_enabled():
+            return Tensor.set_(self, *args, **kwargs)  # which raises
+        if len(args) != 1 or args[0] is not self:
+            args, kwargs = torch_internals.tree_map_only(Tensor, lambda t: t.data, (args, kwargs))
+            value = torch.empty(0, dtype=self.dtype, device=self.device).set_(*args, **kwargs)
+            vars(self)[guard.OWNER].rebind(value)
+            torch.autograd.graph.increment_version(self)
+        return self
+
     # A copy or a pickle of the whole model would not fit on the device.
 
     def __deepcopy__(self: Any, memo: Any) -> Any:

@@ -55,6 +55,14 @@ class SavedStorage:
         return 0 if handle is None else handle.charge.nbytes
 
     @property
+    def is_unsent(self) -> bool:
+        """Whether sending it would start a copy."""
+        handle = self.handle()
+        if handle is None or handle.storage is None:
+            return False
+        return not (handle.stored or handle.replay or handle.stays_because)
+
+    @property
     def is_absent(self) -> bool:
         """Whether it is still needed, and is away or dropped."""
         handle = self.handle()
@@ -91,6 +99,7 @@ class LayerState:
     unsaved_sources: list[TensorRecord] = field(default_factory=list)
     unheld_sources: Container[str] = ()  # those of them that this pass has let go of already
     failed_replays: Container[str] = ()
+    reads: list[int] = field(default_factory=list)  # from the device: see ``Window``
 
 
 @dataclass(frozen=True)

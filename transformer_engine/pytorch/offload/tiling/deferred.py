@@ -20,7 +20,7 @@ from .building import State, state_of
 from .graph import Form, Input, Op, Value, next_serial, ops_behind
 from .nodes import Call, Step
 from .program import ALIGNMENT
-from .rules import Operand, is_in_order
+from .rules import Operand, Rules, is_in_order
 from .scope import Scope
 from .tracing import Followed, Probe
 
@@ -236,7 +236,8 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     if scope is None:
         return NotImplemented
     first_serial = next_serial()
-    traced = unobserved(tracing.trace)(function, args, kwargs, list(map(_followed, ours)))
+    followed, rules = list(map(_followed, ours)), Rules(scope.host.is_in_a_layer)
+    traced = unobserved(tracing.trace)(function, args, kwargs, followed, rules)
     if traced is None:
         return NotImplemented
     probes, spec = torch_internals.tree_flatten(traced.returned)

@@ -29,6 +29,9 @@ class Host(Protocol):
         """Whether every sum has to be taken whole."""
 
     @property
+    def is_in_a_layer(self) -> bool: ...
+
+    @property
     def device(self) -> Device: ...
 
     @property

@@ -52,8 +52,9 @@ class Operand(NamedTuple):
 class Rules:
     """Records the operators of one call. It owns what they read, until the caller takes that."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_in_a_layer: bool) -> None:
         self.sources: dict[Input, Tensor] = {}
+        self._is_in_a_layer = is_in_a_layer
         self._records_graph = torch.is_grad_enabled()
 
     def record(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Operand]:
@@ -125,7 +126,8 @@ class Rules:
         if not isinstance(operand, Operand) or not operand.is_made_of_rows:
             raise NotByRows
         if name == "index":
-            if not isinstance(operand.content, Value):
+            # In a layer it routes tokens, and an expert's few rows are no use cut into tiles.
+            if self._is_in_a_layer or not isinstance(operand.content, Value):
                 raise NotByRows
             return [self._selection(operand, _indexed(operand, *rest), None)]
         shapes = results_of(overload(_hollow(operand), *rest, **kwargs))

@@ -97,10 +97,9 @@ class Trace(NamedTuple):
 
 
 def trace(
-    function: Callable[..., Any], args: Any, kwargs: Any, followed: Sequence[Followed]
+    function: Callable[..., Any], args: Any, kwargs: Any, followed: Sequence[Followed], rules: Rules
 ) -> Trace | None:
     """None unless all that the call does to those tensors treats each row alone."""
-    rules = Rules()
     probes = {
         id(each.tensor): Probe.of(each.operand, rules, each.may_be_written) for each in followed
     }
