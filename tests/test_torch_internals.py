@@ -215,7 +215,7 @@ def test_running_modules_and_global_hooks():
 
     nn.modules.module.register_module_forward_pre_hook(hook)
     model(None)
-    internals.remove_global_pre_hook(hook)
+    module_calls.remove_global_pre_hook(hook)
     model(None)
     assert seen == [[model], [model[0], model]]
 
@@ -276,13 +276,13 @@ def test_views_and_sharing():
 
 def test_wrappers_and_written_arguments():
     class Wrapper(torch.Tensor):
-        __torch_function__ = internals.default_torch_function
+        __torch_function__ = dispatch.default_torch_function
 
         @classmethod
         def __torch_dispatch__(cls, operator, types, args=(), kwargs=None):
-            raise KeyError(internals.written_arguments(operator, args, kwargs))
+            raise KeyError(dispatch.written_arguments(operator, args, kwargs))
 
-    wrapper = internals.make_wrapper(Wrapper, randn(2, 3).t(), torch.half, False)
+    wrapper = dispatch.make_hollow(Wrapper, (3, 2), (1, 3), torch.half, randn(1).device)
     assert (wrapper.stride(), wrapper.dtype) == ((1, 3), torch.half)
     with pytest.raises(KeyError) as caught:
         torch._foreach_add_([wrapper], [randn(3, 2)])
@@ -466,13 +466,13 @@ def test_modules():
     module = nn.BatchNorm1d(2)
     module.register_forward_pre_hook(print)
     module.register_forward_hook(repr)
-    assert internals.forward_hooks(module) == [print, repr]
+    assert module_calls.forward_hooks(module) == [print, repr]
     plain = nn.Identity()
-    internals.convert_tensors(module, torch.Tensor.double)
+    module_calls.convert_tensors(module, torch.Tensor.double)
     assert module.weight.dtype == module.running_mean.dtype == torch.float64
-    assert internals.is_compiled(torch.compile(plain)) and not internals.is_compiled(module)
+    assert module_calls.is_compiled(torch.compile(plain)) and not module_calls.is_compiled(module)
     module.compile()
-    assert internals.is_compiled(module)
+    assert module_calls.is_compiled(module)
 
 
 @pytest.mark.cpu
@@ -532,9 +532,7 @@ def test_a_hollow_tensor_has_a_geometry_and_takes_no_memory():
         __torch_dispatch__ = classmethod(lambda *_: None)
 
     where = randn(1).device
-    hollow = internals.make_hollow(
-        Hollow, torch.Size([2**20, 2**20]), (1, 2**20), torch.half, where
-    )
+    hollow = dispatch.make_hollow(Hollow, torch.Size([2**20, 2**20]), (1, 2**20), torch.half, where)
     assert (hollow.stride(), hollow.dtype, hollow.device) == ((1, 2**20), torch.half, where)
 
 
@@ -604,7 +602,7 @@ def test_allow_in_foreach():
     tensors = [torch.ones(1).as_subclass(Other)]
     has_support = torch.utils._foreach_utils._has_foreach_support
     assert not has_support(tensors, tensors[0].device)
-    internals.allow_in_foreach(Other, like=torch.Tensor)
+    dispatch.allow_in_foreach(Other, like=torch.Tensor)
     assert has_support(tensors, tensors[0].device)
 
 
@@ -614,13 +612,13 @@ def test_a_data_assignment_is_heard_in_time_to_give_a_wrapper_memory():
         "-c",
         """
 import torch
-from transformer_engine.pytorch import dispatch_internals, torch_internals
+from transformer_engine.pytorch import dispatch_internals
 class Hollow(torch.Tensor):
     __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 values, other = torch.arange(3.0), torch.empty(0)
 give = lambda source: dispatch_internals.lend_storage(source, values)
 dispatch_internals.watch_data_assignments("cpu", give)
-other.data = torch_internals.make_hollow(Hollow, (3,), (1,), values.dtype, values.device)
+other.data = dispatch_internals.make_hollow(Hollow, (3,), (1,), values.dtype, values.device)
 assert other.data_ptr() == values.data_ptr() and other.tolist() == [0, 1, 2]
 """,
     )
@@ -636,7 +634,7 @@ def test_references_to():
 def test_rebuilt_on_loads_with_weights_only():
     class Away:
         def __reduce__(self):
-            return internals.rebuilt_on(torch.device(DEVICE), torch.ones(2))
+            return dispatch.rebuilt_on(torch.device(DEVICE), torch.ones(2))
 
     file = io.BytesIO()
     torch.save(Away(), file)

@@ -1,4 +1,4 @@
-"""The private interfaces of torch's dispatcher, through which operators are recorded and replayed.
+"""The private interfaces of torch's dispatcher: its modes, its operators and tensor subclasses.
 
 tests/test_torch_internals.py pins the behaviour of each.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _Result = TypeVar("_Result")
 
@@ -19,6 +19,9 @@ _modes = torch._C._len_torch_dispatch_stack
 push_mode = torch._C._push_on_torch_dispatch_stack
 _pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
 _VIEWS_AND_VERSIONS = torch._C.DispatchKey.ADInplaceOrView
+
+
+# Modes
 
 
 class OperatorMode(_python_dispatch.TorchDispatchMode):
@@ -70,6 +73,9 @@ def as_kernels(function: Callable[..., _Result], *args: Any) -> _Result:
         return function(*args)
 
 
+# Operators
+
+
 class Schema(NamedTuple):
     namespace: str
     name: str
@@ -105,6 +111,16 @@ def with_argument(
     return args, kwargs | {name: value}
 
 
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an aten operator changes in place, with lists flattened."""
+    written = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return _pytree.tree_leaves(written)
+
+
 def _place_of(overload: Any, name: str) -> int:
     return {each.name: place for place, each in enumerate(overload._schema.arguments)}[name]
 
@@ -132,6 +148,50 @@ def decomposed(overload: Any, device_type: str, args: Sequence[Any], kwargs: dic
     if not has(key) or has(device_type.upper()):
         return NotImplemented
     return overload._op_dk(key, *args, **kwargs)
+
+
+# Tensor subclasses
+
+
+tensor_data: Any = vars(torch._C.TensorBase)["data"]  # the descriptor behind Tensor.data
+default_torch_function = torch._C._disabled_torch_function_impl
+
+
+def make_hollow(
+    cls: type,
+    shape: torch.Size,
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    where: torch.device,
+    offset: Any = None,
+    requires_grad: bool = False,
+) -> Any:
+    """A tensor of that class and geometry, with no memory of its own."""
+    return Tensor._make_wrapper_subclass(
+        cls, shape, stride, offset, dtype=dtype, device=where, requires_grad=requires_grad
+    )
+
+
+# Compiled code that then asks to write a hollow tensor's memory gets an error, and no null pointer.
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
+
+
+def make_subclass(cls: type, data: Tensor, requires_grad: bool) -> Any:
+    """A tensor of that class on the same memory, made without its constructor."""
+    return Tensor._make_subclass(cls, data, requires_grad)
+
+
+def allow_in_foreach(cls: type, like: type) -> None:
+    """Optimizers and clipping choose their kernels, and so their bits, by a tensor's class."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        if like in (allowed := sys.modules[module]._foreach_supported_types):
+            allowed.append(cls)
+
+
+def rebuilt_on(where: torch.device, values: Tensor) -> tuple[Any, ...]:
+    """The pickle of a tensor on that device, from its values on the host."""
+    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
+    return rebuild, (values, values.dtype, str(where), False)
 
 
 _preparations: set[Callable[[Tensor], None]] = set()
@@ -180,6 +240,9 @@ def lend_storage(wrapper: Tensor, tensor: Tensor) -> None:
     """Gives a wrapper subclass, which has no memory, that tensor's storage and geometry."""
     with torch._C._DisableTorchDispatch():
         torch._functionalize_unsafe_set(wrapper, tensor)
+
+
+# The state in which operators run
 
 
 def is_autocast(operator: str, device_type: str) -> bool:

@@ -1,6 +1,6 @@
-"""Tells the engine which modules are being called, when a call fails, and when one is moved.
+"""The private interfaces of ``nn.Module``: its hooks, its calls and their failures, and its moves.
 
-torch has no public way to learn these, so they rest on private methods of ``nn.Module``.
+torch has no public way to learn which modules are being called, or that one has failed or moved.
 """
 
 import sys
@@ -11,9 +11,41 @@ from typing import Any
 import torch
 from torch import nn
 
-from .torch_internals import compiled_only_inline, is_compiled, never_compiled
+from .torch_internals import compiled_only_inline, never_compiled
 
 _MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The hooks that run before and after the module's forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
+    """Needs no handle, which an interrupt could have lost."""
+    hooks = nn.modules.module._global_forward_pre_hooks
+    for key in [key for key, each in hooks.items() if each is hook]:
+        del hooks[key]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it came from ``torch.compile``, or has had its ``compile()`` called."""
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether either FSDP has taken over its parameters."""
+    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Replaces the values of all parameters, gradients and buffers, as ``to()`` does."""
+    type(module)._apply(module, convert)
+
+
+def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
+    """The public method would mark the hook, and a pickle would lose the mark."""
+    return module._register_state_dict_hook(hook)
 
 
 @never_compiled

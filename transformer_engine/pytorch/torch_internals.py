@@ -328,72 +328,9 @@ def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(tensor)
 
 
-def make_wrapper(cls: type, like: Tensor, dtype: torch.dtype, requires_grad: bool) -> Any:
-    """A tensor of class ``cls`` that has the geometry of ``like`` and no memory of its own.
-
-    Compiled code that asks for its memory all the same gets an error, and not a null pointer.
-    """
-    tensor: Any = Tensor._make_wrapper_subclass(
-        cls,
-        like.size(),
-        strides=like.stride(),
-        storage_offset=like.storage_offset(),
-        dtype=dtype,
-        device=like.device,
-        requires_grad=requires_grad,
-    )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
-
-def make_hollow(
-    cls: type, shape: torch.Size, stride: Sequence[int], dtype: torch.dtype, where: torch.device
-) -> Any:
-    """The same, from the geometry alone."""
-    return Tensor._make_wrapper_subclass(cls, shape, strides=stride, dtype=dtype, device=where)
-
-
-def make_stand_in(cls: type, view: Any, where: torch.device) -> Any:
-    """The same with an offset. Compiled code that asks to write its memory gets an error."""
-    tensor: Any = Tensor._make_wrapper_subclass(
-        cls, view.shape, view.stride, view.offset, dtype=view.dtype, device=where
-    )
-    with no_torch_function():
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
-
-
-def make_subclass(cls: type, data: Tensor, requires_grad: bool) -> Any:
-    """A tensor of that class on the same memory, made without its constructor."""
-    return Tensor._make_subclass(cls, data, requires_grad)
-
-
 def references_to(tensor: Any) -> int:
     """How many holders it has besides its Python object."""
     return tensor._use_count() - 1
-
-
-def allow_in_foreach(cls: type, like: type) -> None:
-    """Optimizers and clipping choose their kernels, and so their bits, by a tensor's class."""
-    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
-        if like in (allowed := sys.modules[module]._foreach_supported_types):
-            allowed.append(cls)
-
-
-def rebuilt_on(where: torch.device, values: Tensor) -> tuple[Any, ...]:
-    """The pickle of a tensor on that device, from its values on the host."""
-    rebuild = torch._utils._rebuild_device_tensor_from_cpu_tensor
-    return rebuild, (values, values.dtype, str(where), False)
-
-
-def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an aten operator changes in place, with lists flattened."""
-    written = [
-        args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(operator._schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-    return _pytree.tree_leaves(written)
 
 
 def local_tensor(sharded: Any) -> Tensor:
@@ -401,44 +338,7 @@ def local_tensor(sharded: Any) -> Tensor:
     return sharded._local_tensor
 
 
-tensor_data: Any = vars(torch._C.TensorBase)["data"]  # the descriptor behind Tensor.data
 no_torch_function = torch._C.DisableTorchFunctionSubclass
-default_torch_function = torch._C._disabled_torch_function_impl
-
-
-# Modules
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    """The hooks that run before and after the module's forward."""
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
-    """Needs no handle, which an interrupt could have lost."""
-    hooks = nn.modules.module._global_forward_pre_hooks
-    for key in [key for key, each in hooks.items() if each is hook]:
-        del hooks[key]
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether it came from ``torch.compile``, or has had its ``compile()`` called."""
-    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-
-
-def is_fully_sharded(module: nn.Module) -> bool:
-    """Whether either FSDP has taken over its parameters."""
-    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
-
-
-def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Replaces the values of all parameters, gradients and buffers, as ``to()`` does."""
-    type(module)._apply(module, convert)
-
-
-def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
-    """The public method would mark the hook, and a pickle would lose the mark."""
-    return module._register_state_dict_hook(hook)
 
 
 # Streams, and kernels that have no public form

@@ -137,7 +137,7 @@ def _in_high_precision(
         for tensor in _received(cls, operator, args, result):
             tensor.copy_(plain(tensor))
         return result
-    for tensor in torch_internals.written_arguments(operator, args, kwargs):
+    for tensor in dispatch_internals.written_arguments(operator, args, kwargs):
         if isinstance(tensor, cls):
             if plain(tensor).shape != tensor.shape:
                 raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import torch_internals
+from ... import module_calls
 from ..plan.placement import Placement
 from ..platform.device import has_gpu
 from ..platform.settings import Settings
@@ -74,7 +74,7 @@ def attach(
     make_policy: Callable[[], Policy],
     device: torch.device | None,
 ) -> OffloadHandle:
-    hooks = (hook for layer in layers for hook in torch_internals.forward_hooks(layer))
+    hooks = (hook for layer in layers for hook in module_calls.forward_hooks(layer))
     if any(isinstance(hook, Hook) and hook.is_live for hook in hooks):
         raise RuntimeError(
             "Offloading is already on for this model. Call remove() on its handle first."
@@ -116,7 +116,7 @@ def _place(
     if placement != Placement():
         driver.keeper().place(placement)
     elif device is not None:
-        torch_internals.convert_tensors(model, lambda each: each.to(device))
+        module_calls.convert_tensors(model, lambda each: each.to(device))
     if engine.settings.offload_weights and device is not None:
         _take_ownership(layers)
 

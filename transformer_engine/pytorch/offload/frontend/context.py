@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ... import torch_internals
+from ... import module_calls
 from ...torch_internals import never_compiled
 from ..policy.base import Orders
 from ..policy.manual import Manual
@@ -128,7 +128,7 @@ class OffloadContext:
             if failed and self._hooks.records:
                 self._hooks.engine.end_pass()
             if self._hooks.engine.settings.offload_weights:
-                torch_internals.remove_global_pre_hook(self._weight_finder)
+                module_calls.remove_global_pre_hook(self._weight_finder)
             self._hooks.remove()
             self._hooks = None
         self._depth = max(0, min(self._depth, depth))

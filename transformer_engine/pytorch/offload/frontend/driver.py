@@ -182,7 +182,7 @@ class Driver:
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
         # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
         is_ours = is_forward and self._records and current_recorder() is not None
-        if is_ours and torch.is_grad_enabled() and not torch_internals.is_compiled(layer):
+        if is_ours and torch.is_grad_enabled() and not module_calls.is_compiled(layer):
             self.engine.observe()
         if self._step is not None:
             self._step.enter_layer(layer, index, (args, kwargs))
@@ -280,6 +280,6 @@ class Driver:
 
 def _large_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:
     """The children that have children. The others run too few operators to pay for two hooks."""
-    if torch_internals.is_compiled(layer):
+    if module_calls.is_compiled(layer):
         return []
     return [(name, child) for name, child in layer.named_children() if list(child.children())]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import module_calls, torch_internals
+from ... import module_calls
 from ..platform.views import inner_tensors
 from ..runtime.engine import Engine
 from ..state.stand_in import StandIn
@@ -27,7 +27,7 @@ class StateHooks:
         for index in range(len(self._removables), len(self._layers)):
             layer = self._layers[index]
             module_calls.watch_conversions(layer, functools.partial(self._convert, index))
-            self._removables.append(torch_internals.add_state_dict_hook(layer, Hook(_to_host)))
+            self._removables.append(module_calls.add_state_dict_hook(layer, Hook(_to_host)))
 
     def detach(self) -> None:
         for removable in self._removables:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import torch_internals
+from ... import module_calls, torch_internals
 from ...torch_internals import never_compiled, unobserved
 from ..platform.views import has_plain_storage, tensors_in
 from ..policy import layer_peaks
@@ -193,7 +193,7 @@ def _first_tensor(structure: Any) -> Tensor | None:
 def _can_be_tiled(layer: nn.Module) -> bool:
     """A quantised weight is multiplied by a Function of its own, which would build every input."""
     is_plain = all(type(each).__module__.startswith("torch.") for each in layer.parameters())
-    return is_plain and not any(map(torch_internals.is_compiled, layer.modules()))
+    return is_plain and not any(map(module_calls.is_compiled, layer.modules()))
 
 
 def _outside(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[nn.Module]:

@@ -80,7 +80,7 @@ class Operator(NamedTuple):
         if self.communicates:
             written = torch_internals.tree_flatten((args, kwargs))[0]
         else:
-            written = torch_internals.written_arguments(self.overload, args, kwargs)
+            written = dispatch_internals.written_arguments(self.overload, args, kwargs)
         return [each for each in written if isinstance(each, Tensor)]
 
 

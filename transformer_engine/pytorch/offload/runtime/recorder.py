@@ -1,46 +1,30 @@
-"""Records the layer whose forward is running."""
+"""Follows the layer whose forward is running, from its first node to its end."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from ... import torch_internals
-from ..platform.device import Stream
-from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, has_plain_storage, inner_tensors
+from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..recompute.tape import Offer, Read, Value
+from ..recompute.tape import Offer
 from ..state.known import KnownWeights
-from ..state.movable import WeightHandle
-from ..state.streamed import Unpacker, handle_of
-from ..tensors.handle import Handle, Stay
-from ..tensors.ledger import Charge, Kind
-from ..tensors.log import LayerState, SavedStorage
-from ..tensors.packed import (
-    Packed,
-    PackedActivation,
-    PackedInPlace,
-    PackedSource,
-    PackedWeight,
-    PackedWrapper,
-    SmallTensors,
-)
+from ..tensors.handle import Stay
+from ..tensors.packed import Packed, PackedActivation, PackedInPlace
 from ..tensors.roles import Role
-from ..tensors.trace import Activity, Trace
+from ..tensors.trace import Trace
+from .capture import LayerCapture
 from .moves import carry_out
-from .names import Label, Names
+from .names import Names
 from .passes import Pass
 from .replays import LayerReplays
-from .sorting import Sorter, is_too_slight, span_to_move
 
-_ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
-_RECOMPUTABLE = Role.RECOMPUTABLE
+_RECOMPUTABLE = Role.RECOMPUTABLE  # looking up an enum's member is slow
 _WEIGHT = Role.WEIGHT
 
 
-class LayerRecorder:
-    """Turns one layer's saved tensors into handles and records, and acts for the policy.
+class LayerRecorder(LayerCapture):
+    """Hears of one layer's nodes and saved tensors, and sends and drops those for the policy.
 
     It is the only writer of its ``LayerState`` and of the ``SavedStorage`` records in it, until
     the audit. The engine makes it, which adds the layer to the pass, gives it each tensor to
@@ -56,31 +40,12 @@ class LayerRecorder:
         names: Names,
         module: int | None = None,
     ) -> None:
-        self.pass_ = pass_
-        self._log = pass_.log
-        self._records = pass_.records
-        self._policy = pass_.policy
-        self._resources = pass_.resources
-        self._ledger = pass_.resources.ledger
-        self._where = pass_.resources.device.where
-        self._weights = weights
+        super().__init__(pass_, weights, names, module)
+        self.site = names.site
         self._weights_stay = pass_.weights is None and weights.keeper is None
         self._watch = watch
-        self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
-        self._log.layers.append(self.layer)
-        self.site = names.site
-        self._names = names
-        drops_casts = self._policy.recomputes and pass_.weights is None
-        self._sorter = Sorter(self._where, names, weights, drops_casts)
         self._replays: LayerReplays | None = None
-        self._current_stream = pass_.resources.device.stream
         self._node = -1  # torch's count of nodes, at the latest save
-        self._stream: Stream = None  # that the running node was issued on
-        self._sends_early = False
-        self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
-        self._small: tuple[SmallTensors, Charge] | None = None
-        self._small_storages: set[int] = set()  # by their ids
-        self._copies: dict[Value, torch.UntypedStorage] = {}  # of small sources that nobody saved
 
     # What modules tell it
 
@@ -100,16 +65,6 @@ class LayerRecorder:
                 self.layer.parameters[f"{name}.main_grad"] = main_grad.nbytes
             self.claim_parameter(name, parameter)
 
-    def claim_parameter(self, name: str, parameter: Tensor) -> None:
-        """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
-        if self.pass_.weights is None or nn.parameter.is_lazy(parameter) or handle_of(parameter):
-            return
-        self._sorter.note_parameter(parameter)
-        inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
-        for tensor in [parameter] if inner is None else inner.values():
-            if has_plain_storage(tensor) and tensor.device == self._where:
-                self._claim(tensor, name, None if inner is None else parameter)
-
     def mark_to_stay(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         self.pass_.marked_to_stay.put(storage, True)
@@ -121,7 +76,7 @@ class LayerRecorder:
         storage = tensor.untyped_storage()
         if self._names.label_of(storage) is not None or not self._sorter.is_activation(tensor):
             return
-        self._names.label(storage, self._names.title_here("marked"), _ACTIVATION, True)
+        self._names.label(storage, self._names.title_here("marked"), Role.MAY_OFFLOAD, True)
         if known := self._records.find(storage):
             known[0].is_filled = True
             self._send_filled()
@@ -219,9 +174,6 @@ class LayerRecorder:
         if due := self._policy.begin_node():
             carry_out(due, self._timed)
 
-    def _tick(self) -> None:
-        self._log.trace.tick(Activity.FORWARD, self.layer.index, self._log.position)
-
     @property
     def _timed(self) -> Trace | None:
         return self._log.trace if self._policy.is_timed else None
@@ -238,191 +190,6 @@ class LayerRecorder:
         self._unsent = unsent
         carry_out(self._policy.send_early(whole), self._timed)
 
-    # Sorting
-
-    def _capture(
-        self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
-    ) -> Packed:
-        """With a ``need``, it holds the tensor for a replay that runs at those positions."""
-        if not has_plain_storage(tensor):
-            return self._capture_wrapper(tensor, name)
-        if tensor.device != self._where:
-            return PackedInPlace(tensor)
-        storage = tensor.untyped_storage()
-        label = self._names.label_of(storage)
-        is_declared = label is not None and label.is_declared and label.role is not _WEIGHT
-        if wrapper is not None or (not is_declared and self._sorter.is_weight(tensor, storage)):
-            return self._capture_weight(tensor, storage, name, wrapper)
-        nbytes = tensor.nbytes
-        room = storage.nbytes()
-        if room < SMALLEST_MOVED or nbytes == 0:
-            self._small_storages.add(id(storage))
-            return self._keep(tensor, min(nbytes, room))
-        is_whole = nbytes == room
-        start, end = (0, room) if is_whole else View.of(tensor).byte_range()
-        version = torch_internals.version(tensor)
-        known = self._records.find(storage) if id(storage) in self._records else None
-        if known is not None and self._share(*known, tensor, version, (start, end)):
-            self._note_need(known[0], need)
-            return PackedActivation(known[1], tensor, version)
-        if not is_whole:
-            nbytes = min(nbytes, end - start)
-            if is_too_slight(nbytes, start, end) or end > room:
-                return self._keep(tensor, nbytes)
-            start, end = span_to_move(storage, start, end)
-        handle = Handle(self._resources, storage, (start, end), self._stream)
-        if not self._resources.settings.offload_activations:
-            handle.stay(Stay.ACTIVATIONS_ARE_OFF)
-        saved = self._enter(handle, storage, name, _ACTIVATION, label, version, need)
-        saved.was_saved_whole = is_whole
-        if saved.name is name:
-            saved.title = self._names.title_of(name, tensor, need is None)
-        if self._sends_early:
-            self._unsent.append(saved)
-        if known is not None and self._was_dropped_earlier(*known):
-            known[0].is_saved_again = saved.is_duplicate = True
-        return PackedActivation(handle, tensor, version)
-
-    def _keep(self, tensor: Tensor, nbytes: int) -> Packed:
-        self.layer.small_bytes += nbytes
-        self.layer.nbytes += nbytes
-        if self._ledger.resident + nbytes > self._policy.soft_cap:
-            carry_out(self._policy.admit(nbytes))
-        if self._small is None:
-            owner = SmallTensors()
-            self._small = owner, self._ledger.open(owner, Kind.ACTIVATION)
-        self._ledger.amend(self._small[1], self.layer.small_bytes)
-        return PackedInPlace(tensor, self._small[0])
-
-    def _capture_wrapper(self, tensor: Tensor, name: str) -> Packed:
-        inner = inner_tensors(tensor)
-        base = torch_internals.view_base(tensor)
-        is_weight = isinstance(base, nn.Parameter)
-        if inner is None or (is_weight and self.pass_.weights is None):
-            return PackedInPlace(tensor)
-        if is_weight:
-            self.claim_parameter(name, base)
-        wrapper = base if is_weight else None
-        parts = {key: self._capture(part, f"{name}.{key}", wrapper) for key, part in inner.items()}
-        return PackedWrapper(tensor, parts)
-
-    # Activations
-
-    def _note_need(self, saved: SavedStorage, need: range | None) -> None:
-        if need is None:
-            saved.saved_last = saved.last = self._log.position
-        else:  # reading it for a replay is not saving it here
-            saved.note_need(need)
-
-    def _was_dropped_earlier(self, saved: SavedStorage, handle: Handle) -> bool:
-        return handle.replay is not None and saved.saved_first < self.layer.first_position
-
-    def _share(
-        self,
-        saved: SavedStorage,
-        handle: Handle,
-        tensor: Tensor,
-        version: int,
-        span: tuple[int, int],
-    ) -> bool:
-        """Has this use join the handle of an earlier one, widening it if need be, if it can."""
-        # Joining an earlier layer's dropped handle would chain replays through the whole model.
-        if saved.version != version or self._was_dropped_earlier(saved, handle):
-            return False
-        if self._stream is not handle.stream:
-            if not saved.was_saved_whole:  # the home stream may not have waited for this part
-                return False
-            self._resources.device.note_use(tensor, self._stream)  # so that it may be freed early
-        start, end = span
-        if handle.start <= start and end <= handle.end:
-            return True
-        if handle.stored is not None or handle.storage is None:
-            return False
-        handle.widen(span_to_move(handle.storage, min(start, handle.start), max(end, handle.end)))
-        growth = handle.nbytes - saved.nbytes
-        self.layer.nbytes += growth if saved.is_saved else 0
-        saved.nbytes = handle.nbytes
-        carry_out(self._policy.admit(growth))
-        if handle.storage is not None:  # making room may have evicted this very one
-            handle.count()
-        return True
-
-    def _enter(
-        self,
-        handle: Handle,
-        storage: torch.UntypedStorage,
-        name: str,
-        role: Role,
-        label: Label | None,
-        version: int = 0,
-        need: range | None = None,
-    ) -> SavedStorage:
-        """Makes a new record, makes room for its bytes, and counts them."""
-        label = label if need is None else None
-        if label is not None:
-            name = self._names.unique(label.name)
-            role = role if role is _WEIGHT else label.role
-        elif role is _WEIGHT:
-            name = self._names.unique(name)
-        saved = SavedStorage(name, role, handle, self._log.position, version)
-        if label is not None and label.is_declared:
-            saved.is_filled = True
-        if need is None:
-            self.layer.nbytes += saved.nbytes
-        else:
-            saved.is_saved = False
-            saved.first = need[0]
-            saved.last = need[-1]
-        if self.pass_.marked_to_stay and self.pass_.marked_to_stay.find(storage):
-            handle.stay(Stay.MARKED)
-        self._records[id(storage)] = saved
-        self.layer.storages.append(saved)
-        if self._policy.awaits_size:
-            self._log.trace.tick(Activity.SETUP, self.layer.index, self._log.position)
-            self._policy.take_size_from(saved)
-            self._tick()
-        if need is None:
-            self._count(handle)
-        return saved
-
-    def _count(self, handle: Handle) -> None:
-        if self._ledger.resident + handle.nbytes > self._policy.soft_cap:
-            carry_out(self._policy.admit(handle.nbytes))
-        handle.count()
-
-    # Weights
-
-    def _capture_weight(
-        self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
-    ) -> Packed:
-        if streamed := self._weights.streamed_in(storage):
-            streamed.share_with(self._current_stream())  # perhaps another than the layer's
-            return PackedWeight(Unpacker(streamed), tensor)
-        if self.pass_.weights is None or (wrapper is None and self._weights.is_hidden(storage)):
-            return PackedInPlace(tensor)
-        base = torch_internals.view_base(tensor)
-        parameter = torch_internals.parameter_cast_into(base)
-        # The Parameter goes first: its guard is what protects the cast.
-        source = None if parameter is None else self._claim(parameter, name, None)
-        handle = self._claim(base, name, wrapper)
-        if handle is None:
-            return PackedInPlace(tensor)
-        if source is not None:
-            source.add_cast(handle)
-        return PackedWeight(handle, tensor)
-
-    def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> WeightHandle | None:
-        assert self.pass_.weights is not None
-        if owner.nbytes < SMALLEST_MOVED:
-            return None
-        storage = owner.untyped_storage()
-        if self._weights.streamed_in(storage):
-            return None
-        handle, is_new = self.pass_.weights.claim(owner, wrapper, self.layer.index)
-        if is_new:
-            self._enter(handle, storage, name, _WEIGHT, self._names.label_of(storage))
-        return handle
-
     # Replays
 
     def _drop(self, replays: LayerReplays) -> None:
@@ -435,25 +202,3 @@ class LayerRecorder:
         for saved in self.layer.storages:
             if not saved.is_saved and (handle := saved.handle()) and handle.storage is not None:
                 self._count(handle)
-
-    def _hold(self, read: Read, name: str, need: range, stream: Stream) -> Packed:
-        tensor, value = read.tensor, read.value
-        assert tensor is not None and value is not None
-        storage = tensor.untyped_storage()
-        self._stream = stream
-        if read.is_weight:
-            return self._capture_weight(tensor, storage, name, None)
-        if value.nbytes < SMALLEST_MOVED:
-            if id(storage) in self._small_storages:
-                return PackedInPlace(tensor)
-            if value in self._copies:
-                return self._keep(read.view.on(self._copies[value]), 0)
-            copy = self._copies[value] = storage.clone()  # which nobody else can write to
-            return self._keep(read.view.on(copy), value.nbytes)
-        # A slice of an activation would keep all of it, so all of it must be able to leave.
-        if tensor.nbytes >= value.nbytes or not (value.is_local or tensor.grad_fn):
-            return self._capture(tensor, name, need=need)
-        whole = tensor.detach().as_strided((value.nbytes // tensor.itemsize,), (1,), 0)
-        packed = self._capture(whole, name, need=need)
-        assert isinstance(packed, PackedActivation)
-        return PackedSource(packed.handle, read.view, value.version)

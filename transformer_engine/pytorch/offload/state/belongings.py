@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ... import module_calls, torch_internals
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage, inner_tensors
 from . import guard, streamed
@@ -53,7 +53,7 @@ def other_owners(model: nn.Module) -> dict[int, str]:
     """The name of the system that manages each parameter, for those that have one, by their ids."""
     owners: dict[int, str] = {}
     for module in model.modules():
-        if torch_internals.is_fully_sharded(module):
+        if module_calls.is_fully_sharded(module):
             owners |= dict.fromkeys(map(id, module.parameters()), "FSDP")
         elif type(module).__module__.startswith("megatron."):
             trained = [each for each in module.parameters() if each.requires_grad]

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 
 OWNER = "_te_guard"  # the attribute in which a guard keeps whoever has the values
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "_version"}
@@ -83,7 +83,7 @@ def _bring_back(tensor: Any) -> Any:
 @functools.cache
 def _guarded(cls: type, guard: type) -> type:
     guarded = type(cls)(cls.__name__, (guard, cls), {"__module__": cls.__module__})
-    torch_internals.allow_in_foreach(guarded, like=cls)
+    dispatch_internals.allow_in_foreach(guarded, like=cls)
     return guarded
 
 

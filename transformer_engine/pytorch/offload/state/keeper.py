@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ....common import system
-from ... import optimizer_calls, torch_internals
+from ... import module_calls, optimizer_calls
 from ...torch_internals import no_torch_function, unobserved
 from ..plan.placement import Lasting, Placement, spread
 from ..platform.views import tensors_of
@@ -201,7 +201,7 @@ class Keeper:
         with no_torch_function():
             has_strays = any(each.is_cpu for each in tensors_of(module))
         if has_strays and self._where.type != "cpu":
-            torch_internals.convert_tensors(module, lambda each: each.to(self._where))
+            module_calls.convert_tensors(module, lambda each: each.to(self._where))
 
     # What the user does to a layer
 

@@ -36,7 +36,7 @@ class StandIn(Tensor):
     traffic: Traffic
     on_write: Callable[[], None] | None  # counts a version for the tensor that it is a view of
 
-    __torch_function__ = torch_internals.default_torch_function  # type: ignore[assignment]
+    __torch_function__ = dispatch_internals.default_torch_function  # type: ignore[assignment]
 
     def __new__(
         cls,
@@ -45,8 +45,12 @@ class StandIn(Tensor):
         geometry: View,
         on_write: Callable[[], None] | None = None,
     ) -> "StandIn":
+        where = traffic.resources.device.where
         with torch.inference_mode(False):
-            self = torch_internals.make_stand_in(cls, geometry, traffic.resources.device.where)
+            self = dispatch_internals.make_hollow(
+                cls, geometry.shape, geometry.stride, geometry.dtype, where, geometry.offset
+            )
+        dispatch_internals.forbid_data_pointer(self)
         self.traffic, self.handle, self.geometry, self.on_write = (
             traffic,
             handle,
@@ -146,11 +150,11 @@ class StandIn(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.handle.kind is Kind.STREAMED_WEIGHT:  # it has to match the tensor that wraps it
-            return torch_internals.rebuilt_on(self.device, self.on_host())
+            return dispatch_internals.rebuilt_on(self.device, self.on_host())
         return self.on_host().__reduce_ex__(protocol)
 
 
-torch_internals.allow_in_foreach(StandIn, like=Tensor)
+dispatch_internals.allow_in_foreach(StandIn, like=Tensor)
 
 
 def can_leave(tensor: Any, where: torch.device) -> bool:
@@ -254,7 +258,7 @@ def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     # Collectives do not say what they write, and set_ gives another tensor the memory.
     if "c10d" in operator.namespace or operator.name().startswith("aten::set_"):
         return _stand_ins((args, kwargs))
-    written = _stand_ins(torch_internals.written_arguments(operator, args, kwargs))
+    written = _stand_ins(dispatch_internals.written_arguments(operator, args, kwargs))
     if (
         "_fused_" in operator.name()
         and isinstance(args[0], list)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ... import dispatch_internals, torch_internals
 from ...torch_internals import never_compiled, no_torch_function, unobserved
 from ..platform.views import View, has_plain_storage, placeholder_for
 from ..tensors.handle import State
@@ -149,7 +149,7 @@ class StreamedParameter(LastingHandle):
         parameter = self.parameter
         assert parameter is not None
         values = self.stand_in().on_host()
-        twin = torch_internals.make_subclass(
+        twin = dispatch_internals.make_subclass(
             guard.own_class(parameter), values, parameter.requires_grad
         )
         vars(twin).update({k: v for k, v in vars(parameter).items() if k != guard.OWNER})
@@ -226,7 +226,7 @@ class _Streamed(guard.Guard):
 
     def __repr__(self: Any) -> str:
         return repr(
-            torch_internals.make_subclass(guard.own_class(self), self.data, self.requires_grad)
+            dispatch_internals.make_subclass(guard.own_class(self), self.data, self.requires_grad)
         )
 
 

@@ -328,7 +328,7 @@ def _add_step(
 
 def _new(like: Operand, state: State) -> Tensor:
     value = state.value
-    tensor = torch_internals.make_hollow(
+    tensor = dispatch_internals.make_hollow(
         Deferred, like.shape, like.stride, value.dtype, value.device
     )
     vars(tensor)["_te_state"] = state

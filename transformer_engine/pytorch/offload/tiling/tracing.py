@@ -23,12 +23,12 @@ class Probe(Tensor):
     operand: Operand
     rules: Rules
     may_be_written: bool  # nothing else shows the same memory
-    __torch_function__: Any = torch_internals.default_torch_function
+    __torch_function__: Any = dispatch_internals.default_torch_function
 
     @classmethod
     def of(cls, operand: Operand, rules: Rules, may_be_written: bool) -> "Probe":
         content = operand.content
-        probe = torch_internals.make_hollow(
+        probe = dispatch_internals.make_hollow(
             cls, operand.shape, operand.stride, content.dtype, content.device
         )
         probe.operand, probe.rules, probe.may_be_written = operand, rules, may_be_written
