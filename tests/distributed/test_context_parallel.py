@@ -56,10 +56,11 @@ def methods_used():
 
 
 def random_calls_equal_one_process(name, comm_type, first_seed):
-    """A rank goes on after a wrong value, or the others would wait for it."""
+    """The two pairs share their seeds out. A rank goes on after a wrong value, lest others hang."""
     own, wrong = setup(name, comm_type), []
+    seeds = range(first_seed, first_seed + CASES)
     with methods_used() as used:
-        for seed in range(first_seed, first_seed + CASES):
+        for seed in seeds[dist.get_rank() // 2 :: 2] if name == "pair" else seeds:
             case = context_cases.draw_case(seed, own, 3 if name == "three" else own.size)
             found = context_cases.worst_error(case, own)
             if found > (1e-2 if case.scoring.dtype == torch.float16 else 1e-5):
@@ -132,6 +133,7 @@ def a_mask_beside_the_causal_type():
         (future, own.shard(future, 2), "keys"),
         (future, future[..., :6, :6], "keys"),
         (future, future, "keys"),
+        (future.new_ones(1, 1, 24, 24).long(), future.new_ones(1, 1, 6, 24).long(), "keys"),
         (more, own.shard(more, 2), "heads"),
     ):
         with methods_used() as used:
@@ -141,7 +143,40 @@ def a_mask_beside_the_causal_type():
     with mock.patch.object(stray_masks, "hides_more", wraps=stray_masks.hides_more) as read:
         for each in layers:
             each(*inputs(6), rows)
-    assert read.call_count == (1 if DEVICE == "cuda" else 3)  # a GPU's is read once for all
+    assert read.call_count == (1 if DEVICE == "cuda" else 3)  # a GPU's is surveyed once for all
+
+
+def a_padding_mask_may_be_a_column_and_hide_everything():
+    hidden = torch.ones(2, 1, 2, 1, dtype=torch.bool, device=DEVICE)
+    assert not attention(setup("pair"), attn_mask_type="padding")(*inputs(2), hidden).any()
+
+
+def a_mask_that_only_one_rank_can_fault_is_refused_by_all():
+    """It is True where a query may look, and only the first rank's rows reach the padding."""
+    own = setup("four")
+    shown = torch.ones(1, 1, 24, 24, dtype=torch.bool, device=DEVICE).tril()
+    shown[..., -1] = False
+    with pytest.raises(ValueError, match="pass ~mask"):
+        attention(own)(*inputs(6), own.shard(shown, 2))
+
+
+def one_rank_may_keep_its_mask_while_the_others_change():
+    """Two microbatches go through one layer, and then through another, as in a pipeline."""
+    own, whole = setup("pair"), inputs(8)
+    future = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=DEVICE).triu(1)
+    for plain, dim, mask_type in (
+        (torch.zeros_like(future[:, :, :2]).view(2, 1, 1, 8), 3, "padding_causal"),
+        (future, 2, "causal"),
+    ):
+        masks = [plain.clone(), plain]
+        masks[0][..., 3 if dim == 2 else 0, 2] = True  # in the second rank's shard
+        shards = [own.shard(each, dim) for each in masks]
+        shards = shards if own.everyone.rank() else shards[:1] * 2
+        for module in [attention(own, attn_mask_type=mask_type) for _ in range(2)]:
+            for mask, shard in zip(masks, shards):
+                found = module(*map(own.shard, whole), shard)
+                expected = attention(None, attn_mask_type=mask_type)(*whole, mask)
+                assert error(found, own.shard(expected)) < TOLERANCE
 
 
 def one_rank_may_have_copies_where_the_others_have_one_tensor():
@@ -301,6 +336,25 @@ def layers_with_rope_equal_one_process():
     assert max(errors) < TOLERANCE
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **options):
+        return self.inner(*args, **options)
+
+
+def attention_may_be_wrapped():
+    own, model = setup("pair"), layer(drop_path_rate=1e-9)
+    model.self_attention.core_attention = Wrapped(model.self_attention.core_attention)
+    model.self_attention = Wrapped(model.self_attention)
+    angles = te.RotaryPositionEmbedding(8)(8).to(DEVICE)
+    run = lambda model, x: model(x, rotary_pos_emb=angles)  # noqa: E731
+    whole = [randn(8, 2, 32, dtype=DTYPE)]
+    assert layer_error(own, model, whole, run, own.tokens(0, 8)) < TOLERANCE
+
+
 def with_tensor_and_sequence_parallelism():
     pair, whole = groups()["pair"], layer(fuse_qkv_params=True)
     x, grad = randn(24, 2, 32, dtype=DTYPE, grad=True), randn(24, 2, 32, dtype=DTYPE)
@@ -378,11 +432,11 @@ def ranks_with_unlike_offloading_get_the_same_bits(name, comm_type):
     torch.manual_seed(dist.get_rank())
     x, outcomes = randn(64, 32 // DTYPE.itemsize, 128, dtype=DTYPE, grad=True), []
     with mock.patch.object(profile, "_link", lambda *_: Link(1e5, 1e5)):
-        for options in ({}, way):
+        for options, steps in (({}, 1), (way, 3)):
             torch.manual_seed(0)
-            outcomes.append(train(Hooked(stack(make, 2), **options), x, steps=3))
+            outcomes.append(train(Hooked(stack(make, 2), **options), x, steps))
     off, on = outcomes
-    assert_same(on.results, off.results)
+    assert_same(on.results[:3], off.results[:1] * 3)  # no step changes the weights
     assert on.held_bytes < off.held_bytes - MIB / 2
     report = on.runner.report()
     assert "activation_budget" not in way or recomputed(report)
@@ -471,11 +525,15 @@ SCENARIOS = {
         any_number_of_heads_can_be_traded,
         windows_send_only_what_they_cover,
         a_mask_beside_the_causal_type,
+        a_padding_mask_may_be_a_column_and_hide_everything,
+        a_mask_that_only_one_rank_can_fault_is_refused_by_all,
+        one_rank_may_keep_its_mask_while_the_others_change,
         one_rank_may_have_copies_where_the_others_have_one_tensor,
         dropout_has_the_gradients_of_its_own_mask,
         a_rank_saves_only_its_share,
         transfers_are_under_way_during_kernels,
         layers_with_rope_equal_one_process,
+        attention_may_be_wrapped,
         with_tensor_and_sequence_parallelism,
         the_group_may_change_before_backward,
         checkpoints_change_no_bit,

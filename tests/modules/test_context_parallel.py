@@ -1,5 +1,6 @@
 """What of context parallelism needs only one process. tests/distributed has the rest."""
 
+import itertools
 import pickle
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support import DEVICE, assert_same, gpt_layer, randn
 from transformer_engine.pytorch.attention.dot_product_attention.context_parallel import (
     pad_thd_sequences_for_cp,
 )
+from transformer_engine.pytorch.attention.parallel import schedule
+from transformer_engine.pytorch.attention.pattern import Pattern
 from transformer_engine.pytorch.attention.rope import apply_rotary_pos_emb
 
 ATTRIBUTES = "cp_group", "cp_global_ranks", "cp_stream", "cp_comm_type"
@@ -73,6 +76,18 @@ def test_padding_refuses_a_bad_batch(shape, bounds, factor, message):
     ids = torch.zeros(shape, dtype=torch.long)
     with pytest.raises(ValueError, match=message):
         pad_thd_sequences_for_cp(ids, ids, torch.tensor(bounds), factor)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5, 8])
+def test_under_any_window_each_send_meets_a_receive_in_the_same_step(ranks):
+    """NCCL would hang, or mix up keys and gradients. Gloo's transfers do not wait in one queue."""
+    sides = -1, 0, 1, 3, 4, 7, 3 * ranks
+    for window in itertools.product(sides, sides):
+        pattern = Pattern.parse("no_mask", window, None)
+        plans = [schedule.for_rank(pattern, 6, 6, rank, ranks).steps for rank in range(ranks)]
+        for steps in zip(*plans, strict=True):
+            for rank, step in enumerate(steps):
+                assert (steps[step.target].source, steps[step.target].wanted) == (rank, step.given)
 
 
 def test_a_layer_hands_the_settings_to_both_attentions():

@@ -255,7 +255,7 @@ class TransformerLayer(CompositeModule):
             shape[batch] = branch.size(batch)
             survival = 1 - self.drop_path_rate
             kept = branch.new_empty(shape).bernoulli_(survival)
-            if groups := self.self_attention._context_groups():  # a sample is skipped whole
-                kept = groups.first_ranks(kept)
+            if groups := self._context_groups():  # a sample is skipped whole
+                kept = groups.broadcast(kept)
             branch = branch * (kept.div_(survival) if survival else kept)
         return replayable("residual", torch.add, residual, branch)

@@ -47,16 +47,12 @@ def for_batch(
         rows = _cut_to_keys(mask, size) if is_for_keys and not is_alone else mask
         if _has_rows(rows, size):
             return Padding(None, _as_rows(rows, q, size.batch), False), None
-    is_integral = not (mask.dtype == torch.bool or mask.is_floating_point())
-    is_ambiguous = is_by_sequence and size.batch == size.queries > 1 and not is_integral
+    is_ambiguous = is_by_sequence and size.batch == size.queries > 1 and not is_integral(mask)
     if is_for_keys or (is_by_sequence and not is_ambiguous):
         return Padding(None, _stray_padding(reader, mask, size, q, is_alone), False), None
     excluded = _stray_exclusion(reader, mask, pattern.band(size.queries, size.keys), size, q)
     if excluded is not None and is_ambiguous:
-        raise ValueError(
-            f"An attention_mask of {list(mask.shape)} could be [batch, keys] or [queries, keys]. "
-            "Give it as [batch, 1, 1, keys] or [1, 1, queries, keys]."
-        )
+        raise ambiguous(mask)
     return Padding(), excluded
 
 
@@ -84,6 +80,18 @@ def arbitrary(mask: Mask, shape: tuple[int, ...], q: Tensor) -> Tensor:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise ValueError("attn_mask_type='arbitrary' needs a bool attention_mask: True excludes.")
     return as_term("attention_mask", mask, shape, q.device)
+
+
+def is_integral(mask: Tensor) -> bool:
+    """Whether it has integers, as a tokenizer's does. Such a mask is never for single scores."""
+    return not (mask.dtype == torch.bool or mask.is_floating_point())
+
+
+def ambiguous(mask: Tensor) -> ValueError:
+    return ValueError(
+        f"An attention_mask of {list(mask.shape)} could be [batch, keys] or [queries, keys]. "
+        "Give it as [batch, 1, 1, keys] or [1, 1, queries, keys]."
+    )
 
 
 def no_padding_given() -> ValueError:

@@ -1,7 +1,7 @@
 """Attention with its projections."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,11 +51,16 @@ class CompositeModule(nn.Module):
         cp_comm_type: str | None = "p2p",
     ) -> None:
         """Calls :meth:`DotProductAttention.set_context_parallel_group` on each that it holds."""
-        for module in self.modules():
-            if isinstance(module, DotProductAttention):
-                module.set_context_parallel_group(
-                    cp_group, cp_global_ranks, cp_stream, cp_comm_type
-                )
+        for core in self._cores():
+            core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+
+    def _context_groups(self) -> Groups | None:
+        """The ranks that share its input's sequences, which are those of its first attention."""
+        return next((core._context_groups() for core in self._cores()), None)
+
+    def _cores(self) -> Iterator[DotProductAttention]:
+        """Each that it holds. They are searched for, since users wrap and replace its children."""
+        return (module for module in self.modules() if isinstance(module, DotProductAttention))
 
 
 class MultiheadAttention(CompositeModule):
@@ -283,12 +288,6 @@ class MultiheadAttention(CompositeModule):
         out = self.proj(context, is_first_microbatch=is_first_microbatch)
         results = (*(out if self.return_bias else (out,)), *norm_out)
         return results if len(results) > 1 else results[0]
-
-    def _context_groups(self) -> Groups | None:
-        """Users put other modules in the place of ``core_attention``, or wrap it."""
-        core = self.core_attention
-        given = getattr(core, "cp_group", None)
-        return None if given is None else Groups.checked(given, core.cp_comm_type)
 
     def _angles(
         self, rotary: Rotary, q: Tensor, k: Tensor, options: dict[str, Any]

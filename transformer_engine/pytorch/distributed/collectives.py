@@ -53,7 +53,10 @@ def all_to_all(x: Tensor, group: ProcessGroup) -> Pending:
 
 
 class Swap:
-    """Sends a tensor to one rank of a group, and fills one from another. Either may be None."""
+    """Sends a tensor to one rank of a group, and fills one from another. Either may be None.
+
+    It holds both until ``wait``. A group's ranks must start their swaps in one order.
+    """
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class Swap:
         )
 
     def wait(self) -> Tensor | None:
+        """Returns the one that was filled. On a GPU it is the stream that waits, not the host."""
         while self._works:
             self._works.pop().wait()
         self._sent = None

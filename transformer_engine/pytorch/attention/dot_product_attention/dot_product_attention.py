@@ -159,8 +159,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.cp_comm_type = cp_comm_type
 
     def _context_groups(self) -> Groups | None:
-        """Worked out for each call, since clients also assign to the attributes."""
-        return None if self.cp_group is None else Groups.checked(self.cp_group, self.cp_comm_type)
+        """The ranks that share a sequence now. Clients also assign to the attributes directly."""
+        return Groups.checked(self.cp_group, self.cp_comm_type)
 
     def _add_softmax_offset(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
         """A module that holds this one calls it again, to say where its parameters are."""

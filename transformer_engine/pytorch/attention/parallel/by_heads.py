@@ -76,7 +76,7 @@ class _Shares(NamedTuple):
 
     @classmethod
     def best(cls, heads: int, groups: int, ranks: int) -> "_Shares":
-        """The fewest query heads for each rank, and then the fewest copies."""
+        """The deal with the fewest query heads for each rank, and then the fewest copies."""
         per_group = heads // groups
         options = [
             cls(heads, ranks, copies, per_group // copies, -(-groups * copies // ranks))
@@ -86,7 +86,7 @@ class _Shares(NamedTuple):
         return min(options, key=lambda each: each.units * each.width)
 
     def of_queries(self, x: Tensor) -> list[Tensor]:
-        """One part for each stage."""
+        """Deals ``[tokens, ..., heads, size]``, in one part for each stage."""
         return self._dealt(x.unflatten(-2, (-1, self.width)))
 
     def of_keys(self, x: Tensor) -> list[Tensor]:
@@ -101,6 +101,7 @@ class _Shares(NamedTuple):
 
     @property
     def _staged(self) -> int:
+        """The dimension that is cut into stages: the units, or the heads of a rank's only one."""
         return -3 if self.units > 1 else -2
 
     def _dealt(self, x: Tensor) -> list[Tensor]:
@@ -135,11 +136,12 @@ class _Trip:
         self._pending: collectives.Pending | None = None
 
     def start(self, x: Tensor) -> Callable[[], Tensor]:
-        """Returns the call that waits for it."""
+        """Sends a tensor off. Returns a function that waits, and gives what has come."""
         link = _Depart.apply(cpu_offload.built(x), self)
         return lambda: _Arrive.apply(link, self)
 
     def send(self, x: Tensor, is_gradient: bool) -> Tensor:
+        """Starts the transfer, and returns the empty tensor that joins the two nodes."""
         group, places, _ = self._order
         if self._to_whole != is_gradient:
             by_rank = x.movedim(-4, 0)
@@ -200,7 +202,7 @@ class _Input:
 
 
 def _term_input(term: Tensor | None, q: Tensor, shares: _Shares, rows: _Order) -> _Input:
-    """A term travels as the queries do, if it has only this rank's rows."""
+    """This rank's heads of a term. If it has only this rank's rows, it travels as queries do."""
     if term is None:
         return _Input([None])
     x = term.movedim(2, 0)  # [queries, batch, heads, keys]

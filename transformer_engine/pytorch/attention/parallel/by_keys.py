@@ -24,7 +24,7 @@ from . import kernels, schedule
 from .halves import Halves
 from .schedule import Piece, Step
 
-_RandomStates = Mapping[tuple[int, int], Sequence[Any]]  # by a piece's two chunks
+_RandomStates = Mapping[tuple[int, int], Sequence[Any]]  # by each piece's name
 
 
 def attend(
@@ -57,6 +57,7 @@ class _Call(NamedTuple):
     columns: flash.Sequences
 
     def joined(self, k: Tensor, v: Tensor) -> Tensor:
+        """This rank's keys and values as they travel: a copy, which offloading cannot evict."""
         return self.columns.closed_up(torch.cat((k, v), -1)).contiguous()
 
     def fetch(self, step: Step, kv: Tensor) -> Swap:
@@ -71,7 +72,10 @@ class _Call(NamedTuple):
     def visits(
         self, kv: Tensor, own: list[Piece]
     ) -> Iterator[tuple[Step | None, list[Piece], Tensor | None]]:
-        """Pieces with their keys, this rank's first. The next keys are always on their way."""
+        """Yields each step with its pieces and keys, while the next step's keys are on their way.
+
+        First comes None for a step, with the pieces ``own`` and this rank's keys.
+        """
         visit: tuple[Step | None, list[Piece], Tensor | None] = None, own, kv
         for step in self.steps:
             coming = self.fetch(step, kv)
@@ -81,6 +85,7 @@ class _Call(NamedTuple):
 
 
 def _room_for(span: slice | None, like: Tensor) -> Tensor | None:
+    """A buffer to receive so many tokens."""
     return None if span is None else like.new_empty(span.stop - span.start, *like.shape[1:])
 
 
@@ -93,6 +98,7 @@ def _sums_like(x: Tensor, size: int) -> Tensor:
 
 
 def _inputs(piece: Piece, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Views of a piece's queries, keys and values, or of their gradients."""
     keys = kv[piece.columns]
     return q[piece.rows], keys[..., : q.size(-1)], keys[..., q.size(-1) :]
 
@@ -109,6 +115,7 @@ class _Results:
             self.logs.copy_(sinks.flatten()).clamp_(min=self._lowest)
 
     def add(self, rows: slice, out: Tensor, logs: Tensor) -> None:
+        """Merges in one piece. Each side is weighted by its share of the softmax's denominator."""
         before = self.logs[rows]
         logs = logs.nan_to_num(torch.nan, posinf=self._lowest)
         lead = (logs - before)[..., None]
@@ -130,7 +137,11 @@ class _Gradients:
         self.dkv = _sums_like(kv, kv.size(-1))
 
     def compute(self) -> None:
-        """Some of its own pieces hide the first keys' trip, and the rest the last gradients'."""
+        """Fills ``dq`` and ``dkv``.
+
+        Half of the pieces on this rank's keys run first, while the next keys are on their way. The
+        rest run last, while the last gradients are.
+        """
         call = self._call
         early = len(call.own) // 2
         returning: tuple[Step, Swap] | None = None
@@ -150,18 +161,22 @@ class _Gradients:
             assert kv is not None and dkv is not None
             rows = piece.rows
             tensors = self._grad[rows], *_inputs(piece, self._q, kv), self._out[rows]
-            state = self._random_states[piece[:2]]
+            state = self._random_states[piece.name]
             grads = self._call.kernel.backward(piece, tensors, self._logs[rows], state)
             for total in _inputs(piece, self.dq, dkv):
                 total.add_(grads.pop(0))
 
     def _take(self, returning: tuple[Step, Swap] | None) -> None:
+        """Waits for another rank's gradients of this one's keys and values, and adds them."""
         if returning is not None and (grad := returning[1].wait()) is not None:
             self.dkv[returning[0].given].add_(grad)
 
 
 class _PassKeys(torch.autograd.Function):
-    """Offloading sees none of its operators and is offered no replay, so it never repeats one."""
+    """All of one call's kernels and transfers, as a single node of autograd.
+
+    Offloading sees none of its operators and is offered no replay, so it never repeats a transfer.
+    """
 
     @fused_forward
     def forward(
@@ -171,14 +186,14 @@ class _PassKeys(torch.autograd.Function):
         results = _Results(queries, v.size(-1), sinks)
         random_states: list[Tensor] = []
         ctx.call = call
-        ctx.pieces = []
+        ctx.names = []  # of the pieces, in the order of their random states
         for _, pieces, kv in call.visits(call.joined(k, v), call.own):
             for piece in pieces:
                 assert kv is not None
                 out, logs, *state = call.kernel.forward(piece, *_inputs(piece, queries, kv))
                 results.add(piece.rows, out, logs)
                 del out, logs
-                ctx.pieces.append(piece[:2])
+                ctx.names.append(piece.name)
                 random_states += state
         out = call.rows.restored(results.out.to(q.dtype))
         ctx.save_for_backward(q, k, v, sinks, out, call.rows.restored(results.logs), *random_states)
@@ -193,7 +208,7 @@ class _PassKeys(torch.autograd.Function):
         dsinks = None
         if sinks is not None and ctx.needs_input_grad[3]:
             dsinks = flash.sinks_gradient(sinks, grad, out, logs)
-        by_piece = {name: states[2 * i : 2 * i + 2] for i, name in enumerate(ctx.pieces)}
+        by_piece = {name: states[2 * i : 2 * i + 2] for i, name in enumerate(ctx.names)}
         sums = _Gradients(call, (grad, q, out, logs), call.joined(k, v), by_piece)
         del q, k, v, out, logs
         sums.compute()

@@ -9,8 +9,6 @@ A packed batch is cut sequence by sequence, padding included. Its *edges* are wh
 sequences start in the whole batch, and where the last one ends. Any tokens after that are padding.
 """
 
-from typing import TypeVar
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,10 +16,9 @@ from torch import Tensor
 from .. import host_reads
 from ..packing import locate
 
-_Rank = TypeVar("_Rank", int, Tensor)
 
-
-def held_by(rank: _Rank, ranks: int) -> tuple[_Rank, _Rank]:
+def held_by(rank: int, ranks: int) -> tuple[int, int]:
+    """The numbers of a rank's two chunks."""
     return rank, 2 * ranks - 1 - rank
 
 
@@ -50,7 +47,7 @@ def check_shard(name: str, tokens: int, ranks: int) -> None:
 
 
 def check_edges(name: str, edges: Tensor, tokens: int, ranks: int) -> None:
-    """For shards of so many tokens. Edges that fill just one shard are taken to be a mistake."""
+    """Refuses edges that do not fit shards of so many tokens, or that look like one shard's."""
     end = edges[-1]
     fits = (end <= tokens * ranks) & ((end != tokens) | (end == 0))
     host_reads.require(

@@ -27,7 +27,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def checked(cls, given: GivenGroups, comm_type: str | None) -> "Groups | None":
-        """None if there is only this rank."""
+        """Takes ``cp_group`` and ``cp_comm_type``. Returns None if there is only this rank."""
         if given is None:
             return None
         check_choice("cp_comm_type", comm_type or "p2p", _COMM_TYPES)
@@ -72,8 +72,8 @@ class Groups(NamedTuple):
             dist.all_reduce(x, dist.ReduceOp.MAX, group)
         return x
 
-    def first_ranks(self, x: Tensor) -> Tensor:
-        """Overwrites it with the first rank's."""
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrites a tensor with the first rank's."""
         for group in self.levels:
             dist.broadcast(x, group=group, group_src=0)
         return x

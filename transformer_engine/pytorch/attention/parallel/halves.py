@@ -16,11 +16,11 @@ from . import chunks
 
 
 class Halves(NamedTuple):
-    """For the queries or the keys. The defaults are for a dense batch, which stays as it is."""
+    """The arrangement of the queries or the keys. The defaults leave a dense batch as it is."""
 
     order: Sequences = Sequences()  # which rearranges this rank's shard, and puts it back
     bounds: Tensor | None = None  # int32 [chunks, sequences + 1], for every rank's halves
-    longest: int = 0
+    longest: int = 0  # no sequence has more tokens in one half
 
     @classmethod
     def of(cls, whole: Packing, tokens: int, rank: int, ranks: int) -> "Halves":
@@ -36,7 +36,11 @@ class Halves(NamedTuple):
 
 
 def _order(bounds: Tensor, starts: Tensor, sizes: Tensor, tokens: int) -> Sequences:
-    """``bounds`` has a row for each half. The others describe the sequences in the shard."""
+    """Where each token goes, and what comes to each place.
+
+    ``bounds`` has a row for each half. ``starts`` and ``sizes`` are where the sequences start in
+    the shard, and the lengths of their chunks.
+    """
     sequence, offsets = locate(starts, tokens)
     size = sizes[sequence]
     half = (offsets >= size).long()

@@ -24,7 +24,7 @@ from .schedule import Piece, has_window
 
 
 def exists_for(q: Tensor, v: Tensor, settings: Settings) -> bool:
-    """For a call with no mask or bias."""
+    """Whether a kernel here takes the call, given that it has no mask or bias."""
     if settings.softcap or settings.dropout == 1:
         return False
     if q.is_cpu:
@@ -37,7 +37,7 @@ def kernel_for(q: Tensor, settings: Settings, rows: Halves, columns: Halves) -> 
 
 
 class Kernel:
-    """It serves the pieces of one call."""
+    """Computes the pieces of one call, forward and backward, on one kind of device."""
 
     def __init__(self, settings: Settings, rows: Halves, columns: Halves) -> None:
         self._settings = settings
@@ -58,6 +58,7 @@ class Kernel:
         raise NotImplementedError
 
     def _bounds(self, piece: Piece) -> tuple[Tensor, Tensor] | None:
+        """Where the packed sequences lie in a piece's queries and keys. None for a dense batch."""
         if self._rows.bounds is None or self._columns.bounds is None:
             return None
         return self._rows.bounds[piece.query_chunk], self._columns.bounds[piece.key_chunk]
@@ -135,7 +136,7 @@ class _OnCpu(Kernel):
         return grads
 
     def _sequences(self, piece: Piece) -> Iterator[tuple[slice, slice]]:
-        """The queries and keys of each that has both."""
+        """The queries and keys of each sequence that has both. A dense batch counts as one."""
         bounds = self._bounds(piece)
         if bounds is None:
             yield slice(None), slice(None)

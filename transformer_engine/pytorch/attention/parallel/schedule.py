@@ -2,6 +2,10 @@
 
 A *piece* is the attention of one chunk of queries on one chunk of keys (see Note [Chunks]), less
 the queries that see none of them and the keys that none sees.
+
+All ranks skip the same steps, because a shard's two halves lie in opposite orders, though in some a
+rank only sends or only receives. Backward would deadlock otherwise: it starts each step's gradients
+after the next step's keys, and NCCL runs a rank's transfers strictly in turn.
 """
 
 import functools
@@ -13,7 +17,7 @@ from . import chunks
 
 
 class Piece(NamedTuple):
-    """Its slices count tokens in the shards. Its last query lines up with its last key."""
+    """One kernel's work. Its slices are of the shards, and its diagonal ends at its last key."""
 
     query_chunk: int
     key_chunk: int
@@ -21,6 +25,10 @@ class Piece(NamedTuple):
     columns: slice
     left: int  # of the window
     right: int
+
+    @property
+    def name(self) -> tuple[int, int]:
+        return self.query_chunk, self.key_chunk
 
 
 class Step(NamedTuple):
@@ -59,6 +67,7 @@ def for_rank(pattern: Pattern, queries: int, keys: int, rank: int, ranks: int) -
 
 
 def _pieces(whole: Band, ranks: int, query_rank: int, key_rank: int) -> list[Piece]:
+    """Those of one rank's queries on another's keys."""
     queries = whole.queries // (2 * ranks)
     keys = whole.keys // (2 * ranks)
     halves = (enumerate(chunks.held_by(rank, ranks)) for rank in (query_rank, key_rank))
@@ -74,6 +83,7 @@ def _pieces(whole: Band, ranks: int, query_rank: int, key_rank: int) -> list[Pie
 
 
 def _keys_of(pieces: list[Piece]) -> slice | None:
+    """The shortest run of a shard that has all of their keys."""
     if not pieces:
         return None
     return slice(min(x.columns.start for x in pieces), max(x.columns.stop for x in pieces))

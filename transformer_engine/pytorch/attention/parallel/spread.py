@@ -7,6 +7,7 @@ import functools
 
 from torch import Tensor
 
+from ...common_types import ProcessGroup
 from .. import flash, host_reads, layouts, routes
 from ..layouts import Request, Resolved
 from ..packing import Given
@@ -45,7 +46,7 @@ def resolve(
 
 
 def _for_whole(given: Given, x: Tensor) -> Given:
-    """In a dense batch, callers give either the shard's length or the whole one."""
+    """Drops a dense batch's ``max_seqlen`` if it is the shard's length, as some callers give."""
     is_own = given.bounds is None and given.longest == x.size(1)
     return given._replace(longest=None) if is_own else given
 
@@ -60,7 +61,7 @@ def _check_edges(request: Request, q: Tensor, k: Tensor, ranks: int) -> None:
 
 
 def _with_whole_shape(x: Tensor, ranks: int) -> Tensor:
-    """It has no memory to speak of, and no values."""
+    """A stand-in for the whole tensor, with its shape, dtype and device but only one element."""
     return x.new_empty(()).expand(*x.shape[:-3], x.size(-3) * ranks, *x.shape[-2:])
 
 
@@ -74,13 +75,14 @@ def _attend(
     terms: Terms,
     settings: Settings,
 ) -> Tensor:
+    """Takes and returns shards. The inner ranks' method, if there are any, calls the outer's."""
     if q.numel() == 0 or k.numel() == 0:
         return routes.zeros(q, k, v, terms)
     inner, outer = groups
     attend = whole.attend
     if outer is not None and _can_pass_keys(request, whole, q, k, v, terms, settings):
         spread = 1 if inner is None else inner.size()
-        rows, columns = _halves(whole, len(q) * spread, len(k) * spread, outer.rank(), outer.size())
+        rows, columns = _halves(whole, len(q) * spread, len(k) * spread, outer)
         attend = functools.partial(by_keys.attend, group=outer, rows=rows, columns=columns)
     elif outer is not None:
         edges = _edges(whole, 1)
@@ -100,7 +102,7 @@ def _can_pass_keys(
     terms: Terms,
     settings: Settings,
 ) -> bool:
-    """A pattern with a diagonal needs queries and keys that are cut in the same places."""
+    """Whether ``by_keys`` takes the call. A diagonal needs queries and keys that are cut alike."""
     pattern = settings.pattern
     if whole.is_padded or terms.change_scores or not kernels.exists_for(q, v, settings):
         return False
@@ -112,7 +114,7 @@ def _can_pass_keys(
 
 
 def _are_cut_alike(request: Request) -> bool:
-    """By their values, which the host reads only if they are in different tensors."""
+    """Whether packed queries and keys have equal bounds. The host reads them if they are two."""
     rows, columns = request.queries, request.keys
     if not rows.is_same_as(columns, request.module):
         return False
@@ -125,16 +127,18 @@ def _are_cut_alike(request: Request) -> bool:
     return host_reads.are_equal(request.module, first, second)
 
 
-def _halves(whole: Resolved, queries: int, keys: int, *place: int) -> tuple[Halves, Halves]:
+def _halves(whole: Resolved, queries: int, keys: int, group: ProcessGroup) -> tuple[Halves, Halves]:
+    """Those of the queries and of the keys, for shards of so many tokens."""
     if whole.packings is None:
         return Halves(), Halves()
     rows, columns = whole.packings
+    place = group.rank(), group.size()
     first = Halves.of(rows, queries, *place)
     return first, first if columns is rows else Halves.of(columns, keys, *place)
 
 
 def _edges(whole: Resolved, outer_ranks: int) -> tuple[Tensor | None, Tensor | None]:
-    """Those of what one of so many outer ranks holds."""
+    """The edges of the packed queries and keys that one of so many outer ranks holds."""
     if whole.packings is None:
         return None, None
     rows, columns = whole.packings

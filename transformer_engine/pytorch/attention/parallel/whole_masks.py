@@ -1,17 +1,16 @@
 """Turns an ``attention_mask`` for a shard of a dense batch into one for the whole sequences.
 
-Every rank has to take the same route, so all of them get the same mask, or none. What the host has
-read is remembered, but each call runs its collectives: one rank may remember what another does
-not, as when only one's offloading hands a checkpoint a new tensor.
+Every rank has to take the same route, so all of them get the same mask, or none. Nothing that came
+from another rank is remembered between calls: that this rank's tensor is the same as before does
+not show that theirs are.
 """
 
 import torch
 from torch import Tensor
 
 from ...uploads import upload
-from .. import host_reads, stray_masks
+from .. import host_reads, masks, stray_masks
 from ..layouts import Request
-from ..masks import Mask
 from ..pattern import Band, Pattern
 from . import chunks
 from .groups import Groups
@@ -25,20 +24,18 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
     if mask is None:
         return request
     if not isinstance(mask, Tensor):
-        return request._replace(mask=_joined_pair(request, groups, q, k))
+        return request._replace(mask=_joined_pair(groups, *mask, q, k))
     is_arbitrary = pattern.mask_type == "arbitrary"
     is_by_sequence = mask.dim() == 2 and len(mask) == batch and not is_arbitrary
     has_own_rows = mask.dim() >= 2 and mask.size(-2) == queries
-    if is_by_sequence and has_own_rows and not pattern.is_padded and _may_be_scores(mask):
-        raise ValueError(
-            f"An attention_mask of {list(mask.shape)} could be [batch, keys] or [queries, keys]. "
-            "Give it as [batch, 1, 1, keys] or [1, 1, queries, keys]."
-        )
+    if is_by_sequence and has_own_rows and not (pattern.is_padded or masks.is_integral(mask)):
+        raise masks.ambiguous(mask)
     if mask.dim() < 2 or mask.size(-2) == 1 or is_by_sequence:
-        return request._replace(mask=_shared(request, groups, mask, _joined(groups, mask, k)))
+        return request._replace(mask=_joined(groups, mask, k))
     if not has_own_rows:
         return request
-    if not is_arbitrary and not _hides_more(request, groups, mask, q, keys):
+    is_stray = not (is_arbitrary or (pattern.is_padded and mask.size(-1) == 1))
+    if is_stray and not _hides_more(request, groups, mask, q, keys):
         return request._replace(mask=None, pattern=pattern._replace(mask_type="no_mask"))
     if mask.size(-1) == keys:
         raise ValueError(
@@ -48,50 +45,39 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
     return request._replace(mask=groups.whole(upload(mask, q), -2))
 
 
-def _may_be_scores(mask: Tensor) -> bool:
-    return mask.dtype == torch.bool or mask.is_floating_point()
-
-
-def _joined_pair(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Mask:
-    assert request.mask is not None
-    first, second = request.mask
+def _joined_pair(groups: Groups, first: Tensor, second: Tensor, q: Tensor, k: Tensor) -> masks.Mask:
+    """Joins both, even if they are one tensor here, since another rank may have two."""
     rows, columns = _joined(groups, first, q), _joined(groups, second, k)
-    rows = _shared(request, groups, first, rows)
     is_one = first is second and q.size(1) == k.size(1)
-    return rows, rows if is_one else _shared(request, groups, second, columns)
+    return rows, rows if is_one else columns
 
 
 def _joined(groups: Groups, padding: Tensor, x: Tensor) -> Tensor:
+    """The padding mask of the whole sequences, if this one is as long as the shard ``x``."""
     if not isinstance(padding, Tensor) or padding.shape[-1:] != x.shape[1:2]:
         return padding
     return groups.whole(upload(padding, x), -1)
 
 
-def _shared(request: Request, groups: Groups, given: Tensor, joined: Tensor) -> Tensor:
-    """The first layer's copy serves them all, so that the host reads it only once."""
-    if joined is given:
-        return given
-    return host_reads.read(request.module, ("joined", _names(groups)), lambda: joined, given)
-
-
 def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys: int) -> bool:
-    """Whether any rank's rows of a stray mask hide more than the pattern does."""
+    """Whether any rank's rows of a stray mask hide more than the pattern does, or are in doubt."""
 
     def survey() -> list[float]:
         parts = _parts(mask[(None,) * (4 - mask.dim())], request.pattern, groups, keys)
         least, most = (float(x) for x in torch.aminmax(mask))
-        return [stray_masks.hides_more(parts), -least, most]
+        try:
+            return [stray_masks.hides_more(parts), -least, most]
+        except ValueError:  # the others would wait for this rank, so all judge the whole mask
+            return [True, -least, most]
 
-    question = _names(groups), request.pattern, keys
-    own = host_reads.read(request.module, ("own rows", question), survey, mask)
-    of_all = groups.largest(upload(torch.tensor(own, device="cpu"), q))
-    hides, minus_least, most = host_reads.read(
-        request.module, ("all rows", question), of_all.tolist, mask
-    )
+    question = "own rows", groups.rank, groups.size, request.pattern, keys
+    own = host_reads.read(request.module, question, survey, mask)
+    hides, minus_least, most = groups.largest(upload(torch.tensor(own, device="cpu"), q)).tolist()
     return bool(hides) and -minus_least != most  # one value everywhere says nothing
 
 
 def _parts(mask: Tensor, pattern: Pattern, groups: Groups, keys: int) -> list[tuple[Tensor, Band]]:
+    """This rank's rows, in runs that each have a band of their own."""
     queries = mask.size(2)
     if mask.size(3) == keys:  # made as if the shard were a sequence
         return [(mask, pattern.band(queries, keys))]
@@ -106,8 +92,3 @@ def _parts(mask: Tensor, pattern: Pattern, groups: Groups, keys: int) -> list[tu
         (half[..., : whole.keys], whole.part(chunk * size, size, 0, whole.keys))
         for half, chunk in zip(mask.chunk(2, 2), chunks.held_by(groups.rank, groups.size))
     ]
-
-
-def _names(groups: Groups) -> tuple[str, ...]:
-    """What is remembered must not keep a group alive."""
-    return tuple(group.group_name for group in groups.levels)
