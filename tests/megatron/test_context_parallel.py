@@ -1,6 +1,5 @@
 """Megatron's GPT on two context-parallel ranks."""
 
-import functools
 import gc
 from unittest import mock
 
@@ -26,6 +25,13 @@ def start(**options):
     return Training(**GROUPED | options)
 
 
+def start_with_both_methods(**options):
+    """The first layer passes keys. Megatron 0.16.1 cannot take a list of ``cp_comm_type``."""
+    training = start(**SHARED, **options, cp_comm_type="a2a")
+    training.gpt.decoder.layers[0].self_attention.core_attention.cp_comm_type = "p2p"
+    return training
+
+
 def mean_over_ranks(values):
     total = torch.tensor(values, device="cuda")
     dist.all_reduce(total)
@@ -40,27 +46,31 @@ def assert_close_gradients(found, expected):
 def it_trains_as_one_process_does():
     """Without context parallelism the two ranks are replicas, and get the same batch."""
 
-    def run(**options):
-        training = start(**options)
+    def run(training):
         losses = [training.step(0, replica=0)]
         grads = {name: p.main_grad.clone() for name, p in training.gpt.named_parameters()}
         losses += [training.step(number, replica=0) for number in (1, 2)]
         return mean_over_ranks(losses), grads
 
-    expected_losses, expected_grads = run()
+    expected_losses, expected_grads = run(start())
     assert expected_losses[-1] < expected_losses[0] - 0.3
-    for comm_type, method in (("p2p", by_keys), ("a2a", by_heads)):
-        with mock.patch.object(method, "attend", wraps=method.attend) as attend:
-            losses, grads = run(**SHARED, cp_comm_type=comm_type)
-        assert attend.called and losses == pytest.approx(expected_losses, abs=2e-3)
-        assert_close_gradients(grads, expected_grads)
+    with (
+        mock.patch.object(by_keys, "attend", wraps=by_keys.attend) as passed,
+        mock.patch.object(by_heads, "attend", wraps=by_heads.attend) as traded,
+    ):
+        losses, grads = run(start_with_both_methods())
+    assert passed.call_count == traded.call_count > 0
+    assert losses == pytest.approx(expected_losses, abs=2e-3)
+    assert_close_gradients(grads, expected_grads)
 
 
-def offloading_changes_no_bit(comm_type):
+def offloading_changes_no_bit():
+    """The two layers that a count of layers offloads have a method each."""
+
     def run(budget=None, **options):
         dropouts = {"attention_dropout": 0.1, "hidden_dropout": 0.1}
-        size = {"batch": 8, "sequence": 128, "hidden_size": 128}
-        training = start(**SHARED, **dropouts, **size, **options, cp_comm_type=comm_type)
+        size = {"batch": 8, "sequence": 128, "hidden_size": 128, "num_layers": 3}
+        training = start_with_both_methods(**dropouts, **size, **options)
         decoder, held = training.gpt.decoder, []
         if budget:
             te.enable_offload(training.model, activation_budget=budget)
@@ -70,7 +80,7 @@ def offloading_changes_no_bit(comm_type):
         return training.steps(range(2)), held[-1]
 
     expected, held_off = run()
-    by_layers = {"cpu_offloading": True, "cpu_offloading_num_layers": 1}
+    by_layers = {"cpu_offloading": True, "cpu_offloading_num_layers": 2}
     for way in (by_layers, {"budget": ("50%", "10%")[dist.get_rank()]}):
         results, held_on = run(**way)
         assert_same(results, expected)
@@ -88,18 +98,21 @@ def packed_sequences_equal_one_process():
     tokens = torch.arange(21, device="cuda")[None] * 7 % 128
     is_real = torch.tensor([1] * 5 + [0] * 3 + [1] * 11 + [0], device="cuda")
 
-    def run(own, options, **more):
-        gpt = start(**options, apply_rope_fusion=True, gradient_accumulation_fusion=False).gpt
+    def model(**options):
+        return start(**options, apply_rope_fusion=True, gradient_accumulation_fusion=False).gpt
+
+    def run(gpt, own, **more):
         packed = PackedSeqParams(**packing, **more)
         inputs, labels = tokens[:, :-1][:, own], tokens[:, 1:][:, own]
         losses = gpt(inputs, None, None, labels=labels, packed_seq_params=packed)[0] * is_real[own]
         weight = gpt.decoder.layers[0].self_attention.linear_qkv.weight
         return losses, torch.autograd.grad(losses.sum(), weight)[0].float()
 
-    expected, expected_grad = run(slice(None), {})
+    expected, expected_grad = run(model(), slice(None))
+    shared = model(**SHARED)
     own = tex.thd_get_partitioned_indices(edges, 20, 2, dist.get_rank()).long()
     for more in ({}, {"local_cp_size": 2, "cp_group": dist.group.WORLD}):
-        losses, grad = run(own, SHARED, **more)
+        losses, grad = run(shared, own, **more)
         dist.all_reduce(grad)
         torch.testing.assert_close(losses, expected[own], atol=5e-3, rtol=0)
         assert_close_gradients({"qkv": grad}, {"qkv": expected_grad})
@@ -107,8 +120,7 @@ def packed_sequences_equal_one_process():
 
 SCENARIOS = {
     "against one process": it_trains_as_one_process_does,
-    "offloaded, passing keys": functools.partial(offloading_changes_no_bit, "p2p"),
-    "offloaded, trading heads": functools.partial(offloading_changes_no_bit, "a2a"),
+    "offloaded": offloading_changes_no_bit,
     "packed": packed_sequences_equal_one_process,
 }
 
