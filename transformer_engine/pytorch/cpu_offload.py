@@ -220,8 +220,7 @@ def enable_offload(
         if all(goal is None for goal in goals.values()):
             goals["activation_budget"] = "auto"
         policy = arguments.choose_policy(settings, recompute=recompute, **goals)
-    where = None if device is None else torch.device(device)
-    return attachment.attach(model, found, settings, policy, where)
+    return attachment.attach(model, found, settings, policy, arguments.checked_device(device))
 
 
 def is_cpu_offload_enabled() -> bool:

@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ....common.sizes import parse_bytes
 from ..plan.goals import parse_budget, parse_memory_budget, parse_slowdown
-from ..platform.device import is_stream
+from ..platform.device import has_gpu, is_stream
 from ..platform.settings import Settings
 from ..policy.base import Policy
 from ..policy.budget import Budget
@@ -35,6 +36,21 @@ def checked_count(name: str, value: Any) -> int:
     if int(value) < 0:
         raise ValueError(f"{name} must be 0 or more: got {value}.")
     return int(value)
+
+
+def checked_device(value: Any) -> torch.device | None:
+    if value is None:
+        return None
+    try:
+        device = torch.device(value)
+    except RuntimeError:
+        raise ValueError(
+            f"device={value!r} names no device of this machine. Give one such as 'cuda', 'cuda:1' "
+            "or 'cpu', or leave device out."
+        ) from None
+    if device.type != "cpu" and not (device.type == "cuda" and has_gpu()):
+        raise ValueError(f"device={str(device)!r} is not a GPU of this machine. Leave device out.")
+    return device
 
 
 def make_settings(

@@ -10,17 +10,22 @@ from torch import nn
 
 from ... import module_calls
 from ..plan.placement import Placement
-from ..platform.device import has_gpu
+from ..platform import notices
 from ..platform.settings import Settings
 from ..platform.views import tensors_of
 from ..policy.base import Policy
 from ..policy.inventory import bytes_on
 from ..policy.whole_step import StepBudget
-from ..report import table
+from ..report import out_of_memory, table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
 from .driver import Driver
 from .module_hooks import Hook
+
+_ON_META = (
+    "transformer_engine: some of the model is on the meta device, and has no values to move. Load "
+    "it on the CPU, with no device_map, before enable_offload."
+)
 
 
 class OffloadHandle:
@@ -79,8 +84,6 @@ def attach(
         raise RuntimeError(
             "Offloading is already on for this model. Call remove() on its handle first."
         )
-    if device is not None and device.type != "cpu" and not (device.type == "cuda" and has_gpu()):
-        raise ValueError(f"device={str(device)!r} is not a GPU of this machine. Leave device out.")
     # The hooks end each pass themselves, and a layer may be called more than once in it.
     settings = dataclasses.replace(settings, model_layers=None)
     names = {id(module): name for name, module in model.named_modules()}
@@ -90,8 +93,12 @@ def attach(
         _place(model, layers, driver, device)
         driver.attach()
         return OffloadHandle(model, driver)
-    except BaseException:
+    except BaseException as error:
         OffloadHandle(model, driver).remove()
+        if isinstance(error, torch.OutOfMemoryError):
+            out_of_memory.add_note_on_moving(error, engine.policy.limits_the_step)
+        elif isinstance(error, Exception) and any(each.is_meta for each in tensors_of(model)):
+            notices.add_note(error, _ON_META)
         raise
 
 

@@ -29,6 +29,17 @@ def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
     notices.add_note(error, _note(scene, remedy))
 
 
+def add_note_on_moving(error: BaseException, has_memory_budget: bool) -> None:
+    """For an error in ``enable_offload`` itself."""
+    advice = (
+        "What lies outside the layers, such as the embedding and the head, has to fit there. Load "
+        "the model in a smaller dtype, or free the device of other tensors and processes."
+        if has_memory_budget
+        else "Give memory_budget='auto', which moves only the weights that fit."
+    )
+    notices.add_note(error, f"{_HEADING}while the model was moved to the device. {advice}")
+
+
 def _note(scene: Scene, remedy: str) -> str:
     size = format_bytes
     other = max(0, scene.usage.used - scene.resident)
