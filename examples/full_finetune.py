@@ -24,6 +24,7 @@ import transformer_engine.pytorch as te
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIB = 2**20
+os.environ.setdefault("MKL_CBWR", "AUTO,STRICT")  # or tiles' low bits differ on Intel's CPUs
 
 
 def fine_tune(recipe: str, args: argparse.Namespace) -> tuple[list[float], float, float]:

@@ -2,6 +2,7 @@
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 cd "$root"
+unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
 
 install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }

@@ -4,11 +4,28 @@ source "$(dirname "$0")/environment.sh"
 install_test_tools
 export TE_QA_READY=1
 
-failed=()
-for suite in L0_pytorch_lint L0_pytorch_unittest L0_pytorch_nullcuda L0_pytorch_wheel \
-    L0_pytorch_docs L1_pytorch_distributed_unittest L1_pytorch_mcore_integration; do
-    echo "==== $suite (at $SECONDS s)"
-    bash "qa/$suite/test.sh" || failed+=("$suite")
-done
-echo "==== finished in $SECONDS s; failed: ${failed[*]:-none}"
-[ ${#failed[@]} -eq 0 ]
+run_suites() {
+    local failed=()
+    for suite in "$@"; do
+        echo "==== $suite (at $SECONDS s)"
+        bash "qa/$suite/test.sh" || failed+=("$suite")
+    done
+    echo "==== ended at $SECONDS s; failed: ${failed[*]:-none}"
+    [ ${#failed[@]} -eq 0 ]
+}
+
+# These often leave a core idle, so they run beside the unit tests, and print afterwards.
+others=(L0_pytorch_lint L0_pytorch_nullcuda L0_pytorch_wheel L1_pytorch_mcore_integration
+    L1_pytorch_distributed_unittest L0_pytorch_docs)
+if has_gpu; then # where tests that measure its memory must have it to themselves
+    run_suites L0_pytorch_unittest "${others[@]}"
+    exit
+fi
+log="$(mktemp)"
+trap 'rm -f "$log"' EXIT
+run_suites "${others[@]}" >"$log" 2>&1 &
+status=0
+run_suites L0_pytorch_unittest || status=1
+wait $! || status=1
+cat "$log"
+exit $status

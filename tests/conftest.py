@@ -5,7 +5,9 @@ A fourth, nullcuda, computes no values. It runs tests/nullcuda, and nothing else
 
 import dataclasses
 import gc
+import itertools
 import os
+import sys
 
 import pytest
 import torch
@@ -37,6 +39,13 @@ def _is_for_this_device(path):
     return path.is_relative_to(ROOT / "tests/nullcuda") == _ON_NULLCUDA
 
 
+def _counts_for_coverage(item):
+    """Measuring makes a test a third slower, so the engine's own are measured, on one device."""
+    needs_cuda = any(item.get_closest_marker(name) for name in ("cuda", "simulated"))
+    is_long = item.path.name.startswith(("test_interrupts", "test_random"))
+    return item.path.parent.name == "offload" and not is_long and (needs_cuda or DEVICE == "cpu")
+
+
 def pytest_ignore_collect(collection_path):
     return None if _is_for_this_device(collection_path) else True
 
@@ -48,11 +57,25 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
-    gc.freeze()  # tests collect garbage often, and the imported modules are none
+    if config.pluginmanager.hasplugin("_cov"):
+        for item in itertools.filterfalse(_counts_for_coverage, items):
+            item.add_marker(pytest.mark.no_cover)
 
 
 def pytest_unconfigure():
     gc.unfreeze()
+
+
+_modules_frozen = 0
+
+
+def pytest_runtest_setup():
+    """Tests collect garbage often, and the modules that have been imported so far are none."""
+    global _modules_frozen
+    if len(sys.modules) > _modules_frozen + 50:
+        gc.collect()
+        gc.freeze()
+        _modules_frozen = len(sys.modules)
 
 
 @pytest.fixture(autouse=True)

@@ -27,6 +27,7 @@ WAITS = {
         "self.end.wait(stream)",
         (">= self.number", ">= 0"),
         "event.wait(on)",
+        "stream.wait_stream(self.stream())",
         "current.wait_stream(filled_on)",
         "tensor.record_stream(current)",
         "torch.cuda.synchronize(where)",
@@ -43,13 +44,14 @@ WAITS = {
         "self._resources.device.hand_back(storage, self.stream)",
         "self.evict()",
     ],
-    "runtime/recorder.py": [
+    "runtime/capture.py": [
         ("if not saved.was_saved_whole:", "if False:"),
         "self._resources.device.note_use(tensor, self._stream)",
         "streamed.share_with(self._current_stream())",
     ],
     "runtime/replays.py": [
-        ("\n            with device.on(handle.stream):", "\n            if True:")
+        ("with device.on(stream):", "if True:"),
+        "device.follow(current)",
     ],
     "recompute/trials.py": ["device.synchronize()"],
     "recompute/checksums.py": [

@@ -34,11 +34,14 @@ class Mixture(nn.Module):
         mask = scores >= scores.topk(self.topk).values[:, -1:]
         return logits.softmax(-1), mask & (torch.rand_like(scores) < self.share)
 
+    def dispatch(self, tokens):
+        return tokens
+
     def forward(self, x):
         tokens = self.norm(x)
         probs, mask = self.route(tokens)
         splits = mask.sum(0).tolist()
-        rows, row_id_map = te.moe_permute(tokens, mask, sum(splits))
+        rows, row_id_map = te.moe_permute(self.dispatch(tokens), mask, sum(splits))
         rows, padded = self.pad(rows, splits)
         gate, up = self.fc1(rows, padded).chunk(2, -1)
         rows = self.unpad(self.fc2(F.silu(gate) * up, padded), splits)

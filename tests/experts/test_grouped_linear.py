@@ -146,7 +146,7 @@ def test_keys_and_resuming():
     assert not model.fp8_meta["fp8_checkpoint"]
     step(model, context=context)
     stored = pickle.loads(bytes(model.state_dict()["_extra_state"].tolist()))
-    assert stored["extra_fp8_variables"] == {"num_gemms": 4} and len(stored["scale_fwd"]) == 12
+    assert stored["extra_fp8_variables"]["num_gemms"] == 4 and len(stored["scale_fwd"]) == 12
     loaded = te.GroupedLinear(4, 32, 48, device=DEVICE)
     loaded.load_state_dict(model.state_dict())
     assert loaded.fp8_meta["fp8_checkpoint"] and loaded.fp8_meta["recipe"].amax_history_len == 3

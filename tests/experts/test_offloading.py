@@ -4,10 +4,14 @@ import functools
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.experts.layers import Mixture
 from tests.offload import state
+from tests.offload.stock import peak_bytes, start_measuring
 from tests.support import (
     DEVICE,
     MIB,
@@ -134,3 +138,94 @@ def test_streamed_gradients_do_not_keep_each_other_on_the_device():
     with state.all_away(model):
         model(torch.randint(state.WIDE, (16,), device=DEVICE)).backward()
         assert live_bytes() - before < total / 2
+
+
+class Refill(torch.autograd.Function):
+    """Gathers into a buffer that all layers share, as Megatron's all-gather dispatcher does."""
+
+    @staticmethod
+    def forward(ctx, x, buffers, fill):
+        if not buffers:
+            buffers.append(x.new_empty(x.numel()))
+        out = buffers[0][:].view(x.shape)
+        fill(out, x)
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None, None
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group(
+        "nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+    )
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("slow_link", "one_rank")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_what_was_exchanged_is_not_exchanged_again_nor_read_from_a_shared_buffer(is_shared):
+    buffers, calls = [], []
+
+    def fill(out, x):
+        calls.append(torch._C._current_graph_task_id())
+        dist.all_to_all_single(out, x)
+
+    class Exchanging(Mixture):
+        def dispatch(self, tokens):
+            return Refill.apply(tokens, buffers if is_shared else [], fill)
+
+    model = stack(Exchanging)
+    check_offloading(
+        model, randn(grad=True), prepare=lambda _: buffers.clear(), activation_budget="40%"
+    )
+    assert calls == [-1] * (2 * 3 * len(model))
+
+
+class Loaded(nn.Module):
+    """Its experts get ``share`` of the tokens' choices. It needs no values."""
+
+    share = 0.25
+
+    def __init__(self):
+        super().__init__()
+        options = {"bias": False, "dtype": torch.bfloat16, "device": DEVICE}
+        self.fc1 = te.GroupedLinear(8, 2048, 1536, **options)
+        self.fc2 = te.GroupedLinear(8, 768, 2048, **options)
+        self.norm = te.RMSNorm(2048, dtype=torch.bfloat16)
+
+    def forward(self, x):
+        splits = [int(len(x) * self.share)] * 8
+        rows, row_id_map = te.moe_permute(self.norm(x), x[:, :8] > 0, sum(splits))
+        gate, up = self.fc1(rows, splits).chunk(2, -1)
+        return x + te.moe_unpermute(self.fc2(F.silu(gate) * up, splits), row_id_map)
+
+
+@pytest.mark.simulated
+@pytest.mark.usefixtures("small_device")
+class TestALayerWhoseLoadJumps:
+    def overruns(self, room, share):
+        model = stack(Loaded, 6)
+        budget, found = start_measuring() + room * MIB, []
+        te.enable_offload(model, memory_budget=budget)
+        optimizer = torch.optim.SGD(model.parameters())
+        for model[-1].share in [0.25] * 3 + [share] * 3:
+            start_measuring()
+            x = torch.empty(16384, 2048, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+            model(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(peak_bytes() > budget)
+        return found
+
+    @pytest.mark.filterwarnings("error:.*memory_budget")
+    def test_later_steps_make_room_for_it(self):
+        assert not any(self.overruns(3500, share=1.0))
+
+    def test_a_step_that_it_takes_over_the_budget_says_why(self):
+        with pytest.warns(UserWarning, match="memory_budget") as caught:
+            assert self.overruns(3100, share=1.4)[:4] == [False, False, False, True]
+        assert "experts get more tokens" in str(caught[0].message)

@@ -105,6 +105,23 @@ def resuming_gives_the_same_bits(**options):
     assert_same(resumed.steps([2, 3]), expected)
 
 
+def regrouped_scales_start_afresh():
+    from tests.megatron.training import shared_folder
+
+    with shared_folder() as folder:
+        spread = start(**DELAYED)
+        spread.step(0)
+        spread.save(folder)
+        expected = spread.step(1, replica=0)
+        joined = start(**DELAYED, seed=1, expert_model_parallel_size=1)
+        with pytest.warns(UserWarning, match="saved for 2 experts .* regrouped for 4"):
+            joined.load_model(folder)
+    layer = joined.gpt.decoder.layers[0]
+    assert "scaling_fwd" in layer.self_attention.linear_qkv.fp8_meta
+    assert "scaling_fwd" not in layer.mlp.experts.linear_fc1.fp8_meta
+    assert joined.step(1, replica=0) == pytest.approx(expected, abs=0.02)
+
+
 def the_fused_permutation_changes_little(**options):
     expected, _ = start(**options, moe_permute_fusion=False).steps(range(2))
     assert start(**options).steps(range(2))[0] == pytest.approx(expected, abs=2e-3)
@@ -122,6 +139,10 @@ SCENARIOS = {
     ),
     "offloaded": offloading_changes_nothing,
     "offloaded in FP8": functools.partial(offloading_changes_nothing, **DELAYED),
+    "offloaded, by all-gather": functools.partial(
+        offloading_changes_nothing, moe_token_dispatcher_type="allgather"
+    ),
+    "regroups delayed scaling": regrouped_scales_start_afresh,
     "resumes with biases": functools.partial(resuming_gives_the_same_bits, add_bias_linear=True),
     "resumes delayed scaling": functools.partial(resuming_gives_the_same_bits, **DELAYED),
     "resumes fp8_param": functools.partial(resuming_gives_the_same_bits, **CURRENT, **FP8_PARAM),

@@ -242,7 +242,6 @@ def test_speed_hints_are_accepted():
         (lambda: gpt_layer(fuse_wgrad_accumulation=True), ValueError, "fuse_qkv_params"),
         (lambda: gpt_layer(num_gqa_groups=3), ValueError, "num_gqa_groups"),
         (lambda: gpt_layer(return_max_logit=True), NotImplementedError, "return_max_logit"),
-        (lambda: te.GroupedLinear(2, 4, 4)(randn(2, 4), [1, 1]), NotImplementedError, "for each"),
         (lambda: te.ops.Sequential()(randn(2, 4)), NotImplementedError, "nn.Sequential"),
     ],
 )

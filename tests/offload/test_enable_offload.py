@@ -95,11 +95,33 @@ def test_one_line_turns_it_on_and_off(layers):
         ),
         (lambda m: te.enable_offload(m, num_layers=5), ValueError, "4 layers"),
         (lambda m: te.enable_offload(m, device="cuda"), ValueError, "not a GPU"),
+        (lambda m: te.enable_offload(m, device="auto"), ValueError, "names no device"),
     ],
 )
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(Model())
+
+
+def said_by(error):
+    return "".join((str(error), *getattr(error, "__notes__", ())))
+
+
+def test_a_model_on_the_meta_device_is_told_to_load():
+    with pytest.raises(NotImplementedError) as caught:
+        te.enable_offload(Model().to("meta"), device="cpu")
+    assert "no device_map" in said_by(caught.value)
+
+
+@pytest.mark.parametrize(("budget", "advice"), [(None, "Give memory_budget"), ("auto", "the head")])
+def test_running_out_of_memory_while_the_model_moves(budget, advice, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("transformer_engine.pytorch.module_calls.convert_tensors", fail)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        te.enable_offload(Model(), device="cpu", memory_budget=budget)
+    assert advice in said_by(caught.value)
 
 
 def test_a_copy_of_the_model_is_an_ordinary_model():

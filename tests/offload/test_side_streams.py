@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
 from tests.support import (
+    Block,
     Hooked,
     assert_same,
     check_program,
@@ -153,3 +154,30 @@ def test_streamed_weights(layer):
     expected = run(copy.deepcopy(model).cuda())
     te.enable_offload(model, offload_weights=True, device="cuda", activation_budget=0)
     assert_same(run(model), expected)
+
+
+class SharedExpert(nn.Module):
+    """Its side stream's result is freed with no ``record_stream``, since the next use waits."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.routed, self.side = Block(), Block(), torch.cuda.Stream()
+
+    def forward(self, x):
+        main, side = torch.cuda.current_stream(), self.side
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            shared = self.shared.mlp(x)
+        x.record_stream(side)
+        routed = self.routed(x)
+        main.wait_stream(side)
+        return routed + shared
+
+
+@pytest.mark.usefixtures("slow_link")
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_engine_waits_before_it_allocates_on_a_side_stream(recompute):
+    runner = Hooked(stack(SharedExpert), activation_budget="40%", recompute=recompute)
+    for _ in range(3):
+        loss_of(runner(randn(grad=True))).backward()
+    assert runner.report()["freed_bytes"] > 0

@@ -549,6 +549,25 @@ def test_a_model_that_is_dropped_frees_its_homes():
     assert [ref() for ref in refs] == [None] * 3
 
 
+@pytest.mark.filterwarnings("ignore:memory_budget")
+def test_a_model_that_is_dropped_after_a_failed_backward_is_freed():
+    def fail(_):
+        raise KeyError
+
+    model = Deep()
+    te.enable_offload(model, device=DEVICE, memory_budget="1MiB")
+    model(batch()).backward()
+    model.weight().register_hook(fail)
+    with pytest.raises(KeyError):
+        model(batch()).backward()
+    weight = weakref.ref(model.weight())
+    del model
+    torch.ones((), requires_grad=True).backward()  # until then, torch holds the failed graph
+    gc.collect()
+    gc.collect()
+    assert weight() is None
+
+
 def fp8_layer():
     with te.fp8_model_init():
         return Adapter(te.Linear(2 * WIDE, 2 * WIDE, device="cpu"))

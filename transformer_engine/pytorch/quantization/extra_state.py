@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import io
 import pickle
+import warnings
 from typing import Any
 
 import torch
@@ -18,12 +19,16 @@ from . import safe_pickle
 from .module_scales import SLOTS, Fp8Meta
 from .scaling import ScaleHistory
 
+# Megatron deals a grouped module's scales out to its experts in another order than they lie in, and
+# overwrites "num_gemms". They come back right only to a module with as many, which this tells.
+_SAVED_GEMMS = "num_gemms_when_saved"
+
 
 def encode(meta: Fp8Meta) -> Tensor:
     if "scaling_fwd" not in meta:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     gemms = len(meta["scaling_fwd"].scale) // SLOTS["fwd"]
-    state: dict[str, Any] = {"extra_fp8_variables": {"num_gemms": gemms}}
+    state: dict[str, Any] = {"extra_fp8_variables": {"num_gemms": gemms, _SAVED_GEMMS: gemms}}
     for direction in SLOTS:
         history = meta[f"scaling_{direction}"]
         # Copies, because these are views of a buffer that all modules share.
@@ -53,13 +58,23 @@ def decode(payload: Any, gemms: int) -> Fp8Meta:
         state = _unpickle(payload)
         if state is None or _is_stateless(state):
             return {}
-        return {f"scaling_{way}": _history(state, way, gemms) for way in SLOTS}
+        meta = {f"scaling_{way}": _history(state, way, gemms) for way in SLOTS}
+        saved_gemms = state.get("extra_fp8_variables", {}).get(_SAVED_GEMMS, gemms)
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(
             f"This _extra_state is damaged, or is not this module's FP8 state ({error!r}). "
             "To load the weights and start the scales afresh, delete the keys that end in "
             "'_extra_state' from the state dict."
         ) from error
+    if saved_gemms == gemms:
+        return meta
+    warnings.warn(
+        f"These FP8 scales were saved for {saved_gemms} experts in a module, and have been "
+        f"regrouped for {gemms}, which mixes them up. They start afresh, and the weights load "
+        "as usual. To keep them, load with the same grouping and expert-parallel size.",
+        stacklevel=2,
+    )
+    return {}
 
 
 def _unpickle(payload: Any) -> Any:

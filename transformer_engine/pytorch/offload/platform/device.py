@@ -280,6 +280,8 @@ class CudaDevice(Device):
     def allocate(self, nbytes: int, stream: Stream) -> Tensor:
         if stream is self.stream():
             return hollow(torch.uint8, self.where).new_empty(nbytes)
+        # What is free there may be a result that the current stream has yet to read.
+        stream.wait_stream(self.stream())
         with torch.cuda.stream(stream):
             return super().allocate(nbytes, stream)
 

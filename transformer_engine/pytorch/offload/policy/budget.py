@@ -10,7 +10,7 @@ from .base import PassPolicy, Policy
 from .calibration import Calibrator
 from .capped import LivePasses
 from .headroom import Headroom
-from .planned import PlannedPass, Shared
+from .planned import PlannedPass, Review, Shared
 from .planning import PlanBook
 
 # A batch that is so many times larger than any that was measured is measured too.
@@ -71,7 +71,7 @@ class Budget(Policy):
     def _make_headroom(self, resources: DeviceResources) -> Headroom:
         return Headroom(resources)
 
-    def _reviewer(self) -> Callable[[Shared, PassLog, bool], None] | None:
+    def _reviewer(self) -> Review | None:
         return None
 
     @property

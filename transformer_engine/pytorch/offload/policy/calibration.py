@@ -180,10 +180,10 @@ class Calibrator:
         if is_timed and not batch.calibration.is_retimed and self._retimed is None:
             self._retimed = log, batch.calibration, batch.forecast.ratios
 
-    def doubt(self, calibration: Calibration) -> None:
+    def doubt(self, *calibrations: Calibration) -> None:
         """The model has changed past its first layer, as when later ones are unfrozen."""
         if not self._patience:
-            self.known = [each for each in self.known if each is not calibration]
+            self.known = [each for each in self.known if each not in calibrations]
 
 
 def _are_alike(one: Batch, other: Batch) -> bool:

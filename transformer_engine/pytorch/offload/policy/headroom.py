@@ -209,6 +209,12 @@ class Headroom:
                 seen = self.observed.at_worst() if self._was_misled else self.observed
                 needs.note(seen, forecast.scale, forecast.last_scale)
 
+    def known_peak(self) -> float:
+        """What the latest pass has certainly had allocated. The allocator's peak may be older."""
+        peak = self._device.usage().peak
+        watched = 0 if self.observed is None else self.observed.peak.low
+        return max(watched, peak if peak > self._at_start.peak else 0)
+
     def note_measured(self, needs: Needs, log: PassLog) -> None:
         """Starts the needs of a new calibration. Another pass may be the one that was watched."""
         if self.observed is not None and self.observed.log.saved_bytes:

@@ -57,6 +57,18 @@ class Overruns:
             if not self._inventory.awaits_an_optimizer():
                 self._warn(self._least + optimizer_bytes)
 
+    def note_surprise(self, peak: float) -> None:
+        """In place of ``note_pass``, since such a pass does not show what is the least."""
+        self._peak_after_backward = self._resources.device.usage().peak
+        if peak > self._limit:
+            self._resources.notices.warn(
+                Topic.STEP_OVER_BUDGET,
+                f"A step took {format_bytes(peak)}, which is more than memory_budget "
+                f"({format_bytes(self._limit)}), because a layer saved far more than before, as "
+                "when its experts get more tokens. Later steps allow for that.",
+            )
+            self._fitting.note_out_of_memory()
+
     def note_optimizer_step(self) -> None:
         device = self._resources.device
         if self._limit == math.inf or self._resources.notices.was_given(Topic.BUDGET_TOO_LOW):

@@ -41,7 +41,8 @@ class Pacer:
         if burst.nbytes == math.inf:
             self._holds_back = False
             return self.flush()
-        self._room = burst.nbytes + (self._room if burst.after_nodes is None else 0.0)
+        is_same_window = burst.after_nodes is None  # no read has come since the last burst
+        self._room = burst.nbytes + (self._room if is_same_window else 0.0)
         waiting = [saved for saved in self._waiting if saved.is_unsent]
         sizes = [saved.nbytes for saved in waiting[:_LOOKS_AHEAD]]
         chosen = [waiting[place] for place in first_fit(sizes, self._room)]

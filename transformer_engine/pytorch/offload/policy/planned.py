@@ -23,6 +23,7 @@ from .profile import record_of
 _UNPLANNED = LayerPlan({}, {})
 _OFFLOAD = Action.OFFLOAD  # looking up an enum's member is slow
 _TOLERATED_ERROR = 0.1  # of the forecast for a layer
+_TOLERATED_GROWTH = 1.25  # of a layer over the largest in the forecast, which the room allows for
 _MOST_SIGHTINGS = 4  # in a pass, since each may cost a new plan
 
 
@@ -34,8 +35,12 @@ class Shared(NamedTuple):
     live: LivePasses
     calibrator: Calibrator
     headroom: Headroom | None  # only for "auto"
-    # Only for memory_budget. It takes each pass after its backward, and whether that was measuring.
-    review: Callable[["Shared", PassLog, bool], None] | None
+    review: "Review | None"  # only for memory_budget
+
+
+# Takes each pass after its backward, whether that was measuring, and how many times larger than any
+# was expected to be its largest layer was, if that was too much, or else 1.
+Review = Callable[[Shared, PassLog, bool, float], None]
 
 
 class PlannedPass(CappedPass):
@@ -70,6 +75,7 @@ class PlannedPass(CappedPass):
         self._measurement: Measurement | None = None
         self._is_measured_whole = False
         self._unknown_bytes = 0  # that it saved, and the profile never did
+        self._growth = 1.0  # see Review
         self._shortfall = 0  # by which its room has been lowered
         self._has_had_backward = False  # to its end
         self._backward_layer: LayerState | None = None
@@ -131,6 +137,9 @@ class PlannedPass(CappedPass):
         )
         expected = forecast.layer_bytes[layer.index]
         is_off = abs(layer.nbytes - expected) > _TOLERATED_ERROR * expected
+        if is_off and self._headroom is not None:
+            growth = layer.nbytes / max(1, *forecast.layer_bytes)
+            self._growth = max(self._growth, growth if growth > _TOLERATED_GROWTH else 1.0)
         if is_off and len(forecast.sightings) < _MOST_SIGHTINGS:
             sighting = Sighting(profile, layer)
             if sighting.is_alike:
@@ -338,14 +347,16 @@ class PlannedPass(CappedPass):
             if is_taken and self._headroom is not None:
                 self._headroom.note_measured(self._measurement.needs, log)
         elif self._batch is not None:
-            if self._unknown_bytes > TOLERATED_SURPRISE * log.saved_bytes:
+            if self._growth > 1:  # every calibration took the layers to be more alike
+                self._calibrator.doubt(*self._calibrator.known)
+            elif self._unknown_bytes > TOLERATED_SURPRISE * log.saved_bytes:
                 self._calibrator.doubt(self._batch.calibration)
             else:
                 self._calibrator.confirm(log, self._batch, self.is_timed)
             if not self._live.waiting():
                 self._resources.stores.trim()
         if self._shared.review is not None:
-            self._shared.review(self._shared, log, self._measurement is not None)
+            self._shared.review(self._shared, log, self._measurement is not None, self._growth)
             return None
         if self._is_cautious or log.derived:  # those need more, and will say how much
             return None

@@ -1,7 +1,5 @@
 """The policy of ``memory_budget``: ``"auto"`` under a limit, with the means to make a step fit."""
 
-from collections.abc import Callable
-
 from ..plan.goals import MemoryBudget
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog, StepMemory
@@ -12,7 +10,7 @@ from .fitting import Fitting
 from .headroom import Headroom
 from .inventory import Inventory
 from .overruns import Overruns
-from .planned import Shared
+from .planned import Review, Shared
 
 
 class StepBudget(Budget):
@@ -71,10 +69,10 @@ class StepBudget(Budget):
         self._inventory.after_step = overruns.note_optimizer_step
         return headroom
 
-    def _reviewer(self) -> Callable[[Shared, PassLog, bool], None]:
+    def _reviewer(self) -> Review:
         return self._review
 
-    def _review(self, shared: Shared, log: PassLog, was_measuring: bool) -> None:
+    def _review(self, shared: Shared, log: PassLog, was_measuring: bool, growth: float) -> None:
         """The pass's backward has ended."""
         assert self._parts is not None and shared.headroom is not None
         fitting, overruns = self._parts
@@ -86,6 +84,9 @@ class StepBudget(Budget):
             fitting.peaks.note_tiled(fitting.batch.nbytes, layer, fitting.spared_bytes)
         elif was_measuring and headroom.observed is not None:
             fitting.peaks.note_whole(fitting.batch.nbytes, layer + max(forward, backward))
+        elif growth > 1 and not fitting.tiles_layers:  # so that the next pass has room to measure
+            working = max(forward, backward) * (growth if headroom.observed is None else 1)
+            fitting.peaks.note_whole(fitting.batch.nbytes, layer + working)
         holdings = self._inventory.holdings(device.where)
         earlier_gradients = headroom.gradients.kept(holdings.gradients)
         at_rest = holdings.weights + holdings.optimizer + earlier_gradients
@@ -105,6 +106,8 @@ class StepBudget(Budget):
             streamed_gradients_bytes=fitting.streamed[0],
             streamed_optimizer_bytes=fitting.streamed[1],
         )
-        if headroom.observed is not None:
+        if growth > 1:
+            overruns.note_surprise(headroom.known_peak())
+        elif headroom.observed is not None:
             had_no_room = was_measuring or (log.budget_bytes or 0) <= layer
             overruns.note_pass(headroom.observed.peak, holdings.optimizer, had_no_room)

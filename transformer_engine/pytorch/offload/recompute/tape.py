@@ -45,6 +45,7 @@ class Value:
     result = 0  # ...and its own among that step's results
     title = ""  # the module and the operator that made it
     is_local = False  # its storage was made in this layer
+    is_written = False  # into a storage that was there already
     is_updated = False  # an operator that works in place made it
     is_overwritten = False
     is_unfilled = False
@@ -174,6 +175,7 @@ class Tape:
         storage = tensor.untyped_storage()
         value = self._replace(storage, torch_internals.version(tensor) + 1)
         value.title = title
+        value.is_written = True
         value.is_updated = is_in_place
         return value
 
@@ -286,6 +288,9 @@ class Tape:
         base = torch_internals.view_base(tensor)
         if is_weight:
             self._watch.note_weight(base)
+        elif value.is_written and base is not tensor and base.grad_fn is None:
+            # It may be part of a scratch buffer that the next layer fills again, as Megatron's is.
+            step.is_void |= value.nbytes >= SMALLEST_MOVED
         is_exposed = not (value.is_local or base.grad_fn or index in offer.private)
         would_show = index in offer.in_every_row or index in offer.in_result
         if (is_exposed and not would_show) or tensor.device != self.device.where:
@@ -323,4 +328,5 @@ class Tape:
         if earlier is not None:
             earlier.is_overwritten = True
             value.is_local = earlier.is_local
+            value.is_written = earlier.is_written  # a collective counts no version
         return value

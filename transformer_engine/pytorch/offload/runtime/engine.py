@@ -351,6 +351,8 @@ class Engine:
             return
         where = "in backward" if layer is None else f"in the backward of layer {layer}"
         self._failures.note(error, where, layer is not None, trains=True)
+        if self.weights.visits is not None and self.recorder is None:
+            self.weights.visits.finish()  # or the model could never be collected
 
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:

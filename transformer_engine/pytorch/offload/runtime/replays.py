@@ -1,13 +1,14 @@
 """One layer's replays, from the first step that is recorded until their products are dropped."""
 
-from collections.abc import Container, Sequence
+import contextlib
+from collections.abc import Container, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from ... import torch_internals
 from ..plan.records import Action
-from ..platform.device import Stream
+from ..platform.device import Device, Stream
 from ..platform.views import bytes_of
 from ..recompute.candidates import Candidates, Chosen, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
@@ -183,7 +184,7 @@ class LayerReplays:
             if type(source) is PackedSource or type(source) is PackedActivation:
                 handle = source.handle
                 if handle.has_other_holders and index not in computation.checksums:
-                    with device.on(handle.stream):
+                    with _after_this_stream(device, handle.stream):
                         tensor = source.load()
                         device.note_use(tensor, handle.stream)
                         values = checksum_under(tensor)
@@ -194,5 +195,14 @@ class LayerReplays:
             assert handle.storage is not None
             if handle.stream is not device.stream():
                 device.note_use(bytes_of(handle.storage), handle.stream)
-            with device.on(handle.stream):
+            with _after_this_stream(device, handle.stream):
                 computation.take_sample(index, handle.storage, handle.stream)
+
+
+@contextlib.contextmanager
+def _after_this_stream(device: Device, stream: Stream) -> Iterator[None]:
+    """Memory that is free on the other stream may be some that the current one has yet to read."""
+    current = device.stream()
+    with device.on(stream):
+        device.follow(current)
+        yield
