@@ -21,16 +21,9 @@ import transformer_engine.pytorch as te
 
 SHAPE = workloads.Workload(48, 2048, 768, 32, 4, 8192, 1, llama=True)
 EXPERTS, TOPK, HEAD = 128, 8, 128
-# Megatron's names for what it may offload, in the order in which the sweep adds them.
-ATTENTION = ["attn_norm", "mlp_norm", "qkv_linear", "core_attn", "attn_proj"]
-OFFLOADED = (
-    ATTENTION[:2],
-    ["moe_act"],
-    ["expert_fc1"],
-    ATTENTION,
-    ["expert_fc1", "moe_act"],
-    [*ATTENTION, "expert_fc1", "moe_act"],
-)
+# Megatron's names for what it may offload. Any two of the last three overload the link.
+NORMS = ["attn_norm", "mlp_norm"]
+OFFLOADED = NORMS, ["moe_act"], ["expert_fc1"], [*NORMS, "qkv_linear", "core_attn", "attn_proj"]
 
 
 def routings(count: int = 7) -> Iterator[Tensor]:
@@ -105,19 +98,18 @@ def megatron_stack(layers: int, **options) -> tuple[nn.Module, methods.Forward]:
 
 
 def megatron_peers(layers: int) -> Iterator[tuple[str, str, dict]]:
-    cheap = {"recompute_granularity": "selective", "recompute_modules": ["moe_act", "layernorm"]}
-    yield "selective recomputation", "", cheap
-    for count in (layers * n // 8 for n in (1, 2, 4, 6, 8)):
+    for count in (layers * n // 8 for n in (1, 3, 6)):
         whole = {"recompute_granularity": "full", "recompute_method": "block"}
         yield "checkpoint", f"{count} layers", whole | {"recompute_num_layers": count}
-    for modules, share, recomputes in itertools.product(OFFLOADED, (0.25, 0.5, 1.0), (False, True)):
+    for modules, share in itertools.product(OFFLOADED, (0.25, 0.5, 1.0)):
         options = {
             "fine_grained_activation_offloading": True,
             "offload_modules": modules,
             "activation_offload_fraction": share,
+            "recompute_granularity": "selective",
+            "recompute_modules": ["moe_act", "layernorm"],
         }
-        method = "fine-grained offloading" + " + selective recomputation" * recomputes
-        yield method, f"{share} of {'+'.join(modules)}", options | (cheap if recomputes else {})
+        yield "fine-grained offloading", f"{share} of {'+'.join(modules)}", options
 
 
 def stock_stack(layers: int, checkpointed: int = 0) -> tuple[nn.Module, methods.Forward]:
@@ -153,7 +145,7 @@ def stock_stack(layers: int, checkpointed: int = 0) -> tuple[nn.Module, methods.
 
 
 def stock_peers(layers: int) -> Iterator[tuple[str, str, dict]]:
-    for count in (layers * n // 8 for n in range(1, 9)):
+    for count in (layers * n // 8 for n in (1, 2, 3, 4, 6, 8)):
         yield "checkpoint", f"{count} layers", {"checkpointed": count}
 
 
@@ -171,7 +163,7 @@ def main() -> None:
     parser.add_argument("source", choices=["megatron", "stock"])
     parser.add_argument("--run", nargs="+", choices=["peers", "product"], default=["product"])
     parser.add_argument("--layers", type=int, default=SHAPE.layers)
-    parser.add_argument("--slowdowns", nargs="+", type=float, default=methods.SLOWDOWNS)
+    parser.add_argument("--slowdowns", nargs="+", type=float, default=methods.SLOWDOWNS[:4])
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--explain", action="store_true", help="print each plan's report")
     args = parser.parse_args()

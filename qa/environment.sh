@@ -4,7 +4,8 @@ root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 cd "$root"
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
 
-install() { python -m pip install --quiet --disable-pip-version-check "$@"; }
+# Python compiles the few modules that are imported far sooner than pip would compile them all.
+install() { python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
 # On Linux the default build is usually the CUDA one: gigabytes, and the simulator refuses it.

@@ -69,13 +69,17 @@ def pytest_unconfigure():
 _modules_frozen = 0
 
 
-def pytest_runtest_setup():
+def freeze_new_modules():
     """Tests collect garbage often, and the modules that have been imported so far are none."""
     global _modules_frozen
     if len(sys.modules) > _modules_frozen + 50:
         gc.collect()
         gc.freeze()
         _modules_frozen = len(sys.modules)
+
+
+def pytest_runtest_setup():
+    freeze_new_modules()
 
 
 @pytest.fixture(autouse=True)

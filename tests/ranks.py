@@ -38,15 +38,16 @@ def torchrun(count, *arguments):
 
 
 def scenario_test(module, scenarios, count=2):
-    """A test with a case for each scenario. The first to run starts the ranks, which run all."""
+    """A test with a case for each scenario. The first starts the ranks, for all that are selected."""
     outcomes = []
 
     @pytest.mark.parametrize("name", scenarios)
-    def test(name, tmp_path):
+    def test(name, tmp_path, request):
         if not outcomes:
             skip_without_gpus(count)
             outcomes.append({})  # if the ranks die, the other cases must not start them again
-            torchrun(count, "-m", module, tmp_path)
+            cases = [item for item in request.session.items if getattr(item, "obj", None) is test]
+            torchrun(count, "-m", module, tmp_path, *(c.callspec.params["name"] for c in cases))
             files = (tmp_path / f"{rank}.json" for rank in range(count))
             outcomes[:] = [json.loads(file.read_text()) for file in files]
         failure = "".join(rank.get(name, "did not run") for rank in outcomes)
@@ -57,17 +58,18 @@ def scenario_test(module, scenarios, count=2):
 
 def serve(scenarios):
     """The other side of ``scenario_test``, in each rank."""
-    import tests.conftest  # noqa: F401 (it sets the threads and determinism)
+    from tests import conftest  # which also sets the threads and determinism
 
     warnings.simplefilter("ignore")
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(seconds=90))
     outcomes = {}
-    for name, scenario in scenarios.items():
+    for name in sys.argv[2:] or scenarios:
+        conftest.freeze_new_modules()
         torch.manual_seed(0)
         try:
-            scenario()
+            scenarios[name]()
             outcomes[name] = "\n".join(simcuda.take_races()) if simcuda else ""
         except Exception:
             outcomes[name] = traceback.format_exc()

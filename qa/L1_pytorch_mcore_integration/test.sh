@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The same tests on two releases of Megatron-Core, which needs CUDA, real or simulated.
+# The tests on two releases of Megatron-Core, which needs CUDA, real or simulated.
 source "$(dirname "$0")/../suite.sh"
 
 newest=0.21.0
@@ -10,7 +10,9 @@ folder="$root/.venv-megatron/$newest"
 
 status=0
 echo "== megatron-core $oldest_megatron"
-TE_MEGATRON_VERSION=$oldest_megatron on_cuda tests/megatron "$@" || status=1
+# Of the experts' scenarios, it runs those that hold them to one process and to their checkpoints.
+fewer='not (test_the_example or test_experts and not (process or delayed))'
+TE_MEGATRON_VERSION=$oldest_megatron on_cuda tests/megatron -k "$fewer" "$@" || status=1
 echo "== megatron-core $newest"
 PYTHONPATH="$folder:$root/qa/L1_pytorch_mcore_integration/older_python" \
     TE_MEGATRON_VERSION=$newest on_cuda tests/megatron "$@" || status=1

@@ -114,6 +114,20 @@ def test_in_fp8_each_expert_has_its_own_scales(recipe, fp8_weights):
         assert_same(ours.fp8_meta[way].amax_history, expected)
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_saving_the_original_input_changes_no_bit(recipe):
+    context = functools.partial(te.fp8_autocast, fp8_recipe=RECIPES[recipe])
+    casts, originals, saved = pair()[0], pair()[0], set()
+    originals.save_original_input = True
+    for _ in range(2):
+        expected = step(casts, context=context)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: saved.add(t.dtype) or t, lambda t: t
+        ):
+            assert_same(step(originals, context=context), expected)
+    assert saved == {torch.float32}
+
+
 def test_calibration_records_amaxes_and_changes_no_result():
     calibrating = functools.partial(te.fp8_autocast, False, True, RECIPES["delayed"])
     ours, separate = pair(params_dtype=torch.bfloat16)

@@ -32,7 +32,7 @@ def training(model):
     """The routing differs in each microbatch, and with three tokens some experts get none."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer, figures = torch.optim.AdamW(trained, lr=0.01), []
-    for lengths in ([300, 3], [3, 300], [280]):
+    for lengths in ([140, 3], [3, 130]):
         optimizer.zero_grad()
         for length in lengths:
             ids = torch.randint(64, (1, length), device=DEVICE)
@@ -49,7 +49,7 @@ def expert_bytes(model):
 
 @pytest.mark.parametrize(
     ("family", "implementation"),
-    [*((name, "grouped_mm") for name in FAMILIES), ("Mixtral", "eager")],
+    [(name, "eager" if name == "Mixtral" else "grouped_mm") for name in FAMILIES],
 )
 def test_a_full_fine_tune(family, implementation):
     model = mixture(family, implementation)

@@ -24,8 +24,8 @@ def test_a_pages_samples_run_in_order(page, tmp_path):
         ("budget.py", "layernorm_mlp.fc1_out"),
         ("distilgpt2.py", "The best way to train a large model is to"),
         pytest.param("full_finetune.py --steps 2", "bitwise equal", marks=pytest.mark.cpu),
-        ("finetune_smollm2.py", "bitwise equal"),
-        ("finetune_smollm2.py --lora", "bitwise equal"),
+        pytest.param("finetune_smollm2.py", "bitwise equal", marks=pytest.mark.cuda),
+        pytest.param("finetune_smollm2.py --lora", "bitwise equal", marks=pytest.mark.cpu),
     ],
 )
 def test_example(command, expected):

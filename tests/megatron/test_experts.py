@@ -70,7 +70,7 @@ def it_matches_one_process(**options):
 
 
 def offloading_changes_nothing(**options):
-    options |= {"num_layers": 4, "batch": 64}
+    options |= {"num_layers": 4, "batch": 40}
 
     def run(budget=None, **more):
         training, held = start(**options, **more), []

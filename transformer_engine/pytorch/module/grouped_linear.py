@@ -27,7 +27,13 @@ __all__ = ["GroupedLinear"]
 class _GroupedLinear(torch.autograd.Function):
     @fused_forward
     def forward(
-        ctx: Any, x: Tensor, op: GroupedOp, bound: Sequence[BoundProjection], scope: str, *_: Any
+        ctx: Any,
+        x: Tensor,
+        op: GroupedOp,
+        bound: Sequence[BoundProjection],
+        saves_original: bool,
+        scope: str,
+        *_: Any,
     ) -> Tensor:
         """The weights and then the biases follow, for autograd to send their gradients to."""
         ctx.op = op
@@ -39,9 +45,11 @@ class _GroupedLinear(torch.autograd.Function):
         if x_cast.data is x:
             xs = {"x": may_offload(x_cast, saved=needs_x)}
         else:  # the input is a permutation or an activation, which replays can make cheaply
-            again = recomputable(x_cast, op.cast_input_again, "x", saved=needs_x)
-            xs = {"x": may_offload(x, saved=False), "x_fp8": again}
-        ctx.operand_name = [*xs][-1]
+            saves_cast = needs_x and not saves_original
+            xs = {
+                "x": may_offload(x, saved=needs_x and saves_original),
+                "x_fp8": recomputable(x_cast, op.cast_input_again, "x", saved=saves_cast),
+            }
         save(
             ctx,
             scope,
@@ -49,7 +57,7 @@ class _GroupedLinear(torch.autograd.Function):
             **ws,
             **bs,
             **{f"w{i}_param": must_stay(fc.parameters) for i, fc in enumerate(op.experts)},
-            y=grouped_output(y, op, ctx.operand_name, *ws, *bs),
+            y=grouped_output(y, op, [*xs][-1], *ws, *bs),
         )
         return y
 
@@ -57,8 +65,11 @@ class _GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         op, take = ctx.op, restore(ctx)
         ws = [take(f"w{i}") for i in range(len(op.experts))] if op.experts[0].needs.input else None
-        dx, dws, dbs = op.backward(dy, take(ctx.operand_name), ws)
-        return dx, None, None, None, *dws, *dbs
+        x = take("x")
+        if op.experts[0].casts.is_fp8:
+            x = take("x_fp8") if x is None else op.cast_input_again(x)
+        dx, dws, dbs = op.backward(dy, x, ws)
+        return dx, None, None, None, None, *dws, *dbs
 
 
 class GroupedLinear(TransformerEngineBaseModule):
@@ -72,6 +83,8 @@ class GroupedLinear(TransformerEngineBaseModule):
         parallel_mode: Shards each weight as in :class:`Linear`. The module never communicates:
             gathering and reducing are left to whoever dispatches the tokens.
         return_bias: Whether to return ``(y, biases)`` and leave the addition to the caller.
+        save_original_input: Whether to save the input itself, and not its FP8 cast. That pays if
+            something else saves or recomputes the input anyway.
     """
 
     def __init__(
@@ -92,6 +105,7 @@ class GroupedLinear(TransformerEngineBaseModule):
         parallel_mode: str | None = None,
         device: DeviceLike = None,
         *,
+        save_original_input: bool = False,
         name: str | None = None,
         dtype: torch.dtype | None = None,
         **other: Any,
@@ -113,6 +127,7 @@ class GroupedLinear(TransformerEngineBaseModule):
             )
         self.num_gemms = num_gemms
         self.use_bias, self.return_bias, self.parallel_mode = bias, return_bias, parallel_mode
+        self.save_original_input = save_original_input
         self.ub_name = other.get("ub_name")
         for expert in range(num_gemms):
             self.in_features, self.out_features = self._add_projection(
@@ -144,7 +159,7 @@ class GroupedLinear(TransformerEngineBaseModule):
         bound = self._bind(x, x.requires_grad, is_first_microbatch, side_by_side=True)
         op = GroupedOp.of([fc.op for fc in bound], splits, x)
         parameters = *[fc.weight for fc in bound], *[fc.bias for fc in bound]
-        y = _GroupedLinear.apply(x, op, bound, self._scope, *parameters)
+        y = _GroupedLinear.apply(x, op, bound, self.save_original_input, self._scope, *parameters)
         y = y.view(*inp.shape[:-1], self.out_features)
         if not self.return_bias:
             return y

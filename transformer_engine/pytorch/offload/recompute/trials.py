@@ -52,6 +52,8 @@ class Trials:
             if read is not None and read.value is None and read.tensor is not None:
                 read.tensor.clone()
         results = dispatch_internals.as_kernels(step.computation.run, sources)
+        if results is not None and step.operator == "grouped_mm":
+            results[0].clone()  # as long as forward takes to zero what lies past the last group
         end = device.mark()
         if results is None:
             return
