@@ -38,7 +38,7 @@ def torchrun(count, *arguments):
 
 
 def scenario_test(module, scenarios, count=2):
-    """A test with a case for each scenario. The first starts the ranks, for all that are selected."""
+    """A test with a case for each scenario. The first starts the ranks, for all the selected."""
     outcomes = []
 
     @pytest.mark.parametrize("name", scenarios)
