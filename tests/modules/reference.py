@@ -58,7 +58,8 @@ def band(queries, keys, left=math.inf, right=0, diagonal=0):
 def attention(q, k, v, excluded=None, bias=0, scale=None):
     """On [batch, length, heads, size]."""
     k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (scale or q.size(-1) ** -0.5) + bias
+    scale = q.size(-1) ** -0.5 if scale is None else scale
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * scale + bias
     if excluded is None:
         return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v).flatten(2)
     weights = scores.masked_fill(excluded, -1e30).softmax(-1).masked_fill(excluded, 0)

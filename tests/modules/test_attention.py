@@ -51,6 +51,18 @@ def test_mask_types_and_windows(layout, groups, options, queries, limits):
     assert_matches(out, reference.attention(*inputs, excluded, scale=0.2), inputs)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+@pytest.mark.parametrize("kind", ["no_bias", "pre_scale_bias", "post_scale_bias"])
+def test_a_scale_that_is_not_positive_keeps_the_mask(scale, kind):
+    inputs, bias = qkv(), None if kind == "no_bias" else randn(1, HEADS, 7, 7, grad=True)
+    out = core(softmax_scale=scale)(
+        *inputs, core_attention_bias_type=kind, core_attention_bias=bias
+    )
+    added = 0 if bias is None else bias * (scale if kind == "pre_scale_bias" else 1)
+    expected = reference.attention(*inputs, band(7, 7), added, scale)
+    assert_matches(out, expected, inputs if bias is None else [*inputs, bias])
+
+
 @pytest.mark.parametrize("mask_type", ["padding", "padding_causal", "padding_causal_bottom_right"])
 @pytest.mark.parametrize("given_as", ["masks", "cu_seqlens", "packed", "packed with gaps"])
 def test_padded_and_packed_batches(mask_type, given_as):

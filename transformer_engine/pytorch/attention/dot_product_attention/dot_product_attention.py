@@ -229,7 +229,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         settings = Settings(
             self._scope,
             pattern,
-            self.softmax_scale,
+            abs(self.softmax_scale) or 1.0,
             self.attention_dropout if self.training else 0.0,
             self.softcap if softcap is None else _checked_softcap(softcap),
             core_attention_bias_type == "pre_scale_bias",
@@ -249,9 +249,15 @@ class DotProductAttention(TransformerEngineBaseModule):
         else:
             resolved = spread.resolve(groups, request, q, k, v, core_attention_bias)
         k, v, attend, shape, excluded, _, _ = resolved
+        bias = scores.bias_term(core_attention_bias, shape, q)
+        if self.softmax_scale <= 0:  # fused kernels scale after masking, which would undo the mask
+            sign = -1 if self.softmax_scale else 0
+            q = sign * q
+            if bias is not None and core_attention_bias_type == "pre_scale_bias":
+                bias = sign * bias
         terms = Terms(
             excluded,
-            scores.bias_term(core_attention_bias, shape, q),
+            bias,
             self._slopes(alibi_slopes, shape, q) if core_attention_bias_type == "alibi" else None,
             self._sinks(q),
         )
