@@ -550,15 +550,16 @@ def test_a_model_that_is_dropped_frees_its_homes():
 
 
 @pytest.mark.filterwarnings("ignore:memory_budget")
-def test_a_model_that_is_dropped_after_a_failed_backward_is_freed():
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_a_model_that_is_dropped_after_a_failed_backward_is_freed(error):
     def fail(_):
-        raise KeyError
+        raise error
 
     model = Deep()
     te.enable_offload(model, device=DEVICE, memory_budget="1MiB")
     model(batch()).backward()
     model.weight().register_hook(fail)
-    with pytest.raises(KeyError):
+    with pytest.raises(error):
         model(batch()).backward()
     weight = weakref.ref(model.weight())
     del model

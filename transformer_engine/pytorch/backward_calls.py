@@ -52,7 +52,7 @@ def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     try:
         _begin(roots, hooks)
         return _wrapped(roots, *args, **kwargs)
-    except Exception as error:
+    except BaseException as error:  # Ctrl-C too
         for watcher in sorted(_watchers, key=lambda each: not each.is_in_backward):
             watcher.backward_call_failed(error)
         raise
