@@ -66,7 +66,10 @@ class AutoBudget(Goal):
     """Whatever the device has room for."""
 
     argument = "The room on the device"
-    remedy = "Run the step again: the next one holds as little as it can, and measures afresh."
+    remedy = (
+        "Run the step again in this process: the next one holds as little as it can, and measures "
+        "afresh. If a trainer ends at the error, give the budget as a size that leaves more room."
+    )
     needs_headroom = True
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
