@@ -33,6 +33,16 @@ def fresh_device():
     assert simcuda.take_races() == []
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_product_is_rounded_once(dtype):
+    base, left, right = (torch.randn(64, 64, device="cuda", dtype=dtype) for _ in range(3))
+    expected = torch.addmm(base.float(), left.float(), right.float().t()).to(dtype)
+    assert torch.equal(torch.addmm(base, left, right.t()), expected)
+    assert torch.equal(base.addmm_(left, right.t()), expected)
+    with pytest.raises(RuntimeError, match="dtype|type"):
+        left @ right.to(torch.float16 if dtype == torch.bfloat16 else torch.bfloat16)
+
+
 def results(name, device):
     function, *shapes = CASES[name]
     torch.manual_seed(0)
