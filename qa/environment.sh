@@ -3,6 +3,7 @@ set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 cd "$root"
 unset PYTHONDONTWRITEBYTECODE # the tests start hundreds of processes
+export OMP_WAIT_POLICY=passive # and a thread that spins takes its core from one of them
 
 # Python compiles the few modules that are imported far sooner than pip would compile them all.
 install() { python -m pip install --quiet --disable-pip-version-check --no-compile "$@"; }
@@ -54,10 +55,13 @@ on_cuda() {
     fi
 }
 
+# An argument for pytest, in a pass whose long tests another pass runs in full. See test.sh.
+sample="${TE_QA_SAMPLE:+--sample}"
+
 on_each_device() {
     local status=0
     echo "== CPU"
-    CUDA_VISIBLE_DEVICES="" python -m pytest -q "$@" || status=1
+    CUDA_VISIBLE_DEVICES="" python -m pytest -q $sample "$@" || status=1
     on_cuda "$@" || status=1
     return $status
 }

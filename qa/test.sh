@@ -1,5 +1,14 @@
 #!/usr/bin/env bash
-# Installs into .venv and runs every suite that CI runs.
+# Installs into .venv and runs every suite that CI runs: test.sh [--all]
+# Without --all, the CPU and the older Megatron repeat only a sample of the long tests.
+case "$*" in
+"") export TE_QA_SAMPLE=1 ;;
+--all) unset TE_QA_SAMPLE ;;
+*)
+    echo "Usage: qa/test.sh [--all]" >&2
+    exit 2
+    ;;
+esac
 source "$(dirname "$0")/environment.sh"
 install_test_tools
 export TE_QA_READY=1

@@ -61,6 +61,8 @@ def serve(scenarios):
     from tests import conftest  # which also sets the threads and determinism
 
     warnings.simplefilter("ignore")
+    # Or Gloo's thread preempts the holder of a lock on a busy machine, and then spins on that lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(seconds=90))

@@ -10,9 +10,7 @@ folder="$root/.venv-megatron/$newest"
 
 status=0
 echo "== megatron-core $oldest_megatron"
-# Of the experts' scenarios, it runs those that hold them to one process and to their checkpoints.
-fewer='not (test_the_example or test_experts and not (process or delayed))'
-TE_MEGATRON_VERSION=$oldest_megatron on_cuda tests/megatron -k "$fewer" "$@" || status=1
+TE_MEGATRON_VERSION=$oldest_megatron on_cuda tests/megatron $sample "$@" || status=1
 echo "== megatron-core $newest"
 PYTHONPATH="$folder:$root/qa/L1_pytorch_mcore_integration/older_python" \
     TE_MEGATRON_VERSION=$newest on_cuda tests/megatron "$@" || status=1

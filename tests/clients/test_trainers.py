@@ -57,6 +57,7 @@ def outcome(trainer):
     )
 
 
+@pytest.mark.long
 def test_trainer_accumulates_clips_saves_and_resumes(tmp_path):
     transformers = pytest.importorskip("transformers")
     original = wide_model(depth=16)
@@ -101,6 +102,7 @@ def sentences(count):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_trls_trainers(kind, tmp_path, monkeypatch):
     """Both turn on gradient checkpointing and bfloat16 autocast by themselves."""
@@ -149,6 +151,7 @@ def test_accelerate_prepares_saves_and_loads(accelerate, tmp_path):
         assert_same(run(model), expected)
 
 
+@pytest.mark.long
 def test_lightning_fits_twice_with_its_closure_and_its_teardown(tmp_path):
     lightning = pytest.importorskip("lightning")
 

@@ -18,6 +18,7 @@ from tests import ranks
 from tests.modules.reference import randomized
 from tests.offload import state
 from tests.offload.stock import (
+    LENGTH,
     causal_model,
     check_less_room_than_the_logits,
     local_gradients,
@@ -43,6 +44,7 @@ from tests.support import (
 )
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
 
+pytestmark = pytest.mark.long
 WIDE = 192
 BY_COUNT, BY_BUDGET = {"num_layers": 2}, {"activation_budget": "45%"}
 close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
@@ -386,7 +388,7 @@ WRAPPERS = {
 def a_stock_model_trains_in_less_room_than_its_logits(wrapper):
     """The ranks' batches differ in length, so they tile differently."""
     check_less_room_than_the_logits(
-        lambda: causal_model("Llama"), WRAPPERS[wrapper], 1024 + 192 * dist.get_rank()
+        lambda: causal_model("Llama"), WRAPPERS[wrapper], LENGTH + 192 * dist.get_rank()
     )
 
 

@@ -40,6 +40,7 @@ def in_fp8(recipe):
     return around
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("via", [Offloaded, Hooked])
 @pytest.mark.parametrize(
     "way",
@@ -116,6 +117,7 @@ def test_a_budget_holds_while_the_experts_load_swings(is_link_slow, request):
     assert max(held[2:]) < budget + MIB
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("rows", [2, 200], ids=["some experts idle", "in tiles"])
 def test_memory_budget_streams_each_experts_weights_gradients_and_state(rows, dtype):

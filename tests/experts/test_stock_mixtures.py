@@ -47,6 +47,7 @@ def expert_bytes(model):
     return sum(p.nbytes for p in model.parameters() if p.dim() == 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "implementation"),
     [(name, "eager" if name == "Mixtral" else "grouped_mm") for name in FAMILIES],
@@ -68,6 +69,7 @@ def with_adapters(on_experts=True):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("on_experts", [False, True])
 def test_adapters(on_experts):
     model = with_adapters(on_experts)
@@ -81,6 +83,7 @@ def two_forwards_for_each_backward(model):
     return everything(model)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("slow_link")
 @pytest.mark.parametrize("streams", [False, True])
 def test_weights_with_their_adapters_added_are_recomputed(streams):
@@ -103,6 +106,7 @@ def test_adapters_on_the_experts_send_no_weight_back():
     assert {each.engine for each in spans if each.bytes >= 2**18} == {"compute", "to_device"}
 
 
+@pytest.mark.long
 def test_an_experts_tokens_are_not_cut_into_tiles():
     """They happen to be in order when it is the first choice of them all."""
     model = mixture("Mixtral", "eager")

@@ -142,6 +142,7 @@ def test_the_host_never_waits_for_a_scale(recipe):
     torch.cuda.synchronize()
 
 
+@pytest.mark.long
 @RECIPES
 @pytest.mark.parametrize("fp8_weights", [False, True])
 @pytest.mark.parametrize("fused", [False, True])

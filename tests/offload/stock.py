@@ -12,6 +12,7 @@ from tests.support import DEVICE, assert_same
 from transformer_engine.common import system
 
 WORDS = 32768
+LENGTH = 1024 if DEVICE == "cpu" else 512  # a process's size is a rougher measure than a device's
 
 
 def causal_model(family, words=None, **options):
@@ -63,7 +64,7 @@ def peak_bytes():
     return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else system.peak_resident_bytes()
 
 
-def check_less_room_than_the_logits(make, wrap=lambda model: model, length=1024):
+def check_less_room_than_the_logits(make, wrap=lambda model: model, length=LENGTH):
     """Two microbatches, of which the first has to measure and the second finds gradients there."""
     model, outcomes = make(), []
     ids = torch.randint(3, WORDS, (1, length), device=DEVICE)

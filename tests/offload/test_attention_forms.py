@@ -51,6 +51,7 @@ class Layer(nn.Module):
         return self.layer(x.flatten(0, 1) if is_packed else x, **self.call()).view(x.shape)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", FORMS)
 def test_a_budget_replays_it_with_the_same_bits(form, slow_link):
     model, x = stack(lambda: Layer(*FORMS[form]), 2), randn(2, LENGTH, WIDTH, dtype=DTYPE)
@@ -60,6 +61,7 @@ def test_a_budget_replays_it_with_the_same_bits(form, slow_link):
         assert any("core" in name or "proj" in name for name in recomputed(report))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", FORMS)
 def test_tiles_around_it_change_no_bit(form):
     x = randn(2, LENGTH, WIDTH, dtype=DTYPE)

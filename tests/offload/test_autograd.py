@@ -113,6 +113,7 @@ def jvp(runner):
     (loss_of(y) + loss_of(tangent)).backward()
 
 
+@pytest.mark.long
 @EVERY_WAY
 @pytest.mark.parametrize(
     "program",
@@ -143,6 +144,7 @@ def test_gradients_are_the_same(program, goal, via):
     assert_no_hooks()
 
 
+@pytest.mark.long
 def test_a_second_derivative_with_weights_away_and_under_autocast():
     def program(runner):
         for _ in range(3):
@@ -180,6 +182,7 @@ def held_at_each_layer(runner, x):
     return max(samples)
 
 
+@pytest.mark.long
 @VIA
 def test_a_gradient_penalty_keeps_to_the_budget_and_is_reported(via):
     model, x, budget = noisy(12), randn(grad=True), 8 * MIB
@@ -335,6 +338,7 @@ class Adapts(nn.Module):
 FIRST_INPUT = [None]
 
 
+@pytest.mark.long
 @EVERY_WAY
 @pytest.mark.parametrize("how", ["grad", "create_graph", "backward", "through earlier layers"])
 def test_a_layer_may_run_a_backward_of_its_own(how, goal, via):

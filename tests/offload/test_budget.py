@@ -37,6 +37,7 @@ def actions(report):
     return [(row["layer"], row["name"], row["action"]) for row in report["tensors"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("via", [Offloaded, Hooked])
 @pytest.mark.parametrize("in_flight", [1, 3, 5])
 def test_bytes_hold_from_the_first_step_over_all_microbatches(via, in_flight):

@@ -52,6 +52,7 @@ def after_a_forward(make, steps):
     return model, loss_of(model(randn()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("element", [0, WIDTH + 5, -1])
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def offloaded_layers(report):
     return sorted({row["layer"] for row in report["tensors"] if row["action"] == "offload"})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("options", [{"num_layers": 3}, {"activation_budget": "40%"}], ids=str)
 def test_every_module(name, options):

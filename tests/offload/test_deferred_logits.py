@@ -108,6 +108,7 @@ TILED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("use", TILED)
 def test_these_losses_never_build_the_logits(use, autocast):
@@ -185,6 +186,7 @@ BUILT = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:size_average")
 @pytest.mark.parametrize("use", BUILT)
 def test_any_other_use_builds_them(use):
@@ -229,6 +231,7 @@ HEADS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("head", HEADS)
 def test_heads(head, autocast):

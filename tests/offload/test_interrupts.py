@@ -128,6 +128,7 @@ class Trial:
         assert not (simcuda and simcuda.take_races())
 
 
+@pytest.mark.long
 @EVERY_SETUP
 def test_ctrl_c_anywhere_in_a_step(name):
     trial, struck = Trial(name), 0
@@ -149,6 +150,7 @@ def test_ctrl_c_anywhere_in_a_step(name):
     assert struck > 20
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "files"), [("hooks", "frontend"), ("context", "frontend"), ("hooks", "state")]
 )

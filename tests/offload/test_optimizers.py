@@ -109,6 +109,7 @@ OPTIMIZERS = {
 WITHOUT_LARGE_STATE = {"Adafactor"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_three_steps_with_accumulation_and_clipping(name):
     memory = check_state(lambda model: train(model, OPTIMIZERS[name](model), 3))["memory"]
@@ -189,6 +190,7 @@ def test_a_scheduler_and_both_forms_of_zero_grad(set_to_none, owner):
     check_state(program)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("clips", [False, True])
 def test_a_grad_scaler_skips_the_same_steps(fused, clips):
@@ -281,6 +283,7 @@ def test_an_optimizer_that_steps_inside_backward():
     check_state(program, recompute=False)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("host_budget", [None, "1MiB"])
 @pytest.mark.parametrize("name", ["AdamW, fused", "SGD", "the user's own"])
 def test_saving_and_resuming(name, host_budget):
@@ -382,6 +385,7 @@ def stepped(model, before):
     return [not torch.equal(p.detach().cpu(), then) for p, then in zip(model.parameters(), before)]
 
 
+@pytest.mark.long
 def test_an_interrupt_anywhere_in_a_step_loses_nothing_and_says_how_far_it_got():
     def ready(model):
         torch.manual_seed(1)

@@ -150,6 +150,7 @@ def the_context_inside_checkpoints(runner):
     step(runner)
 
 
+@pytest.mark.long
 @EVERY_WAY
 @pytest.mark.parametrize(
     "program",
@@ -211,6 +212,7 @@ def test_a_saved_tensor_can_be_read_outside_backward():
     assert torch.equal(y.grad_fn._saved_self, x + 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("breaks", [False, True])
 def test_a_compiled_layer_is_offloaded_without_recompiling(breaks):
     def layer(x):
@@ -253,6 +255,7 @@ def descriptors_and_threads():
     return len(os.listdir("/proc/self/fd")), threading.active_count()
 
 
+@pytest.mark.long
 @EVERY_WAY
 @pytest.mark.parametrize("loop", ["forward only", "unused branch", "retained, then dropped"])
 def test_nothing_leaks_even_with_the_collector_off(loop, options):

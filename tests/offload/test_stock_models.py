@@ -86,6 +86,7 @@ def trained(model, autocast=False, steps=3, **options):
     return train(Hooked(twin, **options), torch.empty(0), steps, optimizer, logits)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("slow_link")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("family", MODELS)
@@ -121,6 +122,7 @@ def test_the_names_need_no_replays(goal):
     assert len(set(names)) == len(names) and not any("saved_" in name for name in names)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("slow_link")
 def test_the_float32_inputs_of_adapters_are_recomputed():
     model = lora(torch.bfloat16, dropout=0.0)
@@ -152,6 +154,7 @@ CAUSAL_MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("family", CAUSAL_MODELS)
 def test_training_in_less_room_than_the_logits(family):
     check_less_room_than_the_logits(CAUSAL_MODELS[family])
@@ -165,6 +168,7 @@ TILED_MODELS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("family", TILED_MODELS)
 def test_every_layer_in_tiles(family, autocast, monkeypatch):

@@ -94,6 +94,7 @@ USES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["weight", "gradient", "state"])
 @pytest.mark.parametrize("use", USES)
 def test_reading_and_writing_between_any_two_calls(kind, use):
@@ -280,6 +281,7 @@ class WithAnExtra(Block):
         return super().forward(x) + getattr(self, "extra", torch.sin)(self.norm(x))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])
 def test_a_weight_may_be_used_outside_its_layer(autocast, rows):
@@ -320,6 +322,7 @@ def test_a_second_derivative_through_kinds_of_layer(layer):
     check_state(program, Deep(LAYERS[layer]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])
@@ -479,6 +482,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_to_the_model_does_not_end_the_streaming(change):
     def program(model):

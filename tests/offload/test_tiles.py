@@ -102,6 +102,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_inner_tensors_never_exist_whole(layer, autocast):
@@ -180,6 +181,7 @@ UNTILED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("body", UNTILED)
 def test_what_cannot_be_tiled_is_still_right(body):
     check_tiles(one_step, Tiny(gated(UNTILED[body])), steps=3)
@@ -197,6 +199,7 @@ def test_inside_gradient_checkpointing(reentrant):
     assert most_rows(check_tiles(one_step, Checkpointed(LAYERS["dropout"]), steps=3), INNER) == 0
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", ["each layer", "the model", "the loss"])
 def test_beside_the_compiler(part):
@@ -281,6 +284,7 @@ def test_recompute_false_defers_nothing():
     assert not shapes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("layer", ["dropout", "a layer scale", "transposed", "our MLP"])
 def test_inexact_runs_are_close_to_the_untouched_and_equal_to_each_other(layer):
     model = Tiny(LAYERS[layer])

@@ -70,6 +70,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("body", BODIES)
 def test_the_graph_is_freed(body, ending, monkeypatch):

@@ -51,6 +51,7 @@ def weight_bytes(report, key="freed"):
     return sum(row["bytes"] for row in report["tensors"] if row["role"] == "weight" and row[key])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("adam", ADAMS)
 @pytest.mark.parametrize(
     "kind", ["plain", "RMSNorm", "main_grad", "FP8", "FP8 cache", "FP8 weights"]
