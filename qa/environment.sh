@@ -55,13 +55,10 @@ on_cuda() {
     fi
 }
 
-# An argument for pytest, in a pass whose long tests another pass runs in full. See test.sh.
-sample="${TE_QA_SAMPLE:+--sample}"
-
 on_each_device() {
-    local status=0
+    local status=0 marks="${TE_QA_SHORT:+not long or cpu or anywhere}"
     echo "== CPU"
-    CUDA_VISIBLE_DEVICES="" python -m pytest -q $sample "$@" || status=1
+    CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "$marks" "$@" || status=1
     on_cuda "$@" || status=1
     return $status
 }

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs into .venv and runs every suite that CI runs: test.sh [--all]
-# Without --all, the CPU and the older Megatron repeat only a sample of the long tests.
+# Without --all, the CPU leaves the long tests to CUDA, and the older Megatron runs a few scenarios.
 case "$*" in
-"") export TE_QA_SAMPLE=1 ;;
---all) unset TE_QA_SAMPLE ;;
+"") export TE_QA_SHORT=1 ;;
+--all) unset TE_QA_SHORT ;;
 *)
     echo "Usage: qa/test.sh [--all]" >&2
     exit 2

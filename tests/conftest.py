@@ -3,12 +3,12 @@
 A fourth, nullcuda, computes no values. It runs tests/nullcuda, and nothing else does.
 """
 
-import collections
 import dataclasses
 import gc
 import itertools
 import os
 import sys
+import zlib
 
 import pytest
 import torch
@@ -18,7 +18,6 @@ from transformer_engine.pytorch.offload.plan.records import Link
 from transformer_engine.pytorch.offload.policy import profile
 
 _ON_NULLCUDA = "NULLCUDA_SM" in os.environ
-_SAMPLE_STRIDE = 5  # a prime, so that it does not keep to one value of a parameter
 
 torch.set_num_threads(1)
 if simcuda:  # Triton's interpreter is too slow for more than the tests that ask for it
@@ -41,28 +40,14 @@ def _is_for_this_device(path):
     return path.is_relative_to(ROOT / "tests/nullcuda") == _ON_NULLCUDA
 
 
-def _has_mark(item, *names):
-    return any(item.get_closest_marker(name) for name in names)
-
-
 def _counts_for_coverage(item):
     """Measuring makes a test a third slower, so the engine's own are measured, on one device."""
     is_random = item.path.name.startswith(("test_interrupts", "test_random"))
-    is_measured_here = DEVICE == "cpu" or _has_mark(item, "cuda", "simulated")
-    return item.path.parent.name == "offload" and not is_random and is_measured_here
-
-
-def _outside_the_sample(items):
-    """Each file's long cases, less every fifth and those that no other pass would run."""
-    by_file = collections.defaultdict(list)
-    for item in items:
-        if _has_mark(item, "long") and not _has_mark(item, "cpu", "anywhere"):
-            by_file[item.path].append(item)
-    return {item for long in by_file.values() for item in {*long} - {*long[::_SAMPLE_STRIDE]}}
-
-
-def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run a fifth of the long cases")
+    if item.path.parent.name != "offload" or is_random:
+        return False
+    if item.get_closest_marker("long"):  # a fixed quarter of their cases is enough
+        return DEVICE == "cuda" and zlib.crc32(item.nodeid.encode()) % 4 == 0
+    return DEVICE == "cpu" or any(item.get_closest_marker(name) for name in ("cuda", "simulated"))
 
 
 def pytest_ignore_collect(collection_path):
@@ -74,11 +59,8 @@ def pytest_collection_modifyitems(config, items):
         marks_apply = all(_APPLIES.get(mark.name, True) for mark in item.iter_markers())
         return marks_apply and _is_for_this_device(item.path)
 
-    left_out = set(itertools.filterfalse(applies, items))
-    if config.getoption("sample"):
-        left_out |= _outside_the_sample(filter(applies, items))
-    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
-    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
     if config.pluginmanager.hasplugin("_cov"):
         for item in itertools.filterfalse(_counts_for_coverage, items):
             item.add_marker(pytest.mark.no_cover)

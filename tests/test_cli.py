@@ -20,7 +20,9 @@ def small(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--fp8", "--text", "short text.txt"]], ids=["default", "fp8"]
+    "flags",
+    [[], pytest.param(["--fp8", "--text", "short text.txt"], marks=pytest.mark.long)],
+    ids=["default", "fp8"],
 )
 def test_the_demos_losses_are_identical_and_fall(flags, small, tmp_path, capsys):
     (tmp_path / "short text.txt").write_text(PROSE, encoding="utf-16")

@@ -109,6 +109,7 @@ def llama():
     return transformers.LlamaForCausalLM(config).to(DEVICE).train()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:activation_budget")
 @pytest.mark.parametrize("mode", ["plain", "with a cache", "reentrant", "non-reentrant"])
 def test_stock_transformers_models(mode):
@@ -125,6 +126,7 @@ def test_stock_transformers_models(mode):
     )
 
 
+@pytest.mark.long
 def test_transformers_trainer(accelerate, tmp_path):
     transformers = pytest.importorskip("transformers")
     data = [

@@ -132,6 +132,7 @@ def test_trls_trainers(kind, tmp_path, monkeypatch):
         assert_same(run(model, **more), expected)
 
 
+@pytest.mark.long
 def test_accelerate_prepares_saves_and_loads(accelerate, tmp_path):
     def run(model):
         torch.manual_seed(1)

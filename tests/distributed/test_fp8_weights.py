@@ -266,7 +266,7 @@ assert [type(each.weight.to_local()) for each in model] == [torch.Tensor, te.Flo
     )
 
 
-test_on_two_ranks = ranks.scenario_test(__name__, SCENARIOS)
+test_on_two_ranks = pytest.mark.long(ranks.scenario_test(__name__, SCENARIOS))
 
 if __name__ == "__main__":
     ranks.serve(SCENARIOS)

@@ -7,12 +7,20 @@ import pytest
 from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FIRST_PAGES = "README.md", "getting-started.md"
 SAMPLES = {
     page.name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for page in PAGES
 }
 
 
-@pytest.mark.parametrize("page", [name for name, samples in SAMPLES.items() if samples])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(name, marks=[] if name in FIRST_PAGES else pytest.mark.long)
+        for name, samples in SAMPLES.items()
+        if samples
+    ],
+)
 def test_a_pages_samples_run_in_order(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(SAMPLES[page]))
     run_python(tmp_path / "page.py", cwd=tmp_path)

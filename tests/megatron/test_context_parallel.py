@@ -14,7 +14,7 @@ from tests.megatron.test_gpt import SWIGLU
 from tests.support import MIB, assert_same, live_bytes
 from transformer_engine.pytorch.attention.parallel import by_heads, by_keys
 
-pytestmark = [pytest.mark.cuda, pytest.mark.long]
+pytestmark = pytest.mark.cuda
 SHARED = {"context_parallel_size": 2}
 GROUPED = SWIGLU | {"num_query_groups": 2}
 

@@ -13,7 +13,7 @@ from tests.megatron.test_gpt import SWIGLU
 from tests.megatron.test_training import CURRENT, DELAYED, FP8_PARAM
 from tests.support import MIB, assert_same, live_bytes
 
-pytestmark = [pytest.mark.cuda, pytest.mark.long]
+pytestmark = pytest.mark.cuda
 EXPERTS = 4
 MIXTURE = SWIGLU | {
     "num_moe_experts": EXPERTS,

@@ -9,7 +9,7 @@ import transformer_engine.pytorch as te
 from tests import ranks
 from tests.support import MIB, ROOT, assert_same, live_bytes
 
-pytestmark = [pytest.mark.cuda, pytest.mark.long]
+pytestmark = pytest.mark.cuda
 SWIGLU = {
     "normalization": "RMSNorm",
     "gated_linear_unit": True,

@@ -142,7 +142,7 @@ SCENARIOS = {
     "fused loss": the_fused_loss_equals_megatrons_own,
 }
 
-test_scenario = pytest.mark.long(ranks.scenario_test(__name__, SCENARIOS))
+test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 
 
 def test_the_release_is_the_one_that_the_suite_asked_for():

@@ -12,7 +12,7 @@ from tests.support import DEVICE, assert_same
 from transformer_engine.common import system
 
 WORDS = 32768
-LENGTH = 1024 if DEVICE == "cpu" else 512  # a process's size is a rougher measure than a device's
+LENGTH = 1024 if DEVICE == "cpu" else 768  # a process's size is a rougher measure than a device's
 
 
 def causal_model(family, words=None, **options):

@@ -271,6 +271,7 @@ class OutOfMemory(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+@pytest.mark.long
 @EVERY_SETUP
 def test_running_out_of_memory_at_any_allocation(name, monkeypatch):
     # The engine hides its own operators from dispatch modes, and those are the ones to fail.

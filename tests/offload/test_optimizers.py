@@ -173,6 +173,7 @@ def test_the_optimizers_hooks_fire_once_and_in_order():
     check_state(program)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("owner", ["model", "optimizer"])
 @pytest.mark.filterwarnings("error")
@@ -226,6 +227,7 @@ CLIPS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("first", CLIPS)
 @pytest.mark.parametrize("between", ["nothing", "a write", "a backward", "six scalings"])
 def test_clipping_twice_in_each_step(first, between):

@@ -94,6 +94,7 @@ def steps(runner, count=3):
     return [str(warning.message) for warning in caught], str(runner.reporter.report())
 
 
+@pytest.mark.long
 @VIA
 @pytest.mark.parametrize("whole", [False, True], ids=["a function", "the whole layer"])
 @pytest.mark.parametrize("name", HOLDERS)

@@ -423,6 +423,7 @@ def run_machine(machine, examples, steps):
         stateful.run_state_machine_as_test(seeded, settings=settings)
 
 
+@pytest.mark.long
 def test_random_programs():
     run_machine(Training, examples=40, steps=14)
 

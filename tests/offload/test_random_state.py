@@ -125,5 +125,6 @@ class States(stateful.RuleBasedStateMachine):
         self.untouched = self.actions = None
 
 
+@pytest.mark.long
 def test_random_steps_clips_and_checkpoints():
     run_machine(States, examples=12, steps=12)

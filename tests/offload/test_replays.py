@@ -94,6 +94,7 @@ def long_chain(x):
     return x
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("function", "made"),
     [

@@ -113,6 +113,7 @@ def test_reading_and_writing_between_any_two_calls(kind, use):
     check_state(lambda model: list(program(model)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("view", ["detach", "data", "row", "state_dict", "gradient"])
 def test_a_view_that_is_held_stays_true_in_both_directions(view):
     def program(model):
@@ -221,6 +222,7 @@ MIXED_CALLS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("were_held", [False, True])
 @pytest.mark.parametrize("call", MIXED_CALLS)
 def test_fetching_one_argument_does_not_send_the_others_away(call, were_held):
