@@ -14,6 +14,7 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.offload.shapes import GIB, HIDDEN, ON_DEVICE, Layer
+from tests.offload.stock import start_measuring
 from tests.offload.tiles import Tiny, cross_entropy, one_step, tight, tokens
 from tests.support import MIB, recomputed, run_python, simcuda, write_script
 from transformer_engine.pytorch.offload.platform.device import Device
@@ -258,6 +259,22 @@ class TestTheLimit:
 
         (exact, message), (inexact, _) = least_and_message(), least_and_message(exact=False)
         assert ("would help" in message) == (inexact < 0.95 * exact) == helps
+
+    def test_no_budget_is_passed_in_silence_for_tensors_too_small_to_move(self):
+        """Some of these leave the layers room enough, and too little beside the loss."""
+        ids, outcomes = tokens(1, 400), set()
+        for mib in (56, 68, 80):
+            model = Tiny(words=32768, depth=12)
+            budget = start_measuring() + mib * MIB
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                with te.enable_offload(model, memory_budget=budget):
+                    for _ in range(4):
+                        cross_entropy(model(ids), ids).backward()
+            is_over = torch.cuda.max_memory_allocated() > budget
+            assert caught or not is_over, mib
+            outcomes.add(is_over)
+        assert outcomes == {False, True}
 
     def test_it_says_when_recompute_false_is_what_stands_in_the_way(self):
         assert "recompute=False" in too_low(Large(), beside_the_rest(1.5), 8192, recompute=False)

@@ -39,8 +39,9 @@ class Shared(NamedTuple):
 
 
 # Takes each pass after its backward, whether that was measuring, and how many times larger than any
-# was expected to be its largest layer was, if that was too much, or else 1.
-Review = Callable[[Shared, PassLog, bool, float], None]
+# was expected to be its largest layer was, if that was too much, or else 1. Last comes whether
+# the tensors that cannot move overfilled its room.
+Review = Callable[[Shared, PassLog, bool, float, bool], None]
 
 
 class PlannedPass(CappedPass):
@@ -356,7 +357,11 @@ class PlannedPass(CappedPass):
             if not self._live.waiting():
                 self._resources.stores.trim()
         if self._shared.review is not None:
-            self._shared.review(self._shared, log, self._measurement is not None, self._growth)
+            was_measuring, was_cramped = self._measurement is not None, False
+            if self._decision is not None:
+                room = self._decision.room
+                was_cramped = self._least > room.cap or self._fixed > room.between
+            self._shared.review(self._shared, log, was_measuring, self._growth, was_cramped)
             return None
         if self._is_cautious or log.derived:  # those need more, and will say how much
             return None

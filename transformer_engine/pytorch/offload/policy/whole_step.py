@@ -72,7 +72,9 @@ class StepBudget(Budget):
     def _reviewer(self) -> Review:
         return self._review
 
-    def _review(self, shared: Shared, log: PassLog, was_measuring: bool, growth: float) -> None:
+    def _review(
+        self, shared: Shared, log: PassLog, was_measuring: bool, growth: float, was_cramped: bool
+    ) -> None:
         """The pass's backward has ended."""
         assert self._parts is not None and shared.headroom is not None
         fitting, overruns = self._parts
@@ -109,5 +111,5 @@ class StepBudget(Budget):
         if growth > 1:
             overruns.note_surprise(headroom.known_peak())
         elif headroom.observed is not None:
-            had_no_room = was_measuring or (log.budget_bytes or 0) <= layer
+            had_no_room = was_measuring or was_cramped or (log.budget_bytes or 0) <= layer
             overruns.note_pass(headroom.observed.peak, holdings.optimizer, had_no_room)
