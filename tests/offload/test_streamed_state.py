@@ -548,7 +548,8 @@ def test_a_model_that_is_dropped_frees_its_homes():
     optimizer = sgd(model)
     with pytest.warns(UserWarning, match="memory_budget"):
         te.enable_offload(model, device=DEVICE, memory_budget="1MiB")
-        train(model, optimizer)
+        with torch.autograd.set_multithreading_enabled(False):  # its thread would let go only later
+            train(model, optimizer)
     refs = [weakref.ref(each) for each in (model, model.weight(), model.weight().grad.handle)]
     del model, optimizer
     gc.collect()
@@ -563,14 +564,14 @@ def test_a_model_that_is_dropped_after_a_failed_backward_is_freed(error):
 
     model = Deep()
     te.enable_offload(model, device=DEVICE, memory_budget="1MiB")
-    model(batch()).backward()
-    model.weight().register_hook(fail)
-    with pytest.raises(error):
+    with torch.autograd.set_multithreading_enabled(False):  # its thread would let go only later
         model(batch()).backward()
+        model.weight().register_hook(fail)
+        with pytest.raises(error):
+            model(batch()).backward()
+        torch.ones((), requires_grad=True).sin().backward()  # it empties autograd's queue
     weight = weakref.ref(model.weight())
     del model
-    torch.ones((), requires_grad=True).backward()  # until then, torch holds the failed graph
-    gc.collect()
     gc.collect()
     assert weight() is None
 
