@@ -14,6 +14,24 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """Events time the host here, so the plan and its fragmentation would vary with the load."""
+    now = 0.0  # in milliseconds
+
+    class CountedEvent(torch._C._CudaEventBase):
+        def record(self, stream):
+            nonlocal now
+            now += 1.0 if stream == torch.cuda.default_stream() else 0.001  # copies still look free
+            self.time = now
+            super().record(stream)
+
+        def elapsed_time(self, end):
+            return end.time - self.time
+
+    monkeypatch.setattr(torch._C, "_CudaEventBase", CountedEvent)
+
+
 @pytest.fixture
 def limit_the_process():
     """A function that takes bytes."""
