@@ -272,7 +272,8 @@ class TestTheLimit:
                     for _ in range(4):
                         cross_entropy(model(ids), ids).backward()
             is_over = torch.cuda.max_memory_allocated() > budget
-            assert caught or not is_over, mib
+            is_said = any("more than memory_budget" in str(each.message) for each in caught)
+            assert is_said == is_over, mib
             outcomes.add(is_over)
         assert outcomes == {False, True}
 
