@@ -13,6 +13,7 @@ import zlib
 import pytest
 import torch
 
+from tests import cpu_memory
 from tests.support import DEVICE, ROOT, simcuda
 from transformer_engine.pytorch.offload.plan.records import Link
 from transformer_engine.pytorch.offload.policy import profile
@@ -22,7 +23,9 @@ _ON_NULLCUDA = "NULLCUDA_SM" in os.environ
 torch.set_num_threads(1)
 if simcuda:  # Triton's interpreter is too slow for more than the tests that ask for it
     os.environ["NVTE_TRITON"] = "0"
-elif DEVICE == "cuda" and not _ON_NULLCUDA:
+elif DEVICE == "cpu":
+    cpu_memory.start_counting()
+elif not _ON_NULLCUDA:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.allow_tf32 = False

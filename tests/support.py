@@ -1,7 +1,6 @@
 """What the tests share: the device, small models, and training with offloading off and on."""
 
 import copy
-import ctypes
 import functools
 import gc
 import inspect
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 
 import transformer_engine.pytorch as te
+from tests import cpu_memory
 
 simcuda = sys.modules.get("simcuda")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,21 +24,9 @@ KIB, MIB = 2**10, 2**20
 WIDTH, ROWS = 64, 1024  # a float32 activation of 256 KiB: twice the smallest that moves
 
 
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t)
-        for name in ["a", "b", "c", "d", "mapped", "f", "g", "in_use", "i", "j"]
-    ]
-
-
 def live_bytes():
-    """What the allocator has handed out. The engine's own counters would be no evidence."""
-    if DEVICE == "cuda":
-        return torch.cuda.memory_allocated()
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = _MallocInfo
-    info = mallinfo()
-    return info.mapped + info.in_use
+    """What torch's allocator has handed out. The engine's own counters would be no evidence."""
+    return torch.cuda.memory_allocated() if DEVICE == "cuda" else cpu_memory.tensor_bytes()
 
 
 def randn(*shape, grad=False, dtype=torch.float32):

@@ -150,7 +150,7 @@ class PeakBytes(TorchDispatchMode):
 @pytest.mark.parametrize(("overwrite_input", "copies"), [(False, 1), (True, 0)])
 def test_memory_is_a_block_and_at_most_the_gradient(overwrite_input, copies):
     target = targets(4, 256, words=8192)
-    for _ in range(2):  # the first use of a dispatch mode imports modules
+    for _ in range(2):  # libraries allocate on their first use
         logits = randn(4, 256, 8192, dtype=torch.bfloat16, grad=True)
         with PeakBytes() as peak:
             loss = te.parallel_cross_entropy(logits, target, 0.1, overwrite_input=overwrite_input)

@@ -46,7 +46,7 @@ def test_bytes_hold_from_the_first_step_over_all_microbatches(via, in_flight):
     for _ in range(4):
         before = live_bytes()
         losses = [runner(randn()).sum() for _ in range(in_flight)]
-        assert live_bytes() - before < budget + MIB  # the engine's records are live bytes too
+        assert live_bytes() - before < budget + MIB
         losses[0].backward(retain_graph=True)
         assert live_bytes() - before < budget + 2 * MIB
         for loss in losses:

@@ -9,7 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
+from tests.cpu_memory import heap_bytes
 from tests.support import (
+    DEVICE,
     KIB,
     WIDTH,
     Block,
@@ -272,7 +274,8 @@ def test_nothing_leaks_even_with_the_collector_off(loop, options):
                 loss_of(y).backward(retain_graph="retained" in loop)
         del y
         report = runner.report()  # this waits for the transfers
-        return live_bytes(), report["disk_bytes"] + report["host_bytes"], *descriptors_and_threads()
+        held = heap_bytes() if DEVICE == "cpu" else live_bytes()  # the heap shows records too
+        return held, report["disk_bytes"] + report["host_bytes"], *descriptors_and_threads()
 
     gc.disable()
     try:

@@ -126,12 +126,10 @@ def resources():
 
 def left_since(baseline):
     threads, descriptors, nbytes = resources()
-    # On the CPU the same allocator also serves torch's caches and Hypothesis.
-    allowed = 0 if DEVICE == "cuda" else 2 * MIB
     gained = {
         "threads": len(threads - baseline[0]),
         "descriptors": descriptors - baseline[1],
-        "bytes": nbytes - baseline[2] - allowed,
+        "bytes": nbytes - baseline[2],
     }
     return {kind: count for kind, count in gained.items() if count > 0}
 
