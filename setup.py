@@ -21,7 +21,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["transformer_engine*"]),
     package_data={"": ["py.typed"]},
-    install_requires=["torch>=2.11", "chardet>=7.7", "tqdm"],
-    extras_require={"plot": ["matplotlib"]},
+    install_requires=["torch>=2.11", "tqdm"],
+    extras_require={"plot": ["matplotlib"], "demo": ["chardet>=7.7", "matplotlib"]},
     entry_points={"console_scripts": ["te-offload=transformer_engine.cli.main:main"]},
 )

@@ -1,5 +1,6 @@
 import codecs
 import re
+import sys
 
 import pytest
 
@@ -50,6 +51,29 @@ def test_the_doctor_measures_and_advises(capsys):
 def test_text_is_read_however_it_was_saved(encoding, newline, tmp_path):
     (tmp_path / "text").write_bytes(PROSE.replace("\n", newline).encode(encoding))
     assert text.read(tmp_path / "text") == PROSE.encode()
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("encoding", "prose"),
+    [
+        ("cp1251", "Модель не помещается в память видеокарты.\n"),
+        ("gbk", "这是一个用于训练的小文本文件。\n"),
+        ("big5", "這是一個用於訓練的小文字檔案。\n"),
+        ("shift_jis", "これは学習に使う小さなテキストです。\n"),
+        ("cp1250", "Zażółć gęślą jaźń, powiedział żółw.\n"),
+    ],
+)
+def test_text_in_a_national_code_page_is_read_rightly(encoding, prose, tmp_path):
+    (tmp_path / "text").write_bytes(prose.encode(encoding))
+    assert text.read(tmp_path / "text") == prose.encode()
+
+
+@pytest.mark.anywhere
+def test_only_the_users_own_text_needs_chardet(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    assert text.bundled() and main(["demo", "--text", str(tmp_path / "text")]) == 2
+    assert "pip install chardet" in capsys.readouterr().err
 
 
 @pytest.mark.anywhere

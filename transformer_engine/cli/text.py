@@ -3,7 +3,6 @@
 from pathlib import Path
 
 _MOST_BYTES = 8 * 2**20
-_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "latin-1"
 
 
 def bundled() -> bytes:
@@ -15,18 +14,21 @@ def bundled() -> bytes:
 
 def read(path: Path) -> bytes:
     """Reads no more than the demo can use."""
-    import chardet  # here, so that the tests on a GPU need nothing but torch
-
+    try:
+        import chardet
+    except ImportError:
+        raise OSError("--text needs chardet to read the file. Run: pip install chardet") from None
     try:
         with path.open("rb") as file:
             raw = file.read(_MOST_BYTES)
     except OSError as error:
         raise OSError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
-    found = chardet.detect(raw, max_bytes=_MOST_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    if found is None:
+    era = chardet.EncodingEra.MODERN_WEB  # what editors save today
+    encoding = chardet.detect(raw, encoding_era=era, max_bytes=_MOST_BYTES)["encoding"]
+    if encoding is None:
         raise ValueError(f"{path} is not text. Give --text a plain text file.")
     # The limit on size may have cut the last character in two.
-    content = raw.decode(found, errors="ignore").replace("\r\n", "\n").replace("\r", "\n")
+    content = raw.decode(encoding, errors="ignore").replace("\r\n", "\n").replace("\r", "\n")
     if not content.strip():
         raise ValueError(f"{path} is empty. Give --text a file with some text, or leave it out.")
     return content.encode()
