@@ -152,9 +152,7 @@ def test_hidden_imports_are_seen():
 
 LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload
 offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils
-options uploads constants common_types backward_calls checkpoint_calls callers
-module_calls optimizer_calls attention_internals torch_internals dispatch_internals
-autograd_threads"""
+options uploads constants common_types _torch"""
 ENGINE = "frontend runtime report policy tiling recompute state tensors plan stores platform"
 OFFLOAD = "pytorch", "offload"
 
@@ -179,11 +177,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
     edges = {(a[:2], b[:2]) for a, b in imports() if (a[:2] == OFFLOAD) != (b[:2] == OFFLOAD)}
     assert edges == {
         (("pytorch", "cpu_offload"), OFFLOAD),
-        (OFFLOAD, ("pytorch", "backward_calls")),
-        (OFFLOAD, ("pytorch", "module_calls")),
-        (OFFLOAD, ("pytorch", "optimizer_calls")),
-        (OFFLOAD, ("pytorch", "torch_internals")),
-        (OFFLOAD, ("pytorch", "dispatch_internals")),
+        (OFFLOAD, ("pytorch", "_torch")),
         (OFFLOAD, ("common", "sizes")),
         (OFFLOAD, ("common", "system")),
     }
@@ -211,17 +205,12 @@ def test_private_torch_interfaces_and_cuda_calls_stay_in_their_files():
     private = re.compile(
         r"(?<![\"\w])torch(\.\w+)*\._[A-Za-z]|\._(version|base|cdata)\b(?! ?[=,)])"
     )
-    assert [
-        name
+    folders = {
+        name.rpartition("/")[0]
         for name, code in sources.items()
         if private.search(code.replace("from ._version", "").replace("from .._version", ""))
-    ] == [
-        "pytorch/attention_internals.py",
-        "pytorch/backward_calls.py",
-        "pytorch/checkpoint_calls.py",
-        "pytorch/dispatch_internals.py",
-        "pytorch/torch_internals.py",
-    ]
+    }
+    assert folders == {"pytorch/_torch"}
     in_engine = [
         name
         for name, code in sources.items()

@@ -1,5 +1,5 @@
 """Clients choose their calls by the interface version, so our own release is a local suffix."""
 
 INTERFACE_VERSION = "2.5.0"
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 __version__ = f"{INTERFACE_VERSION}+offload.{RELEASE}"

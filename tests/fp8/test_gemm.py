@@ -1,5 +1,6 @@
 """The FP8 matrix product on each kind of device, against one in float64."""
 
+import types
 import warnings
 
 import pytest
@@ -109,3 +110,22 @@ def test_a_callers_scale_is_copied_only_if_it_is_misaligned():
     moved, kept = (Operand(randn(1, 1), inverses[index]).gemm_scale() for index in (1, 4))
     assert (moved.item(), moved.data_ptr() % 16) == (1, 0)
     assert kept.data_ptr() == inverses[4].data_ptr()
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("architecture", "capability", "has_fp8"),
+    [
+        ("gfx90a:sramecc+:xnack-", (9, 0), False),
+        ("gfx942:sramecc+:xnack-", (9, 4), False),
+        ("gfx1100", (11, 0), False),
+        ("gfx950:sramecc+:xnack-", (9, 5), True),
+        ("gfx1201", (12, 0), True),
+    ],
+)
+def test_amds_gpus_go_by_their_architecture(architecture, capability, has_fp8, monkeypatch):
+    properties = types.SimpleNamespace(gcnArchName=architecture)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    assert gemm.has_fp8_hardware.__wrapped__(torch.device("cuda", 0)) is has_fp8

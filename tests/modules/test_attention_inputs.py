@@ -18,6 +18,8 @@ from tests.support import DEVICE, assert_same, gpt_layer, randn
 pytestmark = pytest.mark.filterwarnings("ignore:.*writes its scores to memory")
 DTYPES = [torch.float32, torch.bfloat16]
 
+NEEDS_JIT_TRACE = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it")
+
 
 def saved_bytes(module, *inputs, **call):
     storages = {}
@@ -262,7 +264,7 @@ def with_longest(bounds):
 
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
-@pytest.mark.parametrize("how", ["export", "trace", "meta"])
+@pytest.mark.parametrize("how", ["export", pytest.param("trace", marks=NEEDS_JIT_TRACE), "meta"])
 @pytest.mark.parametrize("form", ["packed", "lengths", "stray mask"])
 @torch.no_grad()
 def test_no_value_of_a_mask_or_of_bounds_is_built_into_a_trace(form, how):
@@ -378,6 +380,7 @@ def test_flash_attention_refuses_a_second_derivative():
 
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
+@NEEDS_JIT_TRACE
 @pytest.mark.parametrize("options", [{}, {"num_gqa_groups": 2}, {"window_size": (2, 0)}])
 @torch.no_grad()
 def test_a_layer_can_be_traced(options):

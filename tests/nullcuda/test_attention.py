@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.attention import flash, sdpa
@@ -210,3 +211,30 @@ def test_ragged_decoding_never_waits_and_uploads_only_for_its_first_layer(layout
         assert not (first.waits or second.waits or first.cudnn_plans)
         assert not [copy for copy in second.copies if copy.direction != "on_device"]
         assert any("flash_" in name for name in second.kernels)
+
+
+@pytest.mark.any_architecture
+@pytest.mark.parametrize(
+    ("options", "window"),
+    [
+        ({"attn_mask_type": "padding_causal"}, {}),
+        ({"attn_mask_type": "padding"}, {}),
+        (
+            {"attn_mask_type": "padding_causal", "window_size": (128, 0)},
+            {"window_size_left": 128, "window_size_right": 0},
+        ),
+    ],
+)
+def test_flash_attention_gets_a_window_only_where_there_is_one(options, window):
+    """FlashAttention 4 takes over these operators, and on torch 2.11 its backward refuses any."""
+    seen = []
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.name().startswith("aten::_flash_attention"):
+                seen.append({name: value for name, value in kwargs.items() if "window" in name})
+            return operator(*args, **kwargs or {})
+
+    with Listener():
+        measure((TOKENS,), call=skewed, **options)
+    assert seen == [window] * 2

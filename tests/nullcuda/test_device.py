@@ -79,6 +79,9 @@ def test_memory_runs_out_and_comes_back():
 
 def test_a_launch_that_is_too_large_is_refused():
     q = torch.empty(70_000, 1, 8, 8, **HALF)  # flash has one row of the grid for each sequence
+    call = torch.backends.cuda.SDPAParams(q, q, q, None, 0.0, False, False)
+    if not torch.backends.cuda.can_use_flash_attention(call):
+        pytest.skip("this torch refuses before it launches")
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="configur"):
         F.scaled_dot_product_attention(q, q, q)
 

@@ -83,3 +83,32 @@ def test_trials_and_replays_use_the_cudnn_graph_that_forward_built():
     calls_of_a_step(functools.partial(checkpoint, model, use_reentrant=False), shape)
     steps = check_replays_attention(model, shape)
     assert sum(seen.cudnn_plans for seen in steps) == 0
+
+
+@pytest.mark.any_architecture
+def test_a_replay_uses_the_gemm_library_that_forward_preferred():
+    def gemms(seen):
+        return collections.Counter(name for name in seen.kernels if "cublas" in name)
+
+    def layer():
+        return nn.Sequential(
+            nn.Linear(256, 1024, False, **HALF), nn.GELU(), nn.Linear(1024, 256, False, **HALF)
+        )
+
+    model, prefer = (
+        nn.Sequential(*(layer() for _ in range(3))),
+        torch.backends.cuda.preferred_blas_library,
+    )
+    default, handle = prefer(), te.enable_offload(model, activation_budget=0)
+    try:
+        for _ in range(3):
+            prefer("cublaslt")
+            loss = model(torch.empty(1024, 256, **HALF)).sum()
+            prefer("cublas")
+            with nullcuda.calls() as seen:
+                loss.backward()
+    finally:
+        prefer(default)
+    rows = handle.report().to_dict()["tensors"]
+    replayed = sum(row["action"] == "recompute" and "mm" in row["name"] for row in rows)
+    assert gemms(seen)["cublasLtMatmul"] == replayed > 0 and len(gemms(seen)) == 2

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
@@ -272,12 +273,25 @@ class TestAsPeopleTypeThem:
             ("2e3 MB", 2 * 10**9),
             ("2_000_000", 2 * 10**6),
             ("3000000 bytes", 3 * 10**6),
+            ("20Gi", 20 * 2**30),
+            ("512 mi", 2**29),
+            ("0.125 GiB", 2**27),
+            ("1.5000GiB", 3 * 2**29),
+            (20e9, 20 * 10**9),
+            ("2.5e10", 25 * 10**9),
+            (0.9 * 24 * 2**30, 23192823398),
+            (str(0.9 * 24 * 2**30), 23192823398),
+            (np.float32(2**30), 2**30),
+            (np.int64(2**30), 2**30),
             (2**20, 2**20),
             (0, 0),
         ],
     )
     def test_bytes(self, typed, nbytes):
         assert goals.parse_budget(typed) == goals.ByteBudget(nbytes)
+        assert goals.parse_memory_budget(typed) == goals.MemoryBudget(nbytes)
+        context, _ = te.get_cpu_offload_context(True, host_budget=typed)
+        assert repr(context._engine.settings.host_budget) == repr(nbytes)
 
     def test_shares_and_auto(self):
         assert {goals.parse_budget(typed) for typed in ("40%", " 40 % ", 0.4, "0.4")} == {
@@ -296,18 +310,27 @@ class TestAsPeopleTypeThem:
             (12, "probably a mistake"),
             ("12", "probably a mistake"),
             (-1, "probably a mistake"),
-            (12e9, "read as a share"),
+            ("24.000 MB", "ambiguous.*Write 24000 for thousands, or 24.0000 for decimals"),
+            ("1.500GiB", "ambiguous"),
+            (12.0, "read as a share"),
+            (-12e9, "read as a share"),
+            (float("inf"), "more than any machine has"),
+            ("1e308 TiB", "more than any machine has"),
+            (10**400, "more than any machine has"),
+            ("9" * 5000, "not an amount"),
             ("140%", "read as a share"),
             (float("nan"), "read as a share"),
             ("12 gigs", "known unit"),
             ("", "not an amount"),
             ("-1GB", "not an amount"),
-            (True, "must be an int"),
+            (True, "must be a number"),
         ],
+        ids=lambda value: str(value)[:12],
     )
-    def test_budgets_that_are_refused(self, typed, message):
-        with pytest.raises((TypeError, ValueError), match=f"activation_budget.*{message}"):
-            te.get_cpu_offload_context(True, activation_budget=typed)
+    @pytest.mark.parametrize("name", ["activation_budget", "memory_budget", "host_budget"])
+    def test_budgets_that_are_refused(self, name, typed, message):
+        with pytest.raises((TypeError, ValueError), match=f"{name}.*{message}"):
+            te.enable_offload(stack(), **{name: typed})
 
     @pytest.mark.parametrize("typed", [3, -0.1, float("inf"), "3", "fast", True])
     def test_slowdowns_that_are_refused(self, typed):

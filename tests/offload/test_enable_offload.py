@@ -118,7 +118,7 @@ def test_running_out_of_memory_while_the_model_moves(budget, advice, monkeypatch
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("transformer_engine.pytorch.module_calls.convert_tensors", fail)
+    monkeypatch.setattr("transformer_engine.pytorch._torch.module_calls.convert_tensors", fail)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         te.enable_offload(Model(), device="cpu", memory_budget=budget)
     assert advice in said_by(caught.value)

@@ -85,8 +85,12 @@ def test_a_fast_disk_is_used_in_place_of_recomputing(monkeypatch):
 
 def test_a_disk_is_timed_unless_it_is_memory_or_missing(tmp_path, monkeypatch):
     monkeypatch.setattr(disk_speed.system, "is_in_memory", lambda _: False)
-    disk = disk_speed.measure(tmp_path, 0)
+    disk = disk_speed.measure(tmp_path, GIB)
     assert disk.seconds_per_byte > 0 and disk.room > 0 and list(tmp_path.iterdir()) == []
-    assert disk_speed.measure(tmp_path / "missing", 0).room == 0
+    assert (
+        disk_speed.measure(tmp_path / "missing", GIB).room
+        == disk_speed.measure(tmp_path, MIB).room
+        == 0
+    )
     monkeypatch.setattr(disk_speed.system, "is_in_memory", lambda _: True)
-    assert disk_speed.measure(tmp_path, 0).room == 0
+    assert disk_speed.measure(tmp_path, GIB).room == 0

@@ -275,7 +275,7 @@ class OutOfMemory(TorchDispatchMode):
 @EVERY_SETUP
 def test_running_out_of_memory_at_any_allocation(name, monkeypatch):
     # The engine hides its own operators from dispatch modes, and those are the ones to fail.
-    monkeypatch.setattr(te.torch_internals, "dispatch_mode_count", lambda: 0)
+    monkeypatch.setattr(te._torch.private, "dispatch_mode_count", lambda: 0)
     trial = Trial(name)
     for turn, number in enumerate(itertools.count(0, min(STRIDE, 11 if name == "replays" else 2))):
         trial.start()

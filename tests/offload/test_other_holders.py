@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import warnings
 
 import pytest
@@ -16,10 +17,13 @@ from torch.utils.checkpoint import (
 )
 
 from tests.support import (
+    ROWS,
+    WIDTH,
     Block,
     Hooked,
     Offloaded,
     check_offloading,
+    check_program,
     loss_of,
     randn,
     stack,
@@ -189,6 +193,34 @@ def test_a_selective_checkpoint_never_takes_our_operators_for_the_models(weights
     models = set(seen)
     check_offloading(model, x, via=Hooked, activation_budget=0, offload_weights=weights)
     assert seen == models
+
+
+@pytest.mark.skipif(
+    "respect_saved_tensors_hooks" not in inspect.signature(checkpoint).parameters,
+    reason="this torch's selective checkpoints ignore all hooks",
+)
+@pytest.mark.filterwarnings("ignore:Some tensors")
+@VIA
+@pytest.mark.parametrize("respects", [None, False, True])
+def test_a_selective_checkpoint_treats_the_users_own_hooks_as_it_would_without_us(respects, via):
+    def call(function, x):
+        options = {"context_fn": KEEPS_GEMMS, "respect_saved_tensors_hooks": respects}
+        return checkpoint(function, x, use_reentrant=False, **options)
+
+    def program(runner):
+        packed.clear()
+        with saved_tensors_hooks(lambda x: packed.append(x.shape) or x.detach(), expand):
+            loss = loss_of(runner(randn(grad=True) + 1))
+        loss.backward()
+        return packed.count((ROWS, 2 * WIDTH))  # what the checkpoints kept of their first GEMMs
+
+    packed, model = [], stack(lambda: Wraps(call, whole=True))
+    if respects is None:
+        with pytest.raises(RuntimeError, match="respect_saved_tensors_hooks"):
+            program(via(model, num_layers=3))
+    else:
+        check_program(program, model, via=via, num_layers=3)
+        assert program(via(model, num_layers=3)) == 4 * respects
 
 
 def test_a_budget_that_was_passed_is_never_said_to_have_held():

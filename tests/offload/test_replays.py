@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import warnings
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from tests.support import (
     recomputed,
     stack,
 )
-from transformer_engine.pytorch.offload.recompute import kernel_settings
+from transformer_engine.pytorch._torch import kernel_settings
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget"),
@@ -265,7 +266,50 @@ def test_a_setting_that_holds_only_during_forward(setting):
     before = kernel_settings.current()
     report = check_offloading(model, randn(), around=around, **TIGHT)
     assert "1: gelu" in recomputed(report)
-    assert kernel_settings.current()[:7] == before[:7]
+    assert (
+        kernel_settings.current()[:-4] == before[:-4]
+    )  # "highest" does not undo "medium" in those
+
+
+MATMUL = torch.backends.cuda.matmul
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:(?s).*[oO]verriding a previously registered kernel")
+@pytest.mark.parametrize(
+    ("name", "value", "read"),
+    [
+        ("allow_bf16_reduced_precision_reduction", False, ""),
+        ("allow_fp16_reduced_precision_reduction", False, ""),
+        ("allow_bf16_reduced_precision_reduction", (False, False), "_split_k"),
+        ("allow_fp16_accumulation", True, ""),
+    ],
+)
+@pytest.mark.parametrize("way", ["replays", "tiles"])
+def test_a_setting_of_cublas_that_holds_only_during_forward(way, name, value, read):
+    """A sine whose result shows the setting stands in for a GEMM whose low bits would."""
+    default, model = getattr(MATMUL, name), around_linear(lambda x: F.gelu(x.sin()))
+    options = TIGHT if way == "replays" else {"via": Hooked, "memory_budget": 2**20}
+
+    def around(runner, x):
+        try:
+            setattr(MATMUL, name, value)
+            return runner(x) * 1
+        finally:
+            setattr(MATMUL, name, default)
+
+    def sine(x):
+        return (x - 1.5).cos() + getattr(MATMUL, name + read)
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*memory_budget")
+        library.impl("sin", sine, "CPU")
+        report = check_offloading(model, randn(), around=around, **options)
+    if way == "replays":
+        assert "1: sin" in recomputed(report)
+    else:
+        assert report["memory"]["tiles_layers"]
+    assert getattr(MATMUL, name) == default
 
 
 def test_a_grouped_gemm_whose_groups_stop_short():

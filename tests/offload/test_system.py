@@ -3,10 +3,13 @@
 import ctypes
 import mmap
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from transformer_engine.common import system
 from transformer_engine.common.sizes import GIB
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.anywhere
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "_ROOT", tmp_path)
-    for name in system._RANKS_ON_HOST:
+    for name in (*system._TASKS_ON_HOST, "LOCAL_WORLD_SIZE", "WORLD_SIZE", "LOCAL_RANK"):
         monkeypatch.delenv(name, raising=False)
 
     def write(files):
@@ -30,10 +33,44 @@ def machine(tmp_path, monkeypatch):
     return write
 
 
-def test_the_other_ranks_on_the_host_get_their_share(machine, monkeypatch):
-    assert system.available_bytes() == 100 * GIB
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert system.available_bytes() == 25 * GIB
+@pytest.mark.parametrize(
+    ("variables", "visible", "installed", "ranks"),
+    [
+        ("", 8, 8, 1),
+        ("LOCAL_WORLD_SIZE=4 WORLD_SIZE=64", 8, 8, 4),  # torchrun
+        ("WORLD_SIZE=8 LOCAL_RANK=7", 0, 0, 8),  # Lightning, on CPUs
+        ("WORLD_SIZE=2 LOCAL_RANK=0", 8, 8, 2),
+        ("WORLD_SIZE=64 LOCAL_RANK=0", 8, 8, 8),  # on eight hosts
+        ("WORLD_SIZE=64", 1, 4, 4),  # Ray, which shows each rank one GPU
+        ("WORLD_SIZE=4", 1, 0, 4),  # and where the driver's list cannot be read
+        ("WORLD_SIZE=64 SLURM_NTASKS_PER_NODE=1", 8, 8, 8),  # a task that starts the others
+        ("WORLD_SIZE=64 SLURM_NTASKS_PER_NODE=1", 1, 1, 1),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x2),3", 1, 4, 4),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=2", 0, 0, 2),
+        ("MPI_LOCALNRANKS=5", 0, 0, 5),
+        ("LOCAL_RANK=3", 0, 0, 4),
+        ("LOCAL_WORLD_SIZE=0 LOCAL_RANK=-1 WORLD_SIZE=many", 0, 0, 1),
+    ],
+)
+def test_the_ranks_on_the_host_share_its_memory_under_any_launcher(
+    variables, visible, installed, ranks, machine, monkeypatch
+):
+    machine({f"proc/driver/nvidia/gpus/{index}/information": "" for index in range(installed)})
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    for variable in variables.split():
+        monkeypatch.setenv(*variable.split("="))
+    assert system.available_bytes() == 100 * GIB // ranks
+    assert system.pinnable_bytes() == 50 * GIB // ranks
+
+
+def test_ranks_that_only_the_process_group_knows_of(machine):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        assert system.available_bytes() == 25 * GIB
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_parent_cgroups_limit_counts_less_what_can_be_reclaimed(machine):
@@ -43,10 +80,12 @@ def test_a_parent_cgroups_limit_counts_less_what_can_be_reclaimed(machine):
             "sys/fs/cgroup/job/task/memory.max": "max",
             "sys/fs/cgroup/job/memory.max": 10 * GIB,
             "sys/fs/cgroup/job/memory.current": 7 * GIB,
-            "sys/fs/cgroup/job/memory.stat": f"anon 5\ninactive_file {GIB}\n",
+            "sys/fs/cgroup/job/memory.stat": f"inactive_file {GIB}\nactive_file {2 * GIB}\n",
         }
     )
-    assert system.available_bytes() == 4 * GIB
+    assert system.available_bytes() == 6 * GIB
+    machine({"sys/fs/cgroup/job/memory.high": 9 * GIB})
+    assert system.available_bytes() == 5 * GIB
 
 
 def test_first_version_cgroups(machine):
@@ -54,7 +93,8 @@ def test_first_version_cgroups(machine):
         {
             "proc/self/cgroup": "5:cpu,cpuacct:/a\n4:memory:/docker/a\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": 8 * GIB,
-            "sys/fs/cgroup/memory/memory.usage_in_bytes": 2 * GIB,
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": 3 * GIB,
+            "sys/fs/cgroup/memory/memory.stat": f"active_file 9\ntotal_active_file {GIB}\n",
         }
     )
     assert system.available_bytes() == 6 * GIB
@@ -66,6 +106,30 @@ def test_the_innermost_mount_decides_what_is_in_memory(machine):
     )
     answers = [system.is_in_memory(Path(path)) for path in ("/var", "/my ram/x", "/my ram/disk/y")]
     assert answers == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("mounts", "free", "expected"),
+    [
+        ({}, {}, "tmp"),
+        ({"tmp": "none {} tmpfs"}, {}, "/var/tmp"),
+        ({"tmp": "/dev/zram1 {} ext4"}, {}, "/var/tmp"),
+        ({"tmp": "none {} tmpfs", "/var/tmp": "none {} tmpfs"}, {}, "cache"),
+        ({"/": "none {} tmpfs"}, {}, "tmp"),
+        ({}, {"tmp": GIB}, "/var/tmp"),
+        ({}, {"tmp": 9 * GIB}, "tmp"),
+    ],
+)
+def test_the_default_directory_is_on_a_disk_with_room(
+    mounts, free, expected, machine, monkeypatch, tmp_path
+):
+    machine({"tmp/file": "", "cache/file": ""})
+    machine({"proc/self/mounts": "\n".join(v.format(tmp_path / k) for k, v in mounts.items())})
+    sizes = {tmp_path / name: nbytes for name, nbytes in free.items()}
+    monkeypatch.setattr(shutil, "disk_usage", lambda at: SimpleNamespace(free=sizes.get(at, 2**40)))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    assert system.spill_directory() == tmp_path / expected
 
 
 def test_the_advice_on_pinning_knows_of_wsl(machine):

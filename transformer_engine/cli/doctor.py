@@ -28,12 +28,15 @@ def examine(directory: Path | None) -> str:
         f"device    {name}, {flops / 1e12:.3g} TFLOP/s in {str(dtype).removeprefix('torch.')}",
         f"memory    {format_bytes(system.available_bytes())} of host memory is free",
     ]
-    disk_lines, speed = _examine_disk(directory or Path(tempfile.gettempdir()))
-    if has_gpu:
+    disk_lines, speed = _examine_disk(directory or system.spill_directory())
+    has_link = has_gpu and not getattr(torch.cuda.get_device_properties(), "is_integrated", False)
+    if has_link:
         link_lines, speed = _examine_link()
         lines += link_lines
+    elif has_gpu:
+        lines.append("link      none: the GPU shares the host's memory, so only the disk frees any")
     hidden = speed * _FLOPS_PER_TOKEN / flops / (_SAVED_PER_TOKEN * dtype.itemsize)
-    return "\n".join([*lines, *disk_lines, "", _verdict(hidden, "link" if has_gpu else "disk")])
+    return "\n".join([*lines, *disk_lines, "", _verdict(hidden, "link" if has_link else "disk")])
 
 
 def _verdict(hidden: float, carrier: str) -> str:

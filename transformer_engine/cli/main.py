@@ -41,7 +41,10 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("doctor", help="measure the link, pinning and the disk")
     for command in (train, check):
         command.add_argument(
-            "--offload-dir", type=_path, metavar="DIR", help="default: the temporary directory"
+            "--offload-dir",
+            type=_path,
+            metavar="DIR",
+            help="default: a temporary directory on a disk",
         )
     return parser
 

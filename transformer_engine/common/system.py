@@ -1,4 +1,4 @@
-"""What the operating system says about memory, read from Linux's /proc and /sys.
+"""What the operating system says about memory and disks, read from Linux's /proc and /sys.
 
 Elsewhere these fall back to cautious answers.
 """
@@ -9,18 +9,42 @@ import functools
 import mmap
 import os
 import platform
+import re
+import shutil
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from .sizes import GIB, KIB
+import torch
+
+from .sizes import GIB, KIB, Share
+
+# The rest of the program needs some of the free memory, and pinned pages cannot swap.
+PINNED_SHARE = Share(0.5)
 
 _ROOT = Path("/")
 _ASSUMED_AVAILABLE = 8 * GIB
 _MBIND_SYSCALLS = {"x86_64": 237, "aarch64": 235}
+_MEMORY_KINDS = "tmpfs", "ramfs", "devtmpfs"
+_ROOMY_DISK = 8 * GIB  # a place with less free is passed over for one with more
 _MPOL_PREFERRED = 1
 _MADV_WIPEONFORK = 18
-_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+# By scheduler: Open MPI, MPICH and Intel MPI, MVAPICH, Cray's PALS, and Slurm.
+_TASKS_ON_HOST = (
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "PALS_LOCAL_SIZE",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+_CGROUP_2 = ("memory.max", "memory.high"), "memory.current", ("inactive_file", "active_file")
+_CGROUP_1 = (
+    ("memory.limit_in_bytes",),
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
 
 
 def _read(path: str | Path) -> str:
@@ -50,10 +74,35 @@ def available_bytes() -> int:
     free = _field("proc/meminfo", "MemAvailable:")
     rooms = [room for _, room in _control_groups()]
     room = min([_ASSUMED_AVAILABLE if free is None else free * KIB, *rooms])
-    counts = (os.environ.get(name, "") for name in _RANKS_ON_HOST)
-    return max(0, room) // next(
-        (int(count) for count in counts if count.isdigit() and int(count)), 1
-    )
+    return max(0, room) // ranks_on_host()
+
+
+def ranks_on_host() -> int:
+    """How many processes of this job share the machine, or if that is not known, the most that may.
+
+    Lightning and ``mp.spawn`` tell only the size of the whole job, and Slurm may have started one
+    task that then starts the others.
+    """
+    if count := _count_in("LOCAL_WORLD_SIZE"):
+        return count
+    tasks = max(map(_count_in, _TASKS_ON_HOST))
+    world = _count_in("WORLD_SIZE")
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        world = max(world, torch.distributed.get_world_size())
+    # A launcher may show each rank only its own GPU, so a count of one says nothing.
+    if world > 1 and ((gpus := _gpus_on_host()) > 1 or tasks):
+        world = min(world, gpus)
+    return max(tasks, world, _count_in("LOCAL_RANK") + 1)
+
+
+def _count_in(variable: str) -> int:
+    """Slurm writes such counts as ``8(x2),4``, for which this gives the first, and largest."""
+    digits = re.match(r"\s*([0-9]{1,9})", os.environ.get(variable, ""))
+    return int(digits[1]) if digits else 0
+
+
+def _gpus_on_host() -> int:
+    return max(torch.cuda.device_count(), len(list(_ROOT.glob("proc/driver/nvidia/gpus/*"))))
 
 
 def total_bytes() -> int:
@@ -64,8 +113,8 @@ def total_bytes() -> int:
 
 
 def pinnable_bytes() -> int:
-    """Half of what is free. The rest of the program needs some, and pinned pages cannot swap."""
-    return available_bytes() // 2
+    """The default host budget, as things stand."""
+    return int(PINNED_SHARE * available_bytes())
 
 
 def pinning_advice() -> str:
@@ -107,33 +156,46 @@ def _huge_if_possible(pages: mmap.mmap) -> mmap.mmap:
 
 
 def _control_groups() -> list[tuple[int, int]]:
-    """The limit of each that has one, and the room that is left under it."""
+    """The limit of each that has one, and the room under it, in which cached files are free."""
     found = []
     for line in _read("proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top, names = "sys/fs/cgroup", ("memory.max", "memory.current", "inactive_file")
-        elif "memory" in controllers.split(","):
-            top = "sys/fs/cgroup/memory"
-            names = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
-        else:
+        if controllers and "memory" not in controllers.split(","):
             continue
+        top = "sys/fs/cgroup/memory" if controllers else "sys/fs/cgroup"
+        limit_files, usage_file, cache_fields = _CGROUP_1 if controllers else _CGROUP_2
         inner = Path(group.lstrip("/"))
         for folder in (top / part for part in (inner, *inner.parents)):
-            limit, used = (_read(folder / name).strip() for name in names[:2])
-            if limit.isdigit() and used.isdigit():
-                reclaimable = _field(folder / "memory.stat", names[2]) or 0
-                found.append((int(limit), int(limit) - int(used) + reclaimable))
+            texts = (_read(folder / name).strip() for name in limit_files)
+            limits = [int(text) for text in texts if text.isdigit()]
+            if limits and (used := _read(folder / usage_file).strip()).isdigit():
+                cached = sum(_field(folder / "memory.stat", name) or 0 for name in cache_fields)
+                found.append((min(limits), min(limits) - max(0, int(used) - cached)))
     return found
 
 
 def is_in_memory(directory: Path) -> bool:
     """Whether the directory is on tmpfs or the like."""
     mounts = [line.split() for line in _read("proc/self/mounts").splitlines()]
-    kinds = {Path(mount[1].replace("\\040", " ")): mount[2] for mount in mounts}
+    in_memory = {
+        Path(place.replace("\\040", " ")): kind in _MEMORY_KINDS or device.startswith("/dev/zram")
+        for device, place, kind, *_ in mounts
+    }
     real = directory.resolve()
-    kind = next((kinds[path] for path in (real, *real.parents) if path in kinds), None)
-    return kind in ("tmpfs", "ramfs")
+    return next((in_memory[path] for path in (real, *real.parents) if path in in_memory), False)
+
+
+def spill_directory() -> Path:
+    """The default ``offload_dir``: the first of the usual places that is on a disk, and has room.
+
+    Several distributions keep /tmp in memory. If no place is on a disk, it is the first.
+    """
+    home = os.path.expanduser("~")
+    cache = os.environ.get("XDG_CACHE_HOME") or f"{home}/.cache"
+    places = [Path(each).absolute() for each in (tempfile.gettempdir(), "/var/tmp", cache, home)]
+    usable = [each for each in places if os.path.isdir(each) and os.access(each, os.W_OK | os.X_OK)]
+    on_disks = [each for each in usable if not is_in_memory(each)] or places[:1]
+    return max(on_disks, key=lambda each: min(shutil.disk_usage(each).free, _ROOMY_DISK))
 
 
 @functools.cache

@@ -89,7 +89,7 @@ def get_cpu_offload_context(
     activation_budget: int | float | str | None = None,
     max_slowdown: float | str | None = None,
     recompute: bool = True,
-    host_budget: int | str | None = None,
+    host_budget: int | float | str | None = None,
     offload_dir: str | PathLike[str] | None = None,
 ) -> Any:
     """Returns ``(context, sync)``, to use around each layer::
@@ -115,14 +115,15 @@ def get_cpu_offload_context(
         retain_pinned_cpu_buffers: Whether the pinned pool keeps what a budget's plans no longer
             use. Without a budget it always does.
         offload_stream: The stream for copies to the host.
-        activation_budget: The most saved bytes that may be on the device: an int, a string such
-            as ``"12GiB"`` or ``"40%"``, a share from 0.0 to 1.0, or ``"auto"``.
+        activation_budget: The most saved bytes that may be on the device: a count of bytes, a
+            string such as ``"12GiB"`` or ``"40%"``, a share from 0.0 to 1.0, or ``"auto"``.
         max_slowdown: Use the least memory within this share of extra time, such as 0.03.
         recompute: Whether a plan may drop tensors and compute them again.
-        host_budget: The most memory to pin. The rest is recomputed, or goes to ``offload_dir``.
-            The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else half of what this process could
-            still get.
-        offload_dir: Where the temporary file goes. The default is the system's temporary directory.
+        host_budget: The most memory to pin: a size, a share of the host's free memory such as
+            ``"80%"``, or ``"auto"`` for half. The rest is recomputed, or goes to ``offload_dir``.
+            The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else ``"auto"``.
+        offload_dir: Where the temporary file goes. The default is the system's temporary directory
+            if that is on a disk, and otherwise ``/var/tmp`` or the user's cache folder.
     """
     if isinstance(enabled, str):
         raise TypeError(f"enabled must be True or False: got {enabled!r}.")
@@ -164,7 +165,7 @@ def enable_offload(
     offload_weights: bool = False,
     device: torch.device | str | int | None = None,
     recompute: bool = True,
-    host_budget: int | str | None = None,
+    host_budget: int | float | str | None = None,
     offload_dir: str | PathLike[str] | None = None,
     memory_budget: int | float | str | None = None,
     exact: bool = True,
@@ -181,10 +182,10 @@ def enable_offload(
         device: Moves the model there. With ``memory_budget`` the model may be larger than the
             device, and with ``offload_weights`` its layers' frozen weights may be.
         memory_budget: The most that the process may have allocated on the device at any moment of
-            a step: an int, a string such as ``"20GiB"``, a share of the device such as ``"80%"``,
-            or ``"auto"``. Where that takes it, optimizer state, gradients and weights live off
-            the device, and the loss and the parts of layers that treat each token alone run in
-            tiles.
+            a step: a count of bytes, a string such as ``"20GiB"``, a share of the device such as
+            ``"80%"``, or ``"auto"``. Where that takes it, optimizer state, gradients and weights
+            live off the device, and the loss and the parts of layers that treat each token alone
+            run in tiles.
         exact: Whether ``memory_budget`` keeps every sum whole. If not, it may add up the weights'
             gradients over tiles of tokens, in float32, which takes less memory and time.
     """

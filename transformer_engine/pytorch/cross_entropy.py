@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import cpu_offload, torch_internals
+from . import cpu_offload
+from ._torch import saved_hooks
+from ._torch.compiler import never_compiled
 from .attention.host_reads import require
 from .common_types import ProcessGroup
 from .distributed.collectives import all_gather
@@ -25,7 +27,7 @@ _SMALLEST_BLOCK = 2**18
 _LARGEST_BLOCK = 2**24
 
 
-@torch_internals.never_compiled
+@never_compiled
 def parallel_cross_entropy(
     inp: Tensor,
     target: Tensor,
@@ -69,7 +71,7 @@ def parallel_cross_entropy(
         first_class=rank * inp.size(2),
         vocabulary=ranks * inp.size(2),
         smoothing=label_smoothing,
-        overwrites=overwrite_input and inp.is_contiguous() and not torch_internals.active_hooks(),
+        overwrites=overwrite_input and inp.is_contiguous() and not saved_hooks.active_hooks(),
     )
     target = target.reshape(inp.shape[:2]).long()
     counts = target != ignore_idx

@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import cpu_offload, kernels
+from ._torch.compiler import never_compiled
 from .compute import places
 from .module.row_moves import Permute, PermuteProbabilities, Unpermute
 from .module.splits import check_total
 from .options import check_choice
 from .tensor import QuantizedTensor
-from .torch_internals import never_compiled
 from .uploads import upload
 
 __all__ = [

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._torch.compiler import never_compiled
 from .attention.masks import Mask
 from .attention.multi_head_attention import CompositeModule, MultiheadAttention
 from .attention.parallel.groups import GivenGroups
@@ -17,7 +18,6 @@ from .module import LayerNorm, LayerNormMLP, RMSNorm
 from .module.function import autocast_dtype
 from .module.saved import replayable
 from .options import check_choice, check_other_options, check_probability
-from .torch_internals import never_compiled
 
 __all__ = ["TransformerLayer"]
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import torch_internals
+from .._torch import autograd_state, transforms
 from ..module.function import without_autocast
 from ..module.saved import replayable
 from . import block, flash, sdpa
@@ -38,7 +38,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: 
     built = planes * rows * band.keys
     if not built or _may_be_kept(built, inputs):
         return block.attend(q, k, v, terms, band, settings)
-    if not torch_internals.runs_functions_plainly():
+    if not transforms.runs_functions_plainly():
         warnings.warn(
             "Under torch.func or torch.jit.trace, this attention builds its whole mask or scores, "
             "so its memory grows with the square of the length.",
@@ -175,7 +175,7 @@ class _InBlocks(torch.autograd.Function):
                     part = _part(inputs, rows, columns)
                     out = _attend_part(part, band, blocks.settings)
                 sources = [part[index] for index in wanted]
-                found = torch_internals.gradients([out], [grad[:, rows]], sources, builds_graph)
+                found = autograd_state.gradients([out], [grad[:, rows]], sources, builds_graph)
                 targets = _part(totals, rows, columns)
                 for index, each in zip(wanted, found):
                     targets[index].add_(each)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from .. import attention_internals, torch_internals
-from ..attention_internals import FlashCall
+from .._torch import attention_calls, autograd_state
+from .._torch.attention_calls import FlashCall
 from ..module.function import without_autocast
 from .packing import Packing
 from .pattern import Band
@@ -152,7 +152,7 @@ class _Flash(torch.autograd.Function):
         size = head_size(q, v)
         inputs = [as_input(x, size) for x in (rows.closed_up(q), *map(columns.closed_up, (k, v)))]
         with without_autocast(q):
-            out, totals, *seed = attention_internals.flash_attention(
+            out, totals, *seed = attention_calls.flash_attention(
                 inputs, rows.bounds, columns.bounds, call
             )
             del inputs
@@ -175,7 +175,7 @@ class _Flash(torch.autograd.Function):
                 "Flash attention has no second derivative. For create_graph=True, run the forward "
                 "under torch.nn.attention.sdpa_kernel(SDPBackend.MATH)."
             )
-        q, k, v, sinks, out, totals, seed, unused, *rest = torch_internals.take_saved_tensors(ctx)
+        q, k, v, sinks, out, totals, seed, unused, *rest = autograd_state.take_saved_tensors(ctx)
         assert q is not None and k is not None and v is not None
         assert out is not None and totals is not None
         rows, columns = Sequences(*rest[:4]), Sequences(*rest[4:])
@@ -183,7 +183,7 @@ class _Flash(torch.autograd.Function):
         if sinks is not None and ctx.needs_input_grad[3]:
             dsinks = sinks_gradient(sinks, grad, out, totals)
         size, sides = head_size(q, v), (rows, columns, columns)
-        grads = attention_internals.flash_attention_backward(
+        grads = attention_calls.flash_attention_backward(
             [
                 as_input(side.closed_up(x), size)
                 for side, x in zip((rows, *sides, rows), (grad, q, k, v, out))

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import dispatch_internals, torch_internals
+from .._torch import autograd_state, compiler, private, tensor_state, transforms
+from .._torch.transforms import unobserved
 
 _Result = TypeVar("_Result")
 _LONGEST_ASSERTION = 254  # CUDA's operator refuses a longer message, even if the condition holds
@@ -21,15 +22,15 @@ def can_read(tensor: Tensor) -> bool:
         tensor.is_meta
         or torch.jit.is_tracing()
         or torch.compiler.is_compiling()
-        or torch_internals.is_transformed()
-        or dispatch_internals.is_tracing()
+        or transforms.is_transformed()
+        or compiler.is_tracing()
     )
 
 
 def require(condition: Tensor, message: str) -> None:
     """Raises ValueError on the CPU. A GPU checks it by itself, and fails a later call."""
     if not (condition.is_cpu and can_read(condition)):
-        torch_internals.assert_on_device(condition, message[:_LONGEST_ASSERTION])
+        private.assert_on_device(condition, message[:_LONGEST_ASSERTION])
     elif not condition:
         raise ValueError(message)
 
@@ -45,7 +46,7 @@ class _Answer:
 _answers: deque[_Answer] = deque(maxlen=16)
 
 
-@torch_internals.unobserved
+@unobserved
 def read(
     reader: nn.Module, question: Hashable, find: Callable[[], _Result], *tensors: Tensor
 ) -> _Result:
@@ -57,8 +58,8 @@ def read(
     # Reading the CPU's is free, and nothing would show that an inference tensor has been changed.
     if all(each.is_cpu for each in tensors) or any(each.is_inference() for each in tensors):
         return find()
-    question = question, tuple(map(torch_internals.version, tensors))
-    is_second_run = torch_internals.backward_id() is not None  # a checkpoint's
+    question = question, tuple(map(tensor_state.version, tensors))
+    is_second_run = autograd_state.backward_id() is not None  # a checkpoint's
     for answer in reversed(list(_answers)):
         is_same = all(known() is each for known, each in zip(answer.tensors, tensors))
         if is_same and answer.question == question:

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..distributed.collectives import SumGradient
 from ..module import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from ..module.base import TransformerEngineBaseModule
 from ..module.saved import replayable
 from ..options import check_choice, check_other_options, divide
-from ..torch_internals import never_compiled
 from . import rope
 from .dot_product_attention import DotProductAttention
 from .heads import HeadLayout, L2Normalization

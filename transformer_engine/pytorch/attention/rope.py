@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import callers, kernels
+from .. import kernels
+from .._torch import callers
+from .._torch.compiler import never_compiled
 from ..kernels import reference
 from ..module.parameters import real_device
 from ..module.saved import replayable
 from ..options import check_choice
-from ..torch_internals import never_compiled
 from ..uploads import upload
 from .packing import locate
 from .parallel import chunks

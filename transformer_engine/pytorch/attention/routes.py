@@ -6,7 +6,7 @@ In order, those are SDPA with no mask, torch's flash kernel, and blocks of queri
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch import transforms
 from ..module.saved import replayable
 from . import blockwise, flash, sdpa
 from .flash import Sequences
@@ -48,7 +48,7 @@ def suits_flash(q: Tensor, v: Tensor, terms: Terms, settings: Settings, sequence
         not (terms.change_scores or settings.softcap)
         and flash.takes(q, v, settings.dropout)
         and sequences <= flash.MOST_SEQUENCES
-        and torch_internals.runs_functions_plainly()
+        and transforms.runs_functions_plainly()
     )
 
 

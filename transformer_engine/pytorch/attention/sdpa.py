@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import attention_internals
+from .._torch import attention_calls
 from ..module.saved import replayable
 from .scores import Settings
 
@@ -115,7 +115,7 @@ def _has_fused_kernel(*call: Any) -> bool:
     if cuda.can_use_flash_attention(parameters) or cuda.can_use_efficient_attention(parameters):
         return True
     # Before Hopper, torch tries the quadratic kernel ahead of cuDNN.
-    return cuda.can_use_cudnn_attention(parameters) and attention_internals.chooses_cudnn(*call)
+    return cuda.can_use_cudnn_attention(parameters) and attention_calls.chooses_cudnn(*call)
 
 
 def _repeated(repeats: int, *tensors: Tensor) -> list[Tensor]:

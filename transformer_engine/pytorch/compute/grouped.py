@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._torch import kernel_calls
 from ..quantization.casts import NO_CAST, Operand
-from ..torch_internals import is_one_grouped_kernel
 from ..uploads import upload
 from . import gemm
 from .linear import LinearOp
@@ -36,7 +36,7 @@ class GroupedOp(NamedTuple):
     def of(cls, experts: Sequence[LinearOp], splits: Sequence[int], x: Tensor) -> "GroupedOp":
         first = experts[0]
         is_grouped = (
-            is_one_grouped_kernel(x.device, first.dtype)
+            kernel_calls.is_one_grouped_kernel(x.device, first.dtype)
             and not first.casts.is_fp8
             and 1 < len(experts) <= _MOST_GROUPS
             and x.numel() > 0

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch.compiler import never_compiled
 from ..common_types import ProcessGroup, TrackerGetter
 from ..options import divide
 from ..quantization import state, tape
@@ -59,7 +59,7 @@ class _Repeatable:
             self._tracker.set_states(latest)
 
 
-@torch_internals.never_compiled
+@never_compiled
 def checkpoint(
     function: Callable[..., Any],
     *args: Any,

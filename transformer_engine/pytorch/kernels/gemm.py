@@ -7,15 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch import kernel_calls
 
+_AMD_WITH_FP8 = "gfx950", "gfx12"
 _ALIGNMENT = 16  # cuBLASLt refuses FP8 operands with other inner or output sizes
 
 
 @functools.cache
 def has_fp8_hardware(device: torch.device) -> bool:
-    """Whether the device multiplies FP8 natively."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    """Whether the device multiplies these FP8 formats natively. An MI300 has only other ones."""
+    if device.type != "cuda":
+        return False
+    if torch.version.hip is not None:  # whose capabilities are not NVIDIA's
+        return torch.cuda.get_device_properties(device).gcnArchName.startswith(_AMD_WITH_FP8)
+    return torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def fp8_matmul(
@@ -40,9 +45,9 @@ def fp8_matmul(
     extra_depth, extra_columns = -depth % _ALIGNMENT, -columns % _ALIGNMENT
     left, right = _padded(left, 0, extra_depth), _padded(right, extra_columns, extra_depth).t()
     if bias is None or (dtype.itemsize == 2 and not extra_columns):
-        product = torch_internals.scaled_mm(left, right, scales, bias, dtype, fast_sums)
+        product = kernel_calls.scaled_mm(left, right, scales, bias, dtype, fast_sums)
         return product[:, :columns].contiguous() if extra_columns else product
-    product = torch_internals.scaled_mm(left, right, scales, None, torch.float32, fast_sums)
+    product = kernel_calls.scaled_mm(left, right, scales, None, torch.float32, fast_sums)
     return (product[:, :columns] + bias).to(dtype)
 
 
@@ -79,13 +84,16 @@ def _emulated(
 
 @functools.cache
 def _has_bfloat16_hardware(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Whether it multiplies bfloat16 into float32, which not every library of ROCm's does."""
+    is_nvidias = device.type == "cuda" and torch.version.hip is None
+    return is_nvidias and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache  # so that it warns once
 def _warn_of_emulation() -> None:
     warnings.warn(
-        "This GPU has no FP8 hardware, which takes compute capability 8.9, so FP8 is emulated. It "
-        "rounds as FP8 does, but is slower than plain bfloat16. For speed, turn fp8_autocast off.",
+        "This GPU has no FP8 hardware, which takes compute capability 8.9, or gfx950 or gfx12 from "
+        "AMD, so FP8 is emulated. It rounds as FP8 does, but is slower than plain bfloat16. For "
+        "speed, turn fp8_autocast off.",
         stacklevel=2,
     )

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch import kernel_calls
 from .types import Activation, Fitted, Norm, Quantize
 
 aten = torch.ops.aten
@@ -129,7 +129,7 @@ def norm(
         shift = None if beta is None else _as(beta, dtype)
         y, mean, rstd = torch.native_layer_norm(values, gain.shape, gain, shift, kind.eps)
     elif x.is_cuda:
-        y, rstd = torch_internals.fused_rms_norm(values, gain, kind.eps)
+        y, rstd = kernel_calls.fused_rms_norm(values, gain, kind.eps)
     else:
         rstd = values.square().mean(-1, keepdim=True).add_(kind.eps).rsqrt_()
         y = (values * rstd).mul_(gain)
@@ -149,7 +149,7 @@ def norm_backward(
             grad, values, gain.shape, mean, rstd, gain, gain, [True] * 3
         )
     elif x.is_cuda:
-        dx, dgamma = torch_internals.fused_rms_norm_backward(grad, values, rstd, gain, [True] * 2)
+        dx, dgamma = kernel_calls.fused_rms_norm_backward(grad, values, rstd, gain, [True] * 2)
     else:
         unit, scaled = values * rstd, grad * gain
         dgamma = (grad * unit).sum(0)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import cpu_offload
-from ..torch_internals import never_compiled
+from .._torch.compiler import never_compiled
 from .saved import replayable
 from .splits import Splits, check_count, check_total, checked_splits
 

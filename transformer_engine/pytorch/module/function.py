@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from .. import cpu_offload
-from ..torch_internals import is_any_autocast_on
+from .._torch import private
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype of ``torch.autocast``, if that is on for the tensor's kind of device."""
-    if not is_any_autocast_on() and (x.is_cuda or x.is_cpu):  # the rest takes ten times as long
+    # The rest takes ten times as long.
+    if not private.is_any_autocast_on() and (x.is_cuda or x.is_cpu):
         return None
     kind = x.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)

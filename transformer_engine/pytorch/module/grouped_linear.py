@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ...common.recipe import DelayedScaling
 from .. import cpu_offload
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..compute.grouped import GroupedOp
 from ..distributed import layouts
 from ..options import check_other_options
 from ..quantization import state
 from ..quantization.module_scales import Fp8Meta
-from ..torch_internals import never_compiled
 from .base import TransformerEngineBaseModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..options import check_other_options
-from ..torch_internals import never_compiled
 from .function import fused_backward, fused_forward
 from .normed import NormedModule, norm_gradients
 from .saved import gemm_output, may_offload, must_stay, recomputable, restore, save, weight

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import distributed
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..compute.activation import ACTIVATIONS, ActivationOp, fused_replay_share
 from ..options import check_choice, check_other_options, divide
-from ..torch_internals import never_compiled
 from .function import fused_backward, fused_forward
 from .normed import NormedModule, norm_gradients
 from .saved import DROPPED, gemm_output, may_offload, must_stay, recomputable, restore, save, weight

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import cpu_offload
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..options import check_other_options
-from ..torch_internals import never_compiled
 from . import tiled
 from .base import TransformerEngineBaseModule
 from .function import fused_backward, fused_forward

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .. import cpu_offload, kernels
+from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike
 from ..compute.norm import NormOp
 from ..tensor import QuantizedTensor
-from ..torch_internals import never_compiled
 from . import tiled
 from .base import TransformerEngineBaseModule
 from .function import autocast_dtype, fused_backward, fused_forward

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import callers
+from .._torch import callers
 from ..common_types import DeviceLike
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import attributes_of

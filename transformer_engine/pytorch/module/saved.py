@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import cpu_offload, torch_internals
+from .. import cpu_offload
+from .._torch import autograd_state
 from ..compute.grouped import GroupedOp
 from ..compute.linear import LinearOp
 from ..cpu_offload import Offer, Role
@@ -104,7 +105,7 @@ DROPPED = _Marker.DROPPED
 
 def save(ctx: Any, scope: str, **table: Declaration) -> None:
     """Saves the table's tensors for backward, and tells the engine. ``x`` names the input."""
-    if not torch_internals.is_recording(ctx):
+    if not autograd_state.is_recording(ctx):
         return
     x = table["x"].value
     recorder = cpu_offload.current_recorder(x.data if type(x) is Operand else x)
@@ -129,7 +130,7 @@ def save(ctx: Any, scope: str, **table: Declaration) -> None:
 
 def restore(ctx: Any) -> Callable[[str], Any]:
     """Returns ``take(name)``, which hands each tensor over once, so it dies after its last use."""
-    tensors = torch_internals.take_saved_tensors(ctx)
+    tensors = autograd_state.take_saved_tensors(ctx)
     values: dict[str, Any] = dict.fromkeys(ctx.saved_names)
     at = 0
     for name, form in ctx.saved_forms:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch import private
 
 _RECIPES = "transformer_engine.common.recipe"
 _STORAGE_DTYPES = {
@@ -38,7 +38,7 @@ def loads(data: bytes) -> Any:
     state = _StateUnpickler(io.BytesIO(data)).load()
     rest = dict(state) if isinstance(state, dict) else {"state": state}
     recipe = rest.pop("recipe", None)
-    strays = [each for each in torch_internals.tree_flatten(rest)[0] if _source(each) != _RECIPES]
+    strays = [each for each in private.tree_flatten(rest)[0] if _source(each) != _RECIPES]
     if _source(recipe).partition(".")[0] in {"torch", *sys.stdlib_module_names} - {"copyreg"}:
         strays.append(recipe)
     for stray in filter(_source, strays):

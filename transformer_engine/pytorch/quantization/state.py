@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ...common.recipe import DelayedScaling, Recipe
-from .. import checkpoint_calls, torch_internals
+from .._torch import autograd_state, checkpoint_calls, checks
 from ..common_types import ProcessGroup
 from .updates import Updates, rules_of
 
@@ -79,12 +79,14 @@ def fp8_autocast(
         fp8_group: The ranks that agree on their amaxes. The default is all of them.
     """
     global has_been_on
-    has_been_on = has_been_on or enabled or calibrating
+    if enabled or calibrating:
+        checks.FP8_TRAINING.require()
+        has_been_on = True
     recipe = _checked(fp8_recipe) if enabled or calibrating else _DEFAULT_RECIPE
     outer = active.state
     due = outer.due or Updates("fwd")
     records_amax = calibrating or (enabled and checkpoint_calls.may_be_differentiated())
-    backward = torch_internals.backward_id()  # a checkpoint's second run updates nothing
+    backward = autograd_state.backward_id()  # a checkpoint's second run updates nothing
     if records_amax and backward is None and isinstance(recipe, DelayedScaling):
         forward_rule, gradient_rule = rules_of(recipe, fp8_group)
         due.expect(forward_rule, gradient_rule if enabled else None)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import checkpoint_calls, torch_internals
+from .._torch import autograd_state, checkpoint_calls
 from . import state
 from .module_scales import ModuleScales
 from .selection import Casts
@@ -94,7 +94,7 @@ def casts_for(scales: ModuleScales, name: str, choose: Callable[[], Casts]) -> t
     else:
         _check_unmatched(scales, name, around)
         # Only a first run before FP8 was ever on leaves no tape. The open context was not its.
-        is_foreign = around.repeated is not None and fp8.backward != torch_internals.backward_id()
+        is_foreign = around.repeated is not None and fp8.backward != autograd_state.backward_id()
         casts = choose() if is_on and not is_foreign else ()
         is_repeat, records = False, fp8.records_amax and fp8.recipe.delayed()
     if around.first_runs or _marked.is_first_run:
@@ -109,7 +109,7 @@ def _record(scales: ModuleScales, call: _Call, around: checkpoint_calls.Enclosin
     if _marked.is_first_run and call.casts:
         # A first run that gets no second, as in evaluation, must not stay at the queue's head.
         functions = around.functions()
-        if not functions or any(map(torch_internals.is_recording, functions)):
+        if not functions or any(map(autograd_state.is_recording, functions)):
             owner = weakref.ref(_tape_of(functions[0]) if functions else scales)
             _waiting(scales).append((owner, call.casts))
 
@@ -132,7 +132,7 @@ def _next_marked(scales: ModuleScales, name: str) -> Casts:
 
 
 def _repeated(casts: Casts) -> Casts:
-    if torch_internals.backward_id() is None:
+    if autograd_state.backward_id() is None:
         return casts
     return tuple(
         gemm._replace(grad=gemm.grad.within_this_backward())
@@ -145,8 +145,8 @@ def _repeated(casts: Casts) -> Casts:
 def _check_unmatched(scales: ModuleScales, name: str, around: checkpoint_calls.Enclosing) -> None:
     """Refuses what looks like a second run whose first left no tape."""
     fp8 = state.active.state
-    if around.repeated is None and torch_internals.backward_id() is None:
-        if torch.is_grad_enabled() or torch_internals.inside_autograd_function():
+    if around.repeated is None and autograd_state.backward_id() is None:
+        if torch.is_grad_enabled() or autograd_state.inside_autograd_function():
             scales.trained_in_fp8 = fp8.enabled
         return
     scales_have_moved = fp8.recipe.delayed() and around.repeated is not None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...common.recipe import DelayedScaling
-from .. import torch_internals
+from .._torch import autograd_state
 from ..common_types import ProcessGroup
 from .casts import FORWARD_DTYPE, KnownScale, gradient_dtype
 from .module_scales import ModuleScales
@@ -122,10 +122,10 @@ _by_backward: WeakValueDictionary[int | None, Updates] = WeakValueDictionary()
 
 
 def _after_this_backward() -> Updates:
-    updates = _by_backward.get(backward := torch_internals.backward_id())
+    updates = _by_backward.get(backward := autograd_state.backward_id())
     if updates is None:
         updates = _by_backward[backward] = Updates("bwd")
-        torch_internals.after_backward(updates.run)
+        autograd_state.after_backward(updates.run)
     return updates
 
 

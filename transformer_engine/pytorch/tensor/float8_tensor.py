@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...placeholders.quantizers import Float8Quantizer
-from .. import dispatch_internals
+from .._torch import checks, private, subclasses
 from ..kernels import Quantize
 from ..quantization.casts import Cast, CurrentScale, KnownScale, Operand
 from . import operators, rounding, shards
@@ -77,11 +77,12 @@ class Float8Tensor(QuantizedTensor):
             )
         if data.itemsize != 1 or fp8_scale_inv.numel() != 1:
             raise ValueError("data needs one byte per element, and fp8_scale_inv a single value.")
-        dispatch_internals.refuse_as_data(Float8Tensor, data.device.type)
-        self = dispatch_internals.make_hollow(
+        checks.FP8_WEIGHTS.require()
+        subclasses.refuse_as_data(Float8Tensor, data.device.type)
+        self = subclasses.make_hollow(
             cls, data.shape, data.stride(), dtype, data.device, data.storage_offset(), requires_grad
         )
-        dispatch_internals.forbid_data_pointer(self)
+        private.forbid_data_pointer(self)
         vars(self).update(
             _data=data if data.dtype == torch.uint8 else data.view(torch.uint8),
             _scale_inv=fp8_scale_inv.to(data.device, torch.float32),
@@ -133,14 +134,14 @@ class Float8Tensor(QuantizedTensor):
 
     @property
     def data(self) -> Tensor:
-        return dispatch_internals.tensor_data.__get__(self)
+        return private.tensor_data.__get__(self)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         """Shares the memory of a Float8Tensor. Other values are rounded into new memory."""
         if not isinstance(value, Float8Tensor):
             value = _rounded(value, self._fp8_dtype)
-        dispatch_internals.tensor_data.__set__(self, value)
+        private.tensor_data.__set__(self, value)
         vars(self).update({name: getattr(value, name) for name in _CONTENTS})
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -251,8 +252,6 @@ class Float8Tensor(QuantizedTensor):
         torch.autograd.graph.increment_version((self._data, self._scale_inv))
 
     # Torch's protocols
-
-    __torch_function__ = dispatch_internals.default_torch_function  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -4,13 +4,14 @@ Those with a rule here work on its bytes. Any other runs on its values in high p
 it writes is rounded back.
 """
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import callers, dispatch_internals, torch_internals
+from .._torch import callers, dispatch, private
 from . import pieces, rounding, shards
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def run(cls: "type[Float8Tensor]", operator: Any, args: Any, kwargs: dict[str, A
     if isinstance(first, cls):
         if operator.is_view or operator is aten._unsafe_view.default:
             result = _view(operator, *args, **kwargs)
-        elif rule := _RULES.get(operator):
+        elif rule := _rules().get(operator):
             result = rule(operator, *args, **kwargs)
     return _in_high_precision(cls, operator, args, kwargs) if result is NotImplemented else result
 
@@ -42,7 +43,7 @@ def run(cls: "type[Float8Tensor]", operator: Any, args: Any, kwargs: dict[str, A
 
 def _view(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
     # Inference mode passes on operators such as `to`, which only sometimes give a view.
-    result = dispatch_internals.decomposed(operator, self.device.type, (self, *args), kwargs)
+    result = dispatch.decomposed(operator, self.device.type, (self, *args), kwargs)
     if result is not NotImplemented:
         return result
     if operator is aten.split.Tensor and callers.is_scattering():
@@ -55,7 +56,7 @@ def _view(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> 
         # The bytes may have been moved into a larger buffer.
         args = (*args[:2], args[2] + self._data.storage_offset() - self.storage_offset())
     views = operator(self._data, *args, **kwargs)
-    return torch_internals.tree_map_only(Tensor, self._view, views)
+    return private.tree_map_only(Tensor, self._view, views)
 
 
 def _copied(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
@@ -102,18 +103,20 @@ def _ask_the_bytes(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs:
     return operator(self._data, *args, **kwargs)
 
 
-_RULES: dict[Any, Any] = {
-    aten.clone.default: _copied,
-    aten._to_copy.default: _copied,
-    aten._pin_memory.default: _copied,
-    aten.empty_like.default: _blank,
-    aten.zeros_like.default: _blank,
-    aten.new_empty.default: _blank,
-    aten.new_zeros.default: _blank,
-    aten.copy_.default: _copy_into,
-    aten.record_stream.default: _record_stream,
-    aten.is_pinned.default: _ask_the_bytes,
-}
+@functools.cache  # so that the private operators are not looked up at import
+def _rules() -> dict[Any, Any]:
+    return {
+        aten.clone.default: _copied,
+        aten._to_copy.default: _copied,
+        aten._pin_memory.default: _copied,
+        aten.empty_like.default: _blank,
+        aten.zeros_like.default: _blank,
+        aten.new_empty.default: _blank,
+        aten.new_zeros.default: _blank,
+        aten.copy_.default: _copy_into,
+        aten.record_stream.default: _record_stream,
+        aten.is_pinned.default: _ask_the_bytes,
+    }
 
 
 def _in_high_precision(
@@ -131,13 +134,13 @@ def _in_high_precision(
             copies[id(tensor)] = tensor._values()
         return copies[id(tensor)]
 
-    plain_args, plain_kwargs = torch_internals.tree_map_only(cls, plain, (args, kwargs))
+    plain_args, plain_kwargs = private.tree_map_only(cls, plain, (args, kwargs))
     result = operator(*plain_args, **plain_kwargs)
     if operator.namespace == "c10d":
         for tensor in _received(cls, operator, args, result):
             tensor.copy_(plain(tensor))
         return result
-    for tensor in dispatch_internals.written_arguments(operator, args, kwargs):
+    for tensor in dispatch.written_arguments(operator, args, kwargs):
         if isinstance(tensor, cls):
             if plain(tensor).shape != tensor.shape:
                 raise ValueError(
@@ -155,7 +158,7 @@ def _reshapes(cls: type, operator: Any, args: Any) -> bool:
 
 def _received(cls: type, operator: Any, args: Any, result: Any) -> list[Any]:
     """Waits for a collective, and gives what it wrote. Their schemas do not say what that is."""
-    outputs = torch_internals.tree_flatten(args[0])[0] if operator.name().endswith("_") else []
+    outputs = private.tree_flatten(args[0])[0] if operator.name().endswith("_") else []
     received = [each for each in outputs if isinstance(each, cls)]
     work = result[-1] if isinstance(result, tuple) else result
     if received and work is not None and (work := dist.Work.unbox(work)) is not None:

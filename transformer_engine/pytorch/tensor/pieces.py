@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_internals
+from .._torch import tensor_state
 from . import rounding
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ def collected(view: "Float8Tensor", source: Tensor) -> Iterator[None]:
         yield
         return
     pieces: list[Piece] = vars(weight).pop("_pieces", [])
-    if pieces and pieces[-1].version != torch_internals.version(weight._data):
+    if pieces and pieces[-1].version != tensor_state.version(weight._data):
         pieces = []  # they are from a load that failed, and have been written over since
     yield
-    pieces.append(Piece(view._data, source.clone(), torch_internals.version(weight._data)))
+    pieces.append(Piece(view._data, source.clone(), tensor_state.version(weight._data)))
     if sum(piece.place.numel() for piece in pieces) < weight.numel():
         vars(weight)["_pieces"] = pieces
     else:

@@ -20,8 +20,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import callers, torch_internals
-from ..torch_internals import never_compiled
+from .._torch import callers, checks, tensor_state
+from .._torch.compiler import never_compiled
 from . import rounding
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Any:
     """This rank's shard of a DTensor, outside autograd, or else the tensor itself."""
-    return torch_internals.local_tensor(tensor) if is_sharded(tensor) else tensor
+    return tensor_state.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
 def shard_of(whole: Tensor, like: Any) -> Tensor:
@@ -66,6 +66,7 @@ def are_refused() -> bool:
 
 @functools.cache
 def watch_optimizers() -> None:
+    checks.FP8_SHARDS.require()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import cpu_offload, distributed
+from ..._torch.compiler import never_compiled
 from ...common_types import DeviceLike, ProcessGroup, TrackerGetter
 from ...distributed.rng import forked
 from ...module.base import TransformerEngineBaseModule
@@ -16,7 +17,6 @@ from ...module.function import autocast_dtype
 from ...module.parameters import ParameterSpec, sharded_along
 from ...module.saved import replayable
 from ...options import check_choice, check_other_options, check_probability, divide
-from ...torch_internals import never_compiled
 from ...uploads import upload
 from ...utils import init_method_constant
 from .. import layouts, scores

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import cpu_offload, torch_internals
+from ... import cpu_offload
+from ..._torch import autograd_state
 from ...common_types import ProcessGroup
 from ...distributed.collectives import Swap
 from ...module.function import fused_backward, fused_forward
@@ -201,7 +202,7 @@ class _PassKeys(torch.autograd.Function):
 
     @fused_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, logs, *states = torch_internals.take_saved_tensors(ctx)
+        q, k, v, sinks, out, logs, *states = autograd_state.take_saved_tensors(ctx)
         assert q is not None and k is not None and v is not None
         assert out is not None and logs is not None
         call, dtype, size = ctx.call, q.dtype, k.size(-1)

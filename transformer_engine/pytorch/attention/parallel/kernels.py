@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.backends import cuda
 
-from ... import attention_internals
-from ...attention_internals import FlashCall
+from ..._torch import attention_calls
+from ..._torch.attention_calls import FlashCall
 from .. import flash
 from ..scores import Settings
 from ..sdpa import widened
@@ -69,16 +69,14 @@ class _OnGpu(Kernel):
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         inputs = self._inputs((q, k, v), flash.head_size(q, v))
-        out, logs, *random_state = attention_internals.flash_attention(
-            inputs, *self._call(piece, q, k)
-        )
+        out, logs, *random_state = attention_calls.flash_attention(inputs, *self._call(piece, q, k))
         return out.movedim(-3, 0)[..., : v.size(-1)], logs.movedim(-1, 0), *random_state
 
     def backward(
         self, piece: Piece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
     ) -> list[Tensor]:
         _, q, k, v, _ = tensors
-        grads = attention_internals.flash_attention_backward(
+        grads = attention_calls.flash_attention_backward(
             self._inputs(tensors, flash.head_size(q, v)),
             logs.movedim(0, -1).contiguous(),
             random_state,
@@ -110,7 +108,7 @@ class _OnCpu(Kernel):
         size = max(q.size(-1), v.size(-1))
         for rows, columns in self._sequences(piece):
             inputs = [_heads_first(x, size) for x in (q[rows], k[columns], v[columns])]
-            found, totals = attention_internals.cpu_attention(
+            found, totals = attention_calls.cpu_attention(
                 inputs, piece.right == 0, self._settings.scale
             )
             _write(out[rows], found)
@@ -125,7 +123,7 @@ class _OnCpu(Kernel):
         size = max(q.size(-1), v.size(-1))
         for rows, columns in self._sequences(piece):
             own = grad[rows], q[rows], k[columns], v[columns], out[rows]
-            found = attention_internals.cpu_attention_backward(
+            found = attention_calls.cpu_attention_backward(
                 [_heads_first(x, size) for x in own],
                 _heads_first(logs[rows, ..., None], 1)[..., 0],
                 piece.right == 0,

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....common.sizes import parse_bytes
+from ....common import system
+from ....common.sizes import Share, parse_amount
 from ..plan.goals import parse_budget, parse_memory_budget, parse_slowdown
 from ..platform.device import has_gpu, is_stream
 from ..platform.settings import Settings
@@ -53,6 +54,15 @@ def checked_device(value: Any) -> torch.device | None:
     return device
 
 
+def _checked_host_budget(value: Any) -> int | Share:
+    name = "host_budget"
+    if value is None:
+        name = _HOST_BUDGET_VARIABLE
+        value = os.environ.get(name, "").strip() or "auto"
+    amount = parse_amount(name, value, "the host's free memory")
+    return system.PINNED_SHARE if amount is None else amount
+
+
 def make_settings(
     *,
     offload_activations: Any,
@@ -75,16 +85,12 @@ def make_settings(
         raise TypeError(f"offload_stream must be a torch.cuda.Stream: got {offload_stream!r}.")
     if offload_dir is not None:
         offload_dir = checked_directory(offload_dir)
-    if host_budget is not None:
-        host_budget = parse_bytes("host_budget", host_budget)
-    elif variable := os.environ.get(_HOST_BUDGET_VARIABLE, "").strip():
-        host_budget = parse_bytes(_HOST_BUDGET_VARIABLE, variable)
     return Settings(
         offload_activations,
         offload_weights,
         model_layers,
         offload_dir,
-        host_budget,
+        _checked_host_budget(host_budget),
         offload_stream,
         bool(keeps_pool),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import module_calls
+from ..._torch import module_calls
 from ..plan.placement import Placement
 from ..platform import notices
 from ..platform.settings import Settings
@@ -19,6 +19,7 @@ from ..policy.whole_step import StepBudget
 from ..report import out_of_memory, table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
+from ..state.host_room import HostWeights
 from .driver import Driver
 from .module_hooks import Hook
 
@@ -95,6 +96,8 @@ def attach(
         return OffloadHandle(model, driver)
     except BaseException as error:
         OffloadHandle(model, driver).remove()
+        if isinstance(error, notices.JobTooLargeError):
+            raise
         if isinstance(error, torch.OutOfMemoryError):
             out_of_memory.add_note_on_moving(error, engine.policy.limits_the_step)
         elif isinstance(error, Exception) and any(each.is_meta for each in tensors_of(model)):
@@ -117,10 +120,13 @@ def _place(
     if isinstance(policy, StepBudget) and (device is not None or where.type != "cpu"):
         tensors = tensors_of(model)
         coming = bytes_on(torch.device("cpu"), tensors) if device and where.type != "cpu" else 0
+        if coming and engine.resources.device.shares_host_memory:
+            coming -= min(coming, HostWeights(tensors).nbytes)  # they are in its memory already
         placement = policy.fitting(engine.resources).place_weights(driver.keeper(), coming)
     if engine.settings.offload_weights and device is not None and where.type != "cpu":
         placement = placement._replace(frozen=math.inf)
     if placement != Placement():
+        driver.keeper().check_room(placement)
         driver.keeper().place(placement)
     elif device is not None:
         module_calls.convert_tensors(model, lambda each: each.to(device))

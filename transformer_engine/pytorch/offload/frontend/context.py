@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from ... import module_calls
-from ...torch_internals import never_compiled
+from ..._torch import module_calls
+from ..._torch.compiler import never_compiled
 from ..policy.base import Orders
 from ..policy.manual import Manual
 from ..report.report import OffloadReport

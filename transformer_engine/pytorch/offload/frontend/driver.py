@@ -12,8 +12,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import module_calls, torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import autograd_state, module_calls
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..plan.placement import Placement
 from ..platform.views import tensors_in
 from ..policy.headroom import spare_bytes
@@ -100,7 +101,7 @@ class Driver:
 
     @never_compiled
     def _enter_ancestor(self, module: nn.Module, *call: Any) -> None:
-        if torch_internals.backward_id() is None:
+        if autograd_state.backward_id() is None:
             self._enter(module, starts_pass=True)
 
     @never_compiled
@@ -113,7 +114,7 @@ class Driver:
 
     def _is_innermost(self, module: nn.Module) -> bool:
         """A checkpoint's second run is not on the stack."""
-        is_forward = torch_internals.backward_id() is None
+        is_forward = autograd_state.backward_id() is None
         return is_forward and bool(self._running) and self._running[-1] is module
 
     def _enter(self, module: nn.Module, starts_pass: bool) -> None:
@@ -144,7 +145,7 @@ class Driver:
         """Something was raised out of this module's call, perhaps from one of the hooks above."""
         if self._step is not None:
             self._step.abandon()
-        if torch_internals.backward_id() is None:  # a checkpoint ends its second run by raising
+        if autograd_state.backward_id() is None:  # a checkpoint ends its second run by raising
             self.engine.stop_observing()
             self.engine.note_failure(sys.exc_info()[1], self._records)
             if module in self._running:
@@ -173,7 +174,7 @@ class Driver:
 
     @never_compiled
     def _enter_layer(self, layer: nn.Module, index: int, args: Any, kwargs: Any) -> None:
-        is_forward = torch_internals.backward_id() is None  # and not a checkpoint's second run
+        is_forward = autograd_state.backward_id() is None  # and not a checkpoint's second run
         if is_forward:
             self.engine.stop_observing()
             self._unobserved = None
@@ -248,7 +249,7 @@ class Driver:
         if engine.observer is None or engine.recorder is None:
             return
         is_wanted = engine.recorder.pass_.policy.wants_operators(name)
-        if not is_wanted and torch_internals.backward_id() is None:
+        if not is_wanted and autograd_state.backward_id() is None:
             engine.stop_observing()
             self._unobserved = part
 

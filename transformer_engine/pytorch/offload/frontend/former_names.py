@@ -9,28 +9,38 @@ from types import ModuleType
 
 import torch
 
+from ..._torch import module_calls
 from ..report import figures, report
 from ..tensors import trace
 from .context import OffloadContext
 from .module_hooks import Hook
 
-_ENGINE = __name__.rsplit(".", 2)[0]
+_PACKAGE = __name__.rsplit(".", 3)[0]
 _MOVED: dict[str, dict[str, type]] = {
-    "context": {"OffloadContext": OffloadContext},
-    "model": {},
-    "model.driver": {"Hook": Hook},
-    "report": {
+    "module_calls": {
+        "_ConversionWatch": module_calls.ConversionWatch,
+        "_FailureWatch": module_calls.FailureWatch,
+    },
+    "offload.context": {"OffloadContext": OffloadContext},
+    "offload.model": {},
+    "offload.model.driver": {"Hook": Hook},
+    "offload.report": {
         "OffloadReport": report.OffloadReport,
         "_Row": figures.Row,
         "_Totals": figures.Totals,
     },
-    "trace": {"Activity": trace.Activity, "Shipment": trace.TransferSpan, "Span": trace.Span},
+    "offload.trace": {
+        "Activity": trace.Activity,
+        "Shipment": trace.TransferSpan,
+        "Span": trace.Span,
+    },
 }
 
 
 def register() -> None:
     for path, classes in _MOVED.items():
-        name = f"{_ENGINE}.{path}"
+        name = f"{_PACKAGE}.{path}"
         vars(sys.modules.setdefault(name, ModuleType(name))).update(classes)
     # Whoever allows the class for weights_only=True now allows only its new name.
-    torch.serialization.add_safe_globals([(OffloadContext, f"{_ENGINE}.context.OffloadContext")])
+    former = f"{_PACKAGE}.offload.context.OffloadContext"
+    torch.serialization.add_safe_globals([(OffloadContext, former)])

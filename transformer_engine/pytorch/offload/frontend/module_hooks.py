@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...torch_internals import compiled_only_inline
+from ..._torch.compiler import compiled_only_inline
 
 
 class Hook:

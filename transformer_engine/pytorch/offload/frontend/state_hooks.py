@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import module_calls
+from ..._torch import module_calls
 from ..platform.views import inner_tensors
 from ..runtime.engine import Engine
 from ..state.stand_in import StandIn

@@ -1,14 +1,17 @@
 """The hooks of ``memory_budget``: they place the state, and open and close tiling's scopes."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import module_calls, torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import autograd_state, module_calls, private, saved_hooks
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..platform.views import has_plain_storage, tensors_in
 from ..policy import layer_peaks
 from ..policy.fitting import Batch
@@ -77,9 +80,26 @@ class StepDriver:
         fitting = policy.fitting(engine.resources)
         placement = fitting.begin_pass(batch, keeper, policy.recompute)
         if not policy.has_waiting_passes:
+            trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
+            if trains and not engine.finished_backwards:
+                unsure = functools.partial(fitting.unsure_state_bytes, keeper)
+                keeper.check_room(placement, fitting.surplus(self._least_saved(hidden)), unsure)
             self._tiled.clear()
             keeper.place(placement)
         fitting.note_placed(keeper)
+
+    def _least_saved(self, hidden: Tensor | None) -> int:
+        """The bytes that no plan can drop: a 16-bit input for each trained layer like the first.
+
+        A checkpoint may cover several layers, so inside one nothing is sure.
+        """
+        if hidden is None or not torch.is_grad_enabled() or saved_hooks.inside_checkpoint():
+            return 0
+        with private.no_torch_function():
+            shapes = [_shapes_in(layer) for layer in self._layers]
+            trained = [any(p.requires_grad for p in layer.parameters()) for layer in self._layers]
+            count = sum(is_trained and own == shapes[0] for own, is_trained in zip(shapes, trained))
+            return count * hidden.numel() * min(2, hidden.itemsize)
 
     def end_pass(self, output: Any) -> Any:
         """Returns the model's output, in which only the logits may be deferred."""
@@ -111,11 +131,11 @@ class StepDriver:
         """A checkpoint's second run has to do as its first did, whatever has been learnt since."""
         hidden = _first_tensor(arguments)
         key = index, None if hidden is None else hidden.shape
-        self._has_run_a_layer |= torch_internals.backward_id() is None
+        self._has_run_a_layer |= autograd_state.backward_id() is None
         if key not in self._tiled:
             tiles = self._policy.fitting(self._engine.resources).tiles_layers
             self._tiled[key] = tiles and _can_be_tiled(layer)
-        if self._tiled[key] and not torch_internals.inside_autograd_function():
+        if self._tiled[key] and not autograd_state.inside_autograd_function():
             self.abandon()
             self._scope = Scope(TileHost(self._engine, self._policy, is_in_a_layer=True))
             hook = PartHook(self._mark_input)
@@ -171,7 +191,7 @@ class StepDriver:
 
     @never_compiled
     def _enter_outside(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not self._marking and torch_internals.backward_id() is None:
+        if not self._marking and autograd_state.backward_id() is None:
             self.follow_the_layers((args, kwargs))
 
     @never_compiled
@@ -183,9 +203,13 @@ class StepDriver:
         return output
 
 
+def _shapes_in(layer: nn.Module) -> list[torch.Size]:
+    return [each.shape for each in layer.parameters() if not nn.parameter.is_lazy(each)]
+
+
 def _first_tensor(structure: Any) -> Tensor | None:
     """The hidden state, as a rule."""
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         tensors = (each for each in tensors_in(structure) if has_plain_storage(each))
         return next((each for each in tensors if each.is_floating_point() and each.dim()), None)
 

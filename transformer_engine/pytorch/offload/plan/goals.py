@@ -1,16 +1,13 @@
 """What the user asked the planner for."""
 
 import math
-import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ....common.sizes import format_bytes, parse_bytes, split_amount
+from ....common.sizes import Share, format_bytes, parse_amount, split_amount
 from . import planner
 from .records import LayerRecord, Link, Plan, Room
-
-_BUDGETS = "'12GiB', '40%' or 'auto'"
 
 
 class Goal:
@@ -108,60 +105,29 @@ class MaxSlowdown(Goal):
 
 
 def parse_budget(value: Any) -> Goal:
-    name = "activation_budget"
-    if isinstance(value, str) and value.strip().lower() == "auto":
+    amount = parse_amount("activation_budget", value, "the activations")
+    if amount is None:
         return AutoBudget()
-    share = _share(name, value, _BUDGETS)
-    if share is None:
-        return ByteBudget(parse_bytes(name, value, _BUDGETS))
-    if not 0 <= share <= 1:
-        raise ValueError(
-            f"{name}={value!r} is read as a share of the activations, which goes from 0 to 1, or "
-            "100%. For bytes, give an int or a string such as '12GiB'."
-        )
-    return ShareBudget(share)
+    return ShareBudget(amount) if isinstance(amount, Share) else ByteBudget(amount)
 
 
 def parse_memory_budget(value: Any) -> MemoryBudget:
-    name, examples = "memory_budget", "'20GiB', '80%' or 'auto'"
-    if isinstance(value, str) and value.strip().lower() == "auto":
+    amount = parse_amount("memory_budget", value, "the device")
+    if amount is None:
         return MemoryBudget()
-    share = _share(name, value, examples)
-    if share is None:
-        return MemoryBudget(parse_bytes(name, value, examples))
-    if not 0 <= share <= 1:
-        raise ValueError(
-            f"{name}={value!r} is read as a share of the device, which goes from 0 to 1, or 100%. "
-            "For bytes, give an int or a string such as '20GiB'."
-        )
-    return MemoryBudget(share=share)
+    return MemoryBudget(share=amount) if isinstance(amount, Share) else MemoryBudget(amount)
 
 
 def parse_slowdown(value: Any) -> Goal:
     name = "max_slowdown"
-    share = _share(name, value, "0.03 or '3%'")
-    if share is None:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(
-                f"{name} must be a share of the step time, such as 0.03: got {value!r}."
-            )
-        if int(value) > 1:
-            raise ValueError(
-                f"{name}={value} is ambiguous. Write '{value}%', or {value}.0 for a step that may "
-                f"take {value} times as long again."
-            )
-        share = float(value)
-    if not 0 <= share < math.inf:
+    number, unit = split_amount(name, value, "0.03 or '3%'")
+    if unit not in ("", "%"):
+        raise TypeError(f"{name} must be a share of the step time, such as 0.03: got {value!r}.")
+    if isinstance(number, int) and number > 1 and not unit:
+        raise ValueError(
+            f"{name}={number} is ambiguous. Write '{number}%', or {number}.0 for a step that may "
+            f"take {number} times as long again."
+        )
+    if not 0 <= number < math.inf:
         raise ValueError(f"{name} must be 0 or more, such as 0.03 for 3%: got {value!r}.")
-    return MaxSlowdown(share)
-
-
-def _share(name: str, value: Any, examples: str) -> float | None:
-    """The value as a share, if it is written as one."""
-    if isinstance(value, str):
-        number, unit = split_amount(name, value, examples)
-        if unit == "%":
-            return number / 100
-        return number if not unit and "." in value else None
-    is_float = isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
-    return float(value) if is_float else None
+    return MaxSlowdown(number / 100 if unit else float(number))

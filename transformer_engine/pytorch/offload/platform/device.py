@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....common import system
 from ....common.sizes import MIB
-from ... import torch_internals
+from ..._torch import private
 from .views import bytes_of, hollow
 
 Mark = Any  # a moment on a device's clock
@@ -53,6 +53,7 @@ class Device:
     """
 
     is_accelerator = False
+    shares_host_memory = True  # so a copy in the host's memory would free nothing
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -173,22 +174,23 @@ class CudaDevice(Device):
         self._index = where.index
         self._streams: dict[int, Stream] = {}
         self._fences: dict[int, Mark] = {}  # one for each stream
-        self._cuda = torch_internals.CudaShortcuts()
+        properties = torch.cuda.get_device_properties(where)
+        self.shares_host_memory = bool(getattr(properties, "is_integrated", False))
 
     def stream(self) -> Stream:
         """Always the same object for one stream, so that ``is`` compares them."""
         try:
-            return self._streams[self._cuda.current_stream_key(self._index)]
+            return self._streams[private.cuda_stream_key(self._index)]
         except KeyError:
             stream = torch.cuda.current_stream(self.where)
-            self._streams[self._cuda.current_stream_key(self._index)] = stream
+            self._streams[private.cuda_stream_key(self._index)] = stream
             return stream
 
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self.where)
 
     def mark(self, stream: Stream = None) -> Mark:
-        event = self._cuda.event(True)  # with timing
+        event = private.cuda_event(True)  # with timing
         event.record(self.stream() if stream is None else stream)
         return event
 
@@ -196,7 +198,7 @@ class CudaDevice(Device):
         """A cheaper mark, to be waited for at once. It has no time, and the next one moves it."""
         event = self._fences.get(stream.stream_id)
         if event is None:
-            event = self._fences[stream.stream_id] = self._cuda.event()
+            event = self._fences[stream.stream_id] = private.cuda_event()
         event.record(stream)
         return event
 
@@ -213,20 +215,20 @@ class CudaDevice(Device):
         lane: Lane | None = None,
     ) -> Copy:
         """Queues ``target.copy_(source)`` for each pair."""
-        cuda, index = self._cuda, self._index
-        if cuda.current_device() != index:  # which setting a stream would change
+        index, new_event = self._index, private.cuda_event
+        if private.cuda_device() != index:  # which setting a stream would change
             with torch.cuda.device(index):
                 return self.copy(pairs, on, after, lane)
         for event in after:
             event.wait(on)
-        start, end, present = cuda.event(True), cuda.event(True), self.stream()
+        start, end, present = new_event(True), new_event(True), self.stream()
         start.record(on)
         try:
-            cuda.set_stream(on.stream_id, index, on.device_type)
+            private.cuda_set_stream(on.stream_id, index, on.device_type)
             for target, source in pairs:
                 target.copy_(source, True)  # without blocking
         finally:
-            cuda.set_stream(present.stream_id, index, on.device_type)
+            private.cuda_set_stream(present.stream_id, index, on.device_type)
         end.record(on)
         if lane is None:
             return Copy(start, end, None, 0)
@@ -258,6 +260,8 @@ class CudaDevice(Device):
 
     def capacity(self) -> int:
         free, total = torch.cuda.mem_get_info(self._index)
+        if self.shares_host_memory and torch.version.hip is None:
+            free = system.available_bytes()  # NVIDIA's driver counts cached files as used
         stats = torch.cuda.memory_stats_as_nested_dict(self._index)
         allowed = total
         # Not every allocator has a fraction.

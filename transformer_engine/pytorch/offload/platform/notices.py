@@ -1,7 +1,13 @@
-"""Warnings that are given once for each context, however many steps repeat their cause."""
+"""What the engine tells the user: errors, notes, and warnings that are given only once."""
 
 import warnings
 from enum import Enum, auto
+
+import torch
+
+
+class JobTooLargeError(torch.OutOfMemoryError):
+    """The device, the host's RAM and the disk together cannot hold a job, as its message shows."""
 
 
 class Topic(Enum):

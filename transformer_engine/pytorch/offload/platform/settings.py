@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ....common.sizes import KIB
+from ....common import system
+from ....common.sizes import KIB, Share
 from .device import Stream
 
 SMALLEST_MOVED = 128 * KIB  # below this, a copy's fixed cost outweighs the memory
@@ -15,6 +16,6 @@ class Settings:
     offload_weights: bool = False
     model_layers: int | None = None
     offload_dir: Path | None = None
-    host_budget: int | None = None
+    host_budget: int | Share = system.PINNED_SHARE
     offload_stream: Stream = None
     keeps_pool: bool = False  # even when plans no longer use it

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ... import torch_internals
-from ...torch_internals import has_storage, is_lazy_zeros
+from ..._torch import private
+from ..._torch.transforms import unobserved
 
 ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
 
@@ -32,7 +32,7 @@ class View(NamedTuple):
         tensor = hollow(self.dtype, storage.device).data
         tensor.set_(storage, offset, self.shape, self.stride)
         tensor = tensor.conj() if self.is_conj else tensor
-        return torch_internals.negated_view(tensor) if self.is_neg else tensor
+        return private.negated_view(tensor) if self.is_neg else tensor
 
     @property
     def extent(self) -> int:
@@ -76,7 +76,7 @@ def witness_of(tensor: Tensor) -> Tensor:
 def hollow(dtype: torch.dtype, where: torch.device) -> Tensor:
     """An empty tensor. Its ``data`` is a new tensor with its own version counter, quickly made."""
     with torch.inference_mode(False):
-        return torch_internals.unobserved(lambda: torch.empty(0, dtype=dtype, device=where))()
+        return unobserved(lambda: torch.empty(0, dtype=dtype, device=where))()
 
 
 def placeholder_for(view: View, where: torch.device) -> Tensor:
@@ -95,8 +95,8 @@ def has_plain_storage(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind is not Tensor and (is_wrapper_type(kind) or is_lazy(tensor)):
         return False
-    return has_storage(tensor) and not (
-        tensor.is_nested or tensor.is_quantized or is_lazy_zeros(tensor)
+    return private.has_storage(tensor) and not (
+        tensor.is_nested or tensor.is_quantized or private.is_lazy_zeros(tensor)
     )
 
 
@@ -122,4 +122,4 @@ def tensors_of(module: nn.Module) -> list[Tensor]:
 
 def tensors_in(structure: Any) -> list[Tensor]:
     """Those in any nesting of tuples, lists and dicts."""
-    return [leaf for leaf in torch_internals.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]
+    return [leaf for leaf in private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]

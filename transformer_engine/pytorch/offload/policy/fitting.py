@@ -63,6 +63,7 @@ class Fitting:
         self._headroom = headroom
         self._inventory = inventory
         self._free = 0  # when the step began, less what is still to come
+        self._unplaced = 0  # all that the placement leaves free
         self._spare = 0.0  # for state that is yet to be made, if all else stays
         self._lacked: tuple[float, object] = 0, None  # the most for any batch, by what is known
         self._failed_at = math.inf  # the smallest batch that ran out of memory
@@ -103,12 +104,25 @@ class Fitting:
         self._spare = unmade_state + free + freed - needed
         if placement.kept_state == math.inf and free + freed >= least:  # it has been allowed for
             self._spare = max(self._spare, unmade_state)
-        self._lacked = lacking, knowledge
+        self._lacked, self._unplaced = (lacking, knowledge), free + freed
         # The loss's tiles must not grow with the placement, since their needs have been measured.
         self._free = int(min(free + freed, math.inf if tiles else max(free, _COMFORT * whole)))
         self.batch, self.tiles_layers, self.defers_loss = batch, tiles, False
         self.spared_bytes = 0
         return placement
+
+    def surplus(self, saved_bytes: int) -> int:
+        """How much of ``saved_bytes`` the device cannot hold, with the latest placement."""
+        return max(0, saved_bytes - max(0, self._unplaced))
+
+    def unsure_state_bytes(self, keeper: Keeper) -> int:
+        """The optimizer state that a placement allows for, though it may never be made."""
+        if not self._inventory.expects_state:
+            return 0
+        sizes = keeper.sizes()
+        return max(
+            0, MOMENTS * sizes.stepped - max(sizes.state, self._inventory.adam_state_bytes())
+        )
 
     def _free_if_all_stayed(self, keeper: Keeper) -> tuple[int, int]:
         """Once the gradients and the optimizer's state are there. With the state still to come."""

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Adam, AdamW
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ... import torch_internals
-from ...torch_internals import never_compiled
+from ..._torch import private
+from ..._torch.compiler import never_compiled
 from ..platform.views import has_plain_storage, inner_tensors, tensors_in, tensors_of
 from ..state import streamed
 
@@ -40,7 +41,7 @@ class Inventory:
 
     def holdings(self, where: torch.device) -> Holdings:
         model = self._model() or nn.Module()
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             gradients = [each.grad for each in model.parameters() if each.grad is not None]
             return Holdings(
                 bytes_on(where, tensors_of(model)),
@@ -50,7 +51,7 @@ class Inventory:
 
     def missing_gradients(self, where: torch.device, leaving: Container[int] = ()) -> int:
         """That a backward will add, but for those of the parameters with these ids."""
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             trained = [each for each in self._parameters() if each.requires_grad]
             missing = [each for each in trained if each.grad is None]
             if len(missing) < len(trained):
@@ -63,12 +64,12 @@ class Inventory:
         """That an optimizer has yet to make, unless it has loaded some."""
         if not self.expects_state:
             return 0
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             trained = [each for each in self._parameters() if each.requires_grad]
             return MOMENTS * _bytes_of(where, trained)
 
     def largest_trained(self) -> int:
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             trained = [each for each in self._parameters() if each.requires_grad]
             return max((each.nbytes for each in trained if has_plain_storage(each)), default=0)
 
@@ -77,8 +78,18 @@ class Inventory:
 
     def awaits_an_optimizer(self) -> bool:
         """Whether one has been made for the model, and has yet to step. This takes a while."""
-        others = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-        return not self._optimizers and any(map(self._trains_the_model, others))
+        return not self._optimizers and bool(self._find_optimizers())
+
+    def adam_state_bytes(self) -> int:
+        """The moments that torch's own Adam optimizers are sure to make. This takes a while."""
+        adams = [each for each in self._find_optimizers() if type(each) in (Adam, AdamW)]
+        weights = (p for each in adams for group in each.param_groups for p in group["params"])
+        with private.no_torch_function():
+            return MOMENTS * sum(each.nbytes for each in weights if each.requires_grad)
+
+    def _find_optimizers(self) -> list[Optimizer]:
+        found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+        return list(filter(self._trains_the_model, found))
 
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from ....common.sizes import KIB
-from ... import torch_internals
+from ..._torch import tensor_state
 from ..plan.records import ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
 from ..tensors.handle import Handle, State
@@ -209,6 +209,6 @@ def _is_held_unchanged(read: Read) -> bool:
         tensor is not None
         and value is not None
         and not value.is_overwritten
-        and torch_internals.version(tensor) == value.version
+        and tensor_state.version(tensor) == value.version
         and tensor.untyped_storage() is value.storage()
     )

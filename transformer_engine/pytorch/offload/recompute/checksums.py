@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
-from ...torch_internals import unobserved
+from ..._torch import autograd_state
+from ..._torch.transforms import unobserved
 from ..platform.device import Device, Mark, Stream
 from ..platform.views import View, bytes_of
 
@@ -80,7 +80,7 @@ class ReplayWatch:
 
     def note_weight(self, weight: Tensor) -> None:
         """An optimizer that steps inside backward cannot wait for its end."""
-        if not self._asks_at_once and torch_internals.is_stepped_in_backward(weight):
+        if not self._asks_at_once and autograd_state.is_stepped_in_backward(weight):
             self._asks_at_once = True
 
     def compare(self, name: str, expected: Expected, found: Tensor) -> None:
@@ -94,11 +94,11 @@ class ReplayWatch:
             return
         self._marks[self._device.stream()] = self._device.mark()
         self._has_news = False
-        task = torch_internals.backward_id()
+        task = autograd_state.backward_id()
         if self._asks_at_once or task is None:
             self.raise_if_any_differed()
         elif task != self._asks_after:
-            torch_internals.after_backward(self.raise_if_any_differed)
+            autograd_state.after_backward(self.raise_if_any_differed)
             self._asks_after = task
 
     @unobserved

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
+from ..._torch import dispatch, kernel_calls, private
 from ..platform.device import Device
 
 # Their schemas do not say that the result shares its argument's memory.
@@ -71,16 +71,16 @@ class Operator(NamedTuple):
         if not (args and getattr(args[0], "is_cuda", False)):
             return False
         if self.name == "grouped_mm":
-            return not torch_internals.is_one_grouped_kernel(args[0].device, args[0].dtype)
+            return not kernel_calls.is_one_grouped_kernel(args[0].device, args[0].dtype)
         if self.overload is _INDEX:
             return _has_mask(args[1])
         return self.is_shaped_by_values and kwargs.get("output_size") is None
 
     def written_by(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if self.communicates:
-            written = torch_internals.tree_flatten((args, kwargs))[0]
+            written = private.tree_flatten((args, kwargs))[0]
         else:
-            written = dispatch_internals.written_arguments(self.overload, args, kwargs)
+            written = dispatch.written_arguments(self.overload, args, kwargs)
         return [each for each in written if isinstance(each, Tensor)]
 
 
@@ -107,7 +107,7 @@ class Operators(dict[int, Operator]):
 
 
 def _facts_of(overload: Any) -> Operator:
-    schema = dispatch_internals.schema_of(overload)
+    schema = dispatch.schema_of(overload)
     if schema is None:  # it runs a graph of its own, as flex_attention does
         return Operator(overload, overload, overload.name())
     name = schema.name

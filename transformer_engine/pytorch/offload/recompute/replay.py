@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals
-from ...torch_internals import unobserved
+from ..._torch import dispatch
+from ..._torch.transforms import unobserved
 from ..platform.device import Stream
 from ..platform.views import View, is_emptied
 from ..tensors.handle import Handle
@@ -57,7 +57,7 @@ class Replay:
     def run(self) -> None:
         """Runs those that its sources need, and then itself."""
         with self._resources.trace.during(Activity.REPLAY):
-            dispatch_internals.as_kernels(self._run_chain)
+            dispatch.as_kernels(self._run_chain)
         self._watch.submit()
 
     def _run_chain(self) -> None:

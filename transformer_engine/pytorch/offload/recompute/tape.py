@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import dispatch_internals, torch_internals
+from ..._torch import dispatch, kernel_settings, tensor_state
 from ..platform.device import Device, Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
-from . import kernel_settings
 from .checksums import Expected, ReplayWatch, checksum_under, sample
 from .operators import Operator
 
@@ -165,7 +164,7 @@ class Tape:
         return (
             value is not None
             and value.is_unfilled
-            and value.version == torch_internals.version(tensor)
+            and value.version == tensor_state.version(tensor)
         )
 
     def note_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
@@ -173,7 +172,7 @@ class Tape:
         if not has_plain_storage(tensor):
             return None
         storage = tensor.untyped_storage()
-        value = self._replace(storage, torch_internals.version(tensor) + 1)
+        value = self._replace(storage, tensor_state.version(tensor) + 1)
         value.title = title
         value.is_written = True
         value.is_updated = is_in_place
@@ -278,14 +277,14 @@ class Tape:
         """
         storage = tensor.untyped_storage()
         view = View.of(tensor)
-        version = torch_internals.version(tensor)
+        version = tensor_state.version(tensor)
         value = self.value_in(storage)
         if value is None or value.version != version:
             value = self._replace(storage, version)
         is_weight = self._is_weight(tensor, storage)
         if self._note_use(value) is not None and not is_weight:
             return Read(view, value, None)
-        base = torch_internals.view_base(tensor)
+        base = tensor_state.view_base(tensor)
         if is_weight:
             self._watch.note_weight(base)
         elif value.is_written and base is not tensor and base.grad_fn is None:
@@ -303,9 +302,9 @@ class Tape:
             self._weights.append((storage, step))
         if is_exposed and storage in self._falsely_written:
             tensor = view.on(storage)
-            torch_internals.set_version(tensor, version)
+            tensor_state.set_version(tensor, version)
         elif isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
-            tensor = dispatch_internals.alias_of(tensor)
+            tensor = dispatch.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 
     def _note_use(self, value: Value) -> Step | None:
@@ -317,7 +316,7 @@ class Tape:
         return maker
 
     def _new_value(self, result: Tensor, storage: torch.UntypedStorage, title: str) -> Value:
-        value = self._values[id(storage)] = Value(storage, torch_internals.version(result))
+        value = self._values[id(storage)] = Value(storage, tensor_state.version(result))
         value.title = title
         value.is_local = True
         return value

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals
+from ..._torch import dispatch
 from ..platform.device import Mark
 from ..platform.settings import SMALLEST_MOVED
 from ..tensors.resources import DeviceResources
@@ -51,7 +51,7 @@ class Trials:
         for read in step.reads if step.operator else ():
             if read is not None and read.value is None and read.tensor is not None:
                 read.tensor.clone()
-        results = dispatch_internals.as_kernels(step.computation.run, sources)
+        results = dispatch.as_kernels(step.computation.run, sources)
         if results is not None and step.operator == "grouped_mm":
             results[0].clone()  # as long as forward takes to zero what lies past the last group
         end = device.mark()

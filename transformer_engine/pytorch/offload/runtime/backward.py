@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import autograd_state, saved_hooks
 from ..platform.notices import Topic
 from ..recompute.checksums import ReplayWatch
 from ..state.known import KnownWeights
@@ -29,7 +29,7 @@ class Backward:
     def __init__(
         self, pass_: Pass, task: int, weights: KnownWeights, watch: ReplayWatch, is_nested: bool
     ) -> None:
-        self.task = task  # see torch_internals.backward_id
+        self.task = task  # see autograd_state.backward_id
         self.is_nested = is_nested  # forward called it, and will go on afterwards
         self.has_failed = False
         self.is_idle_in: LayerState | None = None  # where tensors may be loaded without asking it
@@ -67,7 +67,7 @@ class Backward:
         self, packed: Packed, layer: LayerState, position: int, unpack: Callable[[Ticket], Tensor]
     ) -> Tensor:
         """``unpack`` is the engine's hook, for whatever the running node saves in turn."""
-        builds_graph = torch.is_grad_enabled() and torch_internals.backward_builds_graph()
+        builds_graph = torch.is_grad_enabled() and autograd_state.backward_builds_graph()
         if builds_graph and self._is_idle:
             self._wake()
         if position != self.position:
@@ -127,7 +127,7 @@ class Backward:
 
     def _derive(self) -> Derivation | None:
         """None if someone else's hooks are taking what this backward saves."""
-        hook = torch_internals.active_pack_hook()
+        hook = saved_hooks.active_pack_hook()
         if hook is not None and not other_holders.is_ours(hook):
             other_holders.note_hook(self._log, hook, self._resources.notices)
             return None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ..._torch import autograd_state, tensor_state
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors
@@ -85,7 +85,7 @@ class LayerCapture:
             return self._keep(tensor, min(nbytes, room))
         is_whole = nbytes == room
         start, end = (0, room) if is_whole else View.of(tensor).byte_range()
-        version = torch_internals.version(tensor)
+        version = tensor_state.version(tensor)
         known = self._records.find(storage) if id(storage) in self._records else None
         if known is not None and self._share(*known, tensor, version, (start, end)):
             self._note_need(known[0], need)
@@ -121,7 +121,7 @@ class LayerCapture:
 
     def _capture_wrapper(self, tensor: Tensor, name: str) -> Packed:
         inner = inner_tensors(tensor)
-        base = torch_internals.view_base(tensor)
+        base = tensor_state.view_base(tensor)
         is_weight = isinstance(base, nn.Parameter)
         if inner is None or (is_weight and self.pass_.weights is None):
             return PackedInPlace(tensor)
@@ -238,8 +238,8 @@ class LayerCapture:
             return PackedWeight(Unpacker(streamed), tensor)
         if self.pass_.weights is None or (wrapper is None and self._weights.is_hidden(storage)):
             return PackedInPlace(tensor)
-        base = torch_internals.view_base(tensor)
-        parameter = torch_internals.parameter_cast_into(base)
+        base = tensor_state.view_base(tensor)
+        parameter = autograd_state.parameter_cast_into(base)
         # The Parameter goes first: its guard is what protects the cast.
         source = None if parameter is None else self._claim(parameter, name, None)
         handle = self._claim(base, name, wrapper)

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import saved_hooks, tensor_state
+from ..._torch.compiler import never_compiled
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
@@ -39,14 +40,14 @@ class Derivation:
         self, packed: Packed, tensor: Tensor, layer: LayerState, unpack: Callable[[Ticket], Tensor]
     ) -> None:
         """Installs hooks for the rest of the running node. Autograd takes them off after it."""
-        if getattr(torch_internals.active_pack_hook(), "__self__", None) is not self:
-            torch_internals.push_hooks(self.pack, unpack)
+        if getattr(saved_hooks.active_pack_hook(), "func", None) != self.pack:
+            saved_hooks.push_hooks(saved_hooks.PackHook(self.pack), unpack)
         if self._recorder is None:
             self._recorder = _DerivedRecorder(self._pass, self._weights, self._watch, layer)
             self._recorder.open()
         self._recorder.note_unpacked(packed, tensor)
 
-    @torch_internals.never_compiled
+    @never_compiled
     def pack(self, tensor: Tensor) -> Ticket:
         if self._recorder is None:
             return PackedInPlace(tensor), None, None, -1
@@ -96,7 +97,7 @@ class _DerivedRecorder(LayerRecorder):
     def _borrow(self, handle: Handle, tensor: Tensor, name: str) -> Packed:
         handle.set_replay(None)  # this pass has kept no room for the replay's sources
         storage = tensor.untyped_storage()
-        version = torch_internals.version(tensor)
+        version = tensor_state.version(tensor)
         if known := self.pass_.records.find(storage):
             self._note_need(known[0], None)
         else:

@@ -10,8 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ... import backward_calls, dispatch_internals, module_calls, optimizer_calls, torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import (
+    autograd_state,
+    backward_calls,
+    checks,
+    compiler,
+    dispatch,
+    module_calls,
+    optimizer_calls,
+    private,
+    saved_hooks,
+    transforms,
+)
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
@@ -59,6 +71,7 @@ class Engine:
         self, settings: Settings, make_policy: Callable[[], Policy], layer_names: Sequence[str] = ()
     ) -> None:
         """There are ``layer_names`` if a model's hooks say what each layer and pass is."""
+        checks.OFFLOADING.require()
         self.settings = settings
         self.layer_names = tuple(layer_names)
         self.notices = Notices()
@@ -89,6 +102,10 @@ class Engine:
         resources = DeviceResources(device, self.settings, self.notices)
         weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
         policy = self._make_policy()
+        if policy.recompute:
+            checks.RECOMPUTATION.require()
+        if policy.limits_the_step:
+            checks.OFFLOADED_OPTIMIZERS.require()
         if self.settings.offload_weights or policy.limits_the_step:
             assignments.watch(device.where)
         self.resources, self.policy, self.weights, self.replay_watch, self._failures = (
@@ -158,14 +175,14 @@ class Engine:
                 "other streams. Capture with offloading disabled, or do without the graph."
             )
         # Taking a checkpoint's tensors would undo it, and would differ between its two runs.
-        if torch_internals.backward_id() is not None or torch_internals.inside_checkpoint():
+        if autograd_state.backward_id() is not None or saved_hooks.inside_checkpoint():
             self.notices.warn(
                 Topic.NOTHING_FREED,
                 "Offloading frees nothing here, because it runs inside a checkpoint. Put the "
                 "checkpoint inside the offloading context, so that its inputs are offloaded.",
             )
             return False
-        if not torch_internals.hooks_are_allowed():
+        if not private.hooks_are_allowed():
             self.notices.warn(
                 Topic.HOOKS_FORBIDDEN,
                 "Offloading frees nothing here, because torch.func.grad, vjp, jacrev and hessian "
@@ -178,7 +195,7 @@ class Engine:
     def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
         """``enable_offload`` gives the layer's module, and its place among the model's layers."""
         caller = module_calls.innermost_module() if module is None else None
-        self._begin_layer(place, Site(module, caller, torch_internals.node_count()))
+        self._begin_layer(place, Site(module, caller, private.node_count()))
 
     @unobserved
     def _begin_layer(self, place: int | None, site: Site) -> None:
@@ -207,15 +224,15 @@ class Engine:
         if self.recorder is None or not self.recorder.pass_.policy.wants_operators():
             return
         # Under any dispatch mode, forward-mode derivatives take formulas that round differently.
-        if not (torch_internals.has_dual_tensors() or torch_internals.is_transformed()):
+        if not (transforms.has_dual_tensors() or transforms.is_transformed()):
             self.observer = Observer(self._replays_for)
-            dispatch_internals.push_mode_beneath_others(self.observer)
+            dispatch.push_mode_beneath_others(self.observer)
 
     @never_compiled
     def stop_observing(self) -> None:
         """It may be repeated. It must not be called from an ``unobserved`` function."""
         if self.observer is not None:
-            dispatch_internals.remove_mode(self.observer)
+            dispatch.remove_mode(self.observer)
             self.observer = None
 
     def stop_observing_if_needless(self) -> bool:
@@ -224,8 +241,8 @@ class Engine:
         if observer is None or recorder is None or recorder.pass_.policy.wants_operators():
             return False
         # After a backward's node, autograd would put the mode back.
-        is_nested = observer.is_paused or torch_internals.backward_id() is not None
-        if is_nested or not dispatch_internals.pop_mode_if_on_top(observer):
+        is_nested = observer.is_paused or autograd_state.backward_id() is not None
+        if is_nested or not dispatch.pop_mode_if_on_top(observer):
             return False
         self.observer = None
         return True
@@ -256,7 +273,7 @@ class Engine:
         pass_ = recorder.pass_
         pass_.log.trace.tick(Activity.ELSEWHERE)
         recorder.close()
-        self._first_node_outside = torch_internals.node_count()
+        self._first_node_outside = private.node_count()
         is_last = len(pass_.log.layers) == self.settings.model_layers
         if is_last or may_be_last:
             carry_out(pass_.policy.leave_layers())
@@ -295,6 +312,7 @@ class Engine:
         return [each for ref in self._passes if (each := ref()) is not None]
 
     def _begin_pass(self) -> Pass:
+        backward_calls.watch(self)
         self.replay_watch.raise_if_any_differed()
         resources = self.resources
         others = self._live_passes()
@@ -302,7 +320,6 @@ class Engine:
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
-        backward_calls.watch(self)
         keeper = self.weights.keeper
         policy = self.policy.begin_pass(log, resources, keeper.backward_bytes() if keeper else 0)
         movable = self.weights.movable
@@ -316,7 +333,7 @@ class Engine:
     def pack(self, tensor: Tensor) -> Ticket:
         if self.observer is not None and not self.observer.is_paused:
             return self.observer.hide(self.pack, tensor)
-        is_traced = torch_internals.dispatch_mode_count() and dispatch_internals.is_tracing()
+        is_traced = private.dispatch_mode_count() and compiler.is_tracing()
         if self.recorder is None or is_traced:
             return PackedInPlace(tensor), None, None, -1
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
@@ -357,18 +374,18 @@ class Engine:
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:
         packed, pass_, layer, position = ticket
-        task = torch_internals.backward_number()
+        task = private.backward_number()
         if self.observer is not None and task >= 0:
             # A backward inside a layer must not see the mode. Autograd restores it after this node.
-            dispatch_internals.remove_mode(self.observer)
+            dispatch.remove_mode(self.observer)
         backward: Any = None if pass_ is None else pass_.backward
         is_under_way = backward is not None and backward.task == task
         if is_under_way and not torch.is_grad_enabled():
             is_told = backward.position == position and type(packed) is PackedInPlace
             if is_told or backward.is_idle_in is layer:
                 return packed.load()
-        if torch_internals.is_transformed():
-            with torch_internals.outside_transforms():
+        if transforms.is_transformed():
+            with transforms.outside_transforms():
                 return self.unpack(ticket)
         if pass_ is None or layer is None or task < 0 or pass_.resources is not self.resources:
             return packed.load()
@@ -382,7 +399,7 @@ class Engine:
 
     def _begin_backward(self, pass_: Pass, task: int) -> Backward:
         is_open = self.recorder is not None and self.recorder.pass_ is pass_
-        is_nested = is_open and (bool(self.layer_names) or torch_internals.backward_builds_graph())
+        is_nested = is_open and (bool(self.layer_names) or autograd_state.backward_builds_graph())
         if not is_nested:
             if is_open:  # the training step's own backward, called inside the context
                 self.end_or_discard_layer()
@@ -393,7 +410,7 @@ class Engine:
         backward = pass_.backward = Backward(
             pass_, task, self.weights, self.replay_watch, is_nested
         )
-        torch_internals.after_backward(functools.partial(self._end_backward, pass_, backward))
+        autograd_state.after_backward(functools.partial(self._end_backward, pass_, backward))
         return backward
 
     def _before_first_backward(self, pass_: Pass) -> None:
@@ -401,7 +418,7 @@ class Engine:
         pass_.policy.note_backward()
         audit(pass_.log, is_final=not self.policy.is_manual)
         # With a second derivative, this pass is only part of the step, and others may free memory.
-        is_part = torch_internals.backward_builds_graph() or any(
+        is_part = autograd_state.backward_builds_graph() or any(
             each.log.derived for each in self._live_passes()
         )
         is_intended = self.policy.is_manual or pass_.policy.may_keep_everything()

@@ -4,6 +4,7 @@ import weakref
 
 import torch
 
+from ..platform.notices import JobTooLargeError
 from ..policy.base import Policy
 from ..report import out_of_memory
 from ..tensors.resources import DeviceResources
@@ -27,6 +28,8 @@ class Failures:
     ) -> None:
         """An error passes through many hooks. The first to hear of it knows best where it arose."""
         if not isinstance(error, torch.OutOfMemoryError) or error in self._noted:
+            return
+        if isinstance(error, JobTooLargeError):  # nothing has run, and it explains itself
             return
         self._noted.add(error)
         device = self._resources.device

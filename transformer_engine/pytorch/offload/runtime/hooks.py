@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import private, saved_hooks
 from .engine import Engine
 from .recorder import LayerRecorder
 
@@ -21,18 +21,18 @@ class InstalledHooks:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.records = False
-        self.pack = engine.pack
+        self.pack = saved_hooks.PackHook(engine.pack)
 
     def install(self) -> None:
         self.records = self.engine.can_record()
         _thread.installed += (self,)
         if self.records:
-            torch_internals.push_hooks(self.pack, self.engine.unpack)
+            saved_hooks.push_hooks(self.pack, self.engine.unpack)
 
     def remove(self) -> None:
         self.engine.stop_observing()
         if self.records:
-            torch_internals.remove_hooks(self.pack)
+            saved_hooks.remove_hooks(self.pack)
         _thread.installed = tuple(each for each in _thread.installed if each is not self)
 
 
@@ -59,7 +59,7 @@ def described_by_its_module(function: Callable[..., Any], *args: Any) -> Any:
 def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
     """Give a tensor that is about to be saved, since the first on a GPU starts a new recorder."""
     engine = _thread.installed[-1].engine if _thread.installed else None
-    if engine is None or engine.recorder is None or torch_internals.backward_number() >= 0:
+    if engine is None or engine.recorder is None or private.backward_number() >= 0:
         return None
     if tensor is not None:
         engine.notice_device(tensor)
@@ -69,6 +69,6 @@ def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
 def current_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
     """The open layer's, if what is saved now reaches it: inside a checkpoint it does not."""
     installed = _thread.installed
-    if installed and torch_internals.active_pack_hook() is installed[-1].pack:
+    if installed and saved_hooks.active_pack_hook() is installed[-1].pack:
         return open_recorder(tensor)
     return None

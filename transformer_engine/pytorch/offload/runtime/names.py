@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import module_calls, torch_internals
+from ..._torch import autograd_state, module_calls, tensor_state
 from ..tensors.roles import Role
 
 _CAPITALS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
@@ -137,7 +137,7 @@ class Names:
         if self._paths is None:
             return ""
         node = tensor.grad_fn if is_saved else None
-        age = 0 if node is None else self._node_count - torch_internals.node_number(node)
+        age = 0 if node is None else self._node_count - autograd_state.node_number(node)
         self._ages[name] = age
         title = self._titles.get((name, age))
         if title is None:
@@ -152,12 +152,12 @@ class Names:
 
     def _guess_title(self, tensor: Tensor) -> str:
         """Goes by the graph, which knows only operators that have a gradient."""
-        node = torch_internals.view_base(tensor).grad_fn
+        node = tensor_state.view_base(tensor).grad_fn
         if node is not None and node.name() == "UnsafeViewBackward0":
             node = node.next_functions[0][0]
         if node is None:
             return _titled(self.scope, "input" if tensor.requires_grad else "constant")
-        if (number := torch_internals.node_number(node)) < self.site.first_node:
+        if (number := autograd_state.node_number(node)) < self.site.first_node:
             return _titled(self.scope, "input")
         operator = _CAPITALS.sub("_", node.name().partition("Backward")[0]).lower()
         return _titled(self._scopes.get(number, self.scope), operator.lstrip("_"))

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import never_compiled
+from ..._torch import autograd_state, compiler, dispatch, private
+from ..._torch.compiler import never_compiled
 from ..platform.views import View, has_plain_storage, is_wrapper_type
 from ..recompute.operators import Call, Operator, Operators, results_of
 from ..recompute.tape import Offer, Tape
@@ -18,7 +18,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 _operators = Operators()
 
 
-class Observer(dispatch_internals.OperatorMode):
+class Observer(dispatch.OperatorMode):
     """A dispatch mode, so it sees the kernels that autocast, autograd and SDPA have settled on.
 
     The engine has one while a layer runs whose plan may replay operators. It sits beneath any other
@@ -33,14 +33,14 @@ class Observer(dispatch_internals.OperatorMode):
     def hide(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Runs the engine's own work, or that of a module that describes itself."""
         was_paused = self.is_paused
-        was_on_top = dispatch_internals.pop_mode_if_on_top(self)  # even a paused mode costs time
+        was_on_top = dispatch.pop_mode_if_on_top(self)  # even a paused mode costs time
         try:
             self.is_paused = True
             return function(*args)
         finally:
             self.is_paused = was_paused
             if was_on_top:
-                dispatch_internals.push_mode(self)
+                private.push_mode(self)
 
     @never_compiled
     def __torch_dispatch__(
@@ -48,7 +48,7 @@ class Observer(dispatch_internals.OperatorMode):
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
         operator = _operators.get(id(overload)) or _operators.learn(overload)
-        if operator.is_view or self.is_paused or torch_internals.backward_id() is not None:
+        if operator.is_view or self.is_paused or autograd_state.backward_id() is not None:
             return operator.call(*args, **kwargs)
         if types and operator.call is not overload and any(map(is_wrapper_type, types)):
             return NotImplemented  # the subclass runs, and we see what it does with plain tensors
@@ -107,7 +107,7 @@ def _run_as_step(
 
 
 def _is_ordinary_code() -> bool:
-    return not (torch.is_inference_mode_enabled() or dispatch_internals.inside_compiled_code())
+    return not (torch.is_inference_mode_enabled() or compiler.inside_compiled_code())
 
 
 def _will_join_the_graph(args: Any, returned: Any) -> bool:

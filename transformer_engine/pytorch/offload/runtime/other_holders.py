@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ..._torch import autograd_state, private, saved_hooks
 from ..platform.notices import Notices, Topic
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import tensors_in
@@ -45,7 +45,7 @@ class HolderSearch:
         """Notes in the log who holds tensors of its latest layer, whose outputs are in results."""
         layer = log.layers[-1]
         saves = log.position - layer.first_position
-        look = layer.index, saves, torch_internals.dispatch_mode_count()
+        look = layer.index, saves, private.dispatch_mode_count()
         if look not in self._found:
             self._found[look] = _search(_reachable(results), first_node, own_hook)
         holders, has_checkpoint = self._found[look]
@@ -55,12 +55,13 @@ class HolderSearch:
 
 
 def is_ours(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith(__name__.rpartition(".")[0])
+    function = hook.func if isinstance(hook, saved_hooks.PackHook) else hook
+    return getattr(function, "__module__", "").startswith(__name__.rpartition(".")[0])
 
 
 def note_hook(log: PassLog, hook: Any, notices: Notices) -> None:
     """For hooks that are found installed. A checkpoint's are there only for its second run."""
-    if not torch_internals.is_checkpoint_hook(hook):
+    if not saved_hooks.is_checkpoint_hook(hook):
         _note(log, _name_of(hook), notices)
 
 
@@ -85,17 +86,17 @@ def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> _Findings:
     hooks = {
         id(hook): hook
         for node in _nodes(outputs, first_node)
-        for hook in torch_internals.unpack_hooks_of(node)
+        for hook in saved_hooks.unpack_hooks_of(node)
     }
     checkpoints = [
-        torch_internals.checkpoint_contents(hook)
+        saved_hooks.checkpoint_contents(hook)
         for hook in hooks.values()
-        if torch_internals.is_checkpoint_hook(hook)
+        if saved_hooks.is_checkpoint_hook(hook)
     ]
     holders = {
         _name_of(hook)
         for hook in (*hooks.values(), *(hook for each in checkpoints for hook in each.input_hooks))
-        if hook != own_hook and not torch_internals.is_checkpoint_hook(hook)
+        if hook != own_hook and not saved_hooks.is_checkpoint_hook(hook)
     }
     if any(each.is_selective for each in checkpoints):
         holders.add(_SELECTIVE)
@@ -108,7 +109,7 @@ def _reachable(results: Any) -> list[Tensor]:
     """Also looks into objects, such as a dataclass, or a module that keeps an auxiliary loss."""
     objects = [
         each
-        for leaf in torch_internals.tree_flatten(results)[0]
+        for leaf in private.tree_flatten(results)[0]
         for each in (leaf.modules() if isinstance(leaf, nn.Module) else [leaf])
         if not isinstance(each, Tensor)
     ]
@@ -128,7 +129,7 @@ def _nodes(outputs: list[Tensor], first_node: int) -> Iterator[Any]:
     seen = set()
     while pending:
         node = pending.pop()
-        if node is None or node in seen or torch_internals.node_number(node) < first_node:
+        if node is None or node in seen or autograd_state.node_number(node) < first_node:
             continue
         seen.add(node)
         yield node

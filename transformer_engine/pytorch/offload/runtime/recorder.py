@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ..._torch import private, transforms
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Offer
@@ -97,7 +97,7 @@ class LayerRecorder(LayerCapture):
         """Its name in this layer, if it is wanted. An offer uses its name up even if it is not."""
         name = self._names.next_replay(name)
         is_wanted = self._policy.wants_replay(name) and not (
-            torch_internals.is_transformed() or torch_internals.has_dual_tensors()
+            transforms.is_transformed() or transforms.has_dual_tensors()
         )
         return name if is_wanted else None
 
@@ -125,7 +125,7 @@ class LayerRecorder(LayerCapture):
         self._sends_early = self._policy.may_send_early()
 
     def pack(self, tensor: Tensor) -> Packed:
-        node = torch_internals.node_count()
+        node = private.node_count()
         if node != self._node:
             self._node = node
             self._begin_node()
@@ -194,7 +194,7 @@ class LayerRecorder(LayerCapture):
 
     def _drop(self, replays: LayerReplays) -> None:
         """Until their products have gone, the sources that nobody saved are working memory."""
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             candidates = replays.finish(self._small_storages)
             self._policy.review_layer()
             replays.drop(candidates, self._hold)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import tensor_state
 from ..plan.records import Action
 from ..platform.device import Device, Stream
 from ..platform.views import bytes_of
@@ -165,7 +165,7 @@ class LayerReplays:
             if read.tensor is None:
                 assert handle.storage is not None
                 tensor = read.view.on(handle.storage)
-                torch_internals.set_version(tensor, saved.version)
+                tensor_state.set_version(tensor, saved.version)
                 read = read._replace(tensor=tensor)
         elif read.tensor is None:
             return replays[value.maker].unsaved_result(value.result, read.view)

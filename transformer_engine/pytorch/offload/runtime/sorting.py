@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ... import torch_internals
+from ..._torch import autograd_state, tensor_state
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import ALIGNMENT, has_plain_storage
 from ..state.known import KnownWeights
@@ -52,15 +52,15 @@ class Sorter:
         label = self._label_of(storage)
         if label is not None and label.is_declared:
             return label.role is _WEIGHT
-        base = torch_internals.view_base(tensor)
+        base = tensor_state.view_base(tensor)
         if not base.is_leaf:
             if self._weights.streamed_in(storage):  # as a checkpoint's backward hands it back
                 return True
             # Autocast makes only 16-bit copies.
-            parameter = torch_internals.parameter_cast_into(base) if base.itemsize == 2 else None
+            parameter = autograd_state.parameter_cast_into(base) if base.itemsize == 2 else None
             return (
                 parameter is not None
-                and torch_internals.node_number(base.grad_fn) < self._casts_from
+                and autograd_state.node_number(base.grad_fn) < self._casts_from
                 and not self._weights.has_passing_casts(parameter)
             )
         return (

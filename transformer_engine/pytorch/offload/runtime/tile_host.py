@@ -2,7 +2,7 @@
 
 import torch
 
-from ... import torch_internals
+from ..._torch import private
 from ..platform.device import Device
 from ..policy.whole_step import StepBudget
 from ..recompute.checksums import ReplayWatch
@@ -43,5 +43,5 @@ class TileHost:
 
     def offer(self, offer: Offer) -> None:
         if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
-            with torch_internals.no_torch_function():
+            with private.no_torch_function():
                 recorder.offer(offer)

@@ -7,15 +7,16 @@ at all. So the values come first. They then stay, as they do for anyone who hold
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals
-from ...torch_internals import unobserved
+from ..._torch import checks, subclasses
+from ..._torch.transforms import unobserved
 from . import guard, streamed
 from .stand_in import StandIn
 
 
 def watch(where: torch.device) -> None:
     """From now on, in the whole process. It may be repeated."""
-    dispatch_internals.watch_data_assignments(where.type, _prepare)
+    checks.OFFLOADED_WEIGHTS.require()
+    subclasses.watch_data_assignments(where.type, _prepare)
 
 
 def _prepare(source: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ... import module_calls, torch_internals
+from ..._torch import module_calls, private
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage, inner_tensors
 from . import guard, streamed
@@ -30,7 +30,7 @@ def find(
     owners = other_owners(model)
     everywhere = _uses(model)
     found = Belongings([], [], [], [])
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         for layer in layers:
             here = _uses(layer)
             own = [
@@ -66,7 +66,7 @@ def other_owners(model: nn.Module) -> dict[int, str]:
 
 def nbytes_of(parameter: Tensor) -> int:
     """That would leave the device with it."""
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         parts = _large_parts(parameter)
         return sum(each.nbytes for each in parts.values()) if parts else parameter.nbytes
 

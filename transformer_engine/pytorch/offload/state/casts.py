@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ... import torch_internals
+from ..._torch import autograd_state, private, tensor_state
 from ..platform.views import View, placeholder_for
 
 
@@ -29,22 +29,22 @@ class Casts:
         is_cast = (
             parameter.dtype == torch.float32 and parameter.requires_grad and parameter.dim() > 1
         )
-        if not (is_cached and is_cast and torch_internals.hooks_are_allowed()):
+        if not (is_cached and is_cast and private.hooks_are_allowed()):
             return
         saved: list[Tensor] = []
         shape = *parameter.shape[:-2], 0, parameter.size(-2)
         dtype = torch.get_autocast_dtype(kind)
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: parameter):
             torch.empty(shape, dtype=dtype, device=parameter.device, requires_grad=True) @ parameter
-        for base in map(torch_internals.view_base, saved):
-            if torch_internals.parameter_cast_into(base) is parameter:
+        for base in map(tensor_state.view_base, saved):
+            if autograd_state.parameter_cast_into(base) is parameter:
                 self._copies[parameter] = weakref.ref(base)
         saved.clear()
 
     def can_hollow(self, parameter: Tensor) -> bool:
         """Only the cache may hold the copy. A graph that did would read the placeholder."""
         copy = self._copy_of(parameter)
-        return copy is not None and torch_internals.references_to(copy) == 1
+        return copy is not None and tensor_state.references_to(copy) == 1
 
     def hollow(self, parameter: Tensor) -> None:
         if self._copies and self.can_hollow(parameter):

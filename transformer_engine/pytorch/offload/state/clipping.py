@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals
+from ..._torch import dispatch
 from ..platform.device import Device
 from ..platform.views import View
 from .lasting import LastingHandle
@@ -28,7 +28,7 @@ def take_norm_on_leaving(handle: LastingHandle, geometry: View, call: NormCall) 
     def take(memory: Tensor) -> Tensor:
         return call.operator([geometry.on(memory.untyped_storage())], *call.args, **call.kwargs)[0]
 
-    handle.summariser = (call, geometry), functools.partial(dispatch_internals.as_kernels, take)
+    handle.summariser = (call, geometry), functools.partial(dispatch.as_kernels, take)
 
 
 def known_norm(handle: LastingHandle, geometry: View, call: NormCall) -> Tensor | None:
@@ -49,6 +49,6 @@ def postpone_scaling(
         values = geometry.on(memory.untyped_storage())
         if isinstance(factor, Tensor) and factor.device == device.where:
             device.hand_over(factor, made_on)
-        dispatch_internals.as_kernels(operator, [values] if takes_a_list else values, factor)
+        dispatch.as_kernels(operator, [values] if takes_a_list else values, factor)
 
     return handle.postpone(scale)

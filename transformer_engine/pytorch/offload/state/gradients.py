@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from ...torch_internals import no_torch_function, unobserved
+from ..._torch import private
+from ..._torch.transforms import unobserved
 from ..platform.views import has_plain_storage
 from ..tensors.ledger import Kind
 from . import clipping
@@ -32,14 +33,14 @@ class StreamedGradients:
     @property
     def nbytes(self) -> int:
         """Once a backward has made them all."""
-        with no_torch_function():
+        with private.no_torch_function():
             return sum(parameter.nbytes for parameter, _ in self._hooks.values())
 
     def __contains__(self, parameter_id: object) -> bool:
         return parameter_id in self._hooks
 
     def handles(self, layer: int | None) -> list[LastingHandle]:
-        with no_torch_function():
+        with private.no_torch_function():
             gradients = [each.grad for each in self.layers.get(layer, ())]  # type: ignore[arg-type]
         return [each.handle for each in gradients if type(each) is StandIn]
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
+from ..._torch import private, subclasses
 
 OWNER = "_te_guard"  # the attribute in which a guard keeps whoever has the values
 _VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "_version"}
@@ -53,13 +53,13 @@ class _BringsBack(Guard):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if not needs_no_values(function):
-            leaves, _ = torch_internals.tree_flatten((args, kwargs))
+            leaves, _ = private.tree_flatten((args, kwargs))
             guarded = [leaf for leaf in leaves if isinstance(leaf, _BringsBack)]
             for tensor in guarded:
                 _bring_back(tensor)
             if guarded:
                 return function(*args, **(kwargs or {}))
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             return function(*args, **(kwargs or {}))
 
     # These look at the class or the attributes before they touch the values.
@@ -83,7 +83,7 @@ def _bring_back(tensor: Any) -> Any:
 @functools.cache
 def _guarded(cls: type, guard: type) -> type:
     guarded = type(cls)(cls.__name__, (guard, cls), {"__module__": cls.__module__})
-    dispatch_internals.allow_in_foreach(guarded, like=cls)
+    subclasses.allow_in_foreach(guarded, like=cls)
     return guarded
 
 

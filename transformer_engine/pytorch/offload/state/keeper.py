@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from ....common import system
-from ... import module_calls, optimizer_calls
-from ...torch_internals import no_torch_function, unobserved
+from ..._torch import module_calls, optimizer_calls, private, subclasses
+from ..._torch.transforms import unobserved
 from ..plan.placement import Lasting, Placement, spread
 from ..platform.views import tensors_of
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
-from . import belongings, guard, weights
+from . import belongings, guard, host_room, weights
 from .belongings import Belongings, nbytes_of
 from .casts import Casts
 from .gradients import StreamedGradients
+from .host_room import HostWeights
 from .optimizers import OptimizerState
 from .stand_in import StandIn
 from .traffic import Traffic
@@ -42,6 +43,7 @@ class Keeper:
         may_copy: bool,
     ) -> None:
         """See ``belongings.find`` for ``may_copy``."""
+        subclasses.allow_in_foreach(StandIn, like=Tensor)
         self.placement = Placement()
         self.traffic = Traffic(resources, free_bytes)
         self._resources = resources
@@ -85,7 +87,7 @@ class Keeper:
 
     def _belongings(self) -> Belongings:
         parameters = list(self._model.parameters())
-        with no_torch_function():
+        with private.no_torch_function():
             looks = [(id(each), each.requires_grad, each.is_cpu, each.dtype) for each in parameters]
         if self._found is None or self._found[0] != looks:
             found = belongings.find(self._model, self._layers, self._where, self._may_copy)
@@ -106,6 +108,25 @@ class Keeper:
         return sorted(set(belongings.other_owners(self._model).values()))
 
     # Placing
+
+    def check_room(
+        self, placement: Placement, saved_bytes: int = 0, unsure_bytes: Callable[[], int] = int
+    ) -> None:
+        """Raises unless RAM and the disk can hold the placement and so many saved tensors.
+
+        ``unsure_bytes`` says how much of its state may never be made. That is slow to find out.
+        """
+        if placement == Placement() and not saved_bytes:
+            return
+        stores = self._resources.stores
+        streamed, with_gradients = _chosen(placement, self._belongings(), self.sizes())
+        nbytes = _bytes_in(streamed) + _bytes_in(with_gradients) + placement.state + saved_bytes
+        leaving = HostWeights(each for layer in streamed.values() for each in layer)
+        in_ram = host_room.room_in_ram(stores, leaving.nbytes)
+        if nbytes > in_ram:
+            room = in_ram + stores.disk_space.room()
+            if nbytes > room and (nbytes := nbytes - unsure_bytes()) > room:
+                raise host_room.too_large(stores, nbytes, in_ram, room - in_ram)
 
     @unobserved
     def refresh(self) -> None:
@@ -140,14 +161,7 @@ class Keeper:
 
     def _place(self, found: Belongings, sizes: Lasting) -> None:
         placement = self.placement
-        streamed = {
-            index: list(found.frozen[index]) for index in spread(sizes.frozen, placement.frozen)
-        }
-        for index in spread(sizes.trained, placement.trained):
-            streamed[index] = [*streamed.get(index, ()), *found.trained[index]]
-        with_gradients = {
-            i: found.with_gradients[i] for i in spread(sizes.gradients, placement.gradients)
-        }
+        streamed, with_gradients = _chosen(placement, found, sizes)
         self._reserve(streamed, with_gradients)
         self.optimizers.keep(placement.kept_state)
         self.gradients.start(with_gradients)
@@ -175,22 +189,21 @@ class Keeper:
 
     def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer) -> None:
         """Gradients and state get their homes late, when saved tensors could have taken all."""
-        with no_torch_function():
-            is_free = self._resources.settings.host_budget is None and self._where.type != "cpu"
-            kinds = (*streamed.values(), *with_gradients.values())
-            nbytes = sum(nbytes_of(p) for each in kinds for p in each if not (is_free and p.is_cpu))
+        nbytes = _bytes_in(streamed) + _bytes_in(with_gradients)
         self._resources.stores.homes.reserve(nbytes + self.placement.state)
 
     def _send_layer(self, index: int) -> None:
         """A layer from the host goes by way of the device, where some weights are quantised."""
         parameters = self.visits.streamed.get(index, ())
-        were_on_the_host = [each.is_cpu for each in parameters]
+        pinned = self._resources.stores.pinned
+        in_ram = HostWeights(() if pinned is None else parameters)
         self._move(self._layers[index])
-        for parameter, was_on_the_host in zip(parameters, were_on_the_host):
-            weights.start(parameter, self.traffic, self._casts, was_on_the_host)
-        self.traffic.sweep()
-        if any(were_on_the_host):
+        if pinned is not None and (freed := in_ram.freed_bytes()):
             system.return_freed_memory()
+            pinned.record_freed(min(freed, sum(map(nbytes_of, parameters))))
+        for parameter in parameters:
+            weights.start(parameter, self.traffic, self._casts)
+        self.traffic.sweep()
 
     def _move_the_rest(self) -> None:
         for module in [self._model] if self._may_copy else self._layers:
@@ -198,7 +211,7 @@ class Keeper:
 
     def _move(self, module: nn.Module) -> None:
         """New parameters may have been made on the host, beside weights that seemed to be there."""
-        with no_torch_function():
+        with private.no_torch_function():
             has_strays = any(each.is_cpu for each in tensors_of(module))
         if has_strays and self._where.type != "cpu":
             module_calls.convert_tensors(module, lambda each: each.to(self._where))
@@ -218,7 +231,7 @@ class Keeper:
                 if convert(probe) is not probe:
                     parameter.grad = parameter.grad.real_tensor()
         run()
-        with no_torch_function():
+        with private.no_torch_function():
             is_here = all(each.device == self._where for each in self._layers[index].parameters())
         if not is_here:
             self._moved_away.add(index)
@@ -259,3 +272,18 @@ class Keeper:
                 parameter.grad = gradient.on_host().cpu()
         self._model.to("cpu")
         self.optimizers.move_to_the_host()
+
+
+def _chosen(placement: Placement, found: Belongings, sizes: Lasting) -> tuple[_ByLayer, _ByLayer]:
+    """The parameters whose weights leave the device, and those whose gradients do."""
+    streamed = {
+        index: list(found.frozen[index]) for index in spread(sizes.frozen, placement.frozen)
+    }
+    for index in spread(sizes.trained, placement.trained):
+        streamed[index] = [*streamed.get(index, ()), *found.trained[index]]
+    indices = spread(sizes.gradients, placement.gradients)
+    return streamed, {index: found.with_gradients[index] for index in indices}
+
+
+def _bytes_in(layers: _ByLayer) -> int:
+    return sum(nbytes_of(parameter) for layer in layers.values() for parameter in layer)

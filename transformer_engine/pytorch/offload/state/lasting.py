@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import autograd_state
 from ..platform.device import Stream, Transfer
 from ..platform.views import View, bytes_of
 from ..stores.homes import Home, Lease
@@ -43,7 +43,6 @@ class LastingHandle(Handle):
     Besides what any handle has, it owns its home, and the changes that wait for its next visit.
     """
 
-    was_on_the_host = False  # before it came to us, so its home takes no more of the host's memory
     is_exposed = False  # someone has taken its address, and may still use it
     is_settled = False  # it is on the device for good
     # A name for some small result of its bytes, and the function that gives it as it leaves:
@@ -202,7 +201,7 @@ class LastingHandle(Handle):
         if self._lease is None:
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
-                self._lease = resources.stores.homes.take(self.nbytes, self.was_on_the_host)
+                self._lease = resources.stores.homes.take(self.nbytes)
         sent = self._lease.home.write(source, self.stream)
         if self._is_traced():
             resources.trace.add_transfer(sent, self.nbytes, outbound=True)
@@ -228,5 +227,5 @@ class LastingHandle(Handle):
 
     def _is_traced(self) -> bool:
         """Evaluation and the optimizer's step have no trace."""
-        is_training = torch.is_grad_enabled() or torch_internals.backward_id() is not None
+        is_training = torch.is_grad_enabled() or autograd_state.backward_id() is not None
         return is_training and self._resources.trace.is_in_a_layer

@@ -12,7 +12,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import private, tensor_state
+from ..._torch.transforms import unobserved
 from ..platform.by_storage import ByStorage
 from ..platform.device import Stream
 from ..platform.views import View, bytes_of, placeholder_for
@@ -102,7 +103,7 @@ class WeightHandle(Handle):
         if self.stored is None:
             self._restore_owners()
 
-    @torch_internals.unobserved
+    @unobserved
     def come_home(self) -> None:
         """Makes it an ordinary weight again, which no longer counts against the budget."""
         if not self.is_home:
@@ -124,10 +125,7 @@ class WeightHandle(Handle):
 
     def _reason_to_stay(self, owners: list[Tensor]) -> Stay | None:
         assert self.storage is not None
-        if (
-            torch_internals.tensors_sharing(self.storage) > len(owners)
-            or self.storage.nbytes() == 0
-        ):
+        if tensor_state.tensors_sharing(self.storage) > len(owners) or self.storage.nbytes() == 0:
             return Stay.SHARED
         is_shared = not self._resources.device.is_accelerator and self.storage.is_shared()
         if is_shared or not self.storage.resizable():
@@ -142,25 +140,25 @@ class WeightHandle(Handle):
         wrapper = None if self._wrapper is None else self._wrapper()
         guards_wrapper = owners and wrapper is not None and not is_guarded(wrapper)
         self._owners, self._guarded = (
-            [_Owner(t, View.of(t), torch_internals.version(t)) for t in owners],
+            [_Owner(t, View.of(t), tensor_state.version(t)) for t in owners],
             [*owners, wrapper] if guards_wrapper and wrapper is not None else owners,
         )
         for tensor in self._guarded:
             raise_guard(tensor, self.come_home)
 
     def _detach_users(self) -> None:
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             for tensor, view, version in self._owners:
                 tensor.data = placeholder_for(view, tensor.device)
                 # A graph that saved it outside our hooks now raises, and does not read NaN.
-                torch_internals.set_version(tensor, version + 1)
+                tensor_state.set_version(tensor, version + 1)
 
     def _restore_owners(self) -> None:
         assert self.storage is not None
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             for tensor, view, version in self._owners:
                 if tensor.untyped_storage() is not self.storage:
-                    torch_internals.set_version(tensor, version)
+                    tensor_state.set_version(tensor, version)
                     tensor.data = view.on(self.storage)
         self._owners = []  # or a tensor that is unguarded, and then rebound, could be reset
         for tensor in reversed(self._guarded):  # a wrapper first: not every use of it is seen

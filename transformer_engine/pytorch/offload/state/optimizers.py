@@ -14,8 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from ... import optimizer_calls
-from ...torch_internals import no_torch_function
+from ..._torch import optimizer_calls, private
 from ..platform.notices import add_note
 from ..tensors.ledger import Kind
 from . import streamed, watched_state
@@ -186,7 +185,7 @@ class OptimizerState:
     def _fits_whole(self, optimizer: Optimizer) -> bool:
         if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
             return False
-        with no_torch_function():
+        with private.no_torch_function():
             if any(_needs(optimizer, each) for each in _parameters_of(optimizer)):
                 return False
         copies = _TEMPORARIES + _MOMENTS * (not optimizer.state)
@@ -207,7 +206,7 @@ class OptimizerState:
 
     def _step_in_slices(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
         items = []
-        with no_torch_function():
+        with private.no_torch_function():
             for group in optimizer.param_groups:
                 for parameter in (each for each in group["params"] if each.grad is not None):
                     nbytes = _TENSORS_FOR_A_PARAMETER * parameter.nbytes
@@ -258,7 +257,7 @@ def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 def _sizes_of(optimizer: Optimizer) -> list[int]:
     """The bytes of each weight that it trains."""
-    with no_torch_function():
+    with private.no_torch_function():
         return [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
 
 

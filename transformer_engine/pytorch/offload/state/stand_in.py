@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import dispatch, private, subclasses
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage
 from ..tensors.ledger import Kind
@@ -36,8 +37,6 @@ class StandIn(Tensor):
     traffic: Traffic
     on_write: Callable[[], None] | None  # counts a version for the tensor that it is a view of
 
-    __torch_function__ = dispatch_internals.default_torch_function  # type: ignore[assignment]
-
     def __new__(
         cls,
         traffic: Traffic,
@@ -47,10 +46,10 @@ class StandIn(Tensor):
     ) -> "StandIn":
         where = traffic.resources.device.where
         with torch.inference_mode(False):
-            self = dispatch_internals.make_hollow(
+            self = subclasses.make_hollow(
                 cls, geometry.shape, geometry.stride, geometry.dtype, where, geometry.offset
             )
-        dispatch_internals.forbid_data_pointer(self)
+        private.forbid_data_pointer(self)
         self.traffic, self.handle, self.geometry, self.on_write = (
             traffic,
             handle,
@@ -89,7 +88,7 @@ class StandIn(Tensor):
 
     def take_memory(self) -> None:
         """For C++ code that copies a tensor's storage. The values stay for as long as it lives."""
-        dispatch_internals.lend_storage(self, self.real_tensor())
+        subclasses.lend_storage(self, self.real_tensor())
 
     def _exposed(self) -> Tensor:
         tensor = self.real_tensor()
@@ -150,11 +149,8 @@ class StandIn(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if self.handle.kind is Kind.STREAMED_WEIGHT:  # it has to match the tensor that wraps it
-            return dispatch_internals.rebuilt_on(self.device, self.on_host())
+            return subclasses.rebuilt_on(self.device, self.on_host())
         return self.on_host().__reduce_ex__(protocol)
-
-
-dispatch_internals.allow_in_foreach(StandIn, like=Tensor)
 
 
 def can_leave(tensor: Any, where: torch.device) -> bool:
@@ -185,7 +181,7 @@ def stand_in_for(tensor: Tensor, kind: Kind, traffic: Traffic) -> StandIn:
 
 @unobserved
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    schema = dispatch_internals.schema_of(operator)
+    schema = dispatch.schema_of(operator)
     assert schema is not None
     first = args[0] if args else None
     if torch.Tag.inplace_view in operator.tags and isinstance(first, StandIn):
@@ -196,7 +192,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if schema.name == "_has_compatible_shallow_copy_type" and isinstance(args[1], StandIn):
         args[1].take_memory()  # see assignments.py, which hears of it outside inference mode
     if schema.is_view and isinstance(first, StandIn):
-        result = dispatch_internals.decomposed(operator, first.device.type, args, kwargs)
+        result = dispatch.decomposed(operator, first.device.type, args, kwargs)
         return _view(operator, first, args[1:], kwargs) if result is NotImplemented else result
     if schema.name in _READ_NO_VALUES and isinstance(first, StandIn):
         where = kwargs.get("device") or first.device
@@ -216,7 +212,7 @@ def _on_meta(tensor: StandIn) -> Tensor:
 
 def _view(operator: Any, base: StandIn, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     results = operator(_on_meta(base), *args, **kwargs)
-    return torch_internals.tree_map_only(
+    return private.tree_map_only(
         Tensor,
         lambda each: StandIn(base.traffic, base.handle, View.of(each), base.on_write),
         results,
@@ -224,7 +220,7 @@ def _view(operator: Any, base: StandIn, args: Sequence[Any], kwargs: dict[str, A
 
 
 def _stand_ins(structure: Any) -> list[StandIn]:
-    return [each for each in torch_internals.tree_flatten(structure)[0] if type(each) is StandIn]
+    return [each for each in private.tree_flatten(structure)[0] if type(each) is StandIn]
 
 
 def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -248,17 +244,17 @@ def _run_on_the_device(
         tensor.handle.note_write()
         if tensor.on_write is not None:
             tensor.on_write()
-    args, kwargs = torch_internals.tree_map_only(StandIn, lambda t: real[id(t)], (args, kwargs))
+    args, kwargs = private.tree_map_only(StandIn, lambda t: real[id(t)], (args, kwargs))
     given = {id(real[id(each)]): each for each in tensors}
     result = operator(*args, **kwargs)
-    return torch_internals.tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
+    return private.tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
 
 
 def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[StandIn]:
     # Collectives do not say what they write, and set_ gives another tensor the memory.
     if "c10d" in operator.namespace or operator.name().startswith("aten::set_"):
         return _stand_ins((args, kwargs))
-    written = _stand_ins(dispatch_internals.written_arguments(operator, args, kwargs))
+    written = _stand_ins(dispatch.written_arguments(operator, args, kwargs))
     if (
         "_fused_" in operator.name()
         and isinstance(args[0], list)

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import never_compiled, no_torch_function, unobserved
+from ..._torch import private, saved_hooks, tensor_state
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..platform.views import View, has_plain_storage, placeholder_for
 from ..tensors.handle import State
 from ..tensors.ledger import Kind
@@ -48,7 +49,7 @@ class StreamedParameter(LastingHandle):
         self._casts = casts
         self._view = View.of(parameter)
         self._placeholder = placeholder_for(self._view, parameter.device)
-        self._true_version = torch_internals.version(parameter)  # as of the last look
+        self._true_version = tensor_state.version(parameter)  # as of the last look
         traffic.add(self)
         self._mark_storage()
         guard.set_guard(parameter, _Shown, self)
@@ -67,9 +68,9 @@ class StreamedParameter(LastingHandle):
         self._mark_storage()
         if parameter is None:
             return
-        with no_torch_function():
+        with private.no_torch_function():
             if isinstance(parameter, _Hidden):
-                torch_internals.set_version(parameter, self._true_version)
+                tensor_state.set_version(parameter, self._true_version)
                 _DATA.__set__(parameter, tensor)
                 guard.set_guard(parameter, _Shown, self)
             self._casts.refill(parameter)
@@ -77,25 +78,25 @@ class StreamedParameter(LastingHandle):
     def let_go(self) -> bool:
         parameter = self.parameter
         if parameter is not None and self.storage is not None:
-            with no_torch_function():
+            with private.no_torch_function():
                 self._hide(parameter, self.storage)
         # While it is shown, a write through another holder counts a version.
         return not self.is_shown and super().let_go()
 
     def _hide(self, parameter: nn.Parameter, storage: torch.UntypedStorage) -> None:
         if isinstance(parameter, _Shown):
-            version = torch_internals.version(parameter)
+            version = tensor_state.version(parameter)
             if version != self._true_version:
                 self.note_write()
                 self._true_version = version
             # Other holders may be graphs, which would take the change of version for a write.
-            if torch_internals.tensors_sharing(storage) > 1 or self.stays_because:
+            if tensor_state.tensors_sharing(storage) > 1 or self.stays_because:
                 return
             guard.set_guard(parameter, _Hidden, self)
         if parameter.untyped_storage() is storage:
             self._casts.hollow(parameter)
             # A graph that saved it outside any hooks now raises, and does not read NaN.
-            torch_internals.set_version(parameter, self._true_version + 1)
+            tensor_state.set_version(parameter, self._true_version + 1)
             _DATA.__set__(parameter, self._placeholder)
 
     def settle(self) -> None:
@@ -113,12 +114,12 @@ class StreamedParameter(LastingHandle):
             return
         if isinstance(value, (StandIn, guard.Guard)):
             value = value.data
-        with no_torch_function():
+        with private.no_torch_function():
             is_same = has_plain_storage(value) and value.untyped_storage() is self.storage
             if is_same and View.of(value) == self._view:
                 return
             if isinstance(parameter, _Hidden):
-                torch_internals.set_version(parameter, self._true_version)
+                tensor_state.set_version(parameter, self._true_version)
             _DATA.__set__(parameter, value)
             self._retire()
             if may_stream and value.device == self._placeholder.device and fills_its_storage(value):
@@ -149,9 +150,7 @@ class StreamedParameter(LastingHandle):
         parameter = self.parameter
         assert parameter is not None
         values = self.stand_in().on_host()
-        twin = dispatch_internals.make_subclass(
-            guard.own_class(parameter), values, parameter.requires_grad
-        )
+        twin = private.make_subclass(guard.own_class(parameter), values, parameter.requires_grad)
         vars(twin).update({k: v for k, v in vars(parameter).items() if k != guard.OWNER})
         return twin
 
@@ -207,7 +206,7 @@ class _Streamed(guard.Guard):
         if self.requires_grad and torch.is_grad_enabled():
             return Tensor.set_(self, *args, **kwargs)  # which raises
         if len(args) != 1 or args[0] is not self:
-            args, kwargs = torch_internals.tree_map_only(Tensor, lambda t: t.data, (args, kwargs))
+            args, kwargs = private.tree_map_only(Tensor, lambda t: t.data, (args, kwargs))
             value = torch.empty(0, dtype=self.dtype, device=self.device).set_(*args, **kwargs)
             vars(self)[guard.OWNER].rebind(value)
             torch.autograd.graph.increment_version(self)
@@ -225,9 +224,7 @@ class _Streamed(guard.Guard):
         return vars(self)[guard.OWNER].ordinary_twin().__reduce_ex__(protocol)
 
     def __repr__(self: Any) -> str:
-        return repr(
-            dispatch_internals.make_subclass(guard.own_class(self), self.data, self.requires_grad)
-        )
+        return repr(private.make_subclass(guard.own_class(self), self.data, self.requires_grad))
 
 
 class _Shown(_Streamed):
@@ -248,11 +245,11 @@ class _Hidden(_Streamed):
     ) -> Any:
         kwargs = kwargs or {}
         if guard.needs_no_values(function):
-            with no_torch_function():
+            with private.no_torch_function():
                 return function(*args, **kwargs)
         if function is torch.autograd.grad or function is torch.autograd.backward:
             return _differentiate(function, args, kwargs)
-        leaves = torch_internals.tree_flatten((args, kwargs))[0]
+        leaves = private.tree_flatten((args, kwargs))[0]
         hidden: list[Any] = [each for each in leaves if isinstance(each, _Hidden)]
         name = guard.name_of(function)
         if name == "_version":
@@ -260,7 +257,7 @@ class _Hidden(_Streamed):
         has_graph = torch.is_grad_enabled() and any(each.requires_grad for each in hidden)
         is_lazy = name in _VIEWS or name.startswith(("_foreach_", "_fused_"))
         if name in _NEED_NO_GRAPH or (is_lazy and not has_graph):
-            args, kwargs = torch_internals.tree_map_only(
+            args, kwargs = private.tree_map_only(
                 _Hidden, lambda each: vars(each)[guard.OWNER].stand_in(), (args, kwargs)
             )
             return function(*args, **kwargs)
@@ -293,7 +290,7 @@ def _shown(
 ) -> Iterator[Sequence[StreamedParameter]]:
     """For one call, whose graph must not keep them on the device. Those ``beside`` stay shown."""
     _show_all([*beside, *handles])
-    is_bare = torch_internals.active_hooks() is None and torch_internals.hooks_are_allowed()
+    is_bare = saved_hooks.active_hooks() is None and private.hooks_are_allowed()
     hooks = torch.autograd.graph.saved_tensors_hooks(_pack, lambda packed: packed.load())
     try:
         with hooks if is_bare and torch.is_grad_enabled() else contextlib.nullcontext():
@@ -326,7 +323,7 @@ def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     """Asking for a weight's gradient needs only its place in the graph."""
 
     def edges(inputs: Sequence[Any]) -> tuple[Any, ...]:
-        with no_torch_function():
+        with private.no_torch_function():
             find: Any = torch.autograd.graph.get_gradient_edge
             return tuple(find(each) if isinstance(each, _Hidden) else each for each in inputs)
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from ... import torch_internals
-from ...torch_internals import no_torch_function, unobserved
+from ..._torch import autograd_state, private
+from ..._torch.transforms import unobserved
 from ..platform.device import Stream
 from ..tensors.log import LayerState
 from . import guard, streamed, weights
@@ -52,9 +52,9 @@ class Visits:
     @unobserved
     def _visit(self, layer: int, is_there: bool) -> None:
         stream = self._device.stream()
-        is_backward = torch_internals.backward_id() is not None
+        is_backward = autograd_state.backward_id() is not None
         if is_backward and not self._is_in_backward:
-            torch_internals.after_backward(functools.partial(self._end_backward, self._visiting))
+            autograd_state.after_backward(functools.partial(self._end_backward, self._visiting))
             self._is_in_backward = True
         elif not is_backward:
             self._entered_on[layer] = stream
@@ -123,7 +123,7 @@ class Visits:
             handle.is_exposed = False
             if handle.storage is not None:
                 handle.let_go()
-        with no_torch_function():
+        with private.no_torch_function():
             for parameter in self.trained.get(layer, ()):  # type: ignore[arg-type]
                 if not guard.is_guarded(parameter) and self._casts.can_hollow(parameter):
                     guard.raise_guard(parameter, functools.partial(_refill, self._casts, parameter))
@@ -140,6 +140,6 @@ class Visits:
 
 
 def _refill(casts: Casts, parameter: nn.Parameter) -> None:
-    with no_torch_function():
+    with private.no_torch_function():
         casts.refill(parameter)
     guard.lower_guard(parameter)

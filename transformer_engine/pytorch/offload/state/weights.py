@@ -23,7 +23,7 @@ def handles_of(parameter: nn.Parameter, where: torch.device) -> list[LastingHand
     return [each.handle for each in parts_of(parameter, where).values() if type(each) is StandIn]
 
 
-def start(parameter: nn.Parameter, traffic: Traffic, casts: Casts, was_on_the_host: bool) -> None:
+def start(parameter: nn.Parameter, traffic: Traffic, casts: Casts) -> None:
     """It is on the device, and leaves at the next sweep. It may be streaming already."""
     where = traffic.resources.device.where
     if streamed.handle_of(parameter) is not None or parameter.device != where:
@@ -37,8 +37,6 @@ def start(parameter: nn.Parameter, traffic: Traffic, casts: Casts, was_on_the_ho
     for name, part in parts_of(parameter, where).items():
         if type(part) is not StandIn:
             setattr(parameter, name, stand_in_for(part, Kind.STREAMED_WEIGHT, traffic))
-    for handle in handles_of(parameter, where):
-        handle.was_on_the_host |= was_on_the_host
 
 
 def end(parameter: nn.Parameter, where: torch.device) -> None:

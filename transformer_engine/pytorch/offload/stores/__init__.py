@@ -2,5 +2,6 @@
 
 The stores own that space and the streams and threads that copy to it. They see only vectors of
 bytes. ``tensors.resources`` calls ``Tiers``, which offers the bytes to each ``Store`` in turn.
-``disk_speed`` tells the planner what the file would cost.
+``disk_speed`` tells the planner what the file would cost. ``pinned`` and ``disk_space`` keep
+the stores from taking more than the machine can spare.
 """

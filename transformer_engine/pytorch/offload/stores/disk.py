@@ -5,13 +5,13 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from ....common.sizes import format_bytes
 from ..platform.device import CudaDevice, Device, Mark, Stream
+from .disk_space import DiskSpace
 from .pinned import Block
 from .ranges import Range, Ranges
 from .spill_file import SpillFile
@@ -120,8 +120,6 @@ class _Extent:
     """Ranges of the file, given back once neither stored bytes nor a job has them."""
 
     def __init__(self, space: Ranges, nbytes: int) -> None:
-        if shortfall := space.shortfall(nbytes):
-            space.grow(shortfall)
         self.ranges = space.lend(nbytes, self)
 
 
@@ -131,9 +129,9 @@ class DiskStore:
     The file is kept between steps, since overwriting is several times faster than growing.
     """
 
-    def __init__(self, device: Device, directory: Path, mover: Mover) -> None:
-        self._device, self._directory, self._mover = device, directory, mover
-        self._file = SpillFile(directory)
+    def __init__(self, device: Device, disk: DiskSpace, mover: Mover) -> None:
+        self._device, self._disk, self._mover = device, disk, mover
+        self._file = SpillFile(disk.directory)
         self._space = Ranges()
         self._appended: list[_Extent] = []
         self._workers = ThreadPoolExecutor(WORKERS, thread_name_prefix="te-offload")
@@ -144,21 +142,27 @@ class DiskStore:
         return self._space.size
 
     def put(self, source: Tensor, stream: Stream) -> "DiskBytes":
-        extent = _Extent(self._space, len(source))
+        extent = self._extent(len(source))
         return DiskBytes(self, extent, self.start(source, extent, stream, writes=True))
 
     def append(self, nbytes: int) -> _Extent:
         """Room in one piece, in a store whose extents are never given back."""
-        extent = _Extent(self._space, nbytes)
+        extent = self._extent(nbytes)
         self._appended.append(extent)
         return extent
+
+    def _extent(self, nbytes: int) -> _Extent:
+        if shortfall := self._space.shortfall(nbytes):
+            self._disk.grow(self._file, shortfall)
+            self._space.grow(shortfall)
+        return _Extent(self._space, nbytes)
 
     def mapped(self, extent: _Extent, nbytes: int) -> torch.UntypedStorage:
         """One that was appended and written, as memory."""
         return self._file.mapped(extent.ranges[0][0], nbytes)
 
     def start(self, data: Tensor, extent: _Extent, stream: Stream, writes: bool) -> DiskTransfer:
-        size, place = format_bytes(len(data)), f"the offload file in {self._directory}"
+        size, place = format_bytes(len(data)), f"the offload file in {self._disk.directory}"
         what = f"write {size} to {place}" if writes else f"read {size} back from {place}"
         if os.getpid() != self._process:
             raise OSError(f"Could not {what}: it belongs to the process that forked this one.")

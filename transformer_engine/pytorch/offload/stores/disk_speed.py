@@ -1,9 +1,6 @@
-"""What the disk would cost a plan, and how much it can take."""
+"""What the disk would cost a plan."""
 
 import functools
-import math
-import resource
-import shutil
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +12,6 @@ from ....common.sizes import MIB
 from .spill_file import SpillFile
 
 _PROBE_BYTES = 16 * MIB
-_USABLE_SHARE = 0.9  # of the free space
 
 
 class Disk(NamedTuple):
@@ -23,15 +19,12 @@ class Disk(NamedTuple):
     room: float = 0.0
 
 
-def measure(directory: Path, taken: int) -> Disk:
-    """``taken`` is what our file has already. A tmpfs is memory, and so counts as no room."""
-    if system.is_in_memory(directory):
+def measure(directory: Path, room: int) -> Disk:
+    """Times a disk that has so much room. A tmpfs is memory, and so counts as having none."""
+    if room < _PROBE_BYTES or system.is_in_memory(directory):
         return Disk()
     try:
-        free = _USABLE_SHARE * (shutil.disk_usage(directory).free + taken)
-        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-        room = min(free, math.inf if limit == resource.RLIM_INFINITY else limit)
-        return Disk(_seconds_per_byte(directory), room) if room >= _PROBE_BYTES else Disk()
+        return Disk(_seconds_per_byte(directory), room)
     except OSError:
         return Disk()
 

@@ -24,7 +24,6 @@ _PATIENCE = 16  # passes for which a vacant home is kept, as a gradient's is bet
 class Home:
     """One place, and the latest copies to and from it. Each copy comes after those before it."""
 
-    claimed_bytes = 0  # of the host budget
     _lent: Callable[[], torch.UntypedStorage | None] | None = None
 
     def __init__(self, nbytes: int) -> None:
@@ -163,14 +162,14 @@ class Homes:
             self._pinned.claim(reserved - self._reserved)
             self._reserved = reserved
 
-    def take(self, nbytes: int, was_on_the_host: bool = False) -> Lease:
-        """Raises OSError if the file is needed and cannot be made."""
+    def take(self, nbytes: int) -> Lease:
+        """Raises OSError if the file is needed, and cannot be made or may not grow."""
         self._collect()
         fitting = [
             each for each in self._vacant if each[0].nbytes == nbytes and not each[0].is_lent
         ]
         in_memory = [each for each in fitting if type(each[0]) is _PinnedHome]
-        home = None if in_memory else self._pin(nbytes, was_on_the_host)
+        home = None if in_memory else self._pin(nbytes)
         if home is None and fitting:
             chosen = (in_memory or fitting)[0]
             self._vacant.remove(chosen)
@@ -194,7 +193,7 @@ class Homes:
             if type(home) is _PinnedHome and self._passes - since >= patience:
                 assert self._pinned is not None
                 self._vacant.remove(vacancy)
-                self._pinned.claim(-home.claimed_bytes)
+                self._pinned.claim(-aligned(home.nbytes, mmap.PAGESIZE))
 
     def _all(self) -> list[Home]:
         return [*self._let.values(), *(home for home, _ in self._vacant)]
@@ -204,19 +203,16 @@ class Homes:
             if (home := self._let.pop(self._ended.popleft(), None)) is not None:
                 self._vacant.append((home, self._passes))
 
-    def _pin(self, nbytes: int, was_on_the_host: bool) -> Home | None:
+    def _pin(self, nbytes: int) -> Home | None:
         memory = self._pinned
         if memory is None:
             return None
-        # The default budget is a share of what was free with those bytes there already.
-        claimed = 0 if was_on_the_host and not memory.budget_was_given else nbytes
-        claimed = aligned(claimed, mmap.PAGESIZE)
-        if claimed > self._reserved + self._spare_bytes():
+        claimed = aligned(nbytes, mmap.PAGESIZE)
+        if not memory.host_can_spare(claimed) or claimed > self._reserved + self._spare_bytes():
             return None
         device = memory.device
         self._streams = self._streams or (device.new_stream(), device.new_stream())
         home = _PinnedHome(device, self._streams, memory.allocate(nbytes, is_shared=True))
-        home.claimed_bytes = claimed
         from_reserve = min(claimed, self._reserved)
         memory.claim(claimed - from_reserve)
         self._reserved -= from_reserve

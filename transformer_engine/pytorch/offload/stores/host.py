@@ -101,8 +101,9 @@ class HostStore:
         shortfall = self._ranges.shortfall(nbytes)
         if shortfall == 0:
             return True
+        can_spare = self._memory.host_can_spare(shortfall)
         allowed = self.room - self.size
-        if shortfall > allowed:
+        if shortfall > allowed or not can_spare:
             return False
         growth = min(allowed, aligned(max(shortfall, self.size // _GROWTH_SHARE), MIB // 4))
         if self._has_shrunk:

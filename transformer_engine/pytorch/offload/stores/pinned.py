@@ -1,15 +1,17 @@
 """Pinned host memory, counted against the host budget."""
 
 import weakref
+from collections import deque
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....common import system
-from ....common.sizes import format_bytes
+from ....common.sizes import Share, format_bytes
 from ..platform.device import CudaDevice, Pin
 from ..platform.notices import Notices, Topic
+from .allowance import Allowance
 
 
 class Block(NamedTuple):
@@ -18,17 +20,55 @@ class Block(NamedTuple):
 
 
 class PinnedMemory:
-    """Owns the host budget. The pool, the disk's buffers and the homes pin through it."""
+    """Owns the host budget. The pool, the disk's buffers and the homes pin through it.
 
-    def __init__(self, device: CudaDevice, budget: int | None, notices: Notices) -> None:
+    A budget in bytes is taken at its word. A share is of the memory that is free at first. It then
+    shrinks if others take memory, so that half of what it was to leave free always stays so.
+    """
+
+    def __init__(self, device: CudaDevice, budget: int | Share, notices: Notices) -> None:
         self.device, self._notices = device, notices
-        self.budget = system.pinnable_bytes() if budget is None else budget
-        self.budget_was_given = budget is not None
-        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
+        self._allowance: Allowance | None = None
+        if isinstance(budget, Share):
+            free = system.available_bytes()
+            budget = int(budget * free)
+            self._allowance = Allowance(free, (free - budget) // 2)
+        self._limit = budget
+        self._claimed = 0
+        self._pins: dict[weakref.ref[Pin], int] = {}
+        self._ended: deque[weakref.ref[Pin]] = deque()
+        self._pinned_bytes = 0
+
+    @property
+    def budget(self) -> int:
+        """What is left of it for the pool and the disk's buffers."""
+        if self._allowance is None:
+            return self._limit - self._claimed
+        return min(self._limit, self._allowance.nbytes) - self._claimed
+
+    @property
+    def follows_the_host(self) -> bool:
+        """Whether the budget goes by the memory that is free."""
+        return self._allowance is not None
 
     @property
     def pinned_bytes(self) -> int:
-        return sum(pin.nbytes for pin in self._pins)
+        while self._ended:
+            self._pinned_bytes -= self._pins.pop(self._ended.popleft(), 0)
+        return self._pinned_bytes
+
+    def host_can_spare(self, nbytes: int) -> bool:
+        """Looks at the free memory again, which may change the budget."""
+        if self._allowance is None:
+            return True
+        self._allowance.update(system.available_bytes(), self.pinned_bytes)
+        return self.pinned_bytes + nbytes <= self._allowance.nbytes
+
+    def record_freed(self, nbytes: int) -> None:
+        """Lets pinned copies have the RAM that their weights have just given up."""
+        if self._allowance is not None:
+            self._limit += nbytes
+            self._allowance.nbytes += nbytes
 
     def allocate(self, nbytes: int, pin: bool = True, is_shared: bool = False) -> Block:
         """Whole pages of its own, near the GPU. They stay pageable if they cannot be pinned.
@@ -52,9 +92,10 @@ class PinnedMemory:
     def _pin(self, storage: torch.UntypedStorage) -> Pin | None:
         pin = self.device.pin(storage)
         if pin is not None:
-            self._pins.add(pin)
+            ref, total = weakref.ref(pin, self._ended.append), self._pinned_bytes + pin.nbytes
+            self._pins[ref], self._pinned_bytes = pin.nbytes, total
         return pin
 
     def claim(self, nbytes: int) -> None:
         """Takes room from the budget for homes, or with a negative number gives it back."""
-        self.budget -= nbytes
+        self._claimed += nbytes

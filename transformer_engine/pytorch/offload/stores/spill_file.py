@@ -59,6 +59,10 @@ class SpillFile:
                 raise OSError(errno.EIO, "the file ended early")
             rest, offset = rest[count:], offset + count
 
+    def written_bytes(self) -> int:
+        """What it takes of the disk so far."""
+        return os.fstat(self._descriptor).st_blocks * 512
+
     def mapped(self, offset: int, nbytes: int) -> torch.UntypedStorage:
         """A range that has been written. Ranges share a mapping, since each takes a descriptor."""
         self._check_length()

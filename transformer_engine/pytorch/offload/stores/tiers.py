@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import tempfile
 import weakref
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from . import disk_speed
 from .disk import WORKERS, DiskStore, Mover, StagedMover
+from .disk_space import DiskSpace
 from .homes import Homes
 from .host import HostStore
 from .pinned import PinnedMemory
@@ -30,8 +30,8 @@ class Tiers:
     """Owns a device's stores, and gives bytes to the first that has room.
 
     From a GPU that is pinned memory, and past the host budget the disk. From the CPU it is the
-    disk. The file is made only when it is first needed. The ``homes`` share the host budget, and
-    have a file of their own.
+    disk, and so it is from a GPU that shares the host's memory. The file is made only when it is
+    first needed. The ``homes`` share the host budget, and have a file of their own.
     """
 
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
@@ -49,6 +49,8 @@ class Tiers:
             share = self.pinned.budget // _STAGING_SHARE // ALIGNMENT * ALIGNMENT
             self._staging = min(max(share, _STAGING_BYTES[0]), _STAGING_BYTES[1])
             reserved = WORKERS * self._staging
+            if not self.uses_ram:  # only the disk's buffers are pinned
+                self.pinned = PinnedMemory(device, min(reserved, self.pinned.budget), notices)
             self._in_memory = [HostStore(device, self.pinned, reserved, settings.offload_stream)]
         tiers = weakref.proxy(self)
         self.homes = Homes(
@@ -74,17 +76,27 @@ class Tiers:
     def disk_bytes(self) -> int:
         return self.homes.disk_bytes + (0 if self._disk is None else self._disk.size)
 
+    @property
+    def uses_ram(self) -> bool:
+        return not self._device.shares_host_memory
+
+    @functools.cached_property
+    def disk_space(self) -> DiskSpace:
+        return DiskSpace(self._directory or system.spill_directory())
+
     def measure_disk(self) -> disk_speed.Disk:
+        """For saved tensors, which get the room that the homes leave."""
         if self._notices.was_given(Topic.DISK_FAILED):
             return disk_speed.Disk()
-        return disk_speed.measure(self._place(), self.disk_bytes - self.homes.disk_bytes)
+        space = self.disk_space
+        return disk_speed.measure(space.directory, space.room() - self.homes.disk_bytes)
 
     def trim(self) -> None:
         for store in () if self._keeps_pool else self._in_memory:
             store.trim()
 
     def put(self, source: Tensor, stream: Stream) -> StoredBytes:
-        """Raises OSError if the file cannot be made."""
+        """Raises OSError if the file cannot be made, or may not grow."""
         for store in self._in_memory:
             if (stored := store.put(source, stream)) is not None:
                 return stored
@@ -99,18 +111,15 @@ class Tiers:
         return self._disk
 
     def _new_disk(self) -> DiskStore:
-        directory = self._place()
-        warn_if_in_memory(directory, self._notices)
-        return DiskStore(self._device, directory, self._mover)
-
-    def _place(self) -> Path:
-        return self._directory or Path(tempfile.gettempdir())
+        warn_if_in_memory(self.disk_space.directory, self._notices)
+        return DiskStore(self._device, self.disk_space, self._mover)
 
     @functools.cached_property
     def _mover(self) -> Mover:
         if self.pinned is None or not isinstance(self._device, CudaDevice):
             return Mover(self._device)
-        fits = WORKERS * self._staging <= self.pinned.budget
+        nbytes = WORKERS * self._staging
+        fits = self.pinned.host_can_spare(nbytes) and nbytes <= self.pinned.budget
         buffers = [self.pinned.allocate(self._staging, pin=fits) for _ in range(WORKERS)]
         return StagedMover(self._device, buffers)
 

@@ -22,7 +22,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import tensor_state
 from ..platform import resizing
 from ..platform.device import Stream, Transfer
 from ..platform.notices import Topic
@@ -119,7 +119,7 @@ class Handle:
     def has_other_holders(self) -> bool:
         """Whether it is on the device, and any tensor but its own shows its storage."""
         own = len(self.aliases) - len(self.views) + (self._shown is not None)
-        return self.storage is not None and torch_internals.tensors_sharing(self.storage) > own
+        return self.storage is not None and tensor_state.tensors_sharing(self.storage) > own
 
     def stands_for(self, storage: torch.UntypedStorage) -> bool:
         """Whether this is its storage, or the one that it let go of."""

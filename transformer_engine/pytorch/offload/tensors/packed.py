@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import tensor_state
 from ..platform.views import View, has_plain_storage, witness_of
 from .handle import DROPPED, Handle
 
@@ -37,7 +37,7 @@ class WeightHolder(Protocol):
 
 
 def _modified(witness: Tensor, expected: int, view: View | Tensor) -> RuntimeError:
-    found = torch_internals.version(witness)
+    found = tensor_state.version(witness)
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: [{view.dtype} {list(view.shape)}] is at version {found}; expected version "
@@ -58,10 +58,10 @@ class PackedInPlace:
         self._counted_with = counted_with
         # Holding an operator's own output would be a cycle that no collector can see.
         self._tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
-        self._expected_version = torch_internals.version(tensor)
+        self._expected_version = tensor_state.version(tensor)
 
     def load(self) -> Tensor:
-        if torch_internals.version(self._tensor) != self._expected_version:
+        if tensor_state.version(self._tensor) != self._expected_version:
             raise _modified(self._tensor, self._expected_version, self._tensor)
         return self._tensor
 
@@ -85,7 +85,7 @@ class PackedActivation:
         alias = self.handle.aliases[self._slot]
         views = self.handle.views
         view = views[self._slot] if self._slot < len(views) else None
-        if torch_internals.version(alias) != self._expected_version:
+        if tensor_state.version(alias) != self._expected_version:
             raise _modified(alias, self._expected_version, view or alias)
         return alias if view is None else self.handle.tensor(view)
 
@@ -102,7 +102,7 @@ class PackedSource:
 
     def load(self) -> Tensor:
         witness = self.handle.aliases[0]
-        if torch_internals.version(witness) != self._expected_version:
+        if tensor_state.version(witness) != self._expected_version:
             raise _modified(witness, self._expected_version, self._view)
         return self.handle.tensor(self._view)
 
@@ -113,12 +113,12 @@ class PackedWeight:
     def __init__(self, holder: WeightHolder, tensor: Tensor) -> None:
         self.holder = holder
         self._view = View.of(tensor)
-        self._expected_version = torch_internals.version(tensor)
+        self._expected_version = tensor_state.version(tensor)
         self._witness = witness_of(tensor)
 
     def load(self) -> Tensor:
         tensor = self.holder.tensor(self._view)
-        if torch_internals.version(self._witness) != self._expected_version:
+        if tensor_state.version(self._witness) != self._expected_version:
             raise _modified(self._witness, self._expected_version, self._view)
         return tensor
 
@@ -131,13 +131,13 @@ class PackedWrapper:
         self.inner = inner
         self._others = {name: getattr(tensor, name) for name in names if name not in inner}
         self._view = View.of(tensor)
-        self._expected_version = torch_internals.version(tensor)
+        self._expected_version = tensor_state.version(tensor)
         self._witness = tensor.detach()
         for name in inner if self._witness is not tensor else ():
             setattr(self._witness, name, getattr(tensor, name).new_empty(0))
 
     def load(self) -> Tensor:
-        if torch_internals.version(self._witness) != self._expected_version:
+        if tensor_state.version(self._witness) != self._expected_version:
             raise _modified(self._witness, self._expected_version, self._view)
         inner = {name: packed.load() for name, packed in self.inner.items()} | self._others
         unflatten = type(self._witness).__tensor_unflatten__

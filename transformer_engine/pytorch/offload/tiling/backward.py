@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from ... import torch_internals
+from ..._torch import autograd_state
 from . import sums
 from .graph import Form, Input, Op, Rows, Value, ops_behind
 from .host import Demand, Host
@@ -89,7 +89,7 @@ class TiledBackward:
         with torch.enable_grad():
             targets = program.run(self._matrices, range(program.total_rows), runner)
             targets = [each.reshape(root.shape) for each, root in zip(targets, self._roots)]
-        found = torch_internals.gradients(targets, self._roots, list(ends.values()), builds_graph)
+        found = autograd_state.gradients(targets, self._roots, list(ends.values()), builds_graph)
         return {each: grad for each, grad in zip(ends, found) if grad is not None}
 
     def _demand(self, must_be_exact: bool) -> tuple[Demand, bool]:
@@ -145,7 +145,7 @@ class TiledBackward:
         if not (pairs and (leaves or edges)):
             return
         outputs, given = zip(*pairs)
-        found = torch_internals.gradients(outputs, given, [*leaves.values(), *edges.values()])
+        found = autograd_state.gradients(outputs, given, [*leaves.values(), *edges.values()])
         for each, gradient in zip(leaves, found):
             if gradient is not None and each.by_rows:
                 self._fill(each, gradient, tile)

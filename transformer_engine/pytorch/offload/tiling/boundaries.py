@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import private
 from ..platform.views import tensors_in
 from .building import state_of
 from .deferred import Deferred, built, unmark_all
@@ -21,7 +21,7 @@ def built_if_narrow(output: Any, wide: float) -> Any:
     deferred = [each for each in tensors_in(output) if type(each) is Deferred]
     if all(_may_stay_deferred(each, wide) for each in deferred):
         return output
-    return torch_internals.tree_map_only(Deferred, settled, output)
+    return private.tree_map_only(Deferred, settled, output)
 
 
 def finish(scope: Scope, output: Any, wide: float) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import unobserved
+from ..._torch import dispatch, tensor_state
+from ..._torch.transforms import unobserved
 from ..platform.views import witness_of
 from ..recompute.tape import Offer
 from .graph import Input, Value, next_serial
@@ -51,7 +51,7 @@ class State:
     @property
     def is_changed(self) -> bool:
         """Whether it has been written since it was built."""
-        is_own = self._values is not None and torch_internals.version(self._values) > 0
+        is_own = self._values is not None and tensor_state.version(self._values) > 0
         return is_own or (self.base is not None and state_of(self.base).is_changed)
 
     @property
@@ -99,7 +99,7 @@ class State:
         return self._evaluated(deferred)
 
     def check_views(self) -> None:
-        if any(map(torch_internals.version, self._built_views)):
+        if any(map(tensor_state.version, self._built_views)):
             raise _changed_unseen()
         if self.base is not None and not self.is_built:
             state_of(self.base).check_views()
@@ -144,9 +144,9 @@ class State:
         evaluation, tensors, _ = self.saved(shape)
         sources = list(tensors.values())
         with torch.inference_mode(is_inference):
-            (values,) = dispatch_internals.as_kernels(evaluation, *sources)
+            (values,) = dispatch.as_kernels(evaluation, *sources)
             if not is_inference:
-                torch_internals.set_version(values, 0)
+                tensor_state.set_version(values, 0)
         if self.scope.is_open:
             self.scope.host.offer(Offer("tiles", evaluation, sources, [values]))
         return values

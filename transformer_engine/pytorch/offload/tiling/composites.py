@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import dispatch_internals
+from ..._torch import dispatch
 from .tracing import by_rows
 
 _REDUCTIONS = "mean", "none", "sum"
@@ -32,7 +32,7 @@ def _cross_entropy(
     is_current = size_average is None and reduce is None and 0 <= label_smoothing <= 1
     if not (is_deferred and is_current and _has_one_class_a_row(input, target, weight, reduction)):
         return NotImplemented
-    if dispatch_internals.is_autocast("cross_entropy_loss", input.device.type):
+    if dispatch.is_autocast("cross_entropy_loss", input.device.type):
         input = input if input.dtype == torch.float64 else input.float()
     log_probabilities = input.log_softmax(1, dtype=input.dtype)
     loss = _picked_loss(log_probabilities, target, weight, ignore_index, reduction)

@@ -12,8 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import (
+    autograd_state,
+    callers,
+    dispatch,
+    private,
+    subclasses,
+    tensor_state,
+    transforms,
+)
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..platform.views import has_plain_storage
 from . import composites, functions, tracing
 from .building import State, state_of
@@ -51,7 +60,7 @@ class Deferred(_Intercepted):
         cls, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Only code that is written in C++ gets here with one."""
-        with torch_internals.no_torch_function(), dispatch_internals.above_autograd():
+        with private.no_torch_function(), dispatch.above_autograd():
             args, kwargs = _replaced((args, kwargs or {}), lambda each: state_of(each).bypass(each))
         return overload(*args, **kwargs)
 
@@ -109,8 +118,8 @@ def built(tensor: Tensor, is_written: bool = False) -> Tensor:
     if type(tensor) is not Deferred:
         return tensor
     state = state_of(tensor)
-    with torch_internals.no_torch_function():
-        if torch_internals.inside_autograd_function():
+    with private.no_torch_function():
+        if autograd_state.inside_autograd_function():
             return state.bypass(tensor)
         real = state.real(tensor, is_written)
         mark(real, state.scope)
@@ -119,11 +128,11 @@ def built(tensor: Tensor, is_written: bool = False) -> Tensor:
 
 def _may_record(scope: Scope) -> bool:
     return not (
-        torch_internals.inside_autograd_function()
+        autograd_state.inside_autograd_function()
         or scope.is_inside_another_checkpoint
-        or torch_internals.is_transformed()
-        or torch_internals.has_dual_tensors()
-        or (not scope.is_open and torch_internals.backward_id() is not None)
+        or transforms.is_transformed()
+        or transforms.has_dual_tensors()
+        or (not scope.is_open and autograd_state.backward_id() is not None)
     )
 
 
@@ -135,10 +144,10 @@ def _call(
 ) -> Any:
     name = functions.name_of(function)
     first = args[0] if args else None
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         if type(first) is Deferred and _answers_itself(name, state_of(first), args):
             return function(*args, **kwargs)
-        if name == "clone" and type(first) is Deferred and torch_internals.inside_ddp_sink():
+        if name == "clone" and type(first) is Deferred and callers.inside_ddp_sink():
             return _twin(first)
         args = _with_stand_ins(name, args)
     if function is torch.autograd.grad:
@@ -148,7 +157,7 @@ def _call(
         if (result := recorded(is_deferred, *args, **kwargs)) is not NotImplemented:
             return result
     elif may_record and (function is tracing.by_rows or functions.may_be_traced(function, kwargs)):
-        with torch_internals.no_torch_function():
+        with private.no_torch_function():
             result = record(function, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -182,13 +191,13 @@ def _differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             state_of(each).value.is_watched = True
     inputs = [built(t) if type(t) is Deferred and state_of(t).is_changed else t for t in inputs]
     outputs, rest, kwargs = _replaced((outputs, rest, kwargs), built)
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
 
 def _run(function: _Function, args: Any, kwargs: Any, written: Sequence[Any]) -> Any:
     """Calls it as if nothing were deferred or marked."""
-    with torch_internals.no_torch_function():
+    with private.no_torch_function():
         for tensor in written:
             if type(tensor) is Marked:
                 _scopes[id(tensor)].before_writing(tensor)
@@ -208,20 +217,20 @@ def _run(function: _Function, args: Any, kwargs: Any, written: Sequence[Any]) ->
 
 def _has_rows_like(result: Tensor, tensor: Tensor) -> bool:
     """As a slice has, or dropout's result."""
-    is_a_view = torch_internals.view_base(result) is torch_internals.view_base(tensor)
+    is_a_view = tensor_state.view_base(result) is tensor_state.view_base(tensor)
     is_alike = result.shape[-1:] == tensor.shape[-1:] if is_a_view else result.shape == tensor.shape
     return is_alike and result is not tensor
 
 
 def _tensors(structure: Any) -> list[Tensor]:
-    leaves = torch_internals.tree_flatten(structure)[0]
+    leaves = private.tree_flatten(structure)[0]
     return list({id(each): each for each in leaves if isinstance(each, Tensor)}.values())
 
 
 def _replaced(structure: Any, replace: Callable[[Tensor], Tensor]) -> Any:
     if not any(type(each) is Deferred for each in _tensors(structure)):
         return structure
-    return torch_internals.tree_map_only(Deferred, replace, structure)
+    return private.tree_map_only(Deferred, replace, structure)
 
 
 # Recording
@@ -240,7 +249,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     traced = unobserved(tracing.trace)(function, args, kwargs, followed, rules)
     if traced is None:
         return NotImplemented
-    probes, spec = torch_internals.tree_flatten(traced.returned)
+    probes, spec = private.tree_flatten(traced.returned)
     values = [p.operand.content for p in probes if isinstance(p.operand.content, Value)]
     all_ops = ops_behind(values)
     ops = [op for op in all_ops if op.serial > first_serial]
@@ -264,7 +273,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     results = [
         each if p.operand.is_made_of_rows else built(each) for each, p in zip(results, probes)
     ]
-    return torch_internals.tree_unflatten(results, spec)
+    return private.tree_unflatten(results, spec)
 
 
 def _followed(tensor: Tensor) -> Followed:
@@ -328,9 +337,7 @@ def _add_step(
 
 def _new(like: Operand, state: State) -> Tensor:
     value = state.value
-    tensor = dispatch_internals.make_hollow(
-        Deferred, like.shape, like.stride, value.dtype, value.device
-    )
+    tensor = subclasses.make_hollow(Deferred, like.shape, like.stride, value.dtype, value.device)
     vars(tensor)["_te_state"] = state
     if state.scope.is_open:
         state.scope.deferred.append(weakref.ref(tensor))
@@ -357,4 +364,4 @@ def _note_views(
 
 
 def _derive(function: _Function, rest: Any, kwargs: Any, place: int, base: Tensor) -> Tensor:
-    return torch_internals.tree_flatten(function(base, *rest, **kwargs))[0][place]
+    return private.tree_flatten(function(base, *rest, **kwargs))[0][place]

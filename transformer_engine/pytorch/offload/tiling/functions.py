@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ... import torch_internals
+from ..._torch import private
 
 ABOUT_THE_SHAPE = {
     *("__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "itemsize"),
@@ -63,7 +63,7 @@ def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     """``data`` counts, since no version would show a write through it."""
     writes = _is_in_place(name) or name == "data" or kwargs.get("inplace")
     written = [args[0]] if args and writes else []
-    return torch_internals.tree_flatten([*written, kwargs.get("out")])[0]
+    return private.tree_flatten([*written, kwargs.get("out")])[0]
 
 
 def place_of_pattern(name: str) -> int | None:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
-from ...torch_internals import never_compiled, unobserved
+from ..._torch import autograd_state, private, tensor_state
+from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
 from ..recompute.checksums import Expected, checksum_under
 from .backward import TiledBackward
 from .graph import Input, Op, Value, ops_behind
@@ -51,10 +52,10 @@ class Flow:
         self._by_backward = weakref.WeakValueDictionary()
 
     def current(self) -> "Gradients":
-        task = torch_internals.backward_id()
+        task = autograd_state.backward_id()
         if (gradients := self._by_backward.get(task)) is None:
             gradients = Gradients(self._host)
-            torch_internals.after_backward(gradients.clear)
+            autograd_state.after_backward(gradients.clear)
             self._by_backward[task] = gradients
         return gradients
 
@@ -105,13 +106,13 @@ class Gradients:
         expected = {each: then for saved in saves for each, then in saved.expected.items()}
         watch = self._host.replay_watch
         for each, then in expected.items():
-            watch.note_weight(torch_internals.view_base(tensors[each]))
+            watch.note_weight(tensor_state.view_base(tensors[each]))
             watch.compare("a tiled part of the model", then, checksum_under(tensors[each]))
         watch.submit()
         backward = TiledBackward({root: self._roots[root] for root in roots}, tensors)
         evaluation = saves[0].evaluation
         run = functools.partial(backward.run, self._host, evaluation.tile_rows)
-        with torch_internals.without_autocast():
+        with private.without_autocast():
             found = evaluation.under_its_settings(run)
         for root in roots:
             del self._roots[root], self._saved[root]
@@ -198,5 +199,5 @@ class Built(torch.autograd.Function):
 
 def unpacked(node: Any) -> Saved:
     """From the node of a ``Built``."""
-    tensors = torch_internals.take_saved_tensors(node)
+    tensors = autograd_state.take_saved_tensors(node)
     return node.saved._replace(tensors={each: tensors[i] for each, i in node.places.items()})

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..recompute import kernel_settings
+from ..._torch import kernel_settings
 from ..recompute.operators import results_of
 from .graph import Form, Input, Op, Value, ops_behind
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import dispatch_internals, torch_internals
+from ..._torch import dispatch, private
 from ..platform.views import has_plain_storage
 from ..recompute.operators import results_of
 from .graph import Form, Input, Op, Rows, Value
@@ -59,7 +59,7 @@ class Rules:
 
     def record(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Operand]:
         """The results. Any argument may be an ``Operand``, and at least one is."""
-        schema = dispatch_internals.schema_of(overload)
+        schema = dispatch.schema_of(overload)
         if schema is None or schema.namespace != "aten" or schema.written:
             raise NotByRows
         name = schema.name
@@ -87,7 +87,7 @@ class Rules:
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], form: Form
     ) -> list[Operand]:
         """Records a function that is known to treat each row alone."""
-        leaves, spec = torch_internals.tree_flatten((args, kwargs), _is_operand)
+        leaves, spec = private.tree_flatten((args, kwargs), _is_operand)
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, (Operand, Tensor))]
         operands = [leaves[place] for place in places]
         template = [None if place in places else leaf for place, leaf in enumerate(leaves)]
@@ -98,7 +98,7 @@ class Rules:
             filled = template.copy()
             for place, each, tensor in zip(places, inputs, tensors):
                 filled[place] = tensor if each.by_rows or tensor.dim() < 3 else tensor.flatten()
-            args, kwargs = torch_internals.tree_unflatten(filled, spec)
+            args, kwargs = private.tree_unflatten(filled, spec)
             return list(results_of(function(*args, **kwargs)))
 
         return self._add(on_tiles, inputs, rows, form, leading)
@@ -141,7 +141,7 @@ class Rules:
     def _along_rows(
         self, overload: Any, args: Any, kwargs: dict[str, Any], form: Form = Form.OTHER
     ) -> list[Operand]:
-        leaves = torch_internals.tree_flatten(args, _is_operand)[0]
+        leaves = private.tree_flatten(args, _is_operand)[0]
         shapes = [leaf.shape for leaf in leaves if isinstance(leaf, (Operand, Tensor))]
         dims = _dim_argument(overload, args, kwargs)
         listed = list(dims) if isinstance(dims, (list, tuple)) else [dims]
@@ -149,7 +149,7 @@ class Rules:
         if not is_last or any(shape[:-1] != shapes[0][:-1] for shape in shapes):
             raise NotByRows
         last = [-1] if isinstance(dims, (list, tuple)) else -1
-        args, kwargs = dispatch_internals.with_argument(overload, args, kwargs, "dim", last)
+        args, kwargs = dispatch.with_argument(overload, args, kwargs, "dim", last)
         return self.apply(overload, args, kwargs, form)
 
     def _selection(self, operand: Operand, places: Tensor, like: Tensor | None) -> Operand:
@@ -221,7 +221,7 @@ class Rules:
         """Runs it on a tile of no rows, which gives its results' widths and dtypes for nothing."""
         where = next((each.value or self.sources[each]).device for each in inputs if each.by_rows)
         empties = [_no_rows(each, where) if each.by_rows else self.sources[each] for each in inputs]
-        results = results_of(dispatch_internals.as_kernels(function, *empties))
+        results = results_of(dispatch.as_kernels(function, *empties))
         flat = {place for place, result in enumerate(results) if result.dim() == 1}
         op = Op(functools.partial(_with_columns, function, flat), inputs, rows, form)
         op.leading = leading
@@ -294,7 +294,7 @@ def _common_rows(operands: Sequence[Any]) -> tuple[torch.Size, Rows]:
 
 def _dim_argument(overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
-        return dispatch_internals.argument(overload, args, kwargs, "dim")
+        return dispatch.argument(overload, args, kwargs, "dim")
     except KeyError:
         raise NotByRows from None
 

@@ -14,8 +14,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ... import torch_internals
-from ...torch_internals import unobserved
+from ..._torch import checks, saved_hooks
+from ..._torch.transforms import unobserved
 from .graph import Form, Op
 from .host import Host
 from .nodes import Flow
@@ -32,6 +32,7 @@ class Scope:
     """
 
     def __init__(self, host: Host) -> None:
+        checks.TILES.require()
         self.host = host
         self.flow = Flow(host)
         self.is_open = True
@@ -40,7 +41,7 @@ class Scope:
         self._saved: dict[tuple[int, int], int] = {}  # the bytes of values that autograd would keep
         self._widest = 0
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
-        self._hooks = torch_internals.active_hooks()
+        self._hooks = saved_hooks.active_hooks()
         self._stream = host.device.stream()
 
     def close(self) -> None:
@@ -87,8 +88,8 @@ class Scope:
     @property
     def is_inside_another_checkpoint(self) -> bool:
         """That would run its part again with no scope around it, and expect the same saves."""
-        hook = torch_internals.active_pack_hook()
-        return torch_internals.is_checkpoint_hook(hook) and not (
+        hook = saved_hooks.active_pack_hook()
+        return saved_hooks.is_checkpoint_hook(hook) and not (
             self._hooks is not None and self._hooks[0] is hook
         )
 
@@ -98,7 +99,8 @@ class Scope:
         if not self.is_inside_another_checkpoint:
             yield
             return
-        with torch.autograd.graph.saved_tensors_hooks(*self._hooks or (Tensor.detach, _same)):
+        hooks = self._hooks or (saved_hooks.PackHook(Tensor.detach), _same)
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
             yield
 
 

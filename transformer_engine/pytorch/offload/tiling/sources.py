@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ... import torch_internals
-from ...torch_internals import unobserved
+from ..._torch import private, tensor_state
+from ..._torch.transforms import unobserved
 from ..platform import resizing
 from ..platform.device import Device
 from ..platform.views import is_emptied
@@ -19,12 +19,12 @@ class Source:
 
     def __init__(self, tensor: Tensor, is_weight: bool, device: Device) -> None:
         self.tensor = tensor
-        self.version = torch_internals.version(tensor)
+        self.version = tensor_state.version(tensor)
         self.expected: Expected | None = None
         if tensor.device != device.where or not tensor.numel():
             return
         device.note_use(tensor, device.stream())  # it may be another stream's, and is read later
-        if is_weight and torch_internals.view_base(tensor).grad_fn is None:
+        if is_weight and tensor_state.view_base(tensor).grad_fn is None:
             self.expected = Expected(checksum_under(tensor), device.stream())
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 resizing.watch(tensor.untyped_storage(), self)
@@ -32,17 +32,17 @@ class Source:
     @unobserved
     def keep_a_copy(self) -> None:
         """Called before the tensor is written or emptied. Gradients still reach the original."""
-        with torch_internals.no_torch_function(), torch.enable_grad():
+        with private.no_torch_function(), torch.enable_grad():
             if not self.has_changed:
                 copy = self.tensor.clone()
-                self.tensor, self.version, self.expected = copy, torch_internals.version(copy), None
+                self.tensor, self.version, self.expected = copy, tensor_state.version(copy), None
 
     before_resizing = keep_a_copy  # FSDP empties a module's weights as soon as it has returned
 
     @property
     def has_changed(self) -> bool:
         """As far as autograd knows."""
-        return torch_internals.version(self.tensor) != self.version or is_emptied(self.tensor)
+        return tensor_state.version(self.tensor) != self.version or is_emptied(self.tensor)
 
     def has_other_values(self, device: Device) -> bool:
         """This waits for the device."""

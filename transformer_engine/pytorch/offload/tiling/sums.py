@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import torch_internals
+from ..._torch import autograd_state
 from .graph import Form, Input, Op
 
 _COLUMN_ALIGNMENT = 64
@@ -196,7 +196,7 @@ def _run_again(
     trained = {each: leaf for each, leaf in zip(op.inputs, leaves) if each.is_trained_weight}
     with torch.enable_grad():
         result = op.function(*leaves)[0]
-    found = torch_internals.gradients([result], [gradient], list(trained.values()))
+    found = autograd_state.gradients([result], [gradient], list(trained.values()))
     for each, part in zip(trained, found):
         if part.shape == each.shape:
             totals[each] = part

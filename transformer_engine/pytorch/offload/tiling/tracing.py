@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ... import dispatch_internals, torch_internals
-from ...torch_internals import never_compiled
+from ..._torch import dispatch, private, saved_hooks, subclasses
+from ..._torch.compiler import never_compiled
 from .graph import Form, Input, Value
 from .rules import NotByRows, Operand, Rules
 
@@ -23,12 +23,11 @@ class Probe(Tensor):
     operand: Operand
     rules: Rules
     may_be_written: bool  # nothing else shows the same memory
-    __torch_function__: Any = dispatch_internals.default_torch_function
 
     @classmethod
     def of(cls, operand: Operand, rules: Rules, may_be_written: bool) -> "Probe":
         content = operand.content
-        probe = dispatch_internals.make_hollow(
+        probe = subclasses.make_hollow(
             cls, operand.shape, operand.stride, content.dtype, content.device
         )
         probe.operand, probe.rules, probe.may_be_written = operand, rules, may_be_written
@@ -41,18 +40,18 @@ class Probe(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         probes = [leaf for leaf in _leaves((args, kwargs)) if isinstance(leaf, Probe)]
-        result = dispatch_internals.decomposed(overload, probes[0].device.type, args, kwargs)
+        result = dispatch.decomposed(overload, probes[0].device.type, args, kwargs)
         if result is not NotImplemented:
             return result  # in inference mode nothing has done that yet
         rules = probes[0].rules
-        if (functional := dispatch_internals.out_of_place(overload)) is not None:
+        if (functional := dispatch.out_of_place(overload)) is not None:
             return _write(functional, args, kwargs, rules)
         operands = rules.record(overload, *_as_operands((args, kwargs)))
-        schema = dispatch_internals.schema_of(overload)
+        schema = dispatch.schema_of(overload)
         is_view = schema is not None and schema.is_view
         for probe in probes if is_view else ():
             probe.may_be_written = False
-        return dispatch_internals.as_returned(
+        return dispatch.as_returned(
             overload, [Probe.of(each, rules, not is_view) for each in operands]
         )
 
@@ -75,11 +74,11 @@ def _nothing(_: Any) -> Any:
 
 
 def _leaves(structure: Any) -> list[Any]:
-    return torch_internals.tree_flatten(structure)[0]
+    return private.tree_flatten(structure)[0]
 
 
 def _as_operands(structure: Any) -> Any:
-    return torch_internals.tree_map_only(Probe, lambda probe: probe.operand, structure)
+    return private.tree_map_only(Probe, lambda probe: probe.operand, structure)
 
 
 class Followed(NamedTuple):
@@ -103,12 +102,12 @@ def trace(
     probes = {
         id(each.tensor): Probe.of(each.operand, rules, each.may_be_written) for each in followed
     }
-    args, kwargs = torch_internals.tree_map_only(
+    args, kwargs = private.tree_map_only(
         Tensor, lambda tensor: probes.get(id(tensor), tensor), (args, kwargs)
     )
     try:
         # The graph that autograd builds over the probes is thrown away.
-        with torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing):
+        with torch.autograd.graph.saved_tensors_hooks(saved_hooks.PackHook(_nothing), _nothing):
             returned = function(*args, **kwargs)
     except torch.OutOfMemoryError:
         raise

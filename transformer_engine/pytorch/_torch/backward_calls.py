@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import autograd_threads, torch_internals
-from .torch_internals import compiled_only_inline, never_compiled
+from . import autograd_state, autograd_threads, checks, private
+from .compiler import compiled_only_inline, never_compiled
 
 _MOST_HOOKED = 2048  # nodes
 
@@ -31,17 +31,18 @@ class Watcher(Protocol):
 
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 _autograd: Any = torch.autograd
-_wrapped: Callable[..., Any] = _autograd._engine_run_backward
+_wrapped: Any = None
 _is_installed = False
 
 
 def watch(watcher: Watcher) -> None:
     """For as long as it lives."""
     global _wrapped, _is_installed
+    checks.OFFLOADED_BACKWARD.require()
     _watchers.add(watcher)
     present = _autograd._engine_run_backward
     # Another library may have wrapped ours in turn, or put torch's own back.
-    is_lost = present is torch.autograd.graph._engine_run_backward
+    is_lost = present is private.run_backward
     if present is not _run_backward and (is_lost or not _is_installed):
         _wrapped, _is_installed, _autograd._engine_run_backward = present, True, _run_backward
 
@@ -88,7 +89,37 @@ def around_each_node(
         # A hook on the node that accumulates a leaf's gradient could make it copy that.
         if node is None or node in found or not node.next_functions:
             continue
-        if torch_internals.node_number(node) >= first_number:
+        if autograd_state.node_number(node) >= first_number:
             found.add(node)
             pending += [following for following, _ in node.next_functions]
     return [add(hook) for node in found for add in (node.register_prehook, node.register_hook)]
+
+
+# Checks
+
+
+class _Listener:
+    is_in_backward = False
+
+    def __init__(self) -> None:
+        self.roots: list[Any] = []
+
+    def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+        self.roots += roots
+        return []
+
+    def backward_call_failed(self, error: BaseException) -> None:
+        pass
+
+
+@checks.behaviour("backward and grad go through one function", checks.OFFLOADED_BACKWARD)
+def _check_calls() -> bool:
+    listener, x = _Listener(), checks.tiny(requires_grad=True)
+    first, second = x.sum(), x.sum()
+    try:
+        watch(listener)
+        first.backward()
+        torch.autograd.grad(second, x)
+    finally:
+        _watchers.discard(listener)
+    return {id(first), id(second)} <= set(map(id, listener.roots))

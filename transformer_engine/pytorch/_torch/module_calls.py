@@ -3,6 +3,7 @@
 torch has no public way to learn which modules are being called, or that one has failed or moved.
 """
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,9 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .torch_internals import compiled_only_inline, never_compiled
-
-_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
+from . import checks, private
+from .compiler import compiled_only_inline, never_compiled
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -23,7 +23,7 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
     """Needs no handle, which an interrupt could have lost."""
-    hooks = nn.modules.module._global_forward_pre_hooks
+    hooks = private.global_forward_pre_hooks
     for key in [key for key, each in hooks.items() if each is hook]:
         del hooks[key]
 
@@ -35,7 +35,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 def is_fully_sharded(module: nn.Module) -> bool:
     """Whether either FSDP has taken over its parameters."""
-    return hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -52,8 +53,9 @@ def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
 def running_modules() -> Iterator[nn.Module]:
     """The modules whose calls this thread is inside, innermost first."""
     frame: Any = sys._getframe(1)
+    call = private.module_call
     while frame is not None:
-        if frame.f_code is _MODULE_CALL:
+        if frame.f_code is call:
             yield frame.f_locals["self"]
         frame = frame.f_back
 
@@ -62,7 +64,8 @@ def running_modules() -> Iterator[nn.Module]:
 def innermost_module() -> nn.Module | None:
     """The first of ``running_modules``, in half the time."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
+    call = private.module_call
+    while frame is not None and frame.f_code is not call:
         frame = frame.f_back
     return None if frame is None else frame.f_locals["self"]
 
@@ -74,8 +77,8 @@ def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> 
     """
     slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
     watch = vars(module).get(slot)
-    if not (isinstance(watch, _FailureWatch) and watch.module() is module):
-        watch = vars(module)[slot] = _FailureWatch(module, watch)
+    if not (isinstance(watch, FailureWatch) and watch.module() is module):
+        watch = vars(module)[slot] = FailureWatch(module, watch)
     watch.is_leftover = False
     watch.callbacks.append(callback)
 
@@ -83,7 +86,7 @@ def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> 
 def unwatch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     for slot in ("_call_impl", "_compiled_call_impl"):
         watch = vars(module).get(slot)
-        if isinstance(watch, _FailureWatch):
+        if isinstance(watch, FailureWatch):
             watch.callbacks = [each for each in watch.callbacks if each != callback]
             watch.is_leftover = not watch.callbacks and is_compiled(module)
             if not watch.callbacks and watch.replaced is None:
@@ -92,12 +95,12 @@ def unwatch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -
                 vars(module)[slot] = watch.replaced
 
 
-class _FailureWatch:
+class FailureWatch:
     """Stands in for the method behind one module's ``__call__``, so ``forward`` is left alone."""
 
     def __init__(self, module: nn.Module, replaced: Any = None) -> None:
         self.module = weakref.ref(module)
-        self.replaced = None if isinstance(replaced, _FailureWatch) else replaced
+        self.replaced = None if isinstance(replaced, FailureWatch) else replaced
         self.callbacks: list[Callable[[nn.Module], None]] = []
         self.is_leftover = True  # in a deep copy or in compiled code, which must trace through it
 
@@ -119,7 +122,7 @@ class _FailureWatch:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy of the module gets a watch that calls nobody back."""
-        return _FailureWatch, (self.module(),)
+        return FailureWatch, (self.module(),)
 
 
 # Takes the function that converts one tensor, and one that converts the module with it.
@@ -128,15 +131,15 @@ Converter = Callable[[Callable[[torch.Tensor], torch.Tensor], Callable[[], None]
 
 def watch_conversions(module: nn.Module, callback: Converter) -> None:
     """Has the callback carry out the module's ``to()``, ``cuda()``, ``half()`` and their kin."""
-    vars(module)["_apply"] = _ConversionWatch(module, callback)
+    vars(module)["_apply"] = ConversionWatch(module, callback)
 
 
 def unwatch_conversions(module: nn.Module) -> None:
-    if isinstance(vars(module).get("_apply"), _ConversionWatch):
+    if isinstance(vars(module).get("_apply"), ConversionWatch):
         del vars(module)["_apply"]
 
 
-class _ConversionWatch:
+class ConversionWatch:
     """Stands in for the method behind all of those."""
 
     def __init__(self, module: nn.Module, callback: Converter | None = None) -> None:
@@ -156,4 +159,50 @@ class _ConversionWatch:
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ConversionWatch, (self._module(),)
+        return ConversionWatch, (self._module(),)
+
+
+# Checks
+
+
+class Probe(nn.Module):
+    """A module with one weight, whose forward calls its argument. No global hook sees it made."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parameters["weight"] = nn.Parameter(checks.tiny())
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+
+def _unheard() -> contextlib.AbstractContextManager[None]:
+    return checks.hidden_from(private.global_forward_pre_hooks, private.global_forward_hooks)
+
+
+@checks.behaviour("the running modules can be found on the stack", checks.OFFLOADING)
+def _check_running_modules() -> bool:
+    outer, inner = Probe(), Probe()
+    with _unheard():
+        found = outer(lambda: inner(lambda: [innermost_module(), *running_modules()]))
+    return found == [inner, inner, outer] and not (is_compiled(outer) or forward_hooks(outer))
+
+
+@checks.behaviour("a module's call goes through a method that it can replace", checks.OFFLOADING)
+def _check_failures() -> bool:
+    module = Probe()
+    heard: list[nn.Module] = []
+    watch_failures(module, heard.append)
+    with _unheard(), contextlib.suppress(ZeroDivisionError):
+        module(lambda: 1 / 0)
+    return heard == [module]
+
+
+@checks.behaviour("a module hears when its parent is converted or saved", checks.OFFLOADED_WEIGHTS)
+def _check_conversions() -> bool:
+    parent, child, heard = Probe(), Probe(), []
+    parent._modules["child"] = child
+    watch_conversions(child, lambda *_: heard.append("converted"))
+    add_state_dict_hook(child, lambda *_: heard.append("saved"))
+    parent.double().state_dict()
+    return heard == ["converted", "saved"] and child.weight.dtype == torch.float32

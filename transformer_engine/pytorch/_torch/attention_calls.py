@@ -4,6 +4,7 @@ Unlike its public forms, that takes windows, packed sequences and dropout togeth
 softmax's denominators. The CPU's kernel returns those too.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-_forward = torch.ops.aten._flash_attention_forward.default
-_backward = torch.ops.aten._flash_attention_backward.default
-_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+from . import checks, private
 
 
 def chooses_cudnn(*call: Any) -> bool:
     """Takes the arguments of ``SDPAParams``, for a call that some kernel can run."""
-    choice = torch._fused_sdp_choice(*call[:-1], enable_gqa=call[-1])
+    choice = private.choose_attention(*call[:-1], enable_gqa=call[-1])
     return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
@@ -34,8 +32,10 @@ class FlashCall(NamedTuple):
     right: int
 
     def as_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Gives a window only where one limits the keys, since FlashAttention 4 may refuse any."""
         is_causal = (self.left, self.right) == (-1, 0)
-        window = {"window_size_left": self.left, "window_size_right": self.right}
+        sides = {"window_size_left": self.left, "window_size_right": self.right}
+        window = {name: size for name, size in sides.items() if size >= 0 and not is_causal}
         return (*self[:3], is_causal), {"scale": self.scale, **window}
 
 
@@ -47,8 +47,9 @@ def flash_attention(
     Returns the result, the logs of the denominators as ``[..., heads, queries]``, and the two
     tensors of the random state. A query that sees no key gets zeros, and an infinite log.
     """
+    checks.ATTENTION.require()
     positional, keywords = call.as_arguments()
-    return _forward(*inputs, rows, columns, *positional, False, **keywords)[:4]
+    return private.flash_attention(*inputs, rows, columns, *positional, False, **keywords)[:4]
 
 
 def flash_attention_backward(
@@ -61,7 +62,9 @@ def flash_attention_backward(
 ) -> tuple[Tensor, ...]:
     """Takes the result's gradient, the three inputs and the result. Returns three gradients."""
     positional, keywords = call.as_arguments()
-    return _backward(*tensors, logs, rows, columns, *positional, *random_state, **keywords)
+    return private.flash_attention_backward(
+        *tensors, logs, rows, columns, *positional, *random_state, **keywords
+    )
 
 
 def cpu_attention(inputs: Sequence[Tensor], is_causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -69,11 +72,36 @@ def cpu_attention(inputs: Sequence[Tensor], is_causal: bool, scale: float) -> tu
 
     Returns the result, and the logs as ``[batch, heads, queries]``.
     """
-    return _cpu_forward(*inputs, 0.0, is_causal, scale=scale)
+    checks.ATTENTION.require()
+    return private.cpu_attention(*inputs, 0.0, is_causal, scale=scale)
 
 
 def cpu_attention_backward(
     tensors: Sequence[Tensor], logs: Tensor, is_causal: bool, scale: float
 ) -> tuple[Tensor, ...]:
     """Takes the result's gradient, the three inputs and the result. Returns three gradients."""
-    return _cpu_backward(*tensors, logs, 0.0, is_causal, scale=scale)
+    return private.cpu_attention_backward(*tensors, logs, 0.0, is_causal, scale=scale)
+
+
+# Checks
+
+
+@checks.behaviour(
+    "the GPU's kernel takes its arguments in the order that we give", checks.ATTENTION
+)
+def _check_flash_arguments() -> bool:
+    call = "cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"
+    forward, backward = (
+        " ".join(each.name for each in operator._schema.arguments)
+        for operator in (private.flash_attention, private.flash_attention_backward)
+    )
+    return forward.startswith(f"query key value {call} return_debug_mask") and backward.startswith(
+        f"grad_out query key value out logsumexp {call} rng_state unused"
+    )
+
+
+@checks.behaviour("the CPU's kernel returns the logs of softmax's denominators", checks.ATTENTION)
+def _check_denominators() -> bool:
+    ones = checks.tiny()[None, None]
+    _, logs = cpu_attention([ones] * 3, is_causal=True, scale=0.5)  # each score is 1
+    return torch.allclose(logs, logs.new_tensor([[[1, 1 + math.log(2)]]]), atol=1e-3)
