@@ -21,27 +21,51 @@ install_cpu_torch() {
     fi
 }
 
-[ -f .venv/bin/activate ] || "${PYTHON:-python3}" -m venv .venv
-source .venv/bin/activate
+activate() {
+    [ -f "$1/bin/activate" ] || "${PYTHON:-python3}" -m venv "$1"
+    source "$1/bin/activate"
+}
+activate .venv
+
+oldest_torch=2.11.0
+newest_torch="$(sed -n 's/^torch==//p' qa/newest/requirements.txt)"
+
+# Whether this environment has a tested release, in a build that can use a GPU.
+has_supported_torch() {
+    local found
+    found="$(python -m pip list --format freeze 2>/dev/null |
+        sed -nE '/\+cpu$/d; s/^torch==([0-9]+\.[0-9]+).*/\1/p')"
+    printf '%s\n' "${oldest_torch%.*}" "$found" "${newest_torch%.*}" | sort --version-sort --check=quiet
+}
 
 install_package() {
     if has_gpu; then
-        install 'torch>=2.11'
+        has_supported_torch || install --requirement qa/newest/requirements.txt
     elif ! python -m pip freeze 2>/dev/null | grep -E '^torch==2\.13\.0\+cpu$' >/dev/null; then
         echo "Installing the CPU build of torch..."
         install_cpu_torch torch==2.13.0
     fi
-    install numpy --editable '.[plot]'
+    install --editable '.[demo]'
 }
+
+# Their own requirements would bring in CUDA's libraries, which nothing here needs.
+install_quantizers() { install --no-deps bitsandbytes==0.51.0 torchao==0.18.0; }
 
 oldest_megatron=0.16.1
 install_test_tools() {
     install_package
     install --requirement qa/requirements.txt
-    # Their own requirements would bring in CUDA's libraries, which nothing here needs.
+    install_quantizers
     has_gpu || install --no-deps triton==3.9.0
-    install --no-deps "megatron-core==$oldest_megatron" bitsandbytes==0.51.0 torchao==0.18.0 \
-        trl==1.20.0
+    install --no-deps "megatron-core==$oldest_megatron"
+}
+
+# Activates an environment with this release of torch, in the build that pip gives a user.
+use_torch() {
+    activate ".venv-torch-$1"
+    [ -z "${TE_QA_READY:-}" ] || return 0
+    install "torch==$1" --requirement qa/requirements-tests.txt --editable '.[demo]'
+    install_quantizers
 }
 
 # Runs pytest on a real GPU if there is one, and otherwise on the simulator.
@@ -55,10 +79,14 @@ on_cuda() {
     fi
 }
 
+on_cpu() {
+    CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "${TE_QA_SHORT:+not long or cpu or anywhere}" "$@"
+}
+
 on_each_device() {
-    local status=0 marks="${TE_QA_SHORT:+not long or cpu or anywhere}"
+    local status=0
     echo "== CPU"
-    CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "$marks" "$@" || status=1
+    on_cpu "$@" || status=1
     on_cuda "$@" || status=1
     return $status
 }

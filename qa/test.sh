@@ -11,6 +11,7 @@ case "$*" in
 esac
 source "$(dirname "$0")/environment.sh"
 install_test_tools
+(use_torch "$newest_torch") # now, since two installs from one checkout must not overlap
 export TE_QA_READY=1
 
 run_suites() {
@@ -27,14 +28,14 @@ run_suites() {
 others=(L0_pytorch_lint L0_pytorch_nullcuda L0_pytorch_wheel L1_pytorch_mcore_integration
     L1_pytorch_distributed_unittest L0_pytorch_docs)
 if has_gpu; then # where tests that measure its memory must have it to themselves
-    run_suites L0_pytorch_unittest "${others[@]}"
+    run_suites L0_pytorch_unittest L0_pytorch_newest "${others[@]}"
     exit
 fi
 log="$(mktemp)"
 trap 'rm -f "$log"' EXIT
 run_suites "${others[@]}" >"$log" 2>&1 &
 status=0
-run_suites L0_pytorch_unittest || status=1
+run_suites L0_pytorch_unittest L0_pytorch_newest || status=1
 wait $! || status=1
 cat "$log"
 exit $status

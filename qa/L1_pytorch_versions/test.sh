@@ -1,21 +1,20 @@
 #!/usr/bin/env bash
-# Runs the CPU suite on the oldest and the newest torch, each in an environment of its own:
-# test.sh [requirement ...]
+# Runs the CPU suite on releases of torch, each in an environment of its own: test.sh [release ...]
+# "latest" is the newest that pip offers. The default is the last patch of each from the oldest on.
 source "$(dirname "$0")/../environment.sh"
-newest="$(python -m pip index versions torch 2>/dev/null | sed -nE '1s/.*\(([0-9.]+).*/\1/p')"
-[ $# -gt 0 ] || set -- torch==2.11.0 "torch==$newest"
+
+releases_on_offer() {
+    python -m pip index versions torch 2>/dev/null | sed -n 's/^Available versions: //p' |
+        tr -d ' ' | tr , '\n' | grep -v + | sed "/^${oldest_torch//./\\.}\$/q" | awk -F. '!seen[$1 "." $2]++'
+}
+
+[ $# -gt 0 ] || set -- $(releases_on_offer)
 status=0
-for requirement in "$@"; do
-    echo "==== $requirement"
-    environment=".venv-${requirement//[^a-z0-9.]/}"
-    [ -d "$environment" ] || python -m venv "$environment"
-    (
-        source "$environment/bin/activate"
-        # The CUDA build runs the CPU suite as well, where no CPU build can be had.
-        python -c 'import torch' 2>/dev/null || PIP_RETRIES=0 install_cpu_torch "$requirement" 2>/dev/null ||
-            install "$requirement" || exit
-        install numpy pytest hypothesis --editable '.[plot]' || exit
-        CUDA_VISIBLE_DEVICES="" python -m pytest -q --ignore tests/manual --ignore tests/megatron
-    ) || status=1
+for release in "$@"; do
+    [ "$release" != latest ] || release="$(releases_on_offer | sed -n 1p)"
+    echo "== CPU, torch $release"
+    # In a shell of its own, where an install that fails still ends the run.
+    bash -c 'source qa/environment.sh; use_torch "$1"; on_cpu "${@:2}"' - "${release#torch==}" \
+        -n 2 --dist worksteal --ignore tests/megatron || status=1
 done
 exit $status

@@ -26,6 +26,21 @@ int ncclGetVersion(int* version) {
   return 0;
 }
 
+// A communicator is the number of its ranks, which is all that torch asks of one.
+int ncclCommInitRankConfig(void** communicator, int ranks) {
+  *communicator = new int(ranks);
+  return 0;
+}
+
+int ncclCommCount(void* communicator, int* ranks) {
+  *ranks = *static_cast<int*>(communicator);
+  return 0;
+}
+
+const char* ncclGetErrorString(int) { return "NCCL is a stand-in here"; }
+
+const char* ncclGetLastError(void*) { return ""; }
+
 int ncclCommGetAsyncError(void*, int* error) {
   *error = 0;
   return 0;
