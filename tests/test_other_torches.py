@@ -150,6 +150,11 @@ def loading_goes_another_way(patch):
     )
 
 
+def storage_objects_are_leaked(patch):
+    kept = []
+    gives(torch.Tensor, "untyped_storage", lambda storage: kept.append(storage) or storage)(patch)
+
+
 def selective_checkpoints_use_any_hook(patch):
     def dispatch(self, operator, types, args=(), kwargs=None):
         result = real(self, operator, types, args, kwargs)
@@ -183,7 +188,8 @@ CHANGES = {
     "a checkpoint's two runs": checkpoints_have_moved,
     "a selective checkpoint": selective_checkpoints_use_any_hook,
     "views share": becomes(torch._C._autograd, "_unsafe_set_version_counter", does_nothing),
-    "a storage has one": gives(torch.Tensor, "untyped_storage", lambda storage: storage[:]),
+    "a storage has one": storage_objects_are_leaked,
+    "resizing": becomes(torch.UntypedStorage, "resize_", property(lambda _: does_nothing)),
     "a storage counts": gives(torch._C, "_storage_Use_Count", lambda count: count - 1),
     "a tensor counts": gives(torch.Tensor, "_use_count", lambda count: count + 1),
     "a dispatch mode": becomes(torch._C, "_SetExcludeDispatchKeyGuard", does_nothing),
@@ -282,12 +288,25 @@ def test_checks_hold_in_any_state_of_the_calling_thread_and_leave_no_trace():
     with contextlib.ExitStack() as around:
         for register in registrations:
             around.enter_context(register(lambda *call: heard.append(call)))
+        around.enter_context(torch.utils.checkpoint.set_checkpoint_debug_enabled(True))
         with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
             torch.vmap(check_all)(torch.ones(1))
         assert not heard
         torch.optim.SGD([nn.Parameter(nn.Identity()(torch.ones(1)))]).step()
         assert len(heard) == 4
     assert torch.equal(torch.get_rng_state(), random_state) and threading.active_count() <= threads
+
+
+def test_checks_in_the_middle_of_a_forward_leave_autocasts_cache_alone():
+    """A weight that was cast twice would have its two gradients rounded apart."""
+    weight, x = nn.Parameter(randn(4, 4)), randn(4, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        before = x @ weight
+        for each in FEATURES.values():
+            each.is_checked = False
+            each.require()
+        after = x @ weight
+    assert before.grad_fn.next_functions[1][0] is after.grad_fn.next_functions[1][0]
 
 
 def test_each_private_name_exists():

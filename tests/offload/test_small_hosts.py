@@ -81,35 +81,35 @@ def frozen():
     return model
 
 
-def mapped_from_a_file(model, tmp_path):
+def load_from_a_file(model, tmp_path, mmap=True):
     torch.save(model.state_dict(), tmp_path / "weights.pt")
-    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
+    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=mmap), assign=True)
 
 
 # RAM
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("weights", ["mapped", "held", "shared", "freed"])
+@pytest.mark.parametrize("weights", ["mapped", "held", "shared", "freed", "loaded"])
 @pytest.mark.parametrize("options", [{"memory_budget": MIB}, {"offload_weights": True}], ids=str)
 @pytest.mark.filterwarnings("ignore:.*memory_budget", "ignore:Offloading is on")
 def test_only_weights_that_give_up_their_ram_may_pin_as_much(weights, options, host, tmp_path):
     model, ids = frozen(), batch()
     expected = copy.deepcopy(model).to(DEVICE)(ids)
-    if weights == "mapped":
-        mapped_from_a_file(model, tmp_path)
+    if weights in ("mapped", "loaded"):
+        load_from_a_file(model, tmp_path, mmap=weights == "mapped")
     elif weights == "shared":
         model.share_memory()
     held = model.state_dict() if weights == "held" else None
     host.free = 2 * MIB
-    if weights == "freed":
+    if weights in ("freed", "loaded"):
         for parameter in model.layers.parameters():
             give_back_when_freed(parameter, host)
     handle = te.enable_offload(model, device=DEVICE, **options)
     assert_same(loss := model(ids), expected)
     loss.backward()
     on_disk = handle.report().to_dict()["disk_bytes"]
-    if weights == "freed":
+    if weights in ("freed", "loaded"):
         assert host.pinned() >= WEIGHTS and on_disk == 0
     else:
         assert 0 < host.pinned() <= MIB and on_disk >= WEIGHTS - MIB
@@ -160,6 +160,24 @@ def test_state_that_comes_later_is_not_pinned_in_memory_that_has_since_been_take
 
     assert check_state(program)["disk_bytes"] >= 20 * WEIGHT
     assert 0 < pinned[-1] <= pinned[-2]
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:Offloading is on")
+def test_ranks_that_start_later_get_their_share(monkeypatch):
+    gc.collect()
+    before = pinned_now()
+    monkeypatch.setattr(
+        system,
+        "available_bytes",
+        lambda: (64 * MIB - pinned_now() + before) // system.ranks_on_host(),
+    )
+    runner = Offloaded(stack(count=8), num_layers=7, host_budget="auto")
+    loss_of(runner(randn(), runner.layers[:2])).backward()
+    alone = pinned_now() - before
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    loss_of(runner(randn())).backward()
+    assert alone + 2 * MIB < pinned_now() - before <= alone + 4 * MIB
 
 
 @pytest.mark.cuda
@@ -248,7 +266,7 @@ def looks(model):
 
 def test_weights_that_fit_nowhere_are_refused_and_left_as_they_were(host, disk, tmp_path):
     model = frozen()
-    mapped_from_a_file(model, tmp_path)
+    load_from_a_file(model, tmp_path)
     before, host.free, disk.free = looks(model), 4 * MIB, 3 * MIB
     with pytest.raises(torch.OutOfMemoryError, match=f"RAM.*disk of {tmp_path}") as caught:
         te.enable_offload(model, device=DEVICE, memory_budget=MIB)
@@ -291,3 +309,38 @@ def test_a_batch_whose_layers_inputs_fit_nowhere_is_refused(disk):
             model(randn(4096, 64))
         assert 7 * MIB <= figures_in(caught.value)[0] <= 8 * MIB
         loss_of(model(randn(64, 64))).backward()
+
+
+def test_what_other_ranks_have_written_does_not_count_twice(disk, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    model, disk.free = frozen(), 40 * MIB
+    with all_away(model, host_budget=0):
+        disk.free -= 3 * WEIGHTS
+        model(batch()).backward()
+    disk.free = MIB
+    with pytest.raises(torch.OutOfMemoryError, match="each of 4 ranks"):
+        te.enable_offload(model, device=DEVICE, memory_budget=MIB, host_budget=0)
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore:.*is a tmpfs")
+def test_a_tmpfs_and_pinned_memory_do_not_count_the_same_ram(host, disk, monkeypatch, tmp_path):
+    model = frozen()
+    load_from_a_file(model, tmp_path)
+    host.free = 4 * MIB
+    monkeypatch.setattr(system, "is_in_memory", lambda _: True)
+    with pytest.raises(torch.OutOfMemoryError, match="does not fit"):
+        te.enable_offload(model, device=DEVICE, memory_budget=MIB, host_budget="90%")
+
+
+@pytest.mark.cuda
+def test_weights_that_are_quantised_as_they_move_are_not_refused_for_their_size_before(disk):
+    class Shrinks(nn.Parameter):
+        def to(self, device):
+            return self.data.to(device, torch.float8_e4m3fn)
+
+    model, disk.free = stack(lambda: nn.Linear(512, 512, bias=False), 8).cpu(), 6 * MIB
+    for layer in model:
+        layer.weight = Shrinks(layer.weight.data, requires_grad=False)
+    with all_away(model, host_budget=0):
+        assert spilled_bytes(tempfile.gettempdir()) == 2 * MIB

@@ -3,6 +3,7 @@
 Elsewhere these fall back to cautious answers.
 """
 
+import bisect
 import contextlib
 import ctypes
 import functools
@@ -13,6 +14,7 @@ import re
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +131,14 @@ def copies_share_one_queue() -> bool:
     for_copies = os.environ.get("CUDA_DEVICE_MAX_COPY_CONNECTIONS", "").strip()
     for_all = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return for_all == "1" and for_copies in ("", "1")
+
+
+def are_in_ram(addresses: Sequence[int]) -> list[bool]:
+    """Whether each is in memory of this process's own, and not in a file or a shared mapping."""
+    maps = [line.split() for line in _read("proc/self/maps").splitlines()] if addresses else []
+    own = [span for span, mode, _, _, inode, *_ in maps if inode == "0" and mode.endswith("p")]
+    edges = [int(edge, 16) for span in own for edge in span.split("-")]  # in order
+    return [bisect.bisect(edges, address) % 2 == 1 for address in addresses]
 
 
 def shared_pages(nbytes: int) -> mmap.mmap:

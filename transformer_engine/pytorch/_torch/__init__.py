@@ -16,6 +16,7 @@ from . import (  # noqa: F401
     kernel_settings,
     module_calls,
     optimizer_calls,
+    resizing,
     saved_hooks,
     subclasses,
     tensor_state,

@@ -3,8 +3,8 @@
 A private name that vanishes fails loudly, but a behaviour that changes could give wrong values in
 silence. So each feature refuses to run unless all the behaviours that it relies on still hold.
 
-A feature's first use may come inside autocast, a checkpoint, a transform or a backward. All those
-are local to a thread, so the checks run on a thread of their own. They draw no random numbers and
+A feature's first use may come inside autocast, a checkpoint, a transform or a backward. Each is on
+only for its own thread, so the checks run on a thread of their own. They draw no random numbers and
 touch no GPU. Nor do they import the compiler, which takes seconds and 100 MB, before torch has.
 """
 
@@ -35,6 +35,8 @@ class _Checker(threading.Thread):
         self.cause: Exception | None = None
 
     def run(self) -> None:
+        # Autocast's cache is shared by all threads, and the end of an outermost block empties it.
+        torch.autocast_increment_nesting()
         with _one_at_a_time:
             try:
                 for self.failed, check in self._checks.items():  # noqa: B020

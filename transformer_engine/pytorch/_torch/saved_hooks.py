@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_debug_enabled,
+)
 
 from . import checks, private
 
@@ -151,7 +155,8 @@ def _checkpointed(function: Callable[..., Tensor], **options: Any) -> tuple[Any,
 
     x = checks.tiny(requires_grad=True)
     push_hooks(pack, torch.clone)
-    y = checkpoint(function, x, use_reentrant=False, preserve_rng_state=False, **options)
+    with set_checkpoint_debug_enabled(False):  # which a selective one refuses
+        y = checkpoint(function, x, use_reentrant=False, preserve_rng_state=False, **options)
     remove_hooks(pack)
     return y.grad_fn, sum(sizes)
 

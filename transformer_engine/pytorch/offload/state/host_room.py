@@ -1,7 +1,8 @@
 """Sets what has to leave the device against the host's RAM and disk, before any of it moves."""
 
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from ..._torch import private
 from ..platform.notices import JobTooLargeError
 from ..platform.views import has_plain_storage, inner_tensors
 from ..stores.tiers import Tiers
+from . import guard
+from .belongings import nbytes_of
 
 
 class HostWeights:
@@ -22,8 +25,11 @@ class HostWeights:
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         with private.no_torch_function():
-            storages = {id(each): each for weight in weights for each in _storages_in_ram(weight)}
-        self._sizes = [(weakref.ref(each), each.nbytes()) for each in storages.values()]
+            storages = {id(each): each for weight in weights for each in _cpu_storages(weight)}
+        own = [each for each in storages.values() if each.resizable() and not each.is_shared()]
+        others = [each for each in storages.values() if not each.resizable()]  # as torch.load's
+        own += itertools.compress(others, system.are_in_ram([each.data_ptr() for each in others]))
+        self._sizes = [(weakref.ref(each), each.nbytes()) for each in own]
         self.nbytes = sum(nbytes for _, nbytes in self._sizes)
 
     def freed_bytes(self) -> int:
@@ -31,34 +37,61 @@ class HostWeights:
         return sum(nbytes for storage, nbytes in self._sizes if storage() is None)
 
 
-def _storages_in_ram(tensor: Tensor) -> list[torch.UntypedStorage]:
-    if not has_plain_storage(tensor):
-        parts = (inner_tensors(tensor) or {}).values()
-        return [storage for part in parts for storage in _storages_in_ram(part)]
-    storage = tensor.untyped_storage()
-    return [storage] if tensor.is_cpu and storage.resizable() and not storage.is_shared() else []
+def _cpu_storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    if has_plain_storage(tensor):
+        return [tensor.untyped_storage()] if tensor.is_cpu else []
+    return [each for part in (inner_tensors(tensor) or {}).values() for each in _cpu_storages(part)]
 
 
-def room_in_ram(stores: Tiers, leaving_the_host: int) -> int:
-    """The bytes that can be pinned for weights, gradients and state, once so many have left RAM."""
+def least_bytes(weight: Tensor) -> int:
+    """The least that it may take once it has moved, since bitsandbytes quantises on the way."""
+    with private.no_torch_function():
+        moves_itself = guard.own_class(weight).to is not Tensor.to  # type: ignore[attr-defined]
+        may_shrink = moves_itself and weight.is_cpu and weight.is_floating_point()
+        return weight.numel() // 2 if may_shrink else nbytes_of(weight)
+
+
+def check(
+    stores: Tiers, nbytes: float, weights: Iterable[Tensor], unsure_bytes: Callable[[], int]
+) -> None:
+    """Raises unless RAM and the disk can hold ``nbytes``, of which some are these weights.
+
+    It errs towards passing. Other ranks may have written their part already, so it takes the disk's
+    room for this rank's alone. It asks for ``unsure_bytes``, which is slow, only if they matter.
+    """
+    leaving = HostWeights(weights).nbytes
+    in_ram = _room_in_ram(stores, leaving)
+    if nbytes <= in_ram:
+        return
+    on_disk = stores.disk_space.room()
+    if system.is_in_memory(stores.disk_space.directory):  # it gets the RAM that is not pinned
+        ours = stores.pinned_bytes + stores.disk_bytes + leaving
+        on_disk = min(on_disk, max(0, system.available_bytes() + ours - in_ram))
+    if nbytes > in_ram + on_disk and (nbytes := nbytes - unsure_bytes()) > in_ram + on_disk:
+        raise _too_large(stores, nbytes, in_ram, on_disk)
+
+
+def _room_in_ram(stores: Tiers, leaving_the_host: int) -> int:
     if stores.pinned is None or not stores.uses_ram:
         return 0
     freed = leaving_the_host if stores.pinned.follows_the_host else 0
     return int(stores.homes.host_bytes + stores.host_room + freed)
 
 
-def too_large(stores: Tiers, nbytes: float, in_ram: int, on_disk: int) -> JobTooLargeError:
-    """Returns the error for a job that has to offload ``nbytes``, with the room in each place."""
-    free = format_bytes(system.available_bytes())
-    ram = f"{format_bytes(in_ram)} in RAM, of which {free} is free,"
+def _too_large(stores: Tiers, nbytes: float, in_ram: int, on_disk: int) -> JobTooLargeError:
+    free = f"{format_bytes(system.available_bytes())} is free"
+    if (ranks := system.ranks_on_host()) > 1:
+        free += f" for each of {ranks} ranks (LOCAL_WORLD_SIZE gives their number)"
     fixes = "free some of either, give an offload_dir on a larger disk"
     if stores.uses_ram:
+        ram = f"{format_bytes(in_ram)} in RAM, of which {free}"
         fixes += ", raise host_budget, as to '80%'"
     else:
-        ram = f"none in RAM, which is the device's own memory and has {free} free,"
+        ram = f"none in RAM, which is the device's own memory and of which {free}"
     return JobTooLargeError(
-        f"This job does not fit on this machine. At least {format_bytes(nbytes)} must leave the "
-        f"device. There is room for {ram} and for {format_bytes(on_disk)} on the disk of "
+        f"This job does not fit on this machine. At least {format_bytes(nbytes)} is to leave the "
+        f"device. There is room for {ram}, and for {format_bytes(on_disk)} on the disk of "
         f"{stores.disk_space.directory}. The model is as it was. To make the job fit, {fixes}, or "
-        "make it smaller: weights in fewer bits, adapters, or fewer tokens in a batch."
+        "make it smaller: weights in fewer bits, adapters, or fewer tokens in a batch. If the "
+        "device has room for more, give memory_budget='auto' and no offload_weights."
     )

@@ -114,19 +114,14 @@ class Keeper:
     ) -> None:
         """Raises unless RAM and the disk can hold the placement and so many saved tensors.
 
-        ``unsure_bytes`` says how much of its state may never be made. That is slow to find out.
+        ``unsure_bytes`` says how much of its state may never be made.
         """
         if placement == Placement() and not saved_bytes:
             return
-        stores = self._resources.stores
         streamed, with_gradients = _chosen(placement, self._belongings(), self.sizes())
-        nbytes = _bytes_in(streamed) + _bytes_in(with_gradients) + placement.state + saved_bytes
-        leaving = HostWeights(each for layer in streamed.values() for each in layer)
-        in_ram = host_room.room_in_ram(stores, leaving.nbytes)
-        if nbytes > in_ram:
-            room = in_ram + stores.disk_space.room()
-            if nbytes > room and (nbytes := nbytes - unsure_bytes()) > room:
-                raise host_room.too_large(stores, nbytes, in_ram, room - in_ram)
+        leaving = [parameter for layer in streamed.values() for parameter in layer]
+        nbytes = sum(map(host_room.least_bytes, leaving)) + _bytes_in(with_gradients) + saved_bytes
+        host_room.check(self._resources.stores, nbytes + placement.state, leaving, unsure_bytes)
 
     @unobserved
     def refresh(self) -> None:

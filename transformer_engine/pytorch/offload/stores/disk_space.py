@@ -27,11 +27,12 @@ class DiskSpace:
         reserve = min(max(least, int(_RESERVED_SHARE * free)), _MOST_RESERVE)
         self._allowance = Allowance(free, reserve)
 
-    def room(self) -> int:
-        """How much the files may hold together, as things stand. Other ranks need as much."""
+    def room(self, ranks: int = 1) -> int:
+        """How much the files may hold together, if so many ranks share the space that is left."""
         limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
-        share = self._allowed_bytes() // system.ranks_on_host()
-        return int(min(share, math.inf if limit == resource.RLIM_INFINITY else limit))
+        taken = sum(self._sizes.values())
+        room = taken + max(0, self._allowed_bytes() - taken) // ranks
+        return int(min(room, math.inf if limit == resource.RLIM_INFINITY else limit))
 
     def grow(self, file: SpillFile, nbytes: int) -> None:
         """Grants the file so much more, or raises OSError."""

@@ -28,16 +28,22 @@ class PinnedMemory:
 
     def __init__(self, device: CudaDevice, budget: int | Share, notices: Notices) -> None:
         self.device, self._notices = device, notices
-        self._allowance: Allowance | None = None
-        if isinstance(budget, Share):
-            free = system.available_bytes()
-            budget = int(budget * free)
-            self._allowance = Allowance(free, (free - budget) // 2)
-        self._limit = budget
         self._claimed = 0
         self._pins: dict[weakref.ref[Pin], int] = {}
         self._ended: deque[weakref.ref[Pin]] = deque()
         self._pinned_bytes = 0
+        self._asked_for = budget
+        self._limit = int(budget)
+        self._allowance: Allowance | None = None
+        if isinstance(budget, Share):
+            self._take_a_share()
+
+    def _take_a_share(self) -> None:
+        self._ranks, free = system.ranks_on_host(), system.available_bytes()
+        share = int(self._asked_for * free)
+        self._limit = self.pinned_bytes + share
+        self._allowance = Allowance(free, (free - share) // 2)
+        self._allowance.nbytes += self.pinned_bytes
 
     @property
     def budget(self) -> int:
@@ -61,6 +67,8 @@ class PinnedMemory:
         """Looks at the free memory again, which may change the budget."""
         if self._allowance is None:
             return True
+        if system.ranks_on_host() != self._ranks:  # a trainer has since started the others
+            self._take_a_share()
         self._allowance.update(system.available_bytes(), self.pinned_bytes)
         return self.pinned_bytes + nbytes <= self._allowance.nbytes
 

@@ -88,8 +88,8 @@ class Tiers:
         """For saved tensors, which get the room that the homes leave."""
         if self._notices.was_given(Topic.DISK_FAILED):
             return disk_speed.Disk()
-        space = self.disk_space
-        return disk_speed.measure(space.directory, space.room() - self.homes.disk_bytes)
+        room = self.disk_space.room(system.ranks_on_host()) - self.homes.disk_bytes
+        return disk_speed.measure(self.disk_space.directory, room)
 
     def trim(self) -> None:
         for store in () if self._keeps_pool else self._in_memory:

@@ -22,8 +22,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..._torch import tensor_state
-from ..platform import resizing
+from ..._torch import resizing, tensor_state
 from ..platform.device import Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of, witness_of

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..._torch import private, tensor_state
+from ..._torch import private, resizing, tensor_state
 from ..._torch.transforms import unobserved
-from ..platform import resizing
 from ..platform.device import Device
 from ..platform.views import is_emptied
 from ..recompute.checksums import Expected, checksum_under

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
+from . import checks
+
 
 class Reader(Protocol):
     def before_resizing(self) -> None: ...
@@ -47,3 +49,20 @@ class _Watch:
             if (reader := ref()) is not None:
                 reader.before_resizing()
         return type(storage).resize_(storage, size)
+
+
+# Checks
+
+
+@checks.behaviour("resizing a storage goes through a method that it can replace", checks.OFFLOADING)
+def _check_resizing() -> bool:
+    x, sizes = checks.tiny(), []
+
+    class Listener:
+        def before_resizing(self) -> None:
+            sizes.append(x.untyped_storage().nbytes())
+
+    listener = Listener()
+    watch(x.untyped_storage(), listener)
+    x.untyped_storage().resize_(0)
+    return sizes == [x.nbytes] and x.untyped_storage().nbytes() == 0
