@@ -7,6 +7,7 @@ import torch
 
 import transformer_engine.pytorch as te
 from tests.nullcuda.models import GIB, llama_layers, start_measuring, step, stock_llama
+from transformer_engine.pytorch._torch import private
 
 pytestmark = [
     pytest.mark.usefixtures("replays_pass"),
@@ -29,7 +30,7 @@ def steady_clock(monkeypatch):
         def elapsed_time(self, end):
             return end.time - self.time
 
-    monkeypatch.setattr(torch._C, "_CudaEventBase", CountedEvent)
+    monkeypatch.setattr(private, "cuda_event", CountedEvent)
 
 
 @pytest.fixture

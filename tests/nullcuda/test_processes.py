@@ -42,7 +42,6 @@ def test_a_rank_makes_no_context_on_another_gpu(tmp_path, chooses_its_gpu):
 def test_an_offload_stream_on_another_device_is_refused(tmp_path):
     script = """
         import pytest
-import torch
 
         with pytest.raises(ValueError, match="offload_stream is on cuda:1"):
             runner = Offloaded(stack(), num_layers=2, offload_stream=torch.cuda.Stream(1))

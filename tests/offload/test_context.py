@@ -186,7 +186,7 @@ def test_what_megatron_asks_of_the_context():
         ((True,), {"offload_stream": 1}, TypeError, "torch.cuda.Stream"),
         ((True,), {"offload_dir": 3}, TypeError, "str or a Path"),
         ((True,), {"offload_dir": "/no/such/place"}, FileNotFoundError, "/no/such/place"),
-        ((True,), {"host_budget": "50%"}, ValueError, "host_budget"),
+        ((True,), {"host_budget": "150%"}, ValueError, "host_budget"),
     ],
 )
 def test_bad_arguments_raise_at_the_call(args, kwargs, error, message):

@@ -1,5 +1,6 @@
 """Ctrl-C, or running out of memory, at every point of a step where it could strike."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -29,6 +30,7 @@ from tests.support import (
     stack,
     write_script,
 )
+from transformer_engine.pytorch._torch import private
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 WIDE = 192
@@ -275,7 +277,7 @@ class OutOfMemory(TorchDispatchMode):
 @EVERY_SETUP
 def test_running_out_of_memory_at_any_allocation(name, monkeypatch):
     # The engine hides its own operators from dispatch modes, and those are the ones to fail.
-    monkeypatch.setattr(te._torch.private, "dispatch_mode_count", lambda: 0)
+    monkeypatch.setattr(private, "no_dispatch_modes", contextlib.nullcontext)
     trial = Trial(name)
     for turn, number in enumerate(itertools.count(0, min(STRIDE, 11 if name == "replays" else 2))):
         trial.start()

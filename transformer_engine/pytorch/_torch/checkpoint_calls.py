@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_debug_enabled
 
 from . import autograd_state, checks, private, saved_hooks
 from .compiler import never_compiled
@@ -120,7 +120,8 @@ def _runs_of_nested_checkpoints(is_reentrant: bool) -> list[Enclosing]:
 
     options: Any = {"use_reentrant": is_reentrant, "preserve_rng_state": False}
     x = checks.tiny(requires_grad=True)
-    checkpoint(lambda x: checkpoint(body, x, **options).sin(), x, **options).sum().backward()
+    with set_checkpoint_debug_enabled(False):  # which would log the check's operators
+        checkpoint(lambda x: checkpoint(body, x, **options).sin(), x, **options).sum().backward()
     return seen
 
 
