@@ -61,11 +61,16 @@ install_test_tools() {
 }
 
 # Activates an environment with this release of torch, in the build that pip gives a user.
-use_torch() {
+install_torch() {
     activate ".venv-torch-$1"
     [ -z "${TE_QA_READY:-}" ] || return 0
-    install "torch==$1" --requirement qa/requirements-tests.txt --editable '.[demo]'
+    install "torch==$1" --requirement qa/requirements-tests.txt
     install_quantizers
+}
+
+use_torch() {
+    install_torch "$1"
+    [ -n "${TE_QA_READY:-}" ] || install --editable '.[demo]'
 }
 
 # Runs pytest on a real GPU if there is one, and otherwise on the simulator.
@@ -80,7 +85,7 @@ on_cuda() {
 }
 
 on_cpu() {
-    CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "${TE_QA_SHORT:+not long or cpu or anywhere}" "$@"
+    CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "${TE_QA_SHORT:-}" "$@"
 }
 
 on_each_device() {

@@ -2,7 +2,7 @@
 # Installs into .venv and runs every suite that CI runs: test.sh [--all]
 # Without --all, the CPU leaves the long tests to CUDA, and the older Megatron runs a few scenarios.
 case "$*" in
-"") export TE_QA_SHORT=1 ;;
+"") export TE_QA_SHORT="not long or cpu or anywhere" ;; # the marks of the tests that the CPU runs
 --all) unset TE_QA_SHORT ;;
 *)
     echo "Usage: qa/test.sh [--all]" >&2
@@ -10,8 +10,10 @@ case "$*" in
     ;;
 esac
 source "$(dirname "$0")/environment.sh"
+install_torch "$newest_torch" &
 install_test_tools
-(use_torch "$newest_torch") # now, since two installs from one checkout must not overlap
+wait $!
+(use_torch "$newest_torch") # only now, since two installs from one checkout must not overlap
 export TE_QA_READY=1
 
 run_suites() {

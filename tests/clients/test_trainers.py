@@ -11,7 +11,7 @@ from tests.offload.state import Deep, batch, everything, on_host
 from tests.offload.stock import start_measuring, wide_model
 from tests.support import DEVICE, MIB, assert_same, simcuda
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.stock, pytest.mark.filterwarnings("ignore")]
 WORDS = 64
 
 

@@ -13,6 +13,7 @@ from tests.support import DEVICE, Hooked, assert_same, randn, recomputed, train
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.stock
 
 LAYERS = 6
 DECODER = {
