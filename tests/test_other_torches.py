@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 import re
 import sys
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 import transformer_engine.pytorch as te
 from tests.offload.state import Deep, all_away, batch, train
-from tests.support import ROOT, Hooked, loss_of, randn, run_python, stack
+from tests.support import ROOT, Hooked, assert_no_hooks, loss_of, randn, run_python, stack
 from transformer_engine.pytorch._torch import attention_calls, callers, checks, compiler, private
 from transformer_engine.pytorch._torch.support import (
     NEWEST_TESTED,
@@ -254,6 +255,9 @@ def test_a_changed_behaviour_stops_each_feature_that_relies_on_it(name, claim):
         USES[name]()
     assert feature.name in str(caught.value) and claim in str(caught.value)
     assert_names_the_versions(caught.value)
+    del caught  # torch 2.11's checkpoint keeps its hooks on for as long as the traceback lives
+    gc.collect()
+    assert_no_hooks()
     feature.require()
 
 

@@ -200,6 +200,7 @@ def test_a_selective_checkpoint_never_takes_our_operators_for_the_models(weights
     reason="this torch's selective checkpoints ignore all hooks",
 )
 @pytest.mark.filterwarnings("ignore:Some tensors")
+@pytest.mark.filterwarnings("error:A saved_tensors_hooks")  # torch 2.15 only warns
 @VIA
 @pytest.mark.parametrize("respects", [None, False, True])
 def test_a_selective_checkpoint_treats_the_users_own_hooks_as_it_would_without_us(respects, via):
@@ -216,7 +217,7 @@ def test_a_selective_checkpoint_treats_the_users_own_hooks_as_it_would_without_u
 
     packed, model = [], stack(lambda: Wraps(call, whole=True))
     if respects is None:
-        with pytest.raises(RuntimeError, match="respect_saved_tensors_hooks"):
+        with pytest.raises((FutureWarning, RuntimeError), match="respect_saved_tensors_hooks"):
             program(via(model, num_layers=3))
     else:
         check_program(program, model, via=via, num_layers=3)
