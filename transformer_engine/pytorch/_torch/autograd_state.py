@@ -42,7 +42,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 def gradients(
     outputs: Sequence[Any], given: Sequence[Tensor], inputs: Sequence[Any], graph: bool = False
 ) -> Any:
-    """As ``autograd.grad`` with ``allow_unused``, whose checks would import a hundred modules."""
+    """Returns the gradient of each input, or None for one that is unused.
+
+    It calls autograd's engine directly, since ``autograd.grad`` would import a hundred modules.
+    """
     return private.run_backward(
         tuple(outputs), tuple(given), graph, graph, tuple(inputs), True, accumulate_grad=False
     )

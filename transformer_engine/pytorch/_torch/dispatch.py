@@ -68,7 +68,7 @@ def remove_mode(mode: OperatorMode) -> None:
 
 
 def alias_of(tensor: Tensor) -> Tensor:
-    """As ``detach``, which inside a dispatch mode would not share the version counter."""
+    """Returns a detached tensor that shares the version counter, even inside a dispatch mode."""
     with private.exclude_key(private.VIEWS_KEY, False):
         return tensor.detach()
 
@@ -132,7 +132,7 @@ def _place_of(overload: Any, name: str) -> int:
 
 
 def as_returned(overload: Any, results: list[Tensor]) -> Any:
-    """In the form that the operator returns them: one tensor, a list or a tuple."""
+    """Packs ``results`` as the operator would return them: as one tensor, a list or a tuple."""
     returns = overload._schema.returns
     if len(returns) > 1:
         return tuple(results)

@@ -47,7 +47,7 @@ class PinnedMemory:
 
     @property
     def budget(self) -> int:
-        """What is left of it for the pool and the disk's buffers."""
+        """The bytes of the host budget that are left for the pool and the disk's buffers."""
         if self._allowance is None:
             return self._limit - self._claimed
         return min(self._limit, self._allowance.nbytes) - self._claimed

@@ -85,7 +85,7 @@ class Tiers:
         return DiskSpace(self._directory or system.spill_directory())
 
     def measure_disk(self) -> disk_speed.Disk:
-        """For saved tensors, which get the room that the homes leave."""
+        """Returns the disk's speed, and the room that weights and state leave for saved tensors."""
         if self._notices.was_given(Topic.DISK_FAILED):
             return disk_speed.Disk()
         room = self.disk_space.room(system.ranks_on_host()) - self.homes.disk_bytes
