@@ -17,8 +17,8 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from transformer_engine.common import recipe
-from transformer_engine.pytorch.offload.plan.records import Link
-from transformer_engine.pytorch.offload.policy import profile
+from transformer_engine.pytorch.offload.plan.records import Bandwidth
+from transformer_engine.pytorch.offload.profiling import profile
 
 SHAPE = dataclasses.replace(workloads.WORKLOADS["llama8b-8k"], layers=8)
 SETTLING_STEPS, TIMED_STEPS = 4, 40
@@ -60,7 +60,7 @@ def _back(model: nn.Module, y: torch.Tensor, x: torch.Tensor) -> None:
 
 def settled(step: Step, has_slow_link: bool = False) -> Step:
     """Copies look free here, so a plan only offloads unless it is told otherwise."""
-    slow = mock.patch.object(profile, "_link", lambda *_: Link(1e5, 1e5))
+    slow = mock.patch.object(profile, "_link", lambda *_: Bandwidth(1e5, 1e5))
     with slow if has_slow_link else contextlib.nullcontext():
         for _ in range(SETTLING_STEPS):
             step()

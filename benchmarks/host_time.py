@@ -10,10 +10,10 @@ import torch
 import transformer_engine.pytorch as te
 from transformer_engine.pytorch.offload.plan import planner
 from transformer_engine.pytorch.offload.plan.records import (
+    ActivationLimit,
+    Bandwidth,
     LayerRecord,
-    Link,
     ReplayRecord,
-    Room,
     TensorRecord,
 )
 
@@ -49,10 +49,11 @@ def time_planner() -> None:
     )
     noise = random.Random(0).uniform
     unlike = [dataclasses.replace(layer, forward_seconds=noise(6e-3, 8e-3)) for _ in range(128)]
-    link, total = Link(52e9, 52e9), 128 * layer.saved_bytes
+    link, total = Bandwidth(52e9, 52e9), 128 * layer.saved_bytes
     for name, layers in (("equal", [layer] * 128), ("all different", unlike)):
         goals = [
-            (planner.fastest_within, Room(int(total * share))) for share in (0.02, 0.1, 0.3, 0.6)
+            (planner.fastest_within, ActivationLimit(int(total * share)))
+            for share in (0.02, 0.1, 0.3, 0.6)
         ]
         goals += [(planner.smallest_within, share) for share in (0.01, 0.03, 0.08, 0.15, 0.25)]
         worst = max(best_seconds(lambda g=g, ls=layers: g[0](ls, link, g[1])) for g in goals)

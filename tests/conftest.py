@@ -15,8 +15,8 @@ import torch
 
 from tests import cpu_memory
 from tests.support import DEVICE, ROOT, simcuda
-from transformer_engine.pytorch.offload.plan.records import Link
-from transformer_engine.pytorch.offload.policy import profile
+from transformer_engine.pytorch.offload.plan.records import Bandwidth
+from transformer_engine.pytorch.offload.profiling import profile
 
 _ON_NULLCUDA = "NULLCUDA_SM" in os.environ
 
@@ -101,7 +101,7 @@ def seeded_and_free_of_races():
 @pytest.fixture
 def slow_link(monkeypatch):
     """Has the planner believe so, which makes it recompute all that it can on any machine."""
-    monkeypatch.setattr(profile, "_link", lambda *_: Link(1e5, 1e5))
+    monkeypatch.setattr(profile, "_link", lambda *_: Bandwidth(1e5, 1e5))
 
 
 @pytest.fixture

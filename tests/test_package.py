@@ -153,7 +153,9 @@ def test_hidden_imports_are_seen():
 LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload
 offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils
 options uploads constants common_types _torch"""
-ENGINE = "frontend runtime report policy tiling recompute state tensors plan stores platform"
+ENGINE = (
+    "frontend runtime report policy profiling tiling recompute params tensors plan stores platform"
+)
 OFFLOAD = "pytorch", "offload"
 
 

@@ -36,8 +36,8 @@ WAITS = {
         "self._cover_abandonment(stored.sent)",
         "self._cover_abandonment(transfer)",
         "self._wait_for(self._transfer)",
-        "self._resources.device.note_use(source, self.stream)",
-        "device.note_use(self.aliases[-1] if is_shown",
+        "self._resources.device.record_use(source, self.stream)",
+        "device.record_use(self.aliases[-1] if is_shown",
         "self._resources.device.hand_over(tensor, self.stream)",
         "self._resources.device.synchronize()  # a copy may be under way",
         "self._resources.device.synchronize()  # or the copy could land",
@@ -46,7 +46,7 @@ WAITS = {
     ],
     "runtime/capture.py": [
         ("if not saved.was_saved_whole:", "if False:"),
-        "self._resources.device.note_use(tensor, self._stream)",
+        "self._resources.device.record_use(tensor, self._stream)",
         "streamed.share_with(self._current_stream())",
     ],
     "runtime/replays.py": [
@@ -59,7 +59,7 @@ WAITS = {
         "self._device.wait_for(mark)",
     ],
     "recompute/replay.py": [
-        "device.note_use(tensor, stream)",
+        "device.record_use(tensor, stream)",
         "replay._resources.device.hand_over(tensor, stream)",
     ],
     "stores/host.py": [
@@ -81,11 +81,11 @@ WAITS = {
         "self.scope.hand_over(self._real)",
         "self.scope.hand_over(self._values)",
     ],
-    "tiling/sources.py": ["device.note_use(tensor, device.stream())"],
+    "tiling/sources.py": ["device.record_use(tensor, device.stream())"],
     "state/movable.py": [
         "self.finish_transfer()",
         "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
-        "self._device.note_use(owner, self._device.stream())",
+        "self._device.record_use(owner, self._device.stream())",
         "self._device.follow(filled_on)",
     ],
     "state/lasting.py": [

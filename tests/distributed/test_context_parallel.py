@@ -32,8 +32,8 @@ from tests.support import (
 from transformer_engine.pytorch.attention import stray_masks
 from transformer_engine.pytorch.attention.parallel import by_heads, by_keys, kernels
 from transformer_engine.pytorch.distributed import collectives
-from transformer_engine.pytorch.offload.plan.records import Link
-from transformer_engine.pytorch.offload.policy import profile
+from transformer_engine.pytorch.offload.plan.records import Bandwidth
+from transformer_engine.pytorch.offload.profiling import profile
 
 CASES = int(os.environ.get("TE_CONTEXT_CASES", 30))
 # A GPU passes keys only in 16 bits.
@@ -431,7 +431,7 @@ def ranks_with_unlike_offloading_get_the_same_bits(name, comm_type):
     make = functools.partial(gpt_layer, 128, params_dtype=DTYPE, num_gqa_groups=2, **own.options)
     torch.manual_seed(dist.get_rank())
     x, outcomes = randn(64, 32 // DTYPE.itemsize, 128, dtype=DTYPE, grad=True), []
-    with mock.patch.object(profile, "_link", lambda *_: Link(1e5, 1e5)):
+    with mock.patch.object(profile, "_link", lambda *_: Bandwidth(1e5, 1e5)):
         for options, steps in (({}, 1), (way, 3)):
             torch.manual_seed(0)
             outcomes.append(train(Hooked(stack(make, 2), **options), x, steps))

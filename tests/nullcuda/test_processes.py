@@ -78,9 +78,9 @@ def test_nccls_sends_and_receives_are_never_replayed(tmp_path):
     script = """
         import nullcuda
         import torch.distributed as dist
-        from transformer_engine.pytorch.offload.policy import profile
+        from transformer_engine.pytorch.offload.profiling import profile
 
-        profile._link = lambda *_: profile.Link(1e5, 1e5)  # so that it replays all that it can
+        profile._link = lambda *_: profile.Bandwidth(1e5, 1e5)  # so that it replays all that it can
 
         def passed_on(communicates, x):
             sent, received = x.detach() * 2, x.detach() + 1

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from tests.support import WIDTH, Block, Hooked, assert_same, loss_of, randn, stack, train
-from transformer_engine.pytorch.offload.recompute.trials import Trials
+from transformer_engine.pytorch.offload.recompute.verification import Verifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget")
 
@@ -123,9 +123,9 @@ def test_replays_that_were_slow_only_while_the_device_was_cold(monkeypatch, slow
         runner = Hooked(stack(count=8), activation_budget="50%")
         for number in range(4):
             delay = 1e3 * (number < cold_steps)
-            monkeypatch.setattr(Trials, "_seconds", lambda *a, d=delay: seconds(*a) + d)
+            monkeypatch.setattr(Verifier, "_seconds", lambda *a, d=delay: seconds(*a) + d)
             report = step(runner, 1024)
         return report["recomputed_bytes"] / report["saved_bytes"]
 
-    seconds = Trials._seconds
+    seconds = Verifier._seconds
     assert recomputed_after(cold_steps=4) == 0 and recomputed_after(cold_steps=1) > 0.4

@@ -10,13 +10,13 @@ import pytest
 from transformer_engine.pytorch.offload.plan import cost_model, planner, replay_sets
 from transformer_engine.pytorch.offload.plan.records import (
     Action,
+    ActivationLimit,
+    Bandwidth,
     LayerRecord,
-    Link,
     ReplayRecord,
-    Room,
     TensorRecord,
 )
-from transformer_engine.pytorch.offload.policy import profile
+from transformer_engine.pytorch.offload.profiling import profile
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -40,7 +40,7 @@ def problems(count=300):
         )
         speed = draw.uniform(500, draw.choice([3000, 30000]))
         layers = [LayerRecord(tensors, replays, 1.0, 2.0)] * draw.randint(2, 4)
-        yield layers, Link(speed, speed), draw.random()
+        yield layers, Bandwidth(speed, speed), draw.random()
 
 
 def least_seconds(layers, link, cap):
@@ -52,8 +52,8 @@ def least_seconds(layers, link, cap):
     choices = [cost_model.choose(layers[0], subset, link) for subset in subsets]
     return min(
         sum(choice.replay_seconds for choice in mix)
-        + cost_model.stall_seconds([choice.forward for choice in mix], cap, link.send)
-        + cost_model.stall_seconds([choice.backward for choice in mix], cap, link.fetch)
+        + cost_model.stall_seconds([choice.forward for choice in mix], cap, link.offload)
+        + cost_model.stall_seconds([choice.backward for choice in mix], cap, link.prefetch)
         for mix in (
             (*some, choices[0]) for some in itertools.product(choices, repeat=len(layers) - 1)
         )
@@ -78,7 +78,7 @@ def simulated_forward(layers, plan, link):
             resident += tensor.nbytes
             peak = max(peak, resident)
             if chosen.actions[tensor.name] is Action.OFFLOAD:
-                link_free_at = max(link_free_at, now) + tensor.nbytes / link.send
+                link_free_at = max(link_free_at, now) + tensor.nbytes / link.offload
                 sent.append((tensor.nbytes, link_free_at))
         resident -= sum(
             t.nbytes for t in layer.tensors if chosen.actions[t.name] is Action.RECOMPUTE
@@ -97,7 +97,7 @@ def assert_nearly_best(misses):
     by_a_trip = 0
     for layers, link, seconds in misses:
         replay = max(each.seconds for each in layers[0].replays)
-        trip = 2 * max(tensor.nbytes for tensor in layers[0].tensors) / link.send
+        trip = 2 * max(tensor.nbytes for tensor in layers[0].tensors) / link.offload
         assert seconds <= replay + trip
         by_a_trip += seconds > replay
     assert by_a_trip <= 0.03 * len(misses)
@@ -107,7 +107,7 @@ def test_a_budget_is_met_nearly_as_fast_as_brute_force():
     misses = []
     for layers, link, share in problems():
         budget = max(layers[0].saved_bytes, int(share * len(layers) * layers[0].saved_bytes))
-        plan = planner.fastest_within(layers, link, Room(budget))
+        plan = planner.fastest_within(layers, link, ActivationLimit(budget))
         assert simulated_forward(layers, plan, link)[0] <= plan.peak_bytes <= budget
         best = least_seconds(layers, link, budget)
         assert best - 1e-9 <= plan.extra_seconds
@@ -134,8 +134,8 @@ LAYER = LayerRecord(
 
 @pytest.mark.parametrize("budget", [600, 2000, 6000])
 def test_the_predicted_stall_is_the_simulated_one(budget):
-    layers, link = [replace(LAYER, replays=())] * 16, Link(200, 1e9)
-    plan = planner.fastest_within(layers, link, Room(budget))
+    layers, link = [replace(LAYER, replays=())] * 16, Bandwidth(200, 1e9)
+    plan = planner.fastest_within(layers, link, ActivationLimit(budget))
     assert plan.extra_seconds == pytest.approx(simulated_forward(layers, plan, link)[1], rel=0.1)
 
 
@@ -145,19 +145,19 @@ def test_slight_tensors_stay_only_in_short_layers_where_the_link_has_time_to_spa
 
     def sent(link, between=math.inf, seconds=1e-3):
         layers = [LayerRecord(tensors, (), seconds, 2 * seconds)] * 8
-        plan = planner.fastest_within(layers, link, Room(3000, between))
+        plan = planner.fastest_within(layers, link, ActivationLimit(3000, between))
         assert simulated_forward(layers, plan, link)[0] <= 3000
         actions = (pair for layer in plan.layers for pair in layer.actions.items())
         return {name for name, action in actions if action is Action.OFFLOAD}
 
-    fast = Link(1e7, 1e7)
+    fast = Bandwidth(1e7, 1e7)
     assert sent(fast) == {"large"}
-    assert sent(Link(6e5, 6e5)) == sent(fast._replace(seconds_per_byte=1e-9)) == set(sizes)
+    assert sent(Bandwidth(6e5, 6e5)) == sent(fast._replace(seconds_per_byte=1e-9)) == set(sizes)
     assert sent(fast, between=3000) == sent(fast, seconds=1.0) == set(sizes)
 
 
 def test_a_partial_choice_is_spread_over_the_layers():
-    plan = planner.smallest_within([LAYER] * 17, Link(1e-3, 1e-3), 4.1 * 0.05 / 51)
+    plan = planner.smallest_within([LAYER] * 17, Bandwidth(1e-3, 1e-3), 4.1 * 0.05 / 51)
     assert [index for index, layer in enumerate(plan.layers) if layer.replays] == [0, 4, 8, 12]
 
 
@@ -167,7 +167,7 @@ def test_a_replay_that_would_hold_more_than_it_frees_is_never_chosen():
         layer = replace(
             LAYER, tensors=tensors, replays=(ReplayRecord("big", ("big",), ("source",), 0.01),)
         )
-        return planner.smallest_within([layer] * 8, Link(1e-3, 1e-3), 1.0).layers[0].replays
+        return planner.smallest_within([layer] * 8, Bandwidth(1e-3, 1e-3), 1.0).layers[0].replays
 
     assert set(chosen(100)) == {"big"} and not chosen(500)
 
@@ -192,7 +192,7 @@ def graphs(draw):
 @hypothesis.given(graphs(), st.floats(0.05, 30))
 def test_the_ladder_has_the_best_set_of_replays_at_any_price(layer, price):
     def cost(replays):
-        held = cost_model.choose(layer, replays, Link(1, 1)).held
+        held = cost_model.choose(layer, replays, Bandwidth(1, 1)).held
         if not all(t.saved or t.can_be_held for t in held):
             return float("inf")
         return sum(replay.seconds for replay in replays) + price * sum(t.nbytes for t in held)
@@ -211,7 +211,7 @@ def test_the_least_budget_gets_the_replays_that_hold_a_source(can_leave):
     tensors = (*LAYER.tensors, TensorRecord("source", 10, saved=False, can_leave=can_leave))
     replays = (ReplayRecord("x", ("x",), ("source",), 0.001), *LAYER.replays)
     layers = [replace(LAYER, tensors=tensors, replays=replays)] * 8
-    plan = planner.fastest_within(layers, Link(1, 1), Room(0))
+    plan = planner.fastest_within(layers, Bandwidth(1, 1), ActivationLimit(0))
     assert set(plan.layers[0].replays) == {"x", "big"}
     assert plan.peak_bytes == (500 if can_leave else 570)
 
@@ -237,9 +237,9 @@ def models(draw):
         kinds.append(
             LayerRecord(tensors, layer.replays, forward, 2 * forward, draw(st.integers(0, 2)))
         )
-    link = Link(
-        send=draw(st.floats(0.05, 5)),
-        fetch=draw(st.floats(0.05, 5)),
+    link = Bandwidth(
+        offload=draw(st.floats(0.05, 5)),
+        prefetch=draw(st.floats(0.05, 5)),
         seconds_per_byte=draw(st.sampled_from([0, 0.02])),
         host_bytes=draw(st.sampled_from([math.inf, 0, 10, 40])),
         disk_seconds_per_byte=draw(st.floats(0, 3)),
@@ -253,9 +253,9 @@ def checkpointing_seconds(layers, link, cap):
     backward = cost_model.backward_flows(choices)
     return (
         sum(choice.replay_seconds for choice in choices)
-        + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.send)
-        + cost_model.stall_seconds(backward, cap, link.fetch)
-        + cost_model.sending_seconds(cost_model.bytes_to_send(backward, cap), link)
+        + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.offload)
+        + cost_model.stall_seconds(backward, cap, link.prefetch)
+        + cost_model.offload_seconds(cost_model.bytes_to_offload(backward, cap), link)
     )
 
 
@@ -272,7 +272,7 @@ def never_rises(figures):
 def test_time_never_rises_with_room_and_never_passes_checkpointing(model):
     layers, link = model
     caps = caps_for(layers)
-    plans = [planner.fastest_within(layers, link, Room(cap)) for cap in (0, *caps)]
+    plans = [planner.fastest_within(layers, link, ActivationLimit(cap)) for cap in (0, *caps)]
     assert never_rises([plan.extra_seconds for plan in plans])
     for cap, plan in zip(caps, plans[1:]):
         assert plan.peak_bytes <= cap and plan.extra_seconds < math.inf
@@ -286,7 +286,7 @@ def test_time_never_rises_with_room_for_the_loss_or_on_the_host(model, share):
     cap = planner.least_bytes(layers) + int(share * sum(layer.saved_bytes for layer in layers))
 
     def seconds(between=math.inf, host_bytes=link.host_bytes):
-        room = Room(cap, between)
+        room = ActivationLimit(cap, between)
         return planner.fastest_within(
             layers, link._replace(host_bytes=host_bytes), room
         ).extra_seconds
@@ -303,8 +303,10 @@ def test_a_replay_in_the_last_layer_does_not_seem_to_speed_up_the_link():
         TensorRecord("product", 3, freed_at=0, **late),
     )
     replays = (ReplayRecord("product", ("product",), ("source", "input"), 2),)
-    layers, link = [LayerRecord(tensors, replays, 7, 14)] * 4, Link(1, 0.25)
-    plans = [planner.fastest_within(layers, link, Room(6, between)) for between in (5, 6)]
+    layers, link = [LayerRecord(tensors, replays, 7, 14)] * 4, Bandwidth(1, 0.25)
+    plans = [
+        planner.fastest_within(layers, link, ActivationLimit(6, between)) for between in (5, 6)
+    ]
     assert never_rises([plan.extra_seconds for plan in plans])
     assert not plans[0].layers[-1].replays
 
@@ -319,7 +321,7 @@ def test_a_checkpoint_holds_only_what_it_cannot_make():
     steps = [("hidden", "input"), ("made", "hidden"), ("output", "random")]
     replays = tuple(ReplayRecord(name, (name,), (source,), 1) for name, source in steps)
     layer = LayerRecord(tensors, replays, 1, 2)
-    choice = cost_model.choose(layer, replay_sets.checkpointed(layer), Link(1, 1))
+    choice = cost_model.choose(layer, replay_sets.checkpointed(layer), Bandwidth(1, 1))
     assert [replay.name for replay in choice.replays] == ["hidden", "made"]
     assert [tensor.name for tensor in choice.held] == ["input", "random"]
 
@@ -341,8 +343,10 @@ def test_what_the_host_has_no_room_for_goes_the_cheaper_way(far_end, sent, repla
     unit = 10**6
     layers = [replace(LAYER, tensors=tuple(map(scaled, LAYER.tensors)))] * 8
     limits = {k: v / unit if "seconds" in k else v * unit for k, v in far_end.items()}
-    plan = planner.fastest_within(layers, Link(1e12, 1e12, **limits), Room(1000 * unit))
-    assert plan.sent_bytes == sent * unit
+    plan = planner.fastest_within(
+        layers, Bandwidth(1e12, 1e12, **limits), ActivationLimit(1000 * unit)
+    )
+    assert plan.offloaded_bytes == sent * unit
     assert sum(bool(layer.replays) for layer in plan.layers) == replayed
 
 
@@ -357,7 +361,9 @@ def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
             )
             for index in range(32)
         ]
-        return planner.smallest_within(profile._pooled(layers), Link(100, 100), 0.005).peak_bytes
+        return planner.smallest_within(
+            profile._pooled(layers), Bandwidth(100, 100), 0.005
+        ).peak_bytes
 
     peaks = [plan(seed) for seed in range(10)]
     assert max(peaks) - min(peaks) <= LAYER.saved_bytes

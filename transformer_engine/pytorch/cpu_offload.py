@@ -12,7 +12,7 @@ from .offload.frontend import arguments, attachment, discovery, former_names
 from .offload.frontend.attachment import OffloadHandle
 from .offload.frontend.context import ManualOffloadController, OffloadContext
 from .offload.platform.views import has_plain_storage, inner_tensors
-from .offload.recompute.tape import Offer as Offer
+from .offload.recompute.tape import RecomputeCandidate as RecomputeCandidate
 from .offload.report.report import OffloadReport
 from .offload.runtime import hooks
 from .offload.runtime.engine import Engine
@@ -21,8 +21,8 @@ from .offload.runtime.hooks import described_by_its_module as described_by_its_m
 from .offload.runtime.recorder import LayerRecorder as LayerRecorder
 from .offload.tensors.packed import is_left_to_backward as is_left_to_backward
 from .offload.tensors.roles import Role as Role
-from .offload.tiling.deferred import built as built
-from .offload.tiling.deferred import is_recorded as is_recorded
+from .offload.tiling.lazy import is_recorded as is_recorded
+from .offload.tiling.lazy import materialized as materialized
 from .offload.tiling.tracing import by_rows as by_rows
 
 __all__ = [

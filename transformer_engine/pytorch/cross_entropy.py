@@ -63,7 +63,7 @@ def parallel_cross_entropy(
     """
     _check_arguments(inp, target)
     check_probability("label_smoothing", label_smoothing)
-    inp = cpu_offload.built(inp)
+    inp = cpu_offload.materialized(inp)
     group = dist_process_group
     ranks, rank = (1, 0) if group is None else (group.size(), group.rank())
     settings = _Settings(

@@ -199,7 +199,7 @@ def _matrix(inp: Tensor) -> Tensor:
             f"The input must be floating-point [rows, features]: got {inp.dtype} of "
             f"{list(inp.shape)}. Flatten its leading dimensions."
         )
-    return cpu_offload.built(inp.dequantize() if isinstance(inp, QuantizedTensor) else inp)
+    return cpu_offload.materialized(inp.dequantize() if isinstance(inp, QuantizedTensor) else inp)
 
 
 def _probabilities(name: str, probs: Tensor, shape: torch.Size, x: Tensor) -> Tensor:
@@ -208,7 +208,7 @@ def _probabilities(name: str, probs: Tensor, shape: torch.Size, x: Tensor) -> Te
             f"{name} must be {list(shape)} on {x.device}: got {list(probs.shape)} on "
             f"{probs.device}."
         )
-    return cpu_offload.built(probs)
+    return cpu_offload.materialized(probs)
 
 
 def _routing(x: Tensor, routing_map: Tensor) -> Tensor:
@@ -217,7 +217,7 @@ def _routing(x: Tensor, routing_map: Tensor) -> Tensor:
             f"routing_map must be bool or integer, with a row for each of the {len(x)} tokens: got "
             f"{routing_map.dtype} of {list(routing_map.shape)}."
         )
-    return upload(cpu_offload.built(routing_map), x)
+    return upload(cpu_offload.materialized(routing_map), x)
 
 
 def _places(

@@ -70,4 +70,4 @@ class Fp8Unpadding(_Padding):
 
 
 def _as_rows(inp: Tensor) -> Tensor:
-    return cpu_offload.built(inp.flatten(0, -2) if inp.dim() > 2 else inp)
+    return cpu_offload.materialized(inp.flatten(0, -2) if inp.dim() > 2 else inp)

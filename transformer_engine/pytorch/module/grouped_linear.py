@@ -154,7 +154,7 @@ class GroupedLinear(TransformerEngineBaseModule):
             is_first_microbatch: As for :class:`Linear`.
         """
         splits = checked_splits(m_splits, self.num_gemms)
-        x = cpu_offload.built(self._as_rows(inp, self.in_features))
+        x = cpu_offload.materialized(self._as_rows(inp, self.in_features))
         check_total(splits, len(x))
         bound = self._bind(x, x.requires_grad, is_first_microbatch, side_by_side=True)
         op = GroupedOp.of([fc.op for fc in bound], splits, x)

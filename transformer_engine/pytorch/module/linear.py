@@ -129,7 +129,7 @@ class Linear(TransformerEngineBaseModule):
         if (maps := self._plain_maps(x)) is not None:
             results = self._shaped(tiled.linear(x, *maps[0]), inp, ())
         else:
-            x = cpu_offload.built(x)
+            x = cpu_offload.materialized(x)
             (fc,) = bound = self._bind(x, x.requires_grad, is_first_microbatch)
             y = _Linear.apply(x, fc.weight, fc.bias, fc, self._scope)
             results = self._shaped(y, inp, bound)

@@ -58,7 +58,7 @@ class NormedModule(TransformerEngineBaseModule):
                 y = tiled.linear_and_activation(y, *maps[0], *more)
             y = tiled.linear(y, *maps[-1])
         else:
-            x = cpu_offload.built(x)
+            x = cpu_offload.materialized(x)
             is_trained = (
                 x.requires_grad or gamma.requires_grad or (beta is not None and beta.requires_grad)
             )

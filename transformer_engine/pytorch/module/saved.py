@@ -15,7 +15,7 @@ from .. import cpu_offload
 from .._torch import autograd_state
 from ..compute.grouped import GroupedOp
 from ..compute.linear import LinearOp
-from ..cpu_offload import Offer, Role
+from ..cpu_offload import RecomputeCandidate, Role
 from ..quantization.casts import Operand
 
 Value = Tensor | Operand | None
@@ -156,9 +156,11 @@ def _call_and_offer(
     if recorder is not None:
         listed = _listed(results)
         recorder.suggest(name, listed)
-        if own_name := recorder.name_offer(name):
-            offer = Offer(own_name, lambda *again: _listed(function(*again)), sources, listed)
-            recorder.take_offer(offer)
+        if own_name := recorder.name_candidate(name):
+            offer = RecomputeCandidate(
+                own_name, lambda *again: _listed(function(*again)), sources, listed
+            )
+            recorder.take_candidate(offer)
     return results
 
 
@@ -179,13 +181,13 @@ def _declare(
         tensors = value.matrices() if type(value) is Operand else (value,)
         for tensor in tensors:
             recorder.declare(name, tensor, role)
-        if replay is not None and (own_name := recorder.name_offer(name)):
-            recorder.take_offer(_offer(own_name, replay, tensors, table))
+        if replay is not None and (own_name := recorder.name_candidate(name)):
+            recorder.take_candidate(_offer(own_name, replay, tensors, table))
 
 
 def _offer(
     name: str, replay: Replay, results: Sequence[Tensor], table: dict[str, Declaration]
-) -> Offer:
+) -> RecomputeCandidate:
     sources: list[Tensor | None] = []
     private: list[int] = []
     weights: list[int] = []
@@ -205,7 +207,9 @@ def _offer(
     in_every_row = weights if replay.is_dense_gemm else ()
     in_result = frozenset(weights) if replay.is_grouped_gemm else ()
     share = replay.fused_share
-    return Offer(name, function, sources, results, share, private, in_every_row, in_result)
+    return RecomputeCandidate(
+        name, function, sources, results, share, private, in_every_row, in_result
+    )
 
 
 def _is_own_cast(value: Value, parameters: Sequence[Tensor]) -> bool:

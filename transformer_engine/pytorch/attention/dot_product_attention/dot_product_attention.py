@@ -286,7 +286,7 @@ class DotProductAttention(TransformerEngineBaseModule):
                     f"In the format {layout!r}, {name}_layer needs {len(layout)} dimensions "
                     f"that end in (heads, size) = {tail}: got {tuple(x.shape)}."
                 )
-            x = cpu_offload.built(x if dtype is None else x.to(dtype))
+            x = cpu_offload.materialized(x if dtype is None else x.to(dtype))
             inputs.append(x.transpose(0, 1) if layout == "sbhd" else x)
         q, k, v = inputs
         has_other_batch = layout != "thd" and k.size(0) != q.size(0)

@@ -137,7 +137,7 @@ class _Trip:
 
     def start(self, x: Tensor) -> Callable[[], Tensor]:
         """Sends a tensor off. Returns a function that waits, and gives what has come."""
-        link = _Depart.apply(cpu_offload.built(x), self)
+        link = _Depart.apply(cpu_offload.materialized(x), self)
         return lambda: _Arrive.apply(link, self)
 
     def send(self, x: Tensor, is_gradient: bool) -> Tensor:

@@ -40,7 +40,7 @@ def attend(
     settings: Settings,
 ) -> Tensor:
     """Takes and returns shards, ``[batch, length, heads, size]`` or ``[tokens, heads, size]``."""
-    q, k, v = (cpu_offload.built(x.movedim(-3, 0)) for x in (q, k, v))
+    q, k, v = (cpu_offload.materialized(x.movedim(-3, 0)) for x in (q, k, v))
     own, steps = schedule.for_rank(settings.pattern, len(q), len(k), group.rank(), group.size())
     kernel = kernels.kernel_for(q, settings, rows, columns)
     call = _Call(group, own, steps, kernel, rows.order, columns.order)

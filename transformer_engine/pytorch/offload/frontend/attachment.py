@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..._torch import module_calls
+from ..params.host_room import HostWeights
 from ..plan.placement import Placement
 from ..platform import notices
 from ..platform.settings import Settings
@@ -19,7 +20,6 @@ from ..policy.whole_step import StepBudget
 from ..report import out_of_memory, table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
-from ..state.host_room import HostWeights
 from .driver import Driver
 from .module_hooks import Hook
 
@@ -62,8 +62,8 @@ class OffloadHandle:
         weights = self._driver.engine.weights
         if weights.movable is not None:
             weights.movable.bring_all_home()
-        if weights.keeper is not None:
-            weights.keeper.end_streaming()
+        if weights.offloader is not None:
+            weights.offloader.end_streaming()
         self._is_removed = True
 
     def __enter__(self) -> "OffloadHandle":
@@ -122,12 +122,12 @@ def _place(
         coming = bytes_on(torch.device("cpu"), tensors) if device and where.type != "cpu" else 0
         if coming and engine.resources.device.shares_host_memory:
             coming -= min(coming, HostWeights(tensors).nbytes)  # they are in its memory already
-        placement = policy.fitting(engine.resources).place_weights(driver.keeper(), coming)
+        placement = policy.fitting(engine.resources).place_weights(driver.offloader(), coming)
     if engine.settings.offload_weights and device is not None and where.type != "cpu":
         placement = placement._replace(frozen=math.inf)
     if placement != Placement():
-        driver.keeper().check_room(placement)
-        driver.keeper().place(placement)
+        driver.offloader().check_room(placement)
+        driver.offloader().place(placement)
     elif device is not None:
         module_calls.convert_tensors(model, lambda each: each.to(device))
     if engine.settings.offload_weights and device is not None:

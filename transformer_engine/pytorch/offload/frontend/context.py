@@ -103,7 +103,7 @@ class OffloadContext:
         depth = self._depth - 1
         try:
             if failed:
-                engine.note_failure(error, self._records)
+                engine.record_failure(error, self._records)
             ends_layer = depth == 0 and not failed and self._records
             if ends_layer:
                 engine.stop_observing()
@@ -146,7 +146,7 @@ class OffloadContext:
 
     @never_compiled
     def _after_layer(self, engine: Engine, outputs: Any) -> None:
-        engine.note_outputs(outputs)
+        engine.record_outputs(outputs)
         if self._records:
             engine.stop_observing()
             engine.end_layer()

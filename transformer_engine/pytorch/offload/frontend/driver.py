@@ -15,12 +15,12 @@ from torch.utils.hooks import RemovableHandle
 from ..._torch import autograd_state, module_calls
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
+from ..params.offloader import ParamOffloader
 from ..plan.placement import Placement
 from ..platform.views import tensors_in
-from ..policy.headroom import spare_bytes
+from ..policy.activation_limit import spare_bytes
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
-from ..state.keeper import Keeper
 from . import discovery
 from .module_hooks import Hook, PartHook
 from .state_hooks import StateHooks
@@ -45,7 +45,7 @@ class Driver:
         self._may_copy = may_copy
         self._state_hooks = StateHooks(engine, layers)
         self._step = (
-            StepDriver(engine, model, layers, self.keeper)
+            StepDriver(engine, model, layers, self.offloader)
             if engine.policy.limits_the_step
             else None
         )
@@ -58,10 +58,10 @@ class Driver:
         self._is_first = False  # the next layer will be the first of the model's forward
         self._settles_after: int | None = None  # so many backwards
 
-    def keeper(self) -> Keeper:
+    def offloader(self) -> ParamOffloader:
         """Called only if something may live off the device."""
         self._state_hooks.attach()
-        return self.engine.keeper_of(self._model, self.layers, self._may_copy)
+        return self.engine.offloader_of(self._model, self.layers, self._may_copy)
 
     def attach(self) -> None:
         if self._step is not None:
@@ -124,8 +124,8 @@ class Driver:
             self._hooks.install()
             if starts_pass and self._records:
                 self.engine.end_pass()
-            if starts_pass and (keeper := self.engine.weights.keeper) is not None:
-                self._prepare_streaming(keeper)
+            if starts_pass and (offloader := self.engine.weights.offloader) is not None:
+                self._prepare_streaming(offloader)
         self._running.append(module)
 
     def _exit(self, ends_layer: bool, ends_pass: bool) -> None:
@@ -136,8 +136,8 @@ class Driver:
                 self.engine.end_forward()
         if is_outermost:
             self._remove_hooks()
-            if ends_pass and (visits := self.engine.weights.visits) is not None:
-                visits.finish()
+            if ends_pass and (prefetcher := self.engine.weights.prefetcher) is not None:
+                prefetcher.finish()
         self._running.pop()
 
     @never_compiled
@@ -147,7 +147,7 @@ class Driver:
             self._step.abandon()
         if autograd_state.backward_id() is None:  # a checkpoint ends its second run by raising
             self.engine.stop_observing()
-            self.engine.note_failure(sys.exc_info()[1], self._records)
+            self.engine.record_failure(sys.exc_info()[1], self._records)
             if module in self._running:
                 del self._running[self._running.index(module) :]
             self._abandon_pass()
@@ -158,8 +158,8 @@ class Driver:
         self.engine.end_pass()
         if not self._running:
             self._remove_hooks()
-        if (visits := self.engine.weights.visits) is not None:
-            visits.finish()
+        if (prefetcher := self.engine.weights.prefetcher) is not None:
+            prefetcher.finish()
 
     def _remove_hooks(self) -> None:
         if self._hooks is not None:
@@ -200,8 +200,8 @@ class Driver:
             self._index, self._is_first = index, False
             if self._records:
                 self._begin_layer(layer, index, arguments)
-        if (visits := self.engine.weights.visits) is not None:
-            visits.visit(index)
+        if (prefetcher := self.engine.weights.prefetcher) is not None:
+            prefetcher.visit(index)
         recorder = self.engine.recorder if is_forward and self._records else None
         if recorder is not None and self.engine.settings.offload_weights:
             for name, parameter in layer.named_parameters():
@@ -224,7 +224,7 @@ class Driver:
             self._unobserved = None
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
-                self.engine.note_outputs(output, layer)
+                self.engine.record_outputs(output, layer)
             is_last = index == len(self.layers) - 1
             self._leave_layer(is_last)
             if self._step is not None and is_last and self._running:
@@ -233,12 +233,12 @@ class Driver:
 
     @unobserved
     def _leave_layer(self, is_last: bool) -> None:
-        visits = self.engine.weights.visits
-        if visits is not None:
-            visits.note_casts()
+        prefetcher = self.engine.weights.prefetcher
+        if prefetcher is not None:
+            prefetcher.record_casts()
         self._exit(ends_layer=is_last, ends_pass=is_last)
-        if visits is not None:
-            visits.leave()
+        if prefetcher is not None:
+            prefetcher.leave()
 
     # Their parts
 
@@ -262,13 +262,13 @@ class Driver:
     # Streamed weights
 
     @unobserved
-    def _prepare_streaming(self, keeper: Keeper) -> None:
+    def _prepare_streaming(self, offloader: ParamOffloader) -> None:
         """Once a whole step has run with its final plan, its peak says how much room is spare."""
-        keeper.refresh()
+        offloader.refresh()
         engine = self.engine
         if self._step is not None:  # which decides for itself
             return
-        keeper.place(keeper.placement)  # a weight may have been thawed
+        offloader.place(offloader.placement)  # a weight may have been thawed
         if self._settles_after is None and engine.policy.is_settled:
             self._settles_after = engine.finished_backwards
         elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
@@ -276,7 +276,7 @@ class Driver:
             parameters = (parameter for layer in self.layers for parameter in layer.parameters())
             trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
             spare = max(0, spare_bytes(engine.resources.device, trained))
-            keeper.place(Placement(frozen=max(0, keeper.weight_bytes - spare)))
+            offloader.place(Placement(frozen=max(0, offloader.weight_bytes - spare)))
 
 
 def _large_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:

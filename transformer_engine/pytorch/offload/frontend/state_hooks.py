@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._torch import module_calls
+from ..params.offloaded_tensor import OffloadedTensor
 from ..platform.views import inner_tensors
 from ..runtime.engine import Engine
-from ..state.stand_in import StandIn
 from .module_hooks import Hook
 
 
@@ -38,11 +38,11 @@ class StateHooks:
     def _convert(
         self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
     ) -> None:
-        keeper = self._engine.weights.keeper
-        if keeper is None:
+        offloader = self._engine.weights.offloader
+        if offloader is None:
             run()
         else:
-            keeper.convert(index, convert, run)
+            offloader.convert(index, convert, run)
 
 
 def _to_host(layer: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -52,7 +52,7 @@ def _to_host(layer: nn.Module, entries: dict[str, Any], prefix: str, metadata: A
             value, nn.Parameter
         ):
             continue
-        if type(value) is StandIn:
+        if type(value) is OffloadedTensor:
             entries[name] = value.on_host()
-        elif any(type(each) is StandIn for each in (inner_tensors(value) or {}).values()):
+        elif any(type(each) is OffloadedTensor for each in (inner_tensors(value) or {}).values()):
             entries[name] = value.cpu()

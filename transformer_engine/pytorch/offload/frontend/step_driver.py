@@ -12,15 +12,15 @@ from torch.utils.hooks import RemovableHandle
 from ..._torch import autograd_state, module_calls, private, saved_hooks
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
+from ..params.offloader import ParamOffloader
 from ..platform.views import has_plain_storage, tensors_in
-from ..policy import layer_peaks
 from ..policy.fitting import Batch
 from ..policy.whole_step import StepBudget
+from ..profiling import layer_memory
 from ..runtime.engine import Engine
 from ..runtime.tile_host import TileHost
-from ..state.keeper import Keeper
 from ..tiling import boundaries
-from ..tiling.deferred import mark
+from ..tiling.lazy import mark
 from ..tiling.scope import Scope
 from . import discovery
 from .module_hooks import PartHook
@@ -40,13 +40,13 @@ class StepDriver:
         engine: Engine,
         model: nn.Module,
         layers: Sequence[nn.Module],
-        keeper: Callable[[], Keeper],
+        offloader: Callable[[], ParamOffloader],
     ) -> None:
         self._engine = engine
-        self._keeper = keeper
+        self._offloader = offloader
         self._layers = layers
         self._outside = list(_outside(model, layers))
-        self._width = layer_peaks.width_of(layers)
+        self._width = layer_memory.width_of(layers)
         self._scope: Scope | None = None
         self._marking: list[RemovableHandle] = []  # the hooks inside the layer that has the scope
         self._has_run_a_layer = False  # in this forward
@@ -76,17 +76,17 @@ class StepDriver:
         batch = Batch(1, 0)
         if hidden is not None and hidden.numel():
             batch = Batch(hidden.nbytes, self._width / hidden.size(-1))
-        keeper = self._keeper()
+        offloader = self._offloader()
         fitting = policy.fitting(engine.resources)
-        placement = fitting.begin_pass(batch, keeper, policy.recompute)
+        placement = fitting.begin_pass(batch, offloader, policy.recompute)
         if not policy.has_waiting_passes:
             trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
             if trains and not engine.finished_backwards:
-                unsure = functools.partial(fitting.unsure_state_bytes, keeper)
-                keeper.check_room(placement, fitting.surplus(self._least_saved(hidden)), unsure)
+                unsure = functools.partial(fitting.unsure_state_bytes, offloader)
+                offloader.check_room(placement, fitting.surplus(self._least_saved(hidden)), unsure)
             self._tiled.clear()
-            keeper.place(placement)
-        fitting.note_placed(keeper)
+            offloader.place(placement)
+        fitting.record_placed(offloader)
 
     def _least_saved(self, hidden: Tensor | None) -> int:
         """The bytes that no plan can drop: a 16-bit input for each trained layer like the first.
@@ -177,14 +177,14 @@ class StepDriver:
         hidden = _first_tensor(result)
         if hidden is None or not (self._has_run_a_layer and self._policy.recompute):
             return
-        if self._scope is None and self._defers(hidden):
+        if self._scope is None and self._tiles_loss(hidden):
             self._hidden_width = hidden.size(-1)
             self._scope = Scope(TileHost(self._engine, self._policy, is_in_a_layer=False))
         if self._scope is not None:
             mark(hidden, self._scope)
 
     @unobserved
-    def _defers(self, hidden: Tensor) -> bool:
+    def _tiles_loss(self, hidden: Tensor) -> bool:
         logits = math.prod(hidden.shape[:-1]) * self._vocabulary
         fitting = self._policy.fitting(self._engine.resources)
         return fitting.decide_on_the_loss(logits, self._policy.saved_bytes)
@@ -198,7 +198,7 @@ class StepDriver:
     def _exit_outside(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self._scope is None or self._marking:
             return None
-        output = boundaries.built_if_narrow(output, self._wide)
+        output = boundaries.materialized_if_narrow(output, self._wide)
         self.follow_the_layers(output)
         return output
 

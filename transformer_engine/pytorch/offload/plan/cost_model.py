@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from . import windows
-from .records import LayerRecord, Link, ReplayRecord, TensorRecord
+from .records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord
 
 _NOWHERE_TO_GO = 1e-6  # seconds for each byte that no store has room for: more than any replay
 
@@ -40,7 +40,7 @@ class Choice(NamedTuple):
     backward_if_last: Flow  # see ``backward_flows``
 
 
-def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> Choice:
+def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Bandwidth) -> Choice:
     """The replays are in the layer's order. What they make only on the way is working memory.
 
     A source that nobody saved counts only once its products have been dropped. In backward it can
@@ -56,22 +56,22 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Link) -> C
     needed_at = _need_times(layer.tensors, replays)
 
     forward = _flow(
-        windows.busy_seconds(layer, [tensor.nbytes for tensor in held], link.send),
+        windows.busy_seconds(layer, [tensor.nbytes for tensor in held], link.offload),
         [(tensor.saved_at, tensor.nbytes) for tensor in present if tensor.saved],
         [(tensor.ready_at, tensor.nbytes) for tensor in held],
         fixed,
-        link.send,
+        link.offload,
     )
     backward = _flow(
         layer.backward_seconds + replay_seconds,
         [(tensor.freed_at, tensor.nbytes) for tensor in present],
         sorted((needed_at[tensor.name], tensor.nbytes) for tensor in held),
         fixed,
-        link.fetch,
+        link.prefetch,
     )
     backward = backward._replace(slack=backward.peak - forward.peak)
     saved = [(tensor.freed_at, tensor.nbytes) for tensor in present if tensor.saved]
-    deadline = min(backward.deadline, _deadline(backward.seconds, saved, link.fetch))
+    deadline = min(backward.deadline, _deadline(backward.seconds, saved, link.prefetch))
     if_last = backward._replace(deadline=deadline)
     return Choice(tuple(replays), held, replay_seconds, forward, backward, if_last)
 
@@ -159,7 +159,7 @@ def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
     return stalled
 
 
-def sending_seconds(nbytes: float, link: Link) -> float:
+def offload_seconds(nbytes: float, link: Bandwidth) -> float:
     """What it costs to send so much, besides any wait for the link."""
     spilled = max(0.0, nbytes - link.host_bytes)
     return (
@@ -169,7 +169,7 @@ def sending_seconds(nbytes: float, link: Link) -> float:
     )
 
 
-def bytes_to_send(flows: Sequence[Flow], cap: int) -> int:
+def bytes_to_offload(flows: Sequence[Flow], cap: int) -> int:
     """How much of what the layers hold has to leave, counted from the oldest."""
     held_so_far = fixed_so_far = most = 0
     for _, peak, held, fixed, *_ in flows:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ....common.sizes import Share, format_bytes, parse_amount, split_amount
 from . import planner
-from .records import LayerRecord, Link, Plan, Room
+from .records import ActivationLimit, Bandwidth, LayerRecord, Plan
 
 
 class Goal:
@@ -16,7 +16,7 @@ class Goal:
     argument = "activation_budget"  # what a message calls the limit
     remedy = "Lower activation_budget, or make it 'auto'."  # for running out of memory
     limits_memory = True
-    needs_headroom = False  # whether the room on the device has to be measured
+    follows_the_device = False  # whether the room on the device has to be measured
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
         """The most resident bytes, or None if that is left to the plan or is not known yet.
@@ -30,7 +30,9 @@ class Goal:
         """How much the budget grows when backward saves this much more, for a second derivative."""
         return 0
 
-    def plan(self, layers: Sequence[LayerRecord], link: Link, room: Room | None) -> Plan:
+    def plan(
+        self, layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit | None
+    ) -> Plan:
         """There is a room if there is a budget."""
         assert room is not None
         return planner.fastest_within(layers, link, room)
@@ -67,7 +69,7 @@ class AutoBudget(Goal):
         "Run the step again in this process: the next one holds as little as it can, and measures "
         "afresh. If a trainer ends at the error, give the budget as a size that leaves more room."
     )
-    needs_headroom = True
+    follows_the_device = True
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
         return room_bytes
@@ -97,7 +99,9 @@ class MaxSlowdown(Goal):
     def allowance(self, more_bytes: int) -> int:
         return more_bytes  # moving them would take time that the plan has spent already
 
-    def plan(self, layers: Sequence[LayerRecord], link: Link, room: Room | None) -> Plan:
+    def plan(
+        self, layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit | None
+    ) -> Plan:
         return planner.smallest_within(layers, link, self.share)
 
     def why_all_is_kept(self, cap: int) -> str:

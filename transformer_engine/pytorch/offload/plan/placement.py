@@ -15,7 +15,7 @@ _WEIGHTS_AT_ONCE = 2  # layers' worth on the device: the running one's and the n
 _GRADIENTS_AT_ONCE = 3  # and the previous one's, on their way home
 
 
-class Lasting(NamedTuple):
+class OffloadableBytes(NamedTuple):
     """The bytes that could leave. The first three are by layer."""
 
     frozen: Sequence[int]
@@ -53,7 +53,7 @@ class Placement(NamedTuple):
         return self.frozen + self.trained + self.gradients + self.state
 
 
-def place(lasting: Lasting, lacking: float) -> tuple[Placement, int]:
+def place(lasting: OffloadableBytes, lacking: float) -> tuple[Placement, int]:
     """Frees so many bytes, or all that it can. Returns too how many it frees."""
     kinds = _by_layer(lasting)
     order = ["state", "gradients", "frozen", "trained"]
@@ -90,7 +90,7 @@ def spread(sizes: Sequence[int], nbytes: float) -> list[int]:
     return chosen
 
 
-def _by_layer(lasting: Lasting) -> dict[str, tuple[Sequence[int], int]]:
+def _by_layer(lasting: OffloadableBytes) -> dict[str, tuple[Sequence[int], int]]:
     return {
         "frozen": (lasting.frozen, _WEIGHTS_AT_ONCE),
         "trained": (lasting.trained, _WEIGHTS_AT_ONCE),

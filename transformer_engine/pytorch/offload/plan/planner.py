@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from . import cost_model, replay_sets, windows
 from .cost_model import Choice, Flow
-from .records import Action, LayerPlan, LayerRecord, Link, Plan, Room
+from .records import Action, ActivationLimit, Bandwidth, LayerPlan, LayerRecord, Plan
 
 _PROBES_PER_ROUND = 6
 _SLIGHT_SHARES = 0, 1 / 256, 1 / 32, 1 / 8  # of its layer, up to which a tensor may count as slight
@@ -27,9 +27,9 @@ _SHORT_LAYER_SECONDS = 0.02  # forward and backward: a few times what a layer co
 _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
 
 
-def fastest_within(layers: Sequence[LayerRecord], link: Link, room: Room) -> Plan:
+def fastest_within(layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit) -> Plan:
     """The fastest plan that fits, or that fits ``least_bytes`` if the cap is below that."""
-    room = Room(max(room.cap, least_bytes(layers)), room.between)
+    room = ActivationLimit(max(room.cap, least_bytes(layers)), room.between)
     kinds = _kinds(layers, link)
     best = _Mix(layers, [kind.with_first(0) for kind in kinds], link)
     if sum(layer.saved_bytes for layer in layers) <= min(room):
@@ -52,7 +52,7 @@ def fastest_within(layers: Sequence[LayerRecord], link: Link, room: Room) -> Pla
     return best.with_fewer_copies(room).plan(room)
 
 
-def smallest_within(layers: Sequence[LayerRecord], link: Link, max_slowdown: float) -> Plan:
+def smallest_within(layers: Sequence[LayerRecord], link: Bandwidth, max_slowdown: float) -> Plan:
     """The plan with the lowest peak that adds at most this share to the layers' time."""
     ladder = _Ladder(layers, _kinds(layers, link), link, len(layers) - 1)
     allowed = max_slowdown * sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
@@ -61,13 +61,13 @@ def smallest_within(layers: Sequence[LayerRecord], link: Link, max_slowdown: flo
 
     def peak_and_time(level: int) -> tuple[float, float]:
         mix, to_beat = ladder.at(level), min(caps.values())
-        if mix.extra_seconds(Room(to_beat)) > allowed:
+        if mix.extra_seconds(ActivationLimit(to_beat)) > allowed:
             return math.inf, math.inf
         caps[level] = mix.least_cap(allowed, to_beat, resolution)
-        return caps[level], mix.extra_seconds(Room(caps[level]))
+        return caps[level], mix.extra_seconds(ActivationLimit(caps[level]))
 
     level = _best_level(ladder.affordable(allowed), peak_and_time)
-    return ladder.at(level).plan(Room(caps[level]))
+    return ladder.at(level).plan(ActivationLimit(caps[level]))
 
 
 def least_bytes(layers: Sequence[LayerRecord]) -> int:
@@ -106,27 +106,31 @@ def _best_level(highest: int, score: Callable[[int], Any]) -> int:
 class _Mix:
     """A choice of replays for every layer."""
 
-    def __init__(self, layers: Sequence[LayerRecord], choices: list[Choice], link: Link) -> None:
+    def __init__(
+        self, layers: Sequence[LayerRecord], choices: list[Choice], link: Bandwidth
+    ) -> None:
         self._layers, self._choices, self._link = layers, choices, link
         self.forward: list[Flow] = [choice.forward for choice in choices]
         self._backward = cost_model.backward_flows(choices)
         self._replay_seconds = sum(choice.replay_seconds for choice in choices)
 
-    def extra_seconds(self, room: Room, give_up_at: float = math.inf) -> float:
+    def extra_seconds(self, room: ActivationLimit, give_up_at: float = math.inf) -> float:
         """Once it is past ``give_up_at``, the figure may be too low."""
         link, loss = self._link, _loss(room)
         extra = self._replay_seconds
-        extra += cost_model.stall_seconds(self.forward + loss, room.cap, link.send)
+        extra += cost_model.stall_seconds(self.forward + loss, room.cap, link.offload)
         if extra > give_up_at:
             return extra
         backward = self._backward + loss
         if link.seconds_per_byte or link.host_bytes < math.inf:
-            extra += cost_model.sending_seconds(cost_model.bytes_to_send(backward, room.cap), link)
-        return extra + cost_model.stall_seconds(backward, room.cap, link.fetch)
+            extra += cost_model.offload_seconds(
+                cost_model.bytes_to_offload(backward, room.cap), link
+            )
+        return extra + cost_model.stall_seconds(backward, room.cap, link.prefetch)
 
     def least_cap(self, allowed_seconds: float, known_to_fit: int, resolution: int) -> int:
         def fits(cap: int) -> bool:
-            return self.extra_seconds(Room(cap), allowed_seconds) <= allowed_seconds
+            return self.extra_seconds(ActivationLimit(cap), allowed_seconds) <= allowed_seconds
 
         low, high = cost_model.least_peak(self.forward), known_to_fit
         if fits(low):
@@ -138,7 +142,7 @@ class _Mix:
             low, high = (low, middle) if fits(middle) else (middle, high)
         return high
 
-    def with_fewer_copies(self, room: Room) -> "_Mix":
+    def with_fewer_copies(self, room: ActivationLimit) -> "_Mix":
         """The same with its slight tensors kept, as far as a link of half the speed would allow.
 
         A copy costs the host the same whatever its size, and in short layers the device may be
@@ -152,7 +156,7 @@ class _Mix:
         seconds = sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
         if seconds > _SHORT_LAYER_SECONDS * len(layers):
             return self
-        slow = link._replace(send=link.send / 2, fetch=link.fetch / 2)
+        slow = link._replace(offload=link.offload / 2, prefetch=link.prefetch / 2)
         known: dict[tuple[int, float], Choice] = {}
 
         def choice_for(index: int, share: float) -> Choice:
@@ -175,14 +179,14 @@ class _Mix:
         levels = range(1, (len(_SLIGHT_SHARES) - 1) * len(layers) + 1)
         return at(bisect_left(levels, True, key=is_too_high))
 
-    def plan(self, room: Room) -> Plan:
-        to_send = cost_model.bytes_to_send(self._backward + _loss(room), room.cap)
-        sent = 0
+    def plan(self, room: ActivationLimit) -> Plan:
+        to_offload = cost_model.bytes_to_offload(self._backward + _loss(room), room.cap)
+        offloaded = 0
         plans = []
-        hidden = self._link.send * sum(flow.seconds for flow in self.forward)
-        bursts = windows.bursts(self._layers, self._link.send, to_send / max(1.0, hidden))
+        hidden = self._link.offload * sum(flow.seconds for flow in self.forward)
+        bursts = windows.bursts(self._layers, self._link.offload, to_offload / max(1.0, hidden))
         for layer, choice, burst in zip(self._layers, self._choices, bursts):
-            otherwise = Action.OFFLOAD if sent < to_send else Action.KEEP
+            otherwise = Action.OFFLOAD if offloaded < to_offload else Action.KEEP
             actions = dict.fromkeys((tensor.name for tensor in layer.tensors), otherwise)
             held = {tensor.name for tensor in choice.held}
             actions.update(
@@ -191,8 +195,8 @@ class _Mix:
             for replay in choice.replays:
                 actions.update(dict.fromkeys(replay.products, Action.RECOMPUTE))
             for tensor in choice.held:
-                if sent < to_send:
-                    sent += tensor.nbytes
+                if offloaded < to_offload:
+                    offloaded += tensor.nbytes
                 else:
                     actions[tensor.name] = Action.KEEP
             sources = {replay.name: replay.sources for replay in choice.replays}
@@ -201,7 +205,7 @@ class _Mix:
             parts = frozenset(replay.part for replay in observed)
             plans.append(LayerPlan(actions, sources, operators, parts, otherwise, burst))
         peak = min(room.cap, cost_model.unaided_peak(self._backward))
-        return Plan(tuple(plans), peak, self.extra_seconds(room), sent)
+        return Plan(tuple(plans), peak, self.extra_seconds(room), offloaded)
 
 
 def _with_slight_kept(layer: LayerRecord, choice: Choice, share: float) -> LayerRecord:
@@ -211,7 +215,7 @@ def _with_slight_kept(layer: LayerRecord, choice: Choice, share: float) -> Layer
     return replace(layer, tensors=tuple(tensors))
 
 
-def _loss(room: Room) -> list[Flow]:
+def _loss(room: ActivationLimit) -> list[Flow]:
     return [cost_model.pause(room.cap - room.between)] if room.between < room.cap else []
 
 
@@ -228,7 +232,7 @@ class _Ladder:
     """The upgrades of the first so many layers, in one order."""
 
     def __init__(
-        self, layers: Sequence[LayerRecord], kinds: list["_Kind"], link: Link, droppers: int
+        self, layers: Sequence[LayerRecord], kinds: list["_Kind"], link: Bandwidth, droppers: int
     ) -> None:
         self._layers, self._kinds, self._link = layers, kinds, link
         self._rungs = sorted(
@@ -238,7 +242,7 @@ class _Ladder:
         )
         self.height = len(self._rungs)
 
-    def lower_bounds(self, room: Room) -> list[float]:
+    def lower_bounds(self, room: ActivationLimit) -> list[float]:
         """For each level, its replays and the sending that all of forward could not hide."""
         layers, link = self._layers, self._link
         forward = sum(map(windows.open_seconds, layers))
@@ -254,9 +258,9 @@ class _Ladder:
             seconds += rung.seconds
             at_rest -= rung.freed
             at_peak -= rung.freed if rung.layer < len(layers) - 1 else 0
-            sent = max(0, at_peak - room.cap, at_rest - between)
-            waiting = max(0.0, sent / link.send - forward)
-            bounds.append(seconds + waiting + cost_model.sending_seconds(sent, link))
+            offloaded = max(0, at_peak - room.cap, at_rest - between)
+            waiting = max(0.0, offloaded / link.offload - forward)
+            bounds.append(seconds + waiting + cost_model.offload_seconds(offloaded, link))
         return bounds
 
     def affordable(self, seconds: float) -> int:
@@ -278,7 +282,7 @@ def bit_reversed(index: int) -> int:
     return int(f"{index:020b}"[::-1], 2)
 
 
-def _kinds(layers: Sequence[LayerRecord], link: Link) -> list["_Kind"]:
+def _kinds(layers: Sequence[LayerRecord], link: Bandwidth) -> list["_Kind"]:
     """One for each layer. A profile gives equal layers one record, and so they share one."""
     distinct = {id(layer): layer for layer in layers}
     kinds = {key: _Kind(layer, link) for key, layer in distinct.items()}
@@ -288,7 +292,7 @@ def _kinds(layers: Sequence[LayerRecord], link: Link) -> list["_Kind"]:
 class _Kind:
     """The choices that equal layers share."""
 
-    def __init__(self, layer: LayerRecord, link: Link) -> None:
+    def __init__(self, layer: LayerRecord, link: Bandwidth) -> None:
         self._layer, self._link = layer, link
         self._choices = {0: cost_model.choose(layer, (), link)}
 

@@ -76,18 +76,18 @@ class LayerRecord:
         return self.fixed_bytes + sum(tensor.nbytes for tensor in self.tensors if tensor.saved)
 
 
-class Link(NamedTuple):
+class Bandwidth(NamedTuple):
     """The way off the device: its bytes per second, out and back, and the room at its far end."""
 
-    send: float
-    fetch: float
+    offload: float
+    prefetch: float
     seconds_per_byte: float = 0.0  # of compute that a copy costs, even when it is not waited for
     host_bytes: float = math.inf  # what is sent past this goes on to the disk...
     disk_seconds_per_byte: float = 0.0  # ...which the host waits for, to write it and to read it
     disk_bytes: float = math.inf
 
 
-class Room(NamedTuple):
+class ActivationLimit(NamedTuple):
     """The most resident bytes at two times of a step."""
 
     cap: int  # while a layer runs, forward or backward
@@ -109,8 +109,8 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     peak_bytes: int
     extra_seconds: float
-    sent_bytes: int
+    offloaded_bytes: int
 
     @property
     def keeps_everything(self) -> bool:
-        return not (self.sent_bytes or any(layer.replays for layer in self.layers))
+        return not (self.offloaded_bytes or any(layer.replays for layer in self.layers))

@@ -99,15 +99,15 @@ class Device:
     def empty_cache(self) -> None:
         """Gives back the allocator's free blocks. This waits for the device."""
 
-    def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
+    def seconds_per_byte(self, offload_speed: float, prefetch_speed: float) -> float:
         """Seconds lost for each offloaded byte: the I/O takes a core, and each pass new pages."""
-        return 1 / send_speed + 1 / fetch_speed + 2 * system.seconds_per_new_byte()
+        return 1 / offload_speed + 1 / prefetch_speed + 2 * system.seconds_per_new_byte()
 
     def allocate(self, nbytes: int, stream: Stream) -> Tensor:
         """An unfilled vector of bytes that belongs to the stream."""
         return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
 
-    def note_use(self, tensor: Tensor, stream: Stream) -> None:
+    def record_use(self, tensor: Tensor, stream: Stream) -> None:
         """Keeps the memory, once it is freed, from being reused before the stream is done."""
 
     def follow(self, stream: Stream) -> None:
@@ -278,7 +278,7 @@ class CudaDevice(Device):
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def seconds_per_byte(self, send_speed: float, fetch_speed: float) -> float:
+    def seconds_per_byte(self, offload_speed: float, prefetch_speed: float) -> float:
         return 0.0
 
     def allocate(self, nbytes: int, stream: Stream) -> Tensor:
@@ -289,7 +289,7 @@ class CudaDevice(Device):
         with torch.cuda.stream(stream):
             return super().allocate(nbytes, stream)
 
-    def note_use(self, tensor: Tensor, stream: Stream) -> None:
+    def record_use(self, tensor: Tensor, stream: Stream) -> None:
         tensor.record_stream(stream)
 
     def follow(self, stream: Stream) -> None:

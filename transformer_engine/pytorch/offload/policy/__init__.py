@@ -6,6 +6,6 @@ them out. ``base`` defines the questions; ``layer_count``, ``manual`` and ``budg
 The other files serve the budget, each of whose passes is ``planned``. ``calibration`` keeps the
 ``profile`` that a first step measured, ``prediction`` resizes that to another batch, and
 ``planning`` looks up the plan. ``capped`` and ``residency`` hold the cap whether or not the plan
-fits. For "auto", ``headroom`` finds that cap, from the step's other ``needs``, its ``gradients``
+fits. For "auto", ``limiter`` finds that cap, from the step's other ``needs``, its ``gradients``
 and a ``margin``.
 """

@@ -9,12 +9,12 @@ from ..tensors.resources import DeviceResources
 
 
 class Move(Enum):
-    SEND = auto()  # start copying it to a store
+    OFFLOAD = auto()  # start copying it to a store
     EVICT = auto()  # free its device memory, first sending it if need be
-    FETCH = auto()  # start copying it back
+    PREFETCH = auto()  # start copying it back
 
 
-SEND, EVICT, FETCH = Move  # looking up an enum's member is slow
+OFFLOAD, EVICT, PREFETCH = Move  # looking up an enum's member is slow
 
 # Orders may be lazy: each is carried out before the next is asked for, so a policy can stop as soon
 # as the ledger shows that it has made room.
@@ -41,7 +41,7 @@ class PassPolicy:
 
     def __init__(self, log: PassLog) -> None:
         self._log = log
-        self.trials: dict[str, float | None] = {}  # of the open layer's replays so far
+        self.verified: dict[str, float | None] = {}  # of the open layer's replays so far
 
     @property
     def soft_cap(self) -> float:
@@ -64,11 +64,11 @@ class PassPolicy:
         """Makes room for bytes that are about to pass the soft cap."""
         return ()
 
-    def may_send_early(self) -> bool:
+    def may_offload_early(self) -> bool:
         """Whether the open layer might send anything before it ends."""
         return False
 
-    def send_early(self, filled: list[SavedStorage]) -> Orders:
+    def offload_early(self, filled: list[SavedStorage]) -> Orders:
         """Asked once of each storage that is filled before its layer ends."""
         return ()
 
@@ -83,7 +83,7 @@ class PassPolicy:
     def wants_replay(self, name: str) -> bool:
         return False
 
-    def note_trials(self, trials: Mapping[str, float | None]) -> None:
+    def record_verified(self, verified: Mapping[str, float | None]) -> None:
         """The seconds that each new replay of the open layer took, or None if it failed."""
 
     def review_layer(self) -> None:
@@ -110,7 +110,7 @@ class PassPolicy:
 
     # Backward
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         """The pass has not been dropped: its first backward begins."""
 
     def may_keep_everything(self) -> bool:
@@ -166,6 +166,6 @@ class Policy:
         """What to call after each node of the loss's backward, if that is being measured."""
         return None
 
-    def note_out_of_memory(self) -> str:
+    def record_out_of_memory(self) -> str:
         """Returns the ``remedy``, if it would help."""
         return self.remedy

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from ..plan.goals import Goal
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
+from .activation_limit import ActivationLimiter
 from .base import PassPolicy, Policy
 from .calibration import Calibrator
 from .capped import LivePasses
-from .headroom import Headroom
 from .planned import PlannedPass, Review, Shared
 from .planning import PlanBook
 
@@ -36,44 +36,44 @@ class Budget(Policy):
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
         shared = self._shared_on(resources)
-        waiting = shared.live.note_forward()
+        waiting = shared.live.record_forward()
         shared.calibrator.advance()
-        if shared.headroom is not None:
-            shared.headroom.begin_pass(waiting)
+        if shared.limiter is not None:
+            shared.limiter.begin_pass(waiting)
         return PlannedPass(log, shared, self.recompute, streamed_bytes)
 
     def probe(self) -> Callable[[], None] | None:
-        watch = None if self._headroom is None else self._headroom.watch
+        watch = None if self._limiter is None else self._limiter.watch
         return None if watch is None else watch.sample
 
-    def note_out_of_memory(self) -> str:
-        if self._headroom is None:
+    def record_out_of_memory(self) -> str:
+        if self._limiter is None:
             return self.remedy
-        self._headroom.note_out_of_memory()
-        return "" if self._headroom.is_cautious else self.remedy
+        self._limiter.record_out_of_memory()
+        return "" if self._limiter.is_cautious else self.remedy
 
     def trim(self) -> None:
-        if self._headroom is not None:
-            self._headroom.trim()
+        if self._limiter is not None:
+            self._limiter.trim()
 
     def _shared_on(self, resources: DeviceResources) -> Shared:
         if self._shared is None:
-            headroom = self._make_headroom(resources) if self._goal.needs_headroom else None
+            limiter = self._make_limiter(resources) if self._goal.follows_the_device else None
             calibrator = Calibrator(
                 functools.partial(PlanBook, self._goal, resources),
-                _LARGEST_SCALE if headroom is None else _LARGEST_SCALE_FOR_AUTO,
+                _LARGEST_SCALE if limiter is None else _LARGEST_SCALE_FOR_AUTO,
             )
             self._shared = Shared(
-                self._goal, resources, LivePasses(), calibrator, headroom, self._reviewer()
+                self._goal, resources, LivePasses(), calibrator, limiter, self._reviewer()
             )
         return self._shared
 
-    def _make_headroom(self, resources: DeviceResources) -> Headroom:
-        return Headroom(resources)
+    def _make_limiter(self, resources: DeviceResources) -> ActivationLimiter:
+        return ActivationLimiter(resources)
 
     def _reviewer(self) -> Review | None:
         return None
 
     @property
-    def _headroom(self) -> Headroom | None:
-        return None if self._shared is None else self._shared.headroom
+    def _limiter(self) -> ActivationLimiter | None:
+        return None if self._shared is None else self._shared.limiter

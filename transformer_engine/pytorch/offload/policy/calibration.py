@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..profiling.prediction import Forecast, LayerObservation, bucket_of
+from ..profiling.profile import Profile
+from ..profiling.working_memory import WorkingMemory
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
-from .needs import Needs
 from .planning import PlanBook
-from .prediction import Forecast, Sighting, notch_of
-from .profile import Profile
 
 _MOST_KEPT = 8
 _FREE_TRIES = 3  # after so many calibrations that served no pass, each next one has to wait longer
@@ -28,10 +28,10 @@ class Measurement:
     """What the measuring passes in flight share."""
 
     # By layer: the seconds that each replay took, or None if it gave other bits.
-    trials: defaultdict[int, dict[str, float | None]] = field(
+    verified: defaultdict[int, dict[str, float | None]] = field(
         default_factory=lambda: defaultdict(dict)
     )
-    needs: Needs = field(default_factory=Needs)
+    needs: WorkingMemory = field(default_factory=WorkingMemory)
     is_submitted: bool = False
 
 
@@ -39,7 +39,7 @@ class Measurement:
 class Calibration:
     plans: PlanBook  # with the profile
     proven: frozenset[tuple[int, str]]  # the replays that passed their trials, by layer and name
-    needs: Needs
+    needs: WorkingMemory
     is_retimed: bool = False  # by a second pass, since the first paid for warming up
 
 
@@ -50,12 +50,12 @@ class Batch(NamedTuple):
     forecast: Forecast
 
 
-class Opening(NamedTuple):
+class FirstActivation(NamedTuple):
     """The first activation that a pass saves: all that is known of it while that layer runs."""
 
     layer: int
     name: str
-    notch: int  # of its size
+    bucket: int  # of its size
 
 
 class _Guess(NamedTuple):
@@ -76,8 +76,8 @@ class Calibrator:
         self.known: list[Calibration] = []  # the latest first
         self._make_plans = make_plans
         self._largest_scale = largest_scale  # of a batch, to the one that was measured
-        self._guesses: dict[Opening, _Guess] = {}
-        self._measurement: tuple[Opening | None, Measurement] | None = None
+        self._guesses: dict[FirstActivation, _Guess] = {}
+        self._measurement: tuple[FirstActivation | None, Measurement] | None = None
         self._measured: tuple[PassLog, Measurement] | None = None
         self._retimed: tuple[PassLog, Calibration, Sequence[float]] | None = None
         self._futile = 0  # calibrations that were made, less passes that bore one out
@@ -100,8 +100,8 @@ class Calibrator:
             log, measurement = self._measured
             proven = frozenset(
                 (layer, name)
-                for layer, trials in measurement.trials.items()
-                for name, seconds in trials.items()
+                for layer, verified in measurement.verified.items()
+                for name, seconds in verified.items()
                 if seconds is not None
             )
             new = Calibration(self._make_plans(Profile.of(log)), proven, measurement.needs)
@@ -117,15 +117,15 @@ class Calibrator:
         """Whether a pass may be recognised by this layer."""
         return any(each.plans.profile.first_layer == layer for each in self.known)
 
-    def opening(self, layer: int, saved: SavedStorage) -> Opening | None:
+    def first_activation(self, layer: int, saved: SavedStorage) -> FirstActivation | None:
         """None for a weight, whose size tells nothing."""
         is_copy = any((layer, saved.name) in each.plans.profile.weights for each in self.known)
         if saved.role is Role.WEIGHT or is_copy:
             return None
-        return Opening(layer, saved.name, notch_of(saved.nbytes))
+        return FirstActivation(layer, saved.name, bucket_of(saved.nbytes))
 
-    def guess(self, opening: Opening) -> Batch | None:
-        batch, streak, probation = self._guesses.get(opening, _Guess(None, 0, 1))
+    def guess(self, first_activation: FirstActivation) -> Batch | None:
+        batch, streak, probation = self._guesses.get(first_activation, _Guess(None, 0, 1))
         is_trusted = batch is not None and streak >= probation and batch.calibration in self.known
         return batch if is_trusted else None
 
@@ -135,32 +135,34 @@ class Calibrator:
         for calibration in self.known:
             profile = calibration.plans.profile
             if profile.first_layer == layer.index:
-                sighting = Sighting(profile, layer)
-                if sighting.scale <= self._largest_scale and (sighting.is_alike or self._patience):
-                    found.append((calibration, sighting))
+                observation = LayerObservation(profile, layer)
+                if observation.scale <= self._largest_scale and (
+                    observation.is_alike or self._patience
+                ):
+                    found.append((calibration, observation))
         if not found:
             return None
-        calibration, sighting = min(
+        calibration, observation = min(
             found, key=lambda pair: (not pair[1].is_alike, abs(math.log(pair[1].scale)))
         )
-        return Batch(calibration, Forecast(calibration.plans.profile, [sighting]))
+        return Batch(calibration, Forecast(calibration.plans.profile, [observation]))
 
-    def note_outcome(self, opening: Opening, batch: Batch | None) -> None:
+    def record_outcome(self, first_activation: FirstActivation, batch: Batch | None) -> None:
         """Each wrong guess doubles the number of right ones that it takes to be trusted again."""
-        last, streak, probation = self._guesses.get(opening, _Guess(None, 0, 1))
+        last, streak, probation = self._guesses.get(first_activation, _Guess(None, 0, 1))
         if last is not None and batch is not None and _are_alike(last, batch):
-            self._guesses[opening] = _Guess(batch, streak + 1, probation)
+            self._guesses[first_activation] = _Guess(batch, streak + 1, probation)
             return
-        if self.guess(opening) is not None:
+        if self.guess(first_activation) is not None:
             probation = min(2 * probation, _LONGEST_PROBATION)
-        self._guesses[opening] = _Guess(batch, 1, probation)
+        self._guesses[first_activation] = _Guess(batch, 1, probation)
 
-    def measurement(self, opening: Opening | None, is_late: bool) -> Measurement:
+    def measurement(self, first_activation: FirstActivation | None, is_late: bool) -> Measurement:
         """Passes that open alike try each replay only once between them."""
         if is_late:
             self._alert = _ALERT_FOR
-        if self._measurement is None or self._measurement[0] != opening:
-            self._measurement = opening, Measurement()
+        if self._measurement is None or self._measurement[0] != first_activation:
+            self._measurement = first_activation, Measurement()
         return self._measurement[1]
 
     # When its backward has ended
@@ -174,7 +176,7 @@ class Calibrator:
         return is_taken
 
     def confirm(self, log: PassLog, batch: Batch, is_timed: bool) -> None:
-        if batch.forecast.sightings[0].is_alike:
+        if batch.forecast.observations[0].is_alike:
             self._futile = max(0, self._futile - 1)
             self._patience *= self._futile >= _FREE_TRIES
         if is_timed and not batch.calibration.is_retimed and self._retimed is None:
@@ -187,5 +189,5 @@ class Calibrator:
 
 
 def _are_alike(one: Batch, other: Batch) -> bool:
-    apart = one.forecast.key[0].notch - other.forecast.key[0].notch
+    apart = one.forecast.key[0].bucket - other.forecast.key[0].bucket
     return one.calibration is other.calibration and abs(apart) <= 1

@@ -6,11 +6,11 @@ from collections import defaultdict, deque
 
 from ....common.sizes import MIB, format_bytes
 from ..plan.goals import Goal
-from ..plan.records import Room
+from ..plan.records import ActivationLimit
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from . import residency
-from .base import FETCH, SEND, Orders, PassPolicy, orders
+from .base import OFFLOAD, PREFETCH, Orders, PassPolicy, orders
 from .residency import Pace, Residents
 
 
@@ -30,7 +30,7 @@ class LivePasses:
         """A budget is divided among so many."""
         return max(self._in_previous_step, self._in_this_step, self._just_now)
 
-    def note_forward(self) -> int:
+    def record_forward(self) -> int:
         """Returns how many are waiting, before this one."""
         waiting = len(self.waiting())
         self._just_now = waiting + 1
@@ -40,10 +40,10 @@ class LivePasses:
                 self._in_previous_step, self._in_this_step = self._in_this_step, 0
         return waiting
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self._in_this_step = max(self._in_this_step, len(self.waiting()))
 
-    def note_budget(self, nbytes: int) -> None:
+    def record_budget(self, nbytes: int) -> None:
         self.highest_budget = max(self.highest_budget, nbytes)
 
     def add(self, pass_: "CappedPass") -> None:
@@ -85,7 +85,7 @@ class CappedPass(PassPolicy):
         self._live = live
         self._least = 0  # the lowest cap that would have done so far
         self._fixed = 0  # the bytes of closed layers that cannot move
-        self._to_fetch: deque[tuple[int, SavedStorage]] = deque()  # each from a position down
+        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # each from a position down
         self._needed: defaultdict[int, list[SavedStorage]] = defaultdict(list)  # by their `last`
         self._pace: Pace | None = None
         live.add(self)
@@ -99,9 +99,9 @@ class CappedPass(PassPolicy):
         self.cap += nbytes
         if self.budget_bytes is not None:
             self.budget_bytes += nbytes
-            self._live.note_budget(self.budget_bytes)
+            self._live.record_budget(self.budget_bytes)
 
-    def tighten(self, room: Room) -> None:
+    def tighten(self, room: ActivationLimit) -> None:
         self.cap = min(self.cap, max(room.cap, self._least))
         self.between = min(self.between, room.between)
         self.device_room = min(self.device_room, room.cap)
@@ -116,29 +116,29 @@ class CappedPass(PassPolicy):
 
     def end_layer(self) -> Orders:
         layer = self._log.layers[-1]
-        yield from orders(SEND, self._to_send(layer))
+        yield from orders(OFFLOAD, self._to_offload(layer))
         yield from self.admit(0)
         self._fixed += layer.small_bytes + self.residents.add(layer.storages)
 
     def leave_layers(self) -> Orders:
         return self.evict_down_to(self.between)
 
-    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+    def _to_offload(self, layer: LayerState) -> list[SavedStorage]:
         raise NotImplementedError
 
     # Backward
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self.awaits_backward = False
 
     def begin_backward(self) -> None:
         storages = [saved for saved in self._log.storages() if saved.handle() is not None]
         own = sum([saved.resident_bytes for saved in storages])
-        evictable = sum(other.sent_bytes() for other in self._live.residents_besides(self))
+        evictable = sum(other.offloaded_bytes() for other in self._live.residents_besides(self))
         room = self.soft_cap - (self._ledger.resident - own - evictable)
-        self._to_fetch = residency.fetch_order(storages, room, self._log.position)
+        self._to_prefetch = residency.prefetch_order(storages, room, self._log.position)
         if self.shares_the_link:
-            self._pace = Pace(self._log.layers, sum(saved.nbytes for _, saved in self._to_fetch))
+            self._pace = Pace(self._log.layers, sum(saved.nbytes for _, saved in self._to_prefetch))
         self.residents.begin_backward(storages)
         self._needed.clear()
         for saved in storages:
@@ -151,8 +151,8 @@ class CappedPass(PassPolicy):
         reserved = sum([saved.nbytes for saved in needed if saved.is_absent]) if needed else 0
         if self._ledger.resident + reserved > self.cap:
             yield from self.evict_down_to(self.cap - reserved)
-        while self._to_fetch and self._to_fetch[0][0] >= position:
-            saved = self._to_fetch[0][1]
+        while self._to_prefetch and self._to_prefetch[0][0] >= position:
+            saved = self._to_prefetch[0][1]
             if saved.is_absent and saved.first <= position:
                 if saved.last == position:
                     reserved -= saved.nbytes
@@ -164,11 +164,11 @@ class CappedPass(PassPolicy):
                         yield from self.evict_down_to(limit, is_needed=False)
                         if self._ledger.resident > limit:
                             return
-                yield FETCH, saved
+                yield PREFETCH, saved
                 if self._pace is not None:
-                    self._pace.fetched += saved.nbytes
-                self.residents.fetched.appendleft(saved)
-            self._to_fetch.popleft()
+                    self._pace.prefetched += saved.nbytes
+                self.residents.prefetched.appendleft(saved)
+            self._to_prefetch.popleft()
 
     def derive(self, log: PassLog) -> PassPolicy:
         return _DerivedPass(log, self)
@@ -215,7 +215,7 @@ class _DerivedPass(CappedPass):
             self.allow(more)
         return super().end_layer()
 
-    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+    def _to_offload(self, layer: LayerState) -> list[SavedStorage]:
         """All of it, unless everything would fit if the layers still to come were like this one."""
         origin = self._origin._log
         to_come = (layer.origin or 0) * layer.nbytes

@@ -14,34 +14,34 @@ class Gradients:
         self.known_to_come: int | None = None  # the model's own, if the allocator would mislead
         self._unknown = 0  # what the last backward left behind besides those
         self._nbytes = 0
-        self._standing_before = 0  # when the step began
-        self._standing_after = 0  # at the end of the last backward...
+        self._static_before = 0  # when the step began
+        self._static_after = 0  # at the end of the last backward...
         self._freed = 0  # ...and all that had been freed by then
 
-    def begin_pass(self, usage: Usage, standing: int, waiting: int) -> None:
+    def begin_pass(self, usage: Usage, static: int, waiting: int) -> None:
         if waiting:
             return
         # Optimizer state may have taken their place, so it is not enough to see less standing.
         freed = usage.taken - usage.used - self._freed
-        self.to_come = max(0, min(self._nbytes, freed), self._standing_after - standing)
+        self.to_come = max(0, min(self._nbytes, freed), self._static_after - static)
         if self.known_to_come is not None:
             self.to_come = self.known_to_come + self._unknown
         self.accumulate |= 2 * self.to_come < self._nbytes
-        self._standing_before = standing
+        self._static_before = static
 
     def kept(self, nbytes: int) -> int:
         """Of so many bytes of them now, those that were there already when the step began."""
-        return max(0, nbytes - max(0, self._standing_after - self._standing_before))
+        return max(0, nbytes - max(0, self._static_after - self._static_before))
 
-    def end_backward(self, usage: Usage, standing: int, is_repeated: bool) -> None:
-        if is_repeated and standing < self._standing_after:
+    def end_backward(self, usage: Usage, static: int, is_repeated: bool) -> None:
+        if is_repeated and static < self._static_after:
             return  # what a retained graph kept of its loss counts with them
-        growth = standing - self._standing_before
+        growth = static - self._static_before
         if self.known_to_come is not None:
             self._unknown = max(0, growth - self.known_to_come)
         self._nbytes = growth if self.to_come >= self._nbytes else max(growth, self._nbytes)
         self.to_come = 0
-        self._standing_after, self._freed = standing, usage.taken - usage.used
+        self._static_after, self._freed = static, usage.taken - usage.used
 
 
 class LossGuard:

@@ -13,8 +13,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..._torch import private
 from ..._torch.compiler import never_compiled
+from ..params import offloaded_param
 from ..platform.views import has_plain_storage, inner_tensors, tensors_in, tensors_of
-from ..state import streamed
 
 MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
 
@@ -73,7 +73,7 @@ class Inventory:
             trained = [each for each in self._parameters() if each.requires_grad]
             return max((each.nbytes for each in trained if has_plain_storage(each)), default=0)
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self._has_had_gradients = True
 
     def awaits_an_optimizer(self) -> bool:
@@ -91,7 +91,7 @@ class Inventory:
         found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
         return list(filter(self._trains_the_model, found))
 
-    def note_step(self, optimizer: Optimizer) -> None:
+    def record_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._optimizers:
             if optimizer in self._strangers or not self._trains_the_model(optimizer):
                 self._strangers.add(optimizer)
@@ -120,7 +120,7 @@ def _bytes_of(where: torch.device, parameters: Sequence[Tensor]) -> int:
 def bytes_on(where: torch.device, tensors: Iterable[Tensor]) -> int:
     total = 0
     for tensor in tensors:
-        if streamed.handle_of(tensor) is not None:
+        if offloaded_param.handle_of(tensor) is not None:
             continue
         if has_plain_storage(tensor):
             total += tensor.nbytes if tensor.device == where else 0
@@ -146,4 +146,4 @@ def _register_hook() -> None:
 @never_compiled
 def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
     for inventory in list(_inventories):
-        inventory.note_step(optimizer)
+        inventory.record_step(optimizer)

@@ -36,7 +36,7 @@ class _LayerCountPass(PassPolicy):
         self._policy = policy
         self._offloaded = policy.num_layers
         self._window = policy.window
-        self._to_fetch: deque[tuple[int, SavedStorage]] = deque()  # each from a layer down
+        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # each from a layer down
 
     def begin_layer(self) -> Orders:
         oldest = len(self._log.layers) - 1 - self._window
@@ -44,16 +44,16 @@ class _LayerCountPass(PassPolicy):
             return _evictions(self._log.layers[oldest : oldest + 1])
         return ()
 
-    def may_send_early(self) -> bool:
+    def may_offload_early(self) -> bool:
         return len(self._log.layers) <= self._offloaded
 
-    def send_early(self, filled: list[SavedStorage]) -> Orders:
-        return orders(Move.SEND, filled)
+    def offload_early(self, filled: list[SavedStorage]) -> Orders:
+        return orders(Move.OFFLOAD, filled)
 
     def end_layer(self) -> Orders:
         layers = self._log.layers
         if len(layers) <= self._offloaded:
-            yield from orders(Move.SEND, layers[-1].storages)
+            yield from orders(Move.OFFLOAD, layers[-1].storages)
         if self._window == 0:
             yield from _evictions(layers[-1:])
         elif self._policy.model_layers is None and len(layers) == self._offloaded:
@@ -75,17 +75,17 @@ class _LayerCountPass(PassPolicy):
 
     def begin_backward(self) -> None:
         ahead = max(0, self._window - 1)
-        self._to_fetch = deque(
+        self._to_prefetch = deque(
             (layer.index + ahead, saved)
             for layer in reversed(self._log.layers[: self._offloaded])
             for saved in sorted(layer.storages, key=lambda saved: -saved.last)
         )
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
-        while self._to_fetch and self._to_fetch[0][0] >= layer.index:
-            _, saved = self._to_fetch.popleft()
+        while self._to_prefetch and self._to_prefetch[0][0] >= layer.index:
+            _, saved = self._to_prefetch.popleft()
             if saved.first <= position:  # a backward that starts in the middle skips those above
-                yield Move.FETCH, saved
+                yield Move.PREFETCH, saved
 
     def derive(self, log: PassLog) -> PassPolicy:
         return _LayerCountPass(log, self._policy)

@@ -22,14 +22,14 @@ class Manual(Policy):
     ) -> PassPolicy:
         return _ManualPass(log, self)
 
-    def note_finished(self, layer: LayerState) -> None:
+    def record_finished(self, layer: LayerState) -> None:
         self._layers[layer.index] = layer
         self._started.discard(layer.index)
 
     def start_offload(self, index: int) -> Orders:
         layer = self._finished(index)
         self._started.add(index)
-        return orders(Move.SEND, layer.storages)
+        return orders(Move.OFFLOAD, layer.storages)
 
     def release(self, index: int) -> Orders:
         layer = self._finished(index)
@@ -39,7 +39,7 @@ class Manual(Policy):
 
     def start_reload(self, index: int) -> Orders:
         storages = self._finished(index).storages
-        return orders(Move.FETCH, sorted(storages, key=lambda saved: -saved.last))
+        return orders(Move.PREFETCH, sorted(storages, key=lambda saved: -saved.last))
 
     def _finished(self, index: int) -> LayerState:
         if index not in self._layers:
@@ -56,5 +56,5 @@ class _ManualPass(PassPolicy):
         self._policy = policy
 
     def end_layer(self) -> Orders:
-        self._policy.note_finished(self._log.layers[-1])
+        self._policy.record_finished(self._log.layers[-1])
         return ()

@@ -14,7 +14,7 @@ _FRAGMENTATION_FACTOR = 1.5  # the next pass may fare worse than any so far
 class Margin:
     """Owns what the allocator has reported of fragmentation, and the record of running out.
 
-    ``Headroom`` calls ``begin_pass``, ``note_usage`` at each layer, and ``note_failure``.
+    ``ActivationLimiter`` calls ``begin_pass``, ``record_usage`` at each layer, and ``record_failure``.
     """
 
     def __init__(self, notices: Notices) -> None:
@@ -35,10 +35,10 @@ class Margin:
         if self._failures and self._passes_since_failure > _PASSES_REMEMBERED << self._failures:
             self.forgive()
 
-    def note_usage(self, usage: Usage) -> None:
+    def record_usage(self, usage: Usage) -> None:
         self._stranded[-1] = max(self._stranded[-1], usage.stranded)
 
-    def note_failure(self) -> None:
+    def record_failure(self) -> None:
         self._failures += 1
         self._passes_since_failure = 0
 

@@ -4,10 +4,10 @@ import math
 
 from ....common.sizes import MIB, format_bytes
 from ..platform.notices import Topic
+from ..profiling.working_memory import Bounds
 from ..tensors.resources import DeviceResources
 from .fitting import INEXACT_TILE_SHARE, Fitting
 from .inventory import Inventory
-from .needs import Bounds
 
 _ALLOWANCE = 1.05  # for what differs from one run to the next
 _WORTH_SAYING = 0.06  # of the least budget
@@ -37,7 +37,7 @@ class Overruns:
         self._is_over = False
         self._peak_after_backward = math.inf  # the allocator's, which may be an old one
 
-    def note_pass(self, peak: Bounds, optimizer_bytes: int, had_no_room: bool) -> None:
+    def record_pass(self, peak: Bounds, optimizer_bytes: int, had_no_room: bool) -> None:
         fitting = self._fitting
         self._peak_after_backward = self._resources.device.usage().peak
         if not had_no_room:
@@ -49,7 +49,7 @@ class Overruns:
                 f"({format_bytes(self._limit)}), because its layers or its loss needed more than "
                 "their weights' shapes suggest. From now on they run in tiles.",
             )
-            fitting.note_out_of_memory()
+            fitting.record_out_of_memory()
             return
         self._least = max(self._least, peak.high - optimizer_bytes)
         if peak.low > self._limit and not self._is_over:
@@ -57,8 +57,8 @@ class Overruns:
             if not self._inventory.awaits_an_optimizer():
                 self._warn(self._least + optimizer_bytes)
 
-    def note_surprise(self, peak: float) -> None:
-        """In place of ``note_pass``, since such a pass does not show what is the least."""
+    def record_surprise(self, peak: float) -> None:
+        """In place of ``record_pass``, since such a pass does not show what is the least."""
         self._peak_after_backward = self._resources.device.usage().peak
         if peak > self._limit:
             self._resources.notices.warn(
@@ -67,9 +67,9 @@ class Overruns:
                 f"({format_bytes(self._limit)}), because a layer saved far more than before, as "
                 "when its experts get more tokens. Later steps allow for that.",
             )
-            self._fitting.note_out_of_memory()
+            self._fitting.record_out_of_memory()
 
-    def note_optimizer_step(self) -> None:
+    def record_optimizer_step(self) -> None:
         device = self._resources.device
         if self._limit == math.inf or self._resources.notices.was_given(Topic.BUDGET_TOO_LOW):
             return

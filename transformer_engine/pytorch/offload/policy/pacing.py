@@ -26,7 +26,7 @@ class Pacer:
         self._burst = burst
         self._holds_back = burst is not None
 
-    def offer(self, storages: list[SavedStorage]) -> list[SavedStorage]:
+    def add_candidate(self, storages: list[SavedStorage]) -> list[SavedStorage]:
         if not self._holds_back:
             return self.flush() + storages
         self._waiting |= dict.fromkeys(storages)
@@ -43,7 +43,7 @@ class Pacer:
             return self.flush()
         is_same_window = burst.after_nodes is None  # no read has come since the last burst
         self._room = burst.nbytes + (self._room if is_same_window else 0.0)
-        waiting = [saved for saved in self._waiting if saved.is_unsent]
+        waiting = [saved for saved in self._waiting if saved.awaits_offload]
         sizes = [saved.nbytes for saved in waiting[:_LOOKS_AHEAD]]
         chosen = [waiting[place] for place in first_fit(sizes, self._room)]
         self._room -= sum(saved.nbytes for saved in chosen)
@@ -52,4 +52,4 @@ class Pacer:
 
     def flush(self) -> list[SavedStorage]:
         waiting, self._waiting = self._waiting, {}
-        return [saved for saved in waiting if saved.is_unsent]
+        return [saved for saved in waiting if saved.awaits_offload]

@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 from ..plan import replay_sets
 from ..plan.goals import Goal
-from ..plan.records import Action, LayerPlan, Room
+from ..plan.records import Action, ActivationLimit, LayerPlan
+from ..profiling.prediction import TOLERATED_SURPRISE, Forecast, LayerObservation
+from ..profiling.profile import record_of
+from ..profiling.working_memory import AllocatorWatch
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.resources import DeviceResources
-from .base import SEND, Orders, orders
-from .calibration import Batch, Calibrator, Measurement, Opening
+from .activation_limit import ActivationLimiter
+from .base import OFFLOAD, Orders, orders
+from .calibration import Batch, Calibrator, FirstActivation, Measurement
 from .capped import CappedPass, LivePasses
-from .headroom import Headroom
-from .needs import Watch
 from .pacing import Pacer
 from .planning import Decision
-from .prediction import TOLERATED_SURPRISE, Forecast, Sighting
-from .profile import record_of
 
 _UNPLANNED = LayerPlan({}, {})
-_OFFLOAD = Action.OFFLOAD  # looking up an enum's member is slow
+_OFFLOAD_ACTION = Action.OFFLOAD  # looking up an enum's member is slow
 _TOLERATED_ERROR = 0.1  # of the forecast for a layer
 _TOLERATED_GROWTH = 1.25  # of a layer over the largest in the forecast, which the room allows for
-_MOST_SIGHTINGS = 4  # in a pass, since each may cost a new plan
+_MOST_OBSERVATIONS = 4  # in a pass, since each may cost a new plan
 
 
 class Shared(NamedTuple):
@@ -34,7 +34,7 @@ class Shared(NamedTuple):
     resources: DeviceResources
     live: LivePasses
     calibrator: Calibrator
-    headroom: Headroom | None  # only for "auto"
+    limiter: ActivationLimiter | None  # only for "auto"
     review: "Review | None"  # only for memory_budget
 
 
@@ -62,11 +62,11 @@ class PlannedPass(CappedPass):
         self._shared = shared
         self._resources = shared.resources
         self._calibrator = shared.calibrator
-        self._headroom = shared.headroom
-        self._is_cautious = shared.headroom is not None and shared.headroom.is_cautious
+        self._limiter = shared.limiter
+        self._is_cautious = shared.limiter is not None and shared.limiter.is_cautious
         self._streamed_bytes = streamed_bytes
         self.shares_the_link = streamed_bytes > 0
-        self._opening: Opening | None = None
+        self._first_activation: FirstActivation | None = None
         self._explores = False  # in the open layer
         self._batch: Batch | None = None
         self._is_recognised = False  # so the batch is no guess
@@ -86,11 +86,11 @@ class PlannedPass(CappedPass):
     # What the pass is
 
     def take_size_from(self, saved: SavedStorage) -> None:
-        self._opening = self._calibrator.opening(self._layer_index, saved)
-        if self._opening is None:
+        self._first_activation = self._calibrator.first_activation(self._layer_index, saved)
+        if self._first_activation is None:
             return
         self.awaits_size = False
-        guess = None if self._explores else self._calibrator.guess(self._opening)
+        guess = None if self._explores else self._calibrator.guess(self._first_activation)
         if guess is None:
             self._explore()
         else:
@@ -108,15 +108,15 @@ class PlannedPass(CappedPass):
     def _explore(self) -> None:
         self._explores = self.is_timed = True
         self.tries_replays = self.recomputes
-        if self._headroom is not None:
-            self._headroom.start_watching(self._log)
+        if self._limiter is not None:
+            self._limiter.start_watching(self._log)
 
     def _recognise(self, layer: LayerState) -> None:
         batch = self._batch
-        if batch is None or not batch.forecast.sightings[0].is_true_of(layer):
+        if batch is None or not batch.forecast.observations[0].is_true_of(layer):
             batch = self._calibrator.recognise(layer)
-        if self._opening is not None:
-            self._calibrator.note_outcome(self._opening, batch)
+        if self._first_activation is not None:
+            self._calibrator.record_outcome(self._first_activation, batch)
         self.awaits_size = False
         if batch is None:
             self._measure()
@@ -138,32 +138,34 @@ class PlannedPass(CappedPass):
         )
         expected = forecast.layer_bytes[layer.index]
         is_off = abs(layer.nbytes - expected) > _TOLERATED_ERROR * expected
-        if is_off and self._headroom is not None:
+        if is_off and self._limiter is not None:
             growth = layer.nbytes / max(1, *forecast.layer_bytes)
             self._growth = max(self._growth, growth if growth > _TOLERATED_GROWTH else 1.0)
-        if is_off and len(forecast.sightings) < _MOST_SIGHTINGS:
-            sighting = Sighting(profile, layer)
-            if sighting.is_alike:
-                self._decide(Batch(calibration, Forecast(profile, [*forecast.sightings, sighting])))
+        if is_off and len(forecast.observations) < _MOST_OBSERVATIONS:
+            observation = LayerObservation(profile, layer)
+            if observation.is_alike:
+                self._decide(
+                    Batch(calibration, Forecast(profile, [*forecast.observations, observation]))
+                )
 
     def _decide(self, batch: Batch) -> None:
         calibration, forecast = batch
         passes = self._live.in_flight
         waiting = self._live.waiting()
         room = None
-        if (headroom := self._headroom) is not None:
-            room = headroom.room(calibration.needs, forecast, passes, passes - len(waiting))
-            if len(forecast.sightings) == 1 and (
-                headroom.wants_watch(calibration.needs, forecast)
+        if (limiter := self._limiter) is not None:
+            room = limiter.room(calibration.needs, forecast, passes, passes - len(waiting))
+            if len(forecast.observations) == 1 and (
+                limiter.wants_watch(calibration.needs, forecast)
                 or any(each.is_measuring for each in waiting)
             ):
-                headroom.start_watching(self._log)
+                limiter.start_watching(self._log)
         decision = calibration.plans.decide(forecast, passes, room, self._streamed_bytes)
         self._batch, self._decision, self._shortfall = batch, decision, 0
         self._set_room(decision.room)
         self.budget_bytes = decision.room.cap
         self.allow(sum(each.allowance for each in waiting))
-        is_watched = headroom is not None and headroom.watch is not None
+        is_watched = limiter is not None and limiter.watch is not None
         self.is_timed = is_watched or not calibration.is_retimed
         self._look_up_plan()
 
@@ -172,19 +174,21 @@ class PlannedPass(CappedPass):
         calibrator = self._calibrator
         was_observed = calibrator.expects_to_measure or calibrator.begins_at(self._layer_index)
         self._is_measured_whole = self._explores and was_observed
-        measurement = calibrator.measurement(self._opening, is_late=not self._is_measured_whole)
-        measurement.trials[self._layer_index].update(self.trials)
+        measurement = calibrator.measurement(
+            self._first_activation, is_late=not self._is_measured_whole
+        )
+        measurement.verified[self._layer_index].update(self.verified)
         self._measurement, self._batch, self._decision = measurement, None, None
         self._plan, self.budget_bytes, self.is_measuring = _UNPLANNED, None, True
         self._explore()
-        if self._headroom is None:
-            self._set_room(Room(self._goal.budget(None, None) or 0))
+        if self._limiter is None:
+            self._set_room(ActivationLimit(self._goal.budget(None, None) or 0))
         else:
-            self._set_room(self._headroom.unmeasured_room())
+            self._set_room(self._limiter.unmeasured_room())
 
-    def _set_room(self, room: Room) -> None:
+    def _set_room(self, room: ActivationLimit) -> None:
         self.cap, self.between = room
-        if self._headroom is not None:  # the latest pass knows best what the device has
+        if self._limiter is not None:  # the latest pass knows best what the device has
             self.device_room = room.cap
             for other in self._live.waiting():
                 other.tighten(room)
@@ -194,27 +198,27 @@ class PlannedPass(CappedPass):
     def begin_layer(self) -> Orders:
         self._look_up_plan()
         measurement = self._measurement
-        self.trials = {} if measurement is None else measurement.trials[self._layer_index]
+        self.verified = {} if measurement is None else measurement.verified[self._layer_index]
         if self._is_recognised:
             self.tries_replays = self.recomputes and self._is_to_be_retimed()
         if (watch := self._watch) is not None:
-            watch.note_forward()
+            watch.record_forward()
         self._allow_for_shortfall()
         return ()
 
     def begin_node(self) -> Orders:
         # On the CPU, the freed memory that piles up in one layer differs from pass to pass.
-        if self._headroom is not None:
-            self._headroom.trim()
+        if self._limiter is not None:
+            self._limiter.trim()
         if self._plan.burst is None:
             return ()
         nodes = self._log.position + 1 - self._log.layers[-1].first_position
-        return orders(SEND, self._starting(self._pacer.after(nodes)))
+        return orders(OFFLOAD, self._starting(self._pacer.after(nodes)))
 
     def _starting(self, storages: list[SavedStorage]) -> list[SavedStorage]:
         """Those of earlier layers were listed as kept. Now they are the first to make room."""
         first = self._log.layers[-1].first_position
-        self.residents.sent += [saved for saved in storages if saved.saved_first < first]
+        self.residents.offloaded += [saved for saved in storages if saved.saved_first < first]
         return storages
 
     def _is_to_be_retimed(self) -> bool:
@@ -223,13 +227,13 @@ class PlannedPass(CappedPass):
         chosen = calibration.plans.profile.layers_to_retime
         return self.is_timed and not calibration.is_retimed and self._layer_index in chosen
 
-    def may_send_early(self) -> bool:
+    def may_offload_early(self) -> bool:
         return self.awaits_size or self._plan.otherwise is Action.OFFLOAD
 
-    def send_early(self, filled: list[SavedStorage]) -> Orders:
+    def offload_early(self, filled: list[SavedStorage]) -> Orders:
         action = self._plan.actions.get
-        chosen = [saved for saved in filled if action(saved.name) is _OFFLOAD]
-        return orders(SEND, self._starting(self._pacer.offer(chosen))) if chosen else ()
+        chosen = [saved for saved in filled if action(saved.name) is _OFFLOAD_ACTION]
+        return orders(OFFLOAD, self._starting(self._pacer.add_candidate(chosen))) if chosen else ()
 
     def wants_operators(self, part: str | None = None) -> bool:
         if self.tries_replays:
@@ -244,14 +248,14 @@ class PlannedPass(CappedPass):
     def wants_replay(self, name: str) -> bool:
         if self._decision is not None and not self.tries_replays:
             return name in self._plan.replays
-        return self.recomputes and self.trials.get(name, 0.0) is not None
+        return self.recomputes and self.verified.get(name, 0.0) is not None
 
-    def note_trials(self, trials: Mapping[str, float | None]) -> None:
-        self.trials.update(trials)
+    def record_verified(self, verified: Mapping[str, float | None]) -> None:
+        self.verified.update(verified)
 
     def trusts(self, name: str) -> bool:
-        if name in self.trials or self._batch is None:
-            return self.trials.get(name) is not None
+        if name in self.verified or self._batch is None:
+            return self.verified.get(name) is not None
         return (self._layer_index, name) in self._batch.calibration.proven
 
     def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
@@ -269,10 +273,10 @@ class PlannedPass(CappedPass):
 
     def end_layer(self) -> Orders:
         yield from super().end_layer()
-        if self._headroom is not None:
-            self._headroom.trim()
+        if self._limiter is not None:
+            self._limiter.trim()
         if (watch := self._watch) is not None:
-            watch.note_forward()
+            watch.record_forward()
         if self._is_cautious and self.budget_bytes is not None:
             self.budget_bytes = int(self.cap)
         # Not every frontend can say which layer is the last.
@@ -281,17 +285,17 @@ class PlannedPass(CappedPass):
 
     def leave_layers(self) -> Orders:
         late = self._pacer.flush()  # the pass was shorter than its plan
-        self.residents.sent += late
-        yield from orders(SEND, late)
+        self.residents.offloaded += late
+        yield from orders(OFFLOAD, late)
         yield from super().leave_layers()
 
-    def _to_send(self, layer: LayerState) -> list[SavedStorage]:
+    def _to_offload(self, layer: LayerState) -> list[SavedStorage]:
         """With a plan, that includes what a failed replay was to drop."""
         if self._decision is not None:
             action, otherwise = self._plan.actions.get, self._plan.otherwise
             keep = Action.KEEP  # looking up an enum's member is slow
             chosen = [each for each in layer.storages if action(each.name, otherwise) is not keep]
-            return self._starting(self._pacer.offer(chosen) + self._pacer.after(math.inf))
+            return self._starting(self._pacer.add_candidate(chosen) + self._pacer.after(math.inf))
         if self._ledger.resident + layer.nbytes > self.soft_cap:
             return layer.storages
         if self._log.trace.has_transfers:
@@ -301,19 +305,19 @@ class PlannedPass(CappedPass):
 
     # Backward
 
-    def note_backward(self) -> None:
-        self._live.note_backward()
-        super().note_backward()
+    def record_backward(self) -> None:
+        self._live.record_backward()
+        super().record_backward()
         if (watch := self._watch) is not None:
-            watch.note_loss(self._log)
-        if self._headroom is not None:
-            self._headroom.loss_guard.end_loss()
+            watch.record_loss(self._log)
+        if self._limiter is not None:
+            self._limiter.loss_guard.end_loss()
             if self._live.in_flight == 1:  # a retained graph's loss will find the gradients there
-                self.between = max(0, self.between - self._headroom.gradients.to_come)
+                self.between = max(0, self.between - self._limiter.gradients.to_come)
 
     def may_keep_everything(self) -> bool:
         """With "auto", that is success. So is doing little, if the room is unknown or near."""
-        if self._headroom is None:
+        if self._limiter is None:
             return False
         if self._decision is None:
             return True
@@ -329,10 +333,10 @@ class PlannedPass(CappedPass):
         return self._goal.why_all_is_kept(int(self.cap)) if is_roomy else None
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
-        if self._headroom is not None:
-            self._headroom.trim()
-            if self._headroom.watch is not None:
-                self._headroom.watch.note_backward()
+        if self._limiter is not None:
+            self._limiter.trim()
+            if self._limiter.watch is not None:
+                self._limiter.watch.record_backward()
             if layer is not self._backward_layer:
                 self._backward_layer = layer
                 self._allow_for_shortfall()
@@ -340,13 +344,13 @@ class PlannedPass(CappedPass):
 
     def end_backward(self) -> str | None:
         log = self._log
-        if self._headroom is not None:
-            self._headroom.end_backward(self._has_had_backward)
+        if self._limiter is not None:
+            self._limiter.end_backward(self._has_had_backward)
         self._has_had_backward = True
         if self._measurement is not None:
             is_taken = self._is_measured_whole and self._calibrator.submit(log, self._measurement)
-            if is_taken and self._headroom is not None:
-                self._headroom.note_measured(self._measurement.needs, log)
+            if is_taken and self._limiter is not None:
+                self._limiter.record_measured(self._measurement.needs, log)
         elif self._batch is not None:
             if self._growth > 1:  # every calibration took the layers to be more alike
                 self._calibrator.doubt(*self._calibrator.known)
@@ -379,8 +383,8 @@ class PlannedPass(CappedPass):
         return len(self._log.layers) - 1
 
     @property
-    def _watch(self) -> Watch | None:
-        return None if self._headroom is None else self._headroom.watch
+    def _watch(self) -> AllocatorWatch | None:
+        return None if self._limiter is None else self._limiter.watch
 
     def _look_up_plan(self) -> None:
         if self._decision is not None:
@@ -396,8 +400,8 @@ class PlannedPass(CappedPass):
             self._pacer.expect(self._plan.burst)
 
     def _allow_for_shortfall(self) -> None:
-        if self._headroom is None or self._decision is None:
+        if self._limiter is None or self._decision is None:
             return
-        if (more := self._headroom.shortfall() - self._shortfall) > 0:
+        if (more := self._limiter.shortfall() - self._shortfall) > 0:
             self._shortfall += more
-            self.tighten(Room(int(self.device_room) - more, max(0, self.between - more)))
+            self.tighten(ActivationLimit(int(self.device_room) - more, max(0, self.between - more)))

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from ..plan import planner
 from ..plan.goals import Goal
-from ..plan.records import LayerRecord, Link, Plan, Room
+from ..plan.records import ActivationLimit, Bandwidth, LayerRecord, Plan
+from ..profiling.prediction import Forecast, Key
+from ..profiling.profile import Profile
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
-from .prediction import Forecast, Key
-from .profile import Profile
 
 _REMEMBERED = 256  # plans, and sizes of batch
-_LEAST_FETCH_SHARE = 0.05
+_LEAST_PREFETCH_SHARE = 0.05
 _HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
 
 _Key = tuple[Key, ...]  # of a forecast
@@ -21,7 +21,7 @@ _Key = tuple[Key, ...]  # of a forecast
 
 class Decision(NamedTuple):
     plan: Plan
-    room: Room  # for all the passes in flight together
+    room: ActivationLimit  # for all the passes in flight together
 
 
 class PlanBook:
@@ -33,13 +33,13 @@ class PlanBook:
         self._resources = resources
         self._first_seen: dict[_Key, Forecast] = {}  # whose replays were timed, as a rule
         self._layers: dict[_Key, Sequence[LayerRecord]] = {}
-        self._plans: dict[tuple[_Key, Room | None, int, int], Plan] = {}
+        self._plans: dict[tuple[_Key, ActivationLimit | None, int, int], Plan] = {}
 
     def retime(self, log: PassLog, ratios: Sequence[float]) -> None:
         self.profile, self._layers, self._plans = self.profile.retimed(log, ratios), {}, {}
 
     def decide(
-        self, forecast: Forecast, passes: int, room: Room | None, streamed_bytes: int
+        self, forecast: Forecast, passes: int, room: ActivationLimit | None, streamed_bytes: int
     ) -> Decision:
         """With so many passes in flight. ``room`` is the device's, if the goal needs it."""
         layers = self._layers_for(forecast)
@@ -48,19 +48,23 @@ class PlanBook:
         limit = self._room(planned * passes, room)
         own = None if limit is None else _share_of(limit, passes, layers)
         if own is not None and min(own) >= planned:
-            own = Room(planned)  # one plan serves for any room that is enough
+            own = ActivationLimit(planned)  # one plan serves for any room that is enough
         key = forecast.key, own, passes, streamed_bytes
         if key not in self._plans:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
             self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
         plan = self._plans[key]
-        by_the_plan = Room(int(plan.peak_bytes * saved / max(1, planned)) * passes)
+        by_the_plan = ActivationLimit(int(plan.peak_bytes * saved / max(1, planned)) * passes)
         return Decision(plan, self._room(saved * passes, room) or by_the_plan)
 
-    def _room(self, saved_bytes: int, room: Room | None) -> Room | None:
+    def _room(self, saved_bytes: int, room: ActivationLimit | None) -> ActivationLimit | None:
         cap = self._goal.budget(saved_bytes, None if room is None else room.cap)
-        return None if cap is None else Room(cap, math.inf if room is None else room.between)
+        return (
+            None
+            if cap is None
+            else ActivationLimit(cap, math.inf if room is None else room.between)
+        )
 
     def _layers_for(self, forecast: Forecast) -> Sequence[LayerRecord]:
         if forecast.key not in self._layers:
@@ -71,20 +75,24 @@ class PlanBook:
         return self._layers[forecast.key]
 
     def _plan(
-        self, layers: Sequence[LayerRecord], room: Room | None, passes: int, streamed_bytes: int
+        self,
+        layers: Sequence[LayerRecord],
+        room: ActivationLimit | None,
+        passes: int,
+        streamed_bytes: int,
     ) -> Plan:
         """The disk is timed only if the plan would want more than the host has."""
         link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
-        cost = self._resources.device.seconds_per_byte(link.send, link.fetch)
-        if room is not None and self._goal.needs_headroom:
+        cost = self._resources.device.seconds_per_byte(link.offload, link.prefetch)
+        if room is not None and self._goal.follows_the_device:
             # With room for less than a layer, only so much of a copy can overlap with the next.
             unhidden = max(0.0, 1 - room.cap / max(1, planner.least_bytes(layers)))
-            cost += unhidden * (1 / link.send + 1 / link.fetch)
+            cost += unhidden * (1 / link.offload + 1 / link.prefetch)
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
         stores = self._resources.stores
         host_bytes = _HOST_SHARE * stores.host_room / passes
-        if plan.sent_bytes <= host_bytes:
+        if plan.offloaded_bytes <= host_bytes:
             return plan
         disk = stores.measure_disk()
         link = link._replace(
@@ -94,18 +102,20 @@ class PlanBook:
         )
         return self._goal.plan(layers, link, room)
 
-    def _link_left(self, streamed_bytes: int, backward_seconds: float) -> Link:
+    def _link_left(self, streamed_bytes: int, backward_seconds: float) -> Bandwidth:
         """Backward fetches streamed weights over the same link as the activations."""
         link = self.profile.link
         if not (streamed_bytes and backward_seconds):
             return link
         taken = streamed_bytes / backward_seconds
-        return link._replace(fetch=max(link.fetch - taken, link.fetch * _LEAST_FETCH_SHARE))
+        return link._replace(
+            prefetch=max(link.prefetch - taken, link.prefetch * _LEAST_PREFETCH_SHARE)
+        )
 
 
-def _share_of(room: Room, passes: int, layers: Sequence[LayerRecord]) -> Room:
+def _share_of(room: ActivationLimit, passes: int, layers: Sequence[LayerRecord]) -> ActivationLimit:
     """One pass's. With less than a layer for each, those that wait make way for the next."""
     if passes == 1:
         return room
     left = max(0, room.cap - planner.least_bytes(layers)) // (passes - 1)
-    return Room(room.cap // passes, min(room.between / passes, left))
+    return ActivationLimit(room.cap // passes, min(room.between / passes, left))

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
-from ..tensors.handle import AWAY, DROPPED, State
+from ..tensors.handle import DROPPED, OFFLOADED, State
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, SavedStorage
 from .base import EVICT, Orders
@@ -23,9 +23,9 @@ class Residents:
 
     def __init__(self) -> None:
         self.spent: deque[SavedStorage] = deque()  # backward has passed them; the graph is retained
-        self.sent: deque[SavedStorage] = deque()  # they have a copy in a store, or a replay
+        self.offloaded: deque[SavedStorage] = deque()  # they have a copy in a store, or a replay
         self.kept: deque[SavedStorage] = deque()
-        self.fetched: deque[SavedStorage] = deque()  # ahead of their use
+        self.prefetched: deque[SavedStorage] = deque()  # ahead of their use
         self._unspent: list[SavedStorage] = []
         self._running_at: int | None = None  # the position of the node that backward is in
 
@@ -39,15 +39,15 @@ class Residents:
             if handle.stays_because:
                 staying += handle.resident_bytes
             elif handle.resident_bytes:
-                (self.sent if handle.stored or handle.replay else self.kept).append(saved)
+                (self.offloaded if handle.stored or handle.replay else self.kept).append(saved)
         return staying
 
-    def sent_bytes(self) -> int:
-        return sum(saved.resident_bytes for saved in self.sent)
+    def offloaded_bytes(self) -> int:
+        return sum(saved.resident_bytes for saved in self.offloaded)
 
     def begin_backward(self, storages: Sequence[SavedStorage]) -> None:
         """Sorts them afresh, since an earlier backward may have left them anywhere."""
-        for queue in (self.spent, self.sent, self.kept, self.fetched):
+        for queue in (self.spent, self.offloaded, self.kept, self.prefetched):
             queue.clear()
         self.add(storages)
         self._unspent = sorted(storages, key=_FIRST)
@@ -85,14 +85,14 @@ class Pace:
     """
 
     def __init__(self, layers: Sequence[LayerState], nbytes: int) -> None:
-        self.fetched = 0
+        self.prefetched = 0
         self._layers = layers
         self._for_each_layer = nbytes / max(1, len(layers) - 1)
 
     def is_too_early(self, saved: SavedStorage, running: LayerState) -> bool:
         following = self._layers[max(0, running.index - 1)]
         due = (len(self._layers) - running.index) * self._for_each_layer
-        return self.fetched >= due and saved.last < following.first_position
+        return self.prefetched >= due and saved.last < following.first_position
 
 
 def evictions(
@@ -101,20 +101,20 @@ def evictions(
     """Evicts down to the limit, cheapest first. Room for fetching ahead is wanted, not needed."""
     if not (others or own.spent):  # as usual
         if is_needed:
-            yield from own.take(own.sent, ledger, limit)
+            yield from own.take(own.offloaded, ledger, limit)
     else:
         for each in (own, *others):
             yield from each.take(each.spent, ledger, limit)
         for each in (*others, own) if is_needed else others:
-            yield from each.take(each.sent, ledger, limit)
+            yield from each.take(each.offloaded, ledger, limit)
     if is_needed and ledger.resident > limit:
         for each in (*reversed(others), own):
             yield from each.take(each.kept, ledger, limit)
         for each in (*others, own):
-            yield from each.take(each.fetched, ledger, limit)
+            yield from each.take(each.prefetched, ledger, limit)
 
 
-def fetch_order(
+def prefetch_order(
     storages: Sequence[SavedStorage], room: float, end: int
 ) -> deque[tuple[int, SavedStorage]]:
     """Pairs each storage that is away with the position from which backward has room for it.
@@ -139,7 +139,7 @@ def fetch_order(
         while waiting and resident > room:
             resident -= waiting[0].nbytes
             order.appendleft((position - 1, waiting.popleft()))
-    rest = [*waiting, *(saved for saved, state in absent if state is AWAY)]
+    rest = [*waiting, *(saved for saved, state in absent if state is OFFLOADED)]
     order.extendleft((end, saved) for saved in rest)
     return order
 

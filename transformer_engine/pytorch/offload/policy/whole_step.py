@@ -4,10 +4,10 @@ from ..plan.goals import MemoryBudget
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog, StepMemory
 from ..tensors.resources import DeviceResources
+from .activation_limit import ActivationLimiter
 from .base import Orders
 from .budget import Budget
 from .fitting import Fitting
-from .headroom import Headroom
 from .inventory import Inventory
 from .overruns import Overruns
 from .planned import Review, Shared
@@ -35,9 +35,9 @@ class StepBudget(Budget):
         return self._parts[0]
 
     def free_bytes(self, resources: DeviceResources) -> float:
-        headroom = self._shared_on(resources).headroom
-        assert headroom is not None
-        return headroom.usable() - resources.device.usage().used
+        limiter = self._shared_on(resources).limiter
+        assert limiter is not None
+        return limiter.usable() - resources.device.usage().used
 
     @property
     def has_waiting_passes(self) -> bool:
@@ -55,19 +55,19 @@ class StepBudget(Budget):
         passes = [] if self._shared is None else self._shared.live.all()
         return passes[-1].evict_down_to(most_resident) if passes else ()
 
-    def note_out_of_memory(self) -> str:
+    def record_out_of_memory(self) -> str:
         if self._parts is not None:
-            self._parts[0].note_out_of_memory()
-        return super().note_out_of_memory()
+            self._parts[0].record_out_of_memory()
+        return super().record_out_of_memory()
 
-    def _make_headroom(self, resources: DeviceResources) -> Headroom:
+    def _make_limiter(self, resources: DeviceResources) -> ActivationLimiter:
         limit = self._memory_budget.limit(resources.device.total_bytes())
-        headroom = Headroom(resources, limit)
-        fitting = Fitting(resources, headroom, self._inventory, self.is_exact)
+        limiter = ActivationLimiter(resources, limit)
+        fitting = Fitting(resources, limiter, self._inventory, self.is_exact)
         overruns = Overruns(resources, limit, fitting, self._inventory, self.recompute)
         self._parts = fitting, overruns
-        self._inventory.after_step = overruns.note_optimizer_step
-        return headroom
+        self._inventory.after_step = overruns.record_optimizer_step
+        return limiter
 
     def _reviewer(self) -> Review:
         return self._review
@@ -76,40 +76,40 @@ class StepBudget(Budget):
         self, shared: Shared, log: PassLog, was_measuring: bool, growth: float, was_cramped: bool
     ) -> None:
         """The pass's backward has ended."""
-        assert self._parts is not None and shared.headroom is not None
+        assert self._parts is not None and shared.limiter is not None
         fitting, overruns = self._parts
-        headroom, device = shared.headroom, shared.resources.device
-        self._inventory.note_backward()
-        forward, loss, backward = headroom.latest_needs
+        limiter, device = shared.limiter, shared.resources.device
+        self._inventory.record_backward()
+        forward, loss, backward = limiter.latest_needs
         layer = max((each.nbytes for each in log.layers), default=0)
         if was_measuring and fitting.tiles_layers:
-            fitting.peaks.note_tiled(fitting.batch.nbytes, layer, fitting.spared_bytes)
-        elif was_measuring and headroom.observed is not None:
-            fitting.peaks.note_whole(fitting.batch.nbytes, layer + max(forward, backward))
+            fitting.peaks.record_tiled(fitting.batch.nbytes, layer, fitting.spared_bytes)
+        elif was_measuring and limiter.observed is not None:
+            fitting.peaks.record_whole(fitting.batch.nbytes, layer + max(forward, backward))
         elif growth > 1 and not fitting.tiles_layers:  # so that the next pass has room to measure
-            working = max(forward, backward) * (growth if headroom.observed is None else 1)
-            fitting.peaks.note_whole(fitting.batch.nbytes, layer + working)
+            working = max(forward, backward) * (growth if limiter.observed is None else 1)
+            fitting.peaks.record_whole(fitting.batch.nbytes, layer + working)
         holdings = self._inventory.holdings(device.where)
-        earlier_gradients = headroom.gradients.kept(holdings.gradients)
+        earlier_gradients = limiter.gradients.kept(holdings.gradients)
         at_rest = holdings.weights + holdings.optimizer + earlier_gradients
         log.step = StepMemory(
-            budget_bytes=int(min(headroom.limit, device.capacity())),
+            budget_bytes=int(min(limiter.limit, device.capacity())),
             weights_bytes=holdings.weights,
             gradients_bytes=holdings.gradients,
             earlier_gradients_bytes=earlier_gradients,
             optimizer_bytes=holdings.optimizer,
-            other_bytes=max(0, headroom.standing - at_rest),
+            other_bytes=max(0, limiter.static - at_rest),
             working_bytes=max(forward, backward),
             loss_bytes=loss,
             tiles_layers=fitting.tiles_layers,
-            tiles_loss=fitting.defers_loss,
+            tiles_loss=fitting.tiles_loss,
             visiting_weights_bytes=shared.resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
             visiting_gradients_bytes=shared.resources.ledger.peak_of(Kind.STREAMED_GRADIENT),
             streamed_gradients_bytes=fitting.streamed[0],
             streamed_optimizer_bytes=fitting.streamed[1],
         )
         if growth > 1:
-            overruns.note_surprise(headroom.known_peak())
-        elif headroom.observed is not None:
+            overruns.record_surprise(limiter.known_peak())
+        elif limiter.observed is not None:
             had_no_room = was_measuring or was_cramped or (log.budget_bytes or 0) <= layer
-            overruns.note_pass(headroom.observed.peak, holdings.optimizer, had_no_room)
+            overruns.record_pass(limiter.observed.peak, holdings.optimizer, had_no_room)

@@ -25,7 +25,7 @@ class Chosen(NamedTuple):
     is_last: bool  # no other chosen step reads its results
 
 
-class Candidates:
+class ReplayChooser:
     """Sets a layer's tape against what the layer saved. It changes no handle and no record.
 
     ``LayerReplays`` makes it when the layer ends, since until then a source may change in place.
@@ -58,10 +58,10 @@ class Candidates:
     # For the planner
 
     def describe(
-        self, trials: Mapping[str, float | None]
+        self, verified: Mapping[str, float | None]
     ) -> tuple[list[ReplayRecord], dict[Value, TensorRecord]]:
         """Records of the steps that passed their trials, and of their sources that nobody saved."""
-        places = self._usable(lambda step: trials.get(step.name) is not None, _is_unchanged)
+        places = self._usable(lambda step: verified.get(step.name) is not None, _is_unchanged)
         unsaved: dict[Value, TensorRecord] = {}
         sources = {place: self._source_names(self._steps[place], unsaved) for place in places}
         records = []
@@ -79,7 +79,7 @@ class Candidates:
             products += [
                 unsaved[value].name for value in step.products.values() if value in unsaved
             ]
-            seconds = trials[step.name] or 0.0
+            seconds = verified[step.name] or 0.0
             flags = step.operator, place in from_weights
             records.append(
                 ReplayRecord(step.name, tuple(products), sources[place], seconds, *flags)

@@ -78,7 +78,7 @@ class ReplayWatch:
         self._asks_after: int | None = None  # this backward
         self._asks_at_once = not device.is_accelerator
 
-    def note_weight(self, weight: Tensor) -> None:
+    def record_weight(self, weight: Tensor) -> None:
         """An optimizer that steps inside backward cannot wait for its end."""
         if not self._asks_at_once and autograd_state.is_stepped_in_backward(weight):
             self._asks_at_once = True

@@ -43,7 +43,7 @@ class Replay:
         self._waiting: dict[int, _Waiting] = {}
         self._held: list[HeldSource] = []
 
-    def note_held(self, held: "HeldSource") -> None:
+    def record_held(self, held: "HeldSource") -> None:
         """Takes one of the layer's sources that nobody saved, which it may or may not read."""
         if any(getattr(source, "handle", None) is held.handle for source in self._sources):
             held.readers += 1
@@ -98,7 +98,7 @@ class Replay:
         for expected, found in computation.evidence(sources, results):
             self._watch.compare(computation.name, expected, found)
         for held in self._held:
-            held.note_read()
+            held.record_read()
         for index, readers in self._readers.items():
             self._waiting[index] = _Waiting(results[index], stream, readers)
         for index, reference in self._handles:
@@ -110,18 +110,18 @@ class Replay:
         device = self._resources.device
         for source, tensor in zip(self._sources, sources):
             if type(source) is Intermediate:
-                source.replay._note_read(source.result)
+                source.replay._record_read(source.result)
             elif tensor is not None:
                 if is_emptied(tensor):
                     raise RuntimeError("the storage of one of its inputs has been freed")
                 if tensor.is_cuda:  # the user knows only of the stream that forward read it on
-                    device.note_use(tensor, stream)
+                    device.record_use(tensor, stream)
         first = self._sources[0] if self._computation.is_in_place else None
         if type(first) is Intermediate and (shared := first.replay._waiting.get(first.result)):
             sources[0] = first.view.on(shared.tensor.untyped_storage().clone())
         return sources
 
-    def _note_read(self, index: int) -> None:
+    def _record_read(self, index: int) -> None:
         if (waiting := self._waiting.pop(index, None)) is not None and waiting.readers > 1:
             self._waiting[index] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
 
@@ -137,7 +137,7 @@ class HeldSource:
         self.readers = 0
         self._reads = 0
 
-    def note_read(self) -> None:
+    def record_read(self) -> None:
         self._reads += 1
         if self._reads % self.readers == 0 and self.handle.stored is not None:
             self.handle.evict()

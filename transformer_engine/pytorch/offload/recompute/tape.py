@@ -23,7 +23,7 @@ from .operators import Operator
 Function = Callable[..., Sequence[Tensor]]
 
 
-class Offer(NamedTuple):
+class RecomputeCandidate(NamedTuple):
     """A module's word that ``function(*sources)`` gives ``results`` again, bit for bit."""
 
     name: str
@@ -148,14 +148,14 @@ class Tape:
 
     # What is not a step
 
-    def note_made(self, results: Sequence[Any], title: str) -> None:
+    def record_made(self, results: Sequence[Any], title: str) -> None:
         for result in results:
             if isinstance(result, Tensor) and has_plain_storage(result):
                 storage = result.untyped_storage()
                 if self.value_in(storage) is None:
                     self._new_value(result, storage, title)
 
-    def note_unfilled(self, result: Tensor, title: str) -> None:
+    def record_unfilled(self, result: Tensor, title: str) -> None:
         if has_plain_storage(result) and self.value_in(result.untyped_storage()) is None:
             self._new_value(result, result.untyped_storage(), title).is_unfilled = True
 
@@ -167,7 +167,7 @@ class Tape:
             and value.version == tensor_state.version(tensor)
         )
 
-    def note_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
+    def record_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
         """Called from below autograd, which is yet to count the write."""
         if not has_plain_storage(tensor):
             return None
@@ -178,15 +178,15 @@ class Tape:
         value.is_updated = is_in_place
         return value
 
-    def note_false_write(self, tensor: Tensor) -> None:
+    def record_false_write(self, tensor: Tensor) -> None:
         """Its version moves on in every forward, so only its values can show a change."""
         if has_plain_storage(tensor):
             self._falsely_written.add(tensor.untyped_storage())
 
-    def note_saved(self, storage: torch.UntypedStorage) -> Step | None:
+    def record_saved(self, storage: torch.UntypedStorage) -> Step | None:
         """Returns the step that made it, if any."""
         value = self.value_in(storage)
-        return None if value is None else self._note_use(value)
+        return None if value is None else self._record_use(value)
 
     def look_for_emptied_weights(self, position: int) -> None:
         """FSDP frees a module's weights when it returns, and refills them only for its backward."""
@@ -219,31 +219,35 @@ class Tape:
             and result.device == self.device.where
         )
 
-    def add(self, offer: Offer, title: str, operator: Operator | None = None) -> Step | None:
+    def add(
+        self, candidate: RecomputeCandidate, title: str, operator: Operator | None = None
+    ) -> Step | None:
         """Adds a step that has just run, unless it made nothing that is worth making again."""
         is_in_place = operator is not None and operator.is_in_place
         made = {
-            index: result for index, result in enumerate(offer.results) if self._is_large(result)
+            index: result
+            for index, result in enumerate(candidate.results)
+            if self._is_large(result)
         }
         if not is_in_place:
-            read = [source.untyped_storage() for source in offer.sources if source is not None]
+            read = [source.untyped_storage() for source in candidate.sources if source is not None]
             made = {i: result for i, result in made.items() if self._is_new(result, read)}
         if not made:
             return None
-        computation = Computation(offer.name, offer.function)
+        computation = Computation(candidate.name, candidate.function)
         step = Step(computation, self.device.stream())
-        step.fused_share = offer.fused_share
+        step.fused_share = candidate.fused_share
         step.operator = "" if operator is None else operator.name
         computation.is_in_place = is_in_place
         step.reads = [
-            None if source is None else self._read(step, offer, index, source)
-            for index, source in enumerate(offer.sources)
+            None if source is None else self._read(step, candidate, index, source)
+            for index, source in enumerate(candidate.sources)
         ]
         if is_in_place and step.reads[0] is None:  # it fills its result without reading it
             step.reads[0] = Read(View.of(made[0]), None, None)
         for index, result in made.items():
             storage = result.untyped_storage()
-            value = self.note_written(result, title) if is_in_place else self.value_in(storage)
+            value = self.record_written(result, title) if is_in_place else self.value_in(storage)
             if value is None:
                 value = self._new_value(result, storage, title)
             elif value.maker is not None:  # two results share a storage
@@ -251,10 +255,12 @@ class Tape:
             value.maker, value.result, value.is_local = len(self.steps), index, True
             step.products[index] = value
             computation.layouts[index] = View.of(result), value.nbytes
-        if offer.in_every_row:
-            computation.take_sample(0, offer.results[0].untyped_storage(), step.stream)
-        if offer.in_result:
-            computation.result_checksum = Expected(checksum_under(offer.results[0]), step.stream)
+        if candidate.in_every_row:
+            computation.take_sample(0, candidate.results[0].untyped_storage(), step.stream)
+        if candidate.in_result:
+            computation.result_checksum = Expected(
+                checksum_under(candidate.results[0]), step.stream
+            )
         self.steps.append(step)
         return step
 
@@ -269,7 +275,7 @@ class Tape:
         value = self.value_in(storage)
         return storage not in read and (value is None or value.maker is None)
 
-    def _read(self, step: Step, offer: Offer, index: int, tensor: Tensor) -> Read:
+    def _read(self, step: Step, candidate: RecomputeCandidate, index: int, tensor: Tensor) -> Read:
         """A weight, a buffer or an input may be written with no version counted.
 
         So a small one is copied, and a large one gets a checksum, unless the result is checked in
@@ -282,16 +288,16 @@ class Tape:
         if value is None or value.version != version:
             value = self._replace(storage, version)
         is_weight = self._is_weight(tensor, storage)
-        if self._note_use(value) is not None and not is_weight:
+        if self._record_use(value) is not None and not is_weight:
             return Read(view, value, None)
         base = tensor_state.view_base(tensor)
         if is_weight:
-            self._watch.note_weight(base)
+            self._watch.record_weight(base)
         elif value.is_written and base is not tensor and base.grad_fn is None:
             # It may be part of a scratch buffer that the next layer fills again, as Megatron's is.
             step.is_void |= value.nbytes >= SMALLEST_MOVED
-        is_exposed = not (value.is_local or base.grad_fn or index in offer.private)
-        would_show = index in offer.in_every_row or index in offer.in_result
+        is_exposed = not (value.is_local or base.grad_fn or index in candidate.private)
+        would_show = index in candidate.in_every_row or index in candidate.in_result
         if (is_exposed and not would_show) or tensor.device != self.device.where:
             if tensor.numel() == 0 or view.extent < SMALLEST_MOVED or not value.nbytes:
                 return Read(view, None, copy_of(tensor, view))
@@ -307,7 +313,7 @@ class Tape:
             tensor = dispatch.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 
-    def _note_use(self, value: Value) -> Step | None:
+    def _record_use(self, value: Value) -> Step | None:
         if value.maker is None:
             return None
         maker = self.steps[value.maker]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ....common.sizes import format_bytes
+from ..params.offloader import ParamOffloader
 from ..plan.records import Action
 from ..platform.settings import SMALLEST_MOVED
-from ..state.keeper import Keeper
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage, StepMemory
 from ..tensors.resources import DeviceResources
@@ -90,7 +90,7 @@ def totals_of(
     rows: Sequence[Row],
     timeline: tuple[Sequence[Span], list[TransferSpan]],
     resources: DeviceResources,
-    keeper: Keeper | None,
+    offloader: ParamOffloader | None,
 ) -> Totals:
     spans, transfers = timeline
     by_action: Counter[str] = Counter()
@@ -103,7 +103,7 @@ def totals_of(
         offloaded_bytes=by_action[Action.OFFLOAD.value],
         recomputed_bytes=by_action[Action.RECOMPUTE.value],
         freed_bytes=sum(row.bytes for row in rows if row.freed),
-        streamed_weight_bytes=0 if keeper is None else keeper.weight_bytes,
+        streamed_weight_bytes=0 if offloader is None else offloader.weight_bytes,
         peak_resident_bytes=resources.ledger.peak,
         budget_bytes=max(budgets, default=None),
         host_bytes=resources.stores.host_bytes,

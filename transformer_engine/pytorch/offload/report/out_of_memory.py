@@ -17,7 +17,7 @@ class Scene(NamedTuple):
     usage: Usage
     capacity: int
     resident: int  # the layers' saved tensors
-    standing: int | None  # what else was there when the pass began, if one had
+    static: int | None  # what else was there when the pass began, if one had
     is_in_a_layer: bool
     has_memory_budget: bool
 
@@ -43,14 +43,14 @@ def add_note_on_moving(error: BaseException, has_memory_budget: bool) -> None:
 def _note(scene: Scene, remedy: str) -> str:
     size = format_bytes
     other = max(0, scene.usage.used - scene.resident)
-    standing = min(other, scene.standing or 0)
+    static = min(other, scene.static or 0)
     rest = "working memory, gradients, and what was saved outside the layers, such as logits"
     parts = [(scene.resident, "saved by the layers for backward")]
-    if scene.standing is None:
+    if scene.static is None:
         parts.append((other, f"weights, optimizer state, {rest}"))
     else:
-        parts.append((standing, "there before the pass: weights, optimizer state and the like"))
-        parts.append((other - standing, f"allocated since: {rest}"))
+        parts.append((static, "there before the pass: weights, optimizer state and the like"))
+        parts.append((other - static, f"allocated since: {rest}"))
     if scene.usage.stranded:
         parts.append((scene.usage.stranded, "free, but in pieces"))
     left = max(0, scene.capacity - scene.usage.used - scene.usage.stranded)
@@ -59,17 +59,17 @@ def _note(scene: Scene, remedy: str) -> str:
     def is_large(nbytes: int) -> bool:
         return nbytes > _WORTH_NAMING * scene.capacity
 
-    tries = [remedy] if remedy and scene.standing is not None else []
+    tries = [remedy] if remedy and scene.static is not None else []
     if is_large(scene.usage.stranded):
         tries.append("Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
-    if 2 * standing > scene.capacity:
+    if 2 * static > scene.capacity:
         tries.append("Train fewer parameters, or use an optimizer with less state.")
     if not scene.has_memory_budget:
         tries.append(
             "Use enable_offload(model, memory_budget='auto'), which also streams weights, "
             "gradients and optimizer state, and computes the loss and the MLPs in tiles."
         )
-    elif scene.standing is not None and not scene.is_in_a_layer:
+    elif scene.static is not None and not scene.is_in_a_layer:
         tries.append(
             "If the traceback shows a use of all the logits at once, use a slice of them, or "
             "reduce them along their last dimension first."

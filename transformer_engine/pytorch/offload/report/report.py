@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..state.keeper import Keeper
+from ..params.offloader import ParamOffloader
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
@@ -73,7 +73,10 @@ class OffloadReport:
 
 
 def make_report(
-    log: PassLog, resources: DeviceResources, keeper: Keeper | None, layers: Sequence[str]
+    log: PassLog,
+    resources: DeviceResources,
+    offloader: ParamOffloader | None,
+    layers: Sequence[str],
 ) -> OffloadReport:
     """Goes by an audited log. Reading its trace waits for the device."""
     rows = figures.rows_of(log)
@@ -82,7 +85,7 @@ def make_report(
     return OffloadReport(
         str(resources.device.where),
         rows,
-        figures.totals_of(log, rows, (spans, transfers), resources, keeper),
+        figures.totals_of(log, rows, (spans, transfers), resources, offloader),
         resources.notices.messages,
         spans,
         transfers,
@@ -91,5 +94,5 @@ def make_report(
         layers,
         None if log.step is None else figures.memory_of(log.step, resources.ledger),
         0 if log.step is None else log.step.earlier_gradients_bytes,
-        () if keeper is None else keeper.others(),
+        () if offloader is None else offloader.others(),
     )

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._torch import autograd_state, saved_hooks
+from ..params.known import KnownWeights
 from ..platform.notices import Topic
 from ..recompute.checksums import ReplayWatch
-from ..state.known import KnownWeights
 from ..tensors.log import LayerState, PassLog
 from ..tensors.packed import LEFT_TO_BACKWARD, Packed, PackedActivation
 from ..tensors.trace import Activity
@@ -51,7 +51,7 @@ class Backward:
     def _needs_policy(self) -> bool:
         return bool(
             self._policy.is_timed
-            or self._weights.visits
+            or self._weights.prefetcher
             or self._own_weights
             or self._is_derived
             or self._log.derived
@@ -76,7 +76,7 @@ class Backward:
             return LEFT_TO_BACKWARD
         tensor = packed.load()
         if builds_graph and (derivation := self._derive()):
-            derivation.note_unpacked(packed, tensor, layer, unpack)
+            derivation.record_unpacked(packed, tensor, layer, unpack)
         return tensor
 
     def pause(self) -> None:
@@ -99,8 +99,8 @@ class Backward:
             self._own_weights.bring_home(0, self._top_layer)
             self._own_weights.make_readable()
         self._derivation = None
-        if not self.is_nested and (visits := self._weights.visits) is not None:
-            visits.finish()  # before the policy reads what is left on the device
+        if not self.is_nested and (prefetcher := self._weights.prefetcher) is not None:
+            prefetcher.finish()  # before the policy reads what is left on the device
         if not self.is_nested and (warning := self._policy.end_backward()):
             self._resources.notices.warn(Topic.BUDGET_TOO_LOW, warning)
 
@@ -114,8 +114,8 @@ class Backward:
             tidy(self._resources, layer)
             # A derived pass shares its origin's trace, whose times for each layer it must not join.
             self._log.trace.tick(Activity.BACKWARD, -1 if self._is_derived else layer.index)
-        if (visits := self._weights.visits) is not None:
-            visits.follow_backward(layer, position)
+        if (prefetcher := self._weights.prefetcher) is not None:
+            prefetcher.follow_backward(layer, position)
         if self._is_idle:
             self.is_idle_in = layer
         else:
@@ -129,12 +129,12 @@ class Backward:
         """None if someone else's hooks are taking what this backward saves."""
         hook = saved_hooks.active_pack_hook()
         if hook is not None and not other_holders.is_ours(hook):
-            other_holders.note_hook(self._log, hook, self._resources.notices)
+            other_holders.record_hook(self._log, hook, self._resources.notices)
             return None
         if self._derivation is None:
             log = PassLog(self._log.trace)
             self._log.derived.append(log)
             derived = Pass(self._resources, log, self._policy.derive(log), is_derived=True)
             self._derivation = Derivation(derived, self._weights, self._watch)
-            other_holders.note_second_derivative(self._log, self._resources.notices)
+            other_holders.record_second_derivative(self._log, self._resources.notices)
         return self._derivation

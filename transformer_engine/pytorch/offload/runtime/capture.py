@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, tensor_state
+from ..params.known import KnownWeights
+from ..params.movable import WeightHandle
+from ..params.offloaded_param import Unpacker, handle_of
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors
 from ..recompute.tape import Read, Value
-from ..state.known import KnownWeights
-from ..state.movable import WeightHandle
-from ..state.streamed import Unpacker, handle_of
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
@@ -28,7 +28,7 @@ from ..tensors.trace import Activity
 from .moves import carry_out
 from .names import Label, Names
 from .passes import Pass
-from .sorting import Sorter, is_too_slight, span_to_move
+from .sorting import TensorClassifier, is_too_slight, span_to_move
 
 _ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
 _WEIGHT = Role.WEIGHT
@@ -38,7 +38,7 @@ class LayerCapture:
     """Adds a layer to a pass, enters its storages there, and makes room for their bytes.
 
     It deals with one tensor at a time. Its subclass, ``LayerRecorder``, follows the layer's course:
-    it sets ``_stream`` and ``_sends_early``, and sends what collects in ``_unsent``.
+    it sets ``_stream`` and ``_offloads_early``, and sends what collects in ``_unfilled``.
     """
 
     def __init__(
@@ -56,11 +56,11 @@ class LayerCapture:
         self._log.layers.append(self.layer)
         self._names = names
         drops_casts = self._policy.recomputes and pass_.weights is None
-        self._sorter = Sorter(self._where, names, weights, drops_casts)
+        self._classifier = TensorClassifier(self._where, names, weights, drops_casts)
         self._current_stream = pass_.resources.device.stream
         self._stream: Stream = None  # that the running node was issued on
-        self._sends_early = False
-        self._unsent: list[SavedStorage] = []  # not yet filled, as far as we know
+        self._offloads_early = False
+        self._unfilled: list[SavedStorage] = []  # not yet filled, as far as we know
         self._small: tuple[SmallTensors, Charge] | None = None
         self._small_storages: set[int] = set()  # by their ids
         self._copies: dict[Value, torch.UntypedStorage] = {}  # of small sources that nobody saved
@@ -76,7 +76,7 @@ class LayerCapture:
         storage = tensor.untyped_storage()
         label = self._names.label_of(storage)
         is_declared = label is not None and label.is_declared and label.role is not _WEIGHT
-        if wrapper is not None or (not is_declared and self._sorter.is_weight(tensor, storage)):
+        if wrapper is not None or (not is_declared and self._classifier.is_weight(tensor, storage)):
             return self._capture_weight(tensor, storage, name, wrapper)
         nbytes = tensor.nbytes
         room = storage.nbytes()
@@ -88,7 +88,7 @@ class LayerCapture:
         version = tensor_state.version(tensor)
         known = self._records.find(storage) if id(storage) in self._records else None
         if known is not None and self._share(*known, tensor, version, (start, end)):
-            self._note_need(known[0], need)
+            self._record_need(known[0], need)
             return PackedActivation(known[1], tensor, version)
         if not is_whole:
             nbytes = min(nbytes, end - start)
@@ -102,8 +102,8 @@ class LayerCapture:
         saved.was_saved_whole = is_whole
         if saved.name is name:
             saved.title = self._names.title_of(name, tensor, need is None)
-        if self._sends_early:
-            self._unsent.append(saved)
+        if self._offloads_early:
+            self._unfilled.append(saved)
         if known is not None and self._was_dropped_earlier(*known):
             known[0].is_saved_again = saved.is_duplicate = True
         return PackedActivation(handle, tensor, version)
@@ -133,11 +133,11 @@ class LayerCapture:
 
     # Activations
 
-    def _note_need(self, saved: SavedStorage, need: range | None) -> None:
+    def _record_need(self, saved: SavedStorage, need: range | None) -> None:
         if need is None:
             saved.saved_last = saved.last = self._log.position
         else:  # reading it for a replay is not saving it here
-            saved.note_need(need)
+            saved.record_need(need)
 
     def _was_dropped_earlier(self, saved: SavedStorage, handle: Handle) -> bool:
         return handle.replay is not None and saved.saved_first < self.layer.first_position
@@ -157,7 +157,7 @@ class LayerCapture:
         if self._stream is not handle.stream:
             if not saved.was_saved_whole:  # the home stream may not have waited for this part
                 return False
-            self._resources.device.note_use(tensor, self._stream)  # so that it may be freed early
+            self._resources.device.record_use(tensor, self._stream)  # so that it may be freed early
         start, end = span
         if handle.start <= start and end <= handle.end:
             return True
@@ -224,7 +224,7 @@ class LayerCapture:
         """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
         if self.pass_.weights is None or nn.parameter.is_lazy(parameter) or handle_of(parameter):
             return
-        self._sorter.note_parameter(parameter)
+        self._classifier.record_parameter(parameter)
         inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
         for tensor in [parameter] if inner is None else inner.values():
             if has_plain_storage(tensor) and tensor.device == self._where:

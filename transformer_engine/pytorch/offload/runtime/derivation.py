@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..._torch import saved_hooks, tensor_state
 from ..._torch.compiler import never_compiled
+from ..params.known import KnownWeights
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..state.known import KnownWeights
 from ..tensors.handle import Handle
 from ..tensors.log import LayerState, SavedStorage
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
@@ -26,7 +26,7 @@ from .recorder import LayerRecorder
 class Derivation:
     """Owns a derived pass's open layer, and is its pack hook.
 
-    The ``Backward`` that it derives from calls ``note_unpacked`` for each tensor that it hands out,
+    The ``Backward`` that it derives from calls ``record_unpacked`` for each tensor that it hands out,
     and ``close_layer`` when it leaves a layer.
     """
 
@@ -36,7 +36,7 @@ class Derivation:
         self._watch = watch
         self._recorder: _DerivedRecorder | None = None
 
-    def note_unpacked(
+    def record_unpacked(
         self, packed: Packed, tensor: Tensor, layer: LayerState, unpack: Callable[[Ticket], Tensor]
     ) -> None:
         """Installs hooks for the rest of the running node. Autograd takes them off after it."""
@@ -45,7 +45,7 @@ class Derivation:
         if self._recorder is None:
             self._recorder = _DerivedRecorder(self._pass, self._weights, self._watch, layer)
             self._recorder.open()
-        self._recorder.note_unpacked(packed, tensor)
+        self._recorder.record_unpacked(packed, tensor)
 
     @never_compiled
     def pack(self, tensor: Tensor) -> Ticket:
@@ -74,10 +74,10 @@ class _DerivedRecorder(LayerRecorder):
         self.layer.origin = origin.index if origin.origin is None else origin.origin
         self._unpacked: ByStorage[Packed] = ByStorage()
 
-    def note_unpacked(self, packed: Packed, tensor: Tensor) -> None:
+    def record_unpacked(self, packed: Packed, tensor: Tensor) -> None:
         if isinstance(packed, PackedWrapper):
             for name, inner in packed.inner.items():
-                self.note_unpacked(inner, getattr(tensor, name))
+                self.record_unpacked(inner, getattr(tensor, name))
         elif has_plain_storage(tensor):
             self._unpacked.put(tensor.untyped_storage(), packed)
 
@@ -99,7 +99,7 @@ class _DerivedRecorder(LayerRecorder):
         storage = tensor.untyped_storage()
         version = tensor_state.version(tensor)
         if known := self.pass_.records.find(storage):
-            self._note_need(known[0], None)
+            self._record_need(known[0], None)
         else:
             saved = SavedStorage(name, Role.MAY_OFFLOAD, handle, self._log.position, version)
             saved.is_duplicate = True

@@ -24,6 +24,10 @@ from ..._torch import (
 )
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
+from ..params import assignments
+from ..params.known import KnownWeights
+from ..params.movable import PassWeights, WeightIndex
+from ..params.offloader import ParamOffloader
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
@@ -32,10 +36,6 @@ from ..policy.base import Policy
 from ..recompute.checksums import ReplayWatch
 from ..report.diagnosis import warn_if_nothing_freed
 from ..report.report import OffloadReport, make_report
-from ..state import assignments
-from ..state.keeper import Keeper
-from ..state.known import KnownWeights
-from ..state.movable import PassWeights, WeightIndex
 from ..stores.tiers import warn_if_in_memory
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedInPlace
@@ -142,14 +142,18 @@ class Engine:
             self.end_layer()
             self._begin_layer(layer.module, site)
 
-    def keeper_of(self, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool) -> Keeper:
+    def offloader_of(
+        self, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool
+    ) -> ParamOffloader:
         """The one for the device that is being served. It is made at the first call."""
-        if self.weights.keeper is None:
+        if self.weights.offloader is None:
             free_bytes = functools.partial(self.policy.free_bytes, self.resources)
-            self.weights.keeper = Keeper(self.resources, model, layers, free_bytes, may_copy)
+            self.weights.offloader = ParamOffloader(
+                self.resources, model, layers, free_bytes, may_copy
+            )
             if self.policy.limits_the_step:
-                optimizer_calls.watch(self.weights.keeper.optimizers)
-        return self.weights.keeper
+                optimizer_calls.watch(self.weights.offloader.optimizers)
+        return self.weights.offloader
 
     @property
     def largest_layer_bytes(self) -> int:
@@ -161,7 +165,7 @@ class Engine:
             return OffloadReport(_layers=self.layer_names)
         for log in self._latest.with_derived():
             audit(log, is_final=False)
-        return make_report(self._latest, self.resources, self.weights.keeper, self.layer_names)
+        return make_report(self._latest, self.resources, self.weights.offloader, self.layer_names)
 
     # Forward
 
@@ -255,7 +259,7 @@ class Engine:
         return None if self.recorder is None else self.recorder.replays()
 
     @never_compiled
-    def note_outputs(self, outputs: Any, module: nn.Module | None = None) -> None:
+    def record_outputs(self, outputs: Any, module: nn.Module | None = None) -> None:
         """Takes what the latest layer returned, to see who else holds its tensors."""
         if self._unchecked is not None:
             log, first_node = self._unchecked
@@ -298,7 +302,7 @@ class Engine:
         self.end_pass()
 
     @never_compiled
-    def note_failure(self, error: BaseException | None, trains: bool) -> None:
+    def record_failure(self, error: BaseException | None, trains: bool) -> None:
         """The error is on its way out of a forward, whose pass has yet to be ended."""
         layer = None if self.recorder is None else self.recorder.layer.index
         where = "in forward" if layer is None else f"in the forward of layer {layer}"
@@ -320,8 +324,10 @@ class Engine:
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
-        keeper = self.weights.keeper
-        policy = self.policy.begin_pass(log, resources, keeper.backward_bytes() if keeper else 0)
+        offloader = self.weights.offloader
+        policy = self.policy.begin_pass(
+            log, resources, offloader.backward_bytes() if offloader else 0
+        )
         movable = self.weights.movable
         weights = None if movable is None else PassWeights(resources, movable)
         pass_ = Pass(resources, log, policy, weights)
@@ -368,8 +374,8 @@ class Engine:
             return
         where = "in backward" if layer is None else f"in the backward of layer {layer}"
         self._failures.note(error, where, layer is not None, trains=True)
-        if self.weights.visits is not None and self.recorder is None:
-            self.weights.visits.finish()  # or the model could never be collected
+        if self.weights.prefetcher is not None and self.recorder is None:
+            self.weights.prefetcher.finish()  # or the model could never be collected
 
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:
@@ -415,7 +421,7 @@ class Engine:
 
     def _before_first_backward(self, pass_: Pass) -> None:
         pass_.has_had_backward = True
-        pass_.policy.note_backward()
+        pass_.policy.record_backward()
         audit(pass_.log, is_final=not self.policy.is_manual)
         # With a second derivative, this pass is only part of the step, and others may free memory.
         is_part = autograd_state.backward_builds_graph() or any(

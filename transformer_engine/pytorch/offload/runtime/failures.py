@@ -16,12 +16,12 @@ class Failures:
     def __init__(self, resources: DeviceResources, policy: Policy) -> None:
         self._resources = resources
         self._policy = policy
-        self._standing: int | None = None
+        self._static: int | None = None
         self._noted: weakref.WeakSet[BaseException] = weakref.WeakSet()
 
     def begin_pass(self) -> None:
         if self._resources.device.is_accelerator:
-            self._standing = self._resources.device.usage().used - self._resources.ledger.resident
+            self._static = self._resources.device.usage().used - self._resources.ledger.resident
 
     def note(
         self, error: BaseException | None, where: str, is_in_a_layer: bool, trains: bool
@@ -38,8 +38,8 @@ class Failures:
             device.usage(),
             device.capacity(),
             self._resources.ledger.resident,
-            self._standing if trains else None,
+            self._static if trains else None,
             is_in_a_layer,
             self._policy.limits_the_step,
         )
-        out_of_memory.add_note(error, scene, self._policy.note_out_of_memory() if trains else "")
+        out_of_memory.add_note(error, scene, self._policy.record_out_of_memory() if trains else "")

@@ -1,6 +1,6 @@
 """Carries out a policy's orders. Each is a call of one handle."""
 
-from ..policy.base import EVICT, FETCH, Orders
+from ..policy.base import EVICT, PREFETCH, Orders
 from ..tensors.log import LayerState
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity, Trace
@@ -14,15 +14,15 @@ def carry_out(orders: Orders, timed: Trace | None = None) -> None:
             continue
         if move is EVICT:
             handle.evict()
-        elif move is FETCH:
-            handle.fetch()
+        elif move is PREFETCH:
+            handle.prefetch()
         elif handle.stored is not None or handle.storage is None:
             continue
         elif timed is None:
-            handle.send()
+            handle.offload()
         else:
             with timed.during(Activity.SETUP):  # growing the pool blocks the host
-                handle.send()
+                handle.offload()
 
 
 def tidy(resources: DeviceResources, layer: LayerState) -> None:

@@ -10,7 +10,7 @@ from ..._torch import autograd_state, compiler, dispatch, private
 from ..._torch.compiler import never_compiled
 from ..platform.views import View, has_plain_storage, is_wrapper_type
 from ..recompute.operators import Call, Operator, Operators, results_of
-from ..recompute.tape import Offer, Tape
+from ..recompute.tape import RecomputeCandidate, Tape
 from .replays import LayerReplays
 
 _Result = TypeVar("_Result")
@@ -57,7 +57,7 @@ class Observer(dispatch.OperatorMode):
             return operator.call(*args, **kwargs)
         if operator.is_in_place:
             if operator.sets_to_itself(args):
-                replays.tape.note_false_write(args[0])
+                replays.tape.record_false_write(args[0])
                 return operator.call(*args, **kwargs)
             if operator.reorders_into(args) and replays.tape.is_unfilled(args[0]):
                 operator = operator._replace(is_repeatable=True, is_fill=True)
@@ -68,11 +68,11 @@ class Observer(dispatch.OperatorMode):
         else:
             returned = operator.call(*args, **kwargs)
             if operator.leaves_unfilled:
-                replays.tape.note_unfilled(returned, title)
+                replays.tape.record_unfilled(returned, title)
             if operator.writes or replays.are_tried or not _will_join_the_graph(args, returned):
-                _note_effects(replays.tape, operator, args, kwargs, returned, title)
+                _record_effects(replays.tape, operator, args, kwargs, returned, title)
         if replays.are_tried and operator.reads_from_device(args, kwargs, returned):
-            replays.note_read_from_device()
+            replays.record_read_from_device()
         return returned
 
 
@@ -87,22 +87,24 @@ def _run_as_step(
     can_start = not operator.is_in_place or is_blank or tape.has_maker(args[0])
     if tensors is None or not (can_start and tape.can_hold(tensors)):
         returned = operator.call(*args, **kwargs)
-        _note_effects(tape, operator, args, kwargs, returned, title)
+        _record_effects(tape, operator, args, kwargs, returned, title)
         return returned
-    for_trial = tensors
-    if operator.is_in_place and replays.needs_trial(name):
-        for_trial = [View.of(args[0]).on(args[0].untyped_storage().clone()), *tensors[1:]]
+    for_verifying = tensors
+    if operator.is_in_place and replays.needs_verifying(name):
+        for_verifying = [View.of(args[0]).on(args[0].untyped_storage().clone()), *tensors[1:]]
     returned = operator.call_as_step(*args, **kwargs)
-    offer = Offer(name, call, [None, *tensors[1:]] if is_blank else tensors, results_of(returned))
+    candidate = RecomputeCandidate(
+        name, call, [None, *tensors[1:]] if is_blank else tensors, results_of(returned)
+    )
     if operator.name == "grouped_mm" and args[1].nbytes > returned.nbytes:  # every expert's weight
-        offer = offer._replace(in_result=[1])
-    step = tape.add(offer, title, operator)
+        candidate = candidate._replace(in_result=[1])
+    step = tape.add(candidate, title, operator)
     if step is None:
-        _note_effects(tape, operator, args, kwargs, returned, title)
+        _record_effects(tape, operator, args, kwargs, returned, title)
         return returned
-    if len(step.products) < len(offer.results):
-        tape.note_made(offer.results, title)
-    replays.try_out(step, for_trial)
+    if len(step.products) < len(candidate.results):
+        tape.record_made(candidate.results, title)
+    replays.try_out(step, for_verifying)
     return returned
 
 
@@ -128,10 +130,10 @@ def _covers_its_storage(tensor: Tensor) -> bool:
     )
 
 
-def _note_effects(
+def _record_effects(
     tape: Tape, operator: Operator, args: Any, kwargs: Any, returned: Any, title: str
 ) -> None:
     if operator.writes:
         for tensor in operator.written_by(args, kwargs):
-            tape.note_written(tensor, title, operator.is_in_place)
-    tape.note_made(results_of(returned), title)
+            tape.record_written(tensor, title, operator.is_in_place)
+    tape.record_made(results_of(returned), title)

@@ -59,13 +59,13 @@ def is_ours(hook: Any) -> bool:
     return getattr(function, "__module__", "").startswith(__name__.rpartition(".")[0])
 
 
-def note_hook(log: PassLog, hook: Any, notices: Notices) -> None:
+def record_hook(log: PassLog, hook: Any, notices: Notices) -> None:
     """For hooks that are found installed. A checkpoint's are there only for its second run."""
     if not saved_hooks.is_checkpoint_hook(hook):
         _note(log, _name_of(hook), notices)
 
 
-def note_second_derivative(log: PassLog, notices: Notices) -> None:
+def record_second_derivative(log: PassLog, notices: Notices) -> None:
     """What a checkpoint recomputes is then saved again, by nodes that never call our hooks."""
     if log.has_checkpoints:
         _note(log, _SECOND_DERIVATIVE, notices)

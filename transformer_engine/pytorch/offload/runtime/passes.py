@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from ..params.movable import PassWeights
 from ..plan.records import Action
 from ..platform.by_storage import ByStorage
 from ..policy.base import PassPolicy
-from ..state.movable import PassWeights
 from ..tensors.log import LayerState, PassLog, Records
 from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ..._torch import private, transforms
+from ..params.known import KnownWeights
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..recompute.tape import Offer
-from ..state.known import KnownWeights
+from ..recompute.tape import RecomputeCandidate
 from ..tensors.handle import Stay
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace
 from ..tensors.roles import Role
@@ -42,7 +42,7 @@ class LayerRecorder(LayerCapture):
     ) -> None:
         super().__init__(pass_, weights, names, module)
         self.site = names.site
-        self._weights_stay = pass_.weights is None and weights.keeper is None
+        self._weights_stay = pass_.weights is None and weights.offloader is None
         self._watch = watch
         self._replays: LayerReplays | None = None
         self._node = -1  # torch's count of nodes, at the latest save
@@ -74,18 +74,18 @@ class LayerRecorder(LayerCapture):
     def mark_filled(self, tensor: Tensor) -> None:
         """Lets a tensor leave as soon as it is saved, or now if it has been."""
         storage = tensor.untyped_storage()
-        if self._names.label_of(storage) is not None or not self._sorter.is_activation(tensor):
+        if self._names.label_of(storage) is not None or not self._classifier.is_activation(tensor):
             return
         self._names.label(storage, self._names.title_here("marked"), Role.MAY_OFFLOAD, True)
         if known := self._records.find(storage):
             known[0].is_filled = True
-            self._send_filled()
+            self._offload_filled()
 
-    def offer(self, offer: Offer) -> None:
+    def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Takes a way to make tensors again. It is the next three in one."""
-        self.suggest(offer.name, offer.results)
-        if name := self.name_offer(offer.name):
-            self.take_offer(offer._replace(name=name))
+        self.suggest(candidate.name, candidate.results)
+        if name := self.name_candidate(candidate.name):
+            self.take_candidate(candidate._replace(name=name))
 
     def suggest(self, name: str, results: Sequence[Tensor]) -> None:
         """Names the results of an offer, unless a module declares them."""
@@ -93,7 +93,7 @@ class LayerRecorder(LayerCapture):
             if has_plain_storage(result):
                 self._names.label(result.untyped_storage(), name, _RECOMPUTABLE, False)
 
-    def name_offer(self, name: str) -> str | None:
+    def name_candidate(self, name: str) -> str | None:
         """Its name in this layer, if it is wanted. An offer uses its name up even if it is not."""
         name = self._names.next_replay(name)
         is_wanted = self._policy.wants_replay(name) and not (
@@ -101,14 +101,14 @@ class LayerRecorder(LayerCapture):
         )
         return name if is_wanted else None
 
-    def take_offer(self, offer: Offer) -> None:
-        """Under the name that ``name_offer`` gave."""
-        self.replays().add_offer(offer)
+    def take_candidate(self, candidate: RecomputeCandidate) -> None:
+        """Under the name that ``name_candidate`` gave."""
+        self.replays().add_candidate(candidate)
 
     def replays(self) -> LayerReplays:
         if self._replays is None:
             self._replays = LayerReplays(
-                self.pass_, self.layer, self._names, self._sorter, self._watch
+                self.pass_, self.layer, self._names, self._classifier, self._watch
             )
         return self._replays
 
@@ -122,7 +122,7 @@ class LayerRecorder(LayerCapture):
 
     def open(self) -> None:
         carry_out(self._policy.begin_layer())
-        self._sends_early = self._policy.may_send_early()
+        self._offloads_early = self._policy.may_offload_early()
 
     def pack(self, tensor: Tensor) -> Packed:
         node = private.node_count()
@@ -134,10 +134,12 @@ class LayerRecorder(LayerCapture):
             return PackedInPlace(tensor)
         packed = self._capture(tensor, name)
         if type(packed) is PackedActivation:
-            if self._replays and (maker := self._replays.tape.note_saved(tensor.untyped_storage())):
+            if self._replays and (
+                maker := self._replays.tape.record_saved(tensor.untyped_storage())
+            ):
                 packed.backward_can_replay = maker.fused_share is not None
-            if self._unsent and self._unsent[-1].is_filled:
-                self._send_filled()
+            if self._unfilled and self._unfilled[-1].is_filled:
+                self._offload_filled()
         return packed
 
     def discard(self) -> None:
@@ -169,8 +171,8 @@ class LayerRecorder(LayerCapture):
         self._names.begin_node(self._node)
         if self._policy.is_timed:
             self._tick()
-        if self._unsent:
-            self._send_filled()
+        if self._unfilled:
+            self._offload_filled()
         if due := self._policy.begin_node():
             carry_out(due, self._timed)
 
@@ -178,17 +180,17 @@ class LayerRecorder(LayerCapture):
     def _timed(self) -> Trace | None:
         return self._log.trace if self._policy.is_timed else None
 
-    def _send_filled(self) -> None:
+    def _offload_filled(self) -> None:
         """An operator may save a tensor before filling it, so it is filled only by the next one."""
         position = self._log.position
-        unsent, whole = [], []
-        for saved in self._unsent:
+        unfilled, whole = [], []
+        for saved in self._unfilled:
             if not (saved.is_filled or saved.saved_first < position):
-                unsent.append(saved)
+                unfilled.append(saved)
             elif (handle := saved.handle()) and handle.is_whole:  # a range may yet be widened
                 whole.append(saved)
-        self._unsent = unsent
-        carry_out(self._policy.send_early(whole), self._timed)
+        self._unfilled = unfilled
+        carry_out(self._policy.offload_early(whole), self._timed)
 
     # Replays
 

@@ -10,16 +10,16 @@ from ..._torch import tensor_state
 from ..plan.records import Action
 from ..platform.device import Device, Stream
 from ..platform.views import bytes_of
-from ..recompute.candidates import Candidates, Chosen, source_name
+from ..recompute.candidates import Chosen, ReplayChooser, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
 from ..recompute.replay import Blank, HeldSource, Replay
-from ..recompute.tape import Offer, Read, Step, Tape
-from ..recompute.trials import Trials
+from ..recompute.tape import Read, RecomputeCandidate, Step, Tape
+from ..recompute.verification import Verifier
 from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
 from .names import Names
 from .passes import Pass
-from .sorting import Sorter
+from .sorting import TensorClassifier
 
 
 class Holder(Protocol):
@@ -35,15 +35,20 @@ class LayerReplays:
     """
 
     def __init__(
-        self, pass_: Pass, layer: LayerState, names: Names, sorter: Sorter, watch: ReplayWatch
+        self,
+        pass_: Pass,
+        layer: LayerState,
+        names: Names,
+        classifier: TensorClassifier,
+        watch: ReplayWatch,
     ) -> None:
-        self.tape = Tape(pass_.resources.device, watch, sorter.is_weight)
+        self.tape = Tape(pass_.resources.device, watch, classifier.is_weight)
         self._pass = pass_
         self._policy = pass_.policy
         self._layer = layer
         self._names = names
         self._watch = watch
-        self._trials: Trials | None = None
+        self._verifier: Verifier | None = None
 
     # During the layer
 
@@ -63,38 +68,42 @@ class LayerReplays:
                 return title, name
         return title, None
 
-    def note_read_from_device(self) -> None:
+    def record_read_from_device(self) -> None:
         moment = self._pass.log.position + 1 - self._layer.first_position
         if moment not in self._layer.reads[-1:]:
             self._layer.reads.append(moment)
 
-    def add_offer(self, offer: Offer) -> None:
+    def add_candidate(self, candidate: RecomputeCandidate) -> None:
         self.tape.look_for_emptied_weights(self._pass.log.position)
-        if self.tape.can_hold(offer.sources) and (step := self.tape.add(offer, offer.name)):
-            self.try_out(step, offer.sources)
+        if self.tape.can_hold(candidate.sources) and (
+            step := self.tape.add(candidate, candidate.name)
+        ):
+            self.try_out(step, candidate.sources)
 
-    def needs_trial(self, name: str) -> bool:
-        return self._policy.tries_replays and name not in self._policy.trials
+    def needs_verifying(self, name: str) -> bool:
+        return self._policy.tries_replays and name not in self._policy.verified
 
     def try_out(self, step: Step, sources: Sequence[Tensor | None]) -> None:
-        if self.needs_trial(step.name):
-            self._trials = self._trials or Trials(self._pass.resources)
-            self._trials.run(step, sources)
+        if self.needs_verifying(step.name):
+            self._verifier = self._verifier or Verifier(self._pass.resources)
+            self._verifier.run(step, sources)
 
     # When it ends
 
-    def finish(self, small_saves: Container[int]) -> Candidates:
+    def finish(self, small_saves: Container[int]) -> ReplayChooser:
         """If the steps were tried, it describes them in the log."""
-        candidates = Candidates(self.tape, self._layer, self._pass.records, small_saves)
+        candidates = ReplayChooser(self.tape, self._layer, self._pass.records, small_saves)
         if self.are_tried:
             self._describe(candidates)
         return candidates
 
-    def drop(self, candidates: Candidates, hold: Holder) -> None:
+    def drop(self, candidates: ReplayChooser, hold: Holder) -> None:
         """Gives the products of the policy's choice a replay, and frees them."""
         wanted = self._policy.replays_to_drop()
         others = [step.name for step in self.tape.steps if step.name not in wanted]
-        failed = {name for name in (*others, *self._policy.trials) if not self._policy.trusts(name)}
+        failed = {
+            name for name in (*others, *self._policy.verified) if not self._policy.trusts(name)
+        }
         chosen = candidates.choose(wanted, failed)
         replays: dict[int | None, Replay] = {}
         sourced = []
@@ -112,7 +121,7 @@ class LayerReplays:
         unsaved = [saved.handle() for saved in self._layer.storages if not saved.is_saved]
         for source in [HeldSource(handle) for handle in unsaved if handle is not None]:
             for replay in replays.values():
-                replay.note_held(source)
+                replay.record_held(source)
         self.tape.let_go()
         for each, sources in sourced:
             self._guard(each, sources)
@@ -123,15 +132,15 @@ class LayerReplays:
                 handle.set_replay(replays[each.place])
                 handle.evict()
 
-    def _describe(self, candidates: Candidates) -> None:
+    def _describe(self, candidates: ReplayChooser) -> None:
         layer = self._layer
-        if self._trials is not None:
-            self._policy.note_trials(self._trials.verdicts())
-        trials = self._policy.trials
-        layer.replays, unsaved = candidates.describe(trials)
+        if self._verifier is not None:
+            self._policy.record_verified(self._verifier.verdicts())
+        verified = self._policy.verified
+        layer.replays, unsaved = candidates.describe(verified)
         layer.unsaved_sources = list(unsaved.values())
         layer.unheld_sources = {r.name for value, r in unsaved.items() if value.maker is not None}
-        layer.failed_replays = {name for name, seconds in trials.items() if seconds is None}
+        layer.failed_replays = {name for name, seconds in verified.items() if seconds is None}
         for value, record in unsaved.items():
             self._names.learn_title(record.name, value.title)
         for saved in layer.storages:
@@ -145,7 +154,7 @@ class LayerReplays:
         chosen: Chosen,
         index: int,
         names: Sequence[str],
-        candidates: Candidates,
+        candidates: ReplayChooser,
         replays: dict[int | None, Replay],
         hold: Holder,
     ) -> Packed | None:
@@ -160,7 +169,7 @@ class LayerReplays:
         if known := candidates.saved_as(value):
             saved, handle = known
             if handle.is_whole and handle.stream is step.stream:
-                saved.note_need(need)
+                saved.record_need(need)
                 return PackedSource(handle, read.view, saved.version)
             if read.tensor is None:
                 assert handle.storage is not None
@@ -186,7 +195,7 @@ class LayerReplays:
                 if handle.has_other_holders and index not in computation.checksums:
                     with _after_this_stream(device, handle.stream):
                         tensor = source.load()
-                        device.note_use(tensor, handle.stream)
+                        device.record_use(tensor, handle.stream)
                         values = checksum_under(tensor)
                     computation.checksums[index] = Expected(values, handle.stream)
         # A fault anywhere in a chain shows at its end. A fused backward does not use the replay.
@@ -194,7 +203,7 @@ class LayerReplays:
             index, (_, handle) = next(iter(chosen.frees.items()))
             assert handle.storage is not None
             if handle.stream is not device.stream():
-                device.note_use(bytes_of(handle.storage), handle.stream)
+                device.record_use(bytes_of(handle.storage), handle.stream)
             with _after_this_stream(device, handle.stream):
                 computation.take_sample(index, handle.storage, handle.stream)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, tensor_state
+from ..params.known import KnownWeights
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import ALIGNMENT, has_plain_storage
-from ..state.known import KnownWeights
 from ..tensors.roles import Role
 from .names import Names
 
@@ -16,7 +16,7 @@ _WEIGHT = Role.WEIGHT  # looking up an enum's member is slow
 _THINNEST_VIEW = 16  # a view with more gaps than this to each byte is not worth its whole span
 
 
-class Sorter:
+class TensorClassifier:
     """Tells one layer's weights from its activations, for its recorder.
 
     It goes by the modules' labels and the known weights. It owns only the shapes of the layer's
@@ -33,7 +33,7 @@ class Sorter:
         self._weights = weights
         self._frozen_dtypes: dict[torch.Size, torch.dtype] = {}
 
-    def note_parameter(self, parameter: Tensor) -> None:
+    def record_parameter(self, parameter: Tensor) -> None:
         if not parameter.requires_grad and torch.is_autocast_enabled(self._where.type):
             self._frozen_dtypes[parameter.shape] = parameter.dtype
 

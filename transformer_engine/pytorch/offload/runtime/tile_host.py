@@ -6,8 +6,8 @@ from ..._torch import private
 from ..platform.device import Device
 from ..policy.whole_step import StepBudget
 from ..recompute.checksums import ReplayWatch
-from ..recompute.tape import Offer
-from ..tiling.host import Demand, Grant
+from ..recompute.tape import RecomputeCandidate
+from ..tiling.host import TileRequest, TileSize
 from .engine import Engine
 from .hooks import current_recorder
 from .moves import carry_out
@@ -25,13 +25,13 @@ class TileHost:
         self._policy = policy
         self._resources = engine.resources
 
-    def grant(self, demand: Demand) -> Grant:
+    def size_tiles(self, request: TileRequest) -> TileSize:
         resources = self._resources
         running = min(resources.ledger.resident, self._engine.largest_layer_bytes)
         staying = running if self.is_in_a_layer else 0
-        grant, most_resident = self._policy.fitting(resources).grant(demand, staying)
+        size_tiles, most_resident = self._policy.fitting(resources).size_tiles(request, staying)
         carry_out(self._policy.make_room(most_resident))
-        return grant
+        return size_tiles
 
     def after_tile(self) -> None:
         if (probe := self._resources.ledger.probe) is not None:
@@ -41,7 +41,7 @@ class TileHost:
     def trim(self) -> None:
         self._policy.trim()
 
-    def offer(self, offer: Offer) -> None:
+    def add_candidate(self, candidate: RecomputeCandidate) -> None:
         if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
             with private.no_torch_function():
-                recorder.offer(offer)
+                recorder.add_candidate(candidate)

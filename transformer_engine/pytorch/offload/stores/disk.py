@@ -184,8 +184,8 @@ def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:
 class DiskBytes:
     """``StoredBytes`` in the file."""
 
-    def __init__(self, store: DiskStore, extent: _Extent, sent: DiskTransfer) -> None:
-        self._store, self._extent, self.sent = store, extent, sent
+    def __init__(self, store: DiskStore, extent: _Extent, offloaded: DiskTransfer) -> None:
+        self._store, self._extent, self.offloaded = store, extent, offloaded
 
-    def fetch(self, target: Tensor, stream: Stream) -> DiskTransfer:
+    def prefetch(self, target: Tensor, stream: Stream) -> DiskTransfer:
         return self._store.start(target, self._extent, stream, writes=False)

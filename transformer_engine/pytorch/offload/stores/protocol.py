@@ -11,12 +11,12 @@ class StoredBytes(Protocol):
     """Bytes in a store. Their space is given back when this dies."""
 
     @property
-    def sent(self) -> Transfer: ...
+    def offloaded(self) -> Transfer: ...
 
-    def fetch(self, target: Tensor, stream: Stream) -> Transfer:
+    def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling ``target``, a uint8 vector just allocated on ``stream``.
 
-        That stream has waited for ``sent``.
+        That stream has waited for ``offloaded``.
         """
 
 

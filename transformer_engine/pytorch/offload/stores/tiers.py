@@ -16,9 +16,9 @@ from ..platform.settings import Settings
 from . import disk_speed
 from .disk import WORKERS, DiskStore, Mover, StagedMover
 from .disk_space import DiskSpace
-from .homes import Homes
-from .host import HostStore
+from .host_buffers import HostBuffers
 from .pinned import PinnedMemory
+from .pinned_pool import PinnedPool
 from .protocol import Store, StoredBytes
 from .ranges import ALIGNMENT
 
@@ -26,12 +26,12 @@ _STAGING_BYTES = 64 * KIB, 16 * MIB  # the least and the most, for each worker
 _STAGING_SHARE = 16  # of the host budget
 
 
-class Tiers:
+class Stores:
     """Owns a device's stores, and gives bytes to the first that has room.
 
     From a GPU that is pinned memory, and past the host budget the disk. From the CPU it is the
     disk, and so it is from a GPU that shares the host's memory. The file is made only when it is
-    first needed. The ``homes`` share the host budget, and have a file of their own.
+    first needed. The ``host_buffers`` share the host budget, and have a file of their own.
     """
 
     def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
@@ -40,7 +40,7 @@ class Tiers:
         self._keeps_pool = settings.keeps_pool
         self._notices = notices
         self.pinned: PinnedMemory | None = None
-        self._in_memory: list[HostStore] = []
+        self._in_memory: list[PinnedPool] = []
         self._disk: Store | None = None
         self._disk_process = os.getpid()
         if isinstance(device, CudaDevice):
@@ -51,9 +51,9 @@ class Tiers:
             reserved = WORKERS * self._staging
             if not self.uses_ram:  # only the disk's buffers are pinned
                 self.pinned = PinnedMemory(device, min(reserved, self.pinned.budget), notices)
-            self._in_memory = [HostStore(device, self.pinned, reserved, settings.offload_stream)]
+            self._in_memory = [PinnedPool(device, self.pinned, reserved, settings.offload_stream)]
         tiers = weakref.proxy(self)
-        self.homes = Homes(
+        self.host_buffers = HostBuffers(
             self.pinned,
             lambda: max(0, tiers.host_room - tiers.host_bytes),
             lambda: tiers._new_disk(),
@@ -74,7 +74,7 @@ class Tiers:
 
     @property
     def disk_bytes(self) -> int:
-        return self.homes.disk_bytes + (0 if self._disk is None else self._disk.size)
+        return self.host_buffers.disk_bytes + (0 if self._disk is None else self._disk.size)
 
     @property
     def uses_ram(self) -> bool:
@@ -88,7 +88,7 @@ class Tiers:
         """Returns the disk's speed, and the room that weights and state leave for saved tensors."""
         if self._notices.was_given(Topic.DISK_FAILED):
             return disk_speed.Disk()
-        room = self.disk_space.room(system.ranks_on_host()) - self.homes.disk_bytes
+        room = self.disk_space.room(system.ranks_on_host()) - self.host_buffers.disk_bytes
         return disk_speed.measure(self.disk_space.directory, room)
 
     def trim(self) -> None:

@@ -33,14 +33,14 @@ from .resources import DeviceResources
 
 class State(Enum):
     RESIDENT = auto()  # on the device
-    SENDING = auto()  # on the device, and being read by a copy
-    AWAY = auto()  # only in a store
-    FETCHING = auto()  # on the device, but still being filled
+    OFFLOADING = auto()  # on the device, and being read by a copy
+    OFFLOADED = auto()  # only in a store
+    PREFETCHING = auto()  # on the device, but still being filled
     DROPPED = auto()  # nowhere: its replay makes it again
 
 
 # Looking up an enum's member is slow, and every saved tensor passes through these.
-RESIDENT, SENDING, AWAY, FETCHING, DROPPED = State
+RESIDENT, OFFLOADING, OFFLOADED, PREFETCHING, DROPPED = State
 
 
 class Stay(Enum):
@@ -65,7 +65,7 @@ class Handle:
     """A range of one storage, shared by all its saved views, in one ``State``.
 
     It owns the device memory, the copy in a store or the replay, and its charge in the ledger.
-    Only its own methods write its fields. The runtime calls ``send``, ``evict`` and ``fetch``. A
+    Only its own methods write its fields. The runtime calls ``offload``, ``evict`` and ``prefetch``. A
     packed tensor calls ``tensor``, which does whatever is still missing.
 
     It lives as long as a saved tensor needs it, and frees everything by dying. The stored copy or
@@ -150,7 +150,7 @@ class Handle:
 
     # Leaving
 
-    def send(self) -> None:
+    def offload(self) -> None:
         """Starts a copy to a store, unless there is one or there can be none."""
         if self.storage is None or self.stored or self.replay or self.stays_because:
             return
@@ -158,12 +158,12 @@ class Handle:
             self.stays_because = Stay.EMPTIED
             return
         source = bytes_of(self.storage, self.start, self.end)
-        self._resources.device.note_use(source, self.stream)
+        self._resources.device.record_use(source, self.stream)
         self._watch_for_resizing()
         try:
-            stored = self._start_send(source)
-            self._cover_abandonment(stored.sent)
-            self.stored, self._transfer, self.state = stored, stored.sent, SENDING
+            stored = self._start_offload(source)
+            self._cover_abandonment(stored.offloaded)
+            self.stored, self._transfer, self.state = stored, stored.offloaded, OFFLOADING
         except OSError as error:
             self._stay_after(error)
         except BaseException:
@@ -173,34 +173,34 @@ class Handle:
     def evict(self) -> None:
         """Lets go of the device memory, if need be sending it first and waiting for that."""
         if self.stored is None:
-            self.send()
+            self.offload()
         self.finish_transfer()
         if self.storage is None or self.stays_because or not (self.stored or self.replay):
             return
         device = self._resources.device
         if self.replay and device.is_accelerator:
             is_shown = len(self.aliases) > len(self.views)
-            device.note_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
+            device.record_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
         self._detach_users()
-        state = DROPPED if self.replay else AWAY
+        state = DROPPED if self.replay else OFFLOADED
         self._shown = None
         self._released, self.storage, self.state = weakref.ref(self.storage), None, state
         self._uncount()
 
     # Coming back
 
-    def fetch(self) -> None:
+    def prefetch(self) -> None:
         """Starts the way back."""
-        if self.state is not AWAY or self._reclaim():
+        if self.state is not OFFLOADED or self._reclaim():
             return
         assert self.stored is not None
         target = self._resources.device.allocate(self.nbytes, self.stream)
         self._missing_bytes = self.start
         try:
-            transfer = self._start_fetch(self.stored, target)
+            transfer = self._start_prefetch(self.stored, target)
             self._cover_abandonment(transfer)
             storage = target.untyped_storage()
-            self.storage, self._transfer, self.state = storage, transfer, FETCHING
+            self.storage, self._transfer, self.state = storage, transfer, PREFETCHING
         except BaseException:
             self._resources.device.synchronize()  # or the copy could land in reused memory
             raise
@@ -221,11 +221,11 @@ class Handle:
     def tensor(self, view: View) -> Tensor:
         """A view of the storage, which the current stream may read."""
         if self.state is not RESIDENT:
-            if self.state is not FETCHING:
+            if self.state is not PREFETCHING:
                 if (replay := self.replay_needed()) is not None:
                     replay.run()
-                self.fetch()
-            if self.state is FETCHING:
+                self.prefetch()
+            if self.state is PREFETCHING:
                 self.finish_transfer()
         assert self.storage is not None
         if self.storage.nbytes() < self.end - self._missing_bytes:
@@ -249,8 +249,8 @@ class Handle:
         try:
             self._wait_for(self._transfer)
         except OSError as error:
-            if self.state is FETCHING:
-                self.storage, self._transfer, self.state = None, None, AWAY
+            if self.state is PREFETCHING:
+                self.storage, self._transfer, self.state = None, None, OFFLOADED
                 self._uncount()
                 raise
             self._stay_after(error)
@@ -259,11 +259,11 @@ class Handle:
 
     # Parts of the above
 
-    def _start_send(self, source: Tensor) -> StoredBytes:
-        return self._resources.send(source, self.stream)
+    def _start_offload(self, source: Tensor) -> StoredBytes:
+        return self._resources.offload(source, self.stream)
 
-    def _start_fetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
-        return self._resources.fetch(stored, target, self.stream)
+    def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
+        return self._resources.prefetch(stored, target, self.stream)
 
     def _wait_for(self, transfer: Transfer) -> None:
         self._resources.trace.wait(transfer, self.stream)

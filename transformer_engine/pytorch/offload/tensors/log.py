@@ -44,7 +44,7 @@ class SavedStorage:
         # Wider than the above if replays read it: backward needs it from `last` down to `first`.
         self.first = self.last = position
 
-    def note_need(self, need: range) -> None:
+    def record_need(self, need: range) -> None:
         """A replay that runs at those positions reads it."""
         self.first = min(self.first, need[0])
         self.last = max(self.last, need[-1])
@@ -55,7 +55,7 @@ class SavedStorage:
         return 0 if handle is None else handle.charge.nbytes
 
     @property
-    def is_unsent(self) -> bool:
+    def awaits_offload(self) -> bool:
         """Whether sending it would start a copy."""
         handle = self.handle()
         if handle is None or handle.storage is None:

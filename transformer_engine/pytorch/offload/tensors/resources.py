@@ -8,7 +8,7 @@ from ..platform.device import Device, Stream, Transfer
 from ..platform.notices import Notices
 from ..platform.settings import Settings
 from ..stores.protocol import StoredBytes
-from ..stores.tiers import Tiers
+from ..stores.tiers import Stores
 from .ledger import Ledger
 from .trace import Trace
 
@@ -28,17 +28,17 @@ class DeviceResources:
         self.trace = Trace(device, self.ledger)
 
     @functools.cached_property
-    def stores(self) -> Tiers:
-        return Tiers(self.device, self.settings, self.notices)
+    def stores(self) -> Stores:
+        return Stores(self.device, self.settings, self.notices)
 
-    def send(self, source: Tensor, stream: Stream) -> StoredBytes:
+    def offload(self, source: Tensor, stream: Stream) -> StoredBytes:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
         stored = self.stores.put(source, stream)
-        self.trace.add_transfer(stored.sent, source.nbytes, outbound=True)
+        self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
         return stored
 
-    def fetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
+    def prefetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling a vector of bytes that was just allocated on ``stream``."""
-        transfer = stored.fetch(target, stream)
+        transfer = stored.prefetch(target, stream)
         self.trace.add_transfer(transfer, target.nbytes, outbound=False)
         return transfer

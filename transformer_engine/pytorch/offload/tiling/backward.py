@@ -10,7 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from ..._torch import autograd_state
 from . import sums
 from .graph import Form, Input, Op, Rows, Value, ops_behind
-from .host import Demand, Host
+from .host import Host, TileRequest
 from .program import Program, run_op
 from .rules import is_in_order
 from .sums import ExactSums, RunningSums
@@ -47,14 +47,14 @@ class TiledBackward:
         if torch.is_grad_enabled():  # the graph that it builds would hold every tile anyway
             return self._run_whole()
         if host.is_exact and not all(map(is_in_order, self._roots)):  # torch sums in memory's order
-            host.grant(Demand(0, 1, self._program.total_rows * self._program.row_bytes))
+            host.size_tiles(TileRequest(0, 1, self._program.total_rows * self._program.row_bytes))
             return self._run_whole()
         targets = self._program.targets
         self._roots = [root.reshape(-1, each.width) for each, root in zip(targets, self._roots)]
-        demand, is_exact = self._demand(host.is_exact)
-        grant = host.grant(demand)
-        tiles = list(self._program.tiles(min(grant.tile_rows, most_tile_rows)))
-        rounds = sums.rounds(self._trained, grant.gathered_bytes) if is_exact else [[]]
+        request, is_exact = self._request(host.is_exact)
+        size_tiles = host.size_tiles(request)
+        tiles = list(self._program.tiles(min(size_tiles.tile_rows, most_tile_rows)))
+        rounds = sums.rounds(self._trained, size_tiles.gathered_bytes) if is_exact else [[]]
         for number, shares in enumerate(rounds):
             adder = (
                 ExactSums(shares, self._totals)
@@ -92,7 +92,7 @@ class TiledBackward:
         found = autograd_state.gradients(targets, self._roots, list(ends.values()), builds_graph)
         return {each: grad for each, grad in zip(ends, found) if grad is not None}
 
-    def _demand(self, must_be_exact: bool) -> tuple[Demand, bool]:
+    def _request(self, must_be_exact: bool) -> tuple[TileRequest, bool]:
         """With whether the sums are to be exact, which for few rows takes the less memory."""
         program, trained = self._program, self._trained
         whole = sum(
@@ -103,9 +103,11 @@ class TiledBackward:
         gathered = sums.bytes_of([sums.Share.all_of(op) for op in trained])
         summed = RunningSums.bytes_for(trained)
         if not must_be_exact and summed < gathered:
-            return Demand(program.total_rows, program.row_bytes, whole + summed), False
+            return TileRequest(program.total_rows, program.row_bytes, whole + summed), False
         least = sums.least_bytes(trained) if must_be_exact else gathered
-        return Demand(program.total_rows, program.row_bytes, whole, gathered, least, summed), True
+        return TileRequest(
+            program.total_rows, program.row_bytes, whole, gathered, least, summed
+        ), True
 
     def _run_tile(
         self, tile: range, adder: ExactSums | RunningSums, is_first_round: bool, host: Host

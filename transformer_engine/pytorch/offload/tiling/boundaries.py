@@ -6,31 +6,31 @@ from torch import Tensor
 
 from ..._torch import private
 from ..platform.views import tensors_in
-from .building import state_of
-from .deferred import Deferred, built, unmark_all
 from .graph import Form, ops_behind
+from .lazy import LazyTensor, materialized, unmark_all
+from .materializing import state_of
 from .scope import Scope
 
 
-def built_if_narrow(output: Any, wide: float) -> Any:
+def materialized_if_narrow(output: Any, wide: float) -> Any:
     """The same structure, in which only logits, which are over ``wide``, are still deferred."""
 
     def settled(tensor: Tensor) -> Tensor:
-        return tensor if _may_stay_deferred(tensor, wide) else built(tensor)
+        return tensor if _may_stay_lazy(tensor, wide) else materialized(tensor)
 
-    deferred = [each for each in tensors_in(output) if type(each) is Deferred]
-    if all(_may_stay_deferred(each, wide) for each in deferred):
+    deferred = [each for each in tensors_in(output) if type(each) is LazyTensor]
+    if all(_may_stay_lazy(each, wide) for each in deferred):
         return output
-    return private.tree_map_only(Deferred, settled, output)
+    return private.tree_map_only(LazyTensor, settled, output)
 
 
 def finish(scope: Scope, output: Any, wide: float) -> Any:
     """Also builds what a hook or a module has kept, while the weights are still as they were."""
-    output = built_if_narrow(output, wide)
+    output = materialized_if_narrow(output, wide)
     for tensor in [each for ref in scope.deferred if (each := ref()) is not None]:
         state = state_of(tensor)
-        if not (state.is_built or state.has_views or _comes_from_logits(tensor, wide)):
-            built(tensor)
+        if not (state.is_materialized or state.has_views or _comes_from_logits(tensor, wide)):
+            materialized(tensor)
     return output
 
 
@@ -40,10 +40,10 @@ def close(scope: Scope) -> None:
     unmark_all(scope)
 
 
-def _may_stay_deferred(tensor: Tensor, wide: float) -> bool:
+def _may_stay_lazy(tensor: Tensor, wide: float) -> bool:
     state = state_of(tensor)
     is_wide = state.value.width > wide
-    return is_wide and not state.is_built and _comes_from_logits(tensor, wide)
+    return is_wide and not state.is_materialized and _comes_from_logits(tensor, wide)
 
 
 def _comes_from_logits(tensor: Tensor, wide: float) -> bool:

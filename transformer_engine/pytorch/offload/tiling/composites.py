@@ -19,7 +19,7 @@ _REDUCTIONS = "mean", "none", "sum"
 
 
 def _cross_entropy(
-    is_deferred: bool,
+    is_lazy_tensor: bool,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -30,7 +30,9 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     is_current = size_average is None and reduce is None and 0 <= label_smoothing <= 1
-    if not (is_deferred and is_current and _has_one_class_a_row(input, target, weight, reduction)):
+    if not (
+        is_lazy_tensor and is_current and _has_one_class_a_row(input, target, weight, reduction)
+    ):
         return NotImplemented
     if dispatch.is_autocast("cross_entropy_loss", input.device.type):
         input = input if input.dtype == torch.float64 else input.float()
@@ -50,7 +52,7 @@ def _cross_entropy(
 
 
 def _nll_loss(
-    is_deferred: bool,
+    is_lazy_tensor: bool,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -60,7 +62,9 @@ def _nll_loss(
     reduction: str = "mean",
 ) -> Any:
     is_current = size_average is None and reduce is None
-    if not (is_deferred and is_current and _has_one_class_a_row(input, target, weight, reduction)):
+    if not (
+        is_lazy_tensor and is_current and _has_one_class_a_row(input, target, weight, reduction)
+    ):
         return NotImplemented
     return _picked_loss(input, target, weight, ignore_index, reduction)
 
@@ -104,12 +108,16 @@ def _picked_loss(
 
 
 def _dropout(
-    is_deferred: bool, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    is_lazy_tensor: bool,
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
 ) -> Any:
     """The mask is drawn whole, at once and by the usual kernel, so it is the usual mask."""
     if not training or p == 0:
         return input
-    if inplace or not (is_deferred and 0 < p < 1 and input.is_contiguous()):
+    if inplace or not (is_lazy_tensor and 0 < p < 1 and input.is_contiguous()):
         return NotImplemented
     like = {"size": input.shape, "dtype": input.dtype, "device": input.device}
     if input.is_cpu:

@@ -4,10 +4,10 @@ from typing import NamedTuple, Protocol
 
 from ..platform.device import Device
 from ..recompute.checksums import ReplayWatch
-from ..recompute.tape import Offer
+from ..recompute.tape import RecomputeCandidate
 
 
-class Demand(NamedTuple):
+class TileRequest(NamedTuple):
     """The memory that one run over all the tiles would like."""
 
     rows: int
@@ -18,7 +18,7 @@ class Demand(NamedTuple):
     summed_bytes: int = 0  # that sums over tiles would take in their place
 
 
-class Grant(NamedTuple):
+class TileSize(NamedTuple):
     tile_rows: int
     gathered_bytes: int
 
@@ -37,7 +37,7 @@ class Host(Protocol):
     @property
     def replay_watch(self) -> ReplayWatch: ...
 
-    def grant(self, demand: Demand) -> Grant:
+    def size_tiles(self, request: TileRequest) -> TileSize:
         """Makes room for a run that is about to begin."""
 
     def after_tile(self) -> None: ...
@@ -45,5 +45,5 @@ class Host(Protocol):
     def trim(self) -> None:
         """Gives freed memory back to the system, if enough has added up."""
 
-    def offer(self, offer: Offer) -> None:
+    def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Takes a way to build again what has just been built."""

@@ -106,7 +106,7 @@ class Gradients:
         expected = {each: then for saved in saves for each, then in saved.expected.items()}
         watch = self._host.replay_watch
         for each, then in expected.items():
-            watch.note_weight(tensor_state.view_base(tensors[each]))
+            watch.record_weight(tensor_state.view_base(tensors[each]))
             watch.compare("a tiled part of the model", then, checksum_under(tensors[each]))
         watch.submit()
         backward = TiledBackward({root: self._roots[root] for root in roots}, tensors)

@@ -60,7 +60,7 @@ class Scope:
         """Lets the current stream use what the tiles have built."""
         self.host.device.hand_over(values, self._stream)
 
-    def note_recorded(self, ops: Sequence[Op]) -> None:
+    def record_recorded(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self._widest = max(self._widest, max(op.result_bytes) * op.rows.count)
             if not op.saves_nothing and (op.form is not Form.GEMM or op.inputs[1].requires_grad):

@@ -22,7 +22,7 @@ class Source:
         self.expected: Expected | None = None
         if tensor.device != device.where or not tensor.numel():
             return
-        device.note_use(tensor, device.stream())  # it may be another stream's, and is read later
+        device.record_use(tensor, device.stream())  # it may be another stream's, and is read later
         if is_weight and tensor_state.view_base(tensor).grad_fn is None:
             self.expected = Expected(checksum_under(tensor), device.stream())
             if torch.distributed.is_available() and torch.distributed.is_initialized():

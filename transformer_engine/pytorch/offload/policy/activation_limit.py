@@ -1,20 +1,20 @@
 """How many bytes of saved tensors the device has room for: what ``"auto"`` means.
 
 That is its capacity, less a ``Margin``, what is *standing* when the pass begins (weights, optimizer
-state, other passes' logits), the gradients that are still to come, and the step's ``Needs``.
+state, other passes' logits), the gradients that are still to come, and the step's ``WorkingMemory``.
 ``memory_budget`` may put a *limit* in place of the first two.
 """
 
 import math
 
-from ..plan.records import Room
+from ..plan.records import ActivationLimit
 from ..platform.device import Device, Usage
+from ..profiling.prediction import Forecast, rounded_up
+from ..profiling.working_memory import AllocatorWatch, MemoryObservation, WorkingMemory
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
 from .gradients import Gradients, LossGuard
 from .margin import Margin
-from .needs import Needs, Observation, Watch
-from .prediction import Forecast, rounded_up
 
 _USABLE_SHARE = 0.9  # for streamed weights
 _OPTIMIZER_BYTES = 12  # for each trainable element: two moments and a gradient in float32
@@ -32,8 +32,8 @@ def spare_bytes(device: Device, trained_elements: int) -> float:
     return usable - device.usage().peak - _OPTIMIZER_BYTES * trained_elements
 
 
-class Headroom:
-    """Owns what is known of the device as of the latest pass, and that pass's ``Watch``, if any.
+class ActivationLimiter:
+    """Owns what is known of the device as of the latest pass, and that pass's ``AllocatorWatch``, if any.
 
     The budget calls ``begin_pass``. The pass asks for its ``room`` and, at each layer, for any
     ``shortfall``. It may have itself watched, and calls ``end_backward``.
@@ -41,10 +41,10 @@ class Headroom:
 
     def __init__(self, resources: DeviceResources, limit: float = math.inf) -> None:
         self.limit = limit
-        self.watch: Watch | None = None
-        self.observed: Observation | None = None  # in this step
+        self.watch: AllocatorWatch | None = None
+        self.observed: MemoryObservation | None = None  # in this step
         self.latest_needs = 0, 0, 0  # of the latest pass: in forward, in the loss and in backward
-        self.standing = 0
+        self.static = 0
         self.is_cautious = False  # the previous pass ran out of memory
         self._was_misled = False  # and by its needs, it should not have
         self._device = resources.device
@@ -57,7 +57,9 @@ class Headroom:
         self._left_by_a_pass = 0  # outside its layers, until its backward
         self._expected = 0  # the most besides the resident bytes, in a layer
         self._allowed_margin = 0
-        self._subject: tuple[Needs, Forecast] | None = None  # the latest pass, if it has a plan
+        self._subject: tuple[WorkingMemory, Forecast] | None = (
+            None  # the latest pass, if it has a plan
+        )
         self._had_room = False  # for any saved tensors beside its loss
         self._is_unfinished = False  # no backward has ended since the latest pass began
         self._has_run_out = False
@@ -71,8 +73,8 @@ class Headroom:
     @property
     def _ceiling(self) -> float:
         share = _SLACK_SHARE if self._device.is_accelerator else _CPU_SLACK_SHARE
-        standing = min(self.standing or self._device.usage().used, self.limit)
-        return standing + (1 - share) * (self.limit - standing)
+        static = min(self.static or self._device.usage().used, self.limit)
+        return static + (1 - share) * (self.limit - static)
 
     def trim(self) -> None:
         """Under a limit, keeps what the CPU's allocator holds on to within the slack."""
@@ -84,24 +86,24 @@ class Headroom:
     def begin_pass(self, waiting: int) -> None:
         self._stop_watching()
         usage = self._device.usage()
-        standing = usage.used - self._ledger.resident
+        static = usage.used - self._ledger.resident
         ran_out = self._has_run_out or (self._is_unfinished and self._shows_failure(usage, waiting))
         self._margin.begin_pass()
         if ran_out and self._was_misled:  # holding nothing did not help, so no margin would have
             self._margin.forgive()
         self._was_misled = ran_out and self._should_have_fitted()
         if self._was_misled:
-            self._margin.note_failure()
+            self._margin.record_failure()
         if waiting:
-            self._left_by_a_pass = max(0, standing - self.standing)
+            self._left_by_a_pass = max(0, static - self.static)
         else:
             self.observed = None
-        self.gradients.begin_pass(usage, standing, waiting)
+        self.gradients.begin_pass(usage, static, waiting)
         self._capacity = self._device.capacity()
-        self._margin.note_usage(usage)
+        self._margin.record_usage(usage)
         if not waiting:
             self._guard_loss()
-        self._at_start, self.standing = usage, standing
+        self._at_start, self.static = usage, static
         self._unwatched += 1
         self._subject, self._had_room = None, False
         self.is_cautious, self._has_run_out, self._is_unfinished = ran_out, False, True
@@ -121,32 +123,34 @@ class Headroom:
         needs, forecast = self._subject
         return forecast.scale <= rounded_up(needs.forward.largest_scale or forecast.scale)
 
-    def note_out_of_memory(self) -> None:
+    def record_out_of_memory(self) -> None:
         self._has_run_out = True
 
-    def unmeasured_room(self) -> Room:
-        free = 0 if self.is_cautious else max(0, min(self._capacity, self.limit) - self.standing)
-        return Room(int(_UNMEASURED_SHARE * free), int(_UNMEASURED_SHARE * free))
+    def unmeasured_room(self) -> ActivationLimit:
+        free = 0 if self.is_cautious else max(0, min(self._capacity, self.limit) - self.static)
+        return ActivationLimit(int(_UNMEASURED_SHARE * free), int(_UNMEASURED_SHARE * free))
 
-    def room(self, needs: Needs, forecast: Forecast, passes: int, to_come: int) -> Room:
+    def room(
+        self, needs: WorkingMemory, forecast: Forecast, passes: int, to_come: int
+    ) -> ActivationLimit:
         """For all the passes in flight together, of which so many have yet to begin."""
         scale = rounded_up(forecast.scale)
         gradients = self.gradients.to_come
         in_the_loss = needs.loss.at(rounded_up(forecast.last_scale))
         self.latest_needs = needs.forward.at(scale), in_the_loss, needs.backward.at(scale)
-        standing = self.standing + to_come * self._left_by_a_pass
+        static = self.static + to_come * self._left_by_a_pass
         working = max(needs.forward.at(scale), gradients + needs.backward.at(scale))
         # With several passes, one's loss may come after another's gradients.
         loss = in_the_loss + gradients * (passes > 1)
-        self._expected = standing + working
+        self._expected = static + working
         self._allowed_margin = self._margin.nbytes(self._capacity)
         self._subject = needs, forecast
         if self.is_cautious:
-            return Room(0, 0)
+            return ActivationLimit(0, 0)
         if not needs.forward.largest_scale:
             return self.unmeasured_room()
         usable = self._capacity - self._allowed_margin
-        free = int(min(usable, self._ceiling)) - standing
+        free = int(min(usable, self._ceiling)) - static
         grain = 1 << (int(min(self._capacity, self.limit)) // _GRAINS).bit_length() >> 1 or 1
         between = max(0, free - max(loss, working)) // grain * grain
         self._had_room = between > 0
@@ -160,11 +164,11 @@ class Headroom:
         cap = min(free - working, between + 2 * layer + grain)
         # Room for less than a layer costs so much time that it is worth some of the margin.
         stretched = int(min(usable + _STRETCH_SHARE * self._capacity, self._ceiling))
-        stretched -= standing + working
+        stretched -= static + working
         cap = max(0, cap, min(stretched, layer + 2 * grain))
-        return Room(cap // grain * grain, between)
+        return ActivationLimit(cap // grain * grain, between)
 
-    def wants_watch(self, needs: Needs, forecast: Forecast) -> bool:
+    def wants_watch(self, needs: WorkingMemory, forecast: Forecast) -> bool:
         return (
             self.is_cautious
             or self._unwatched > _PASSES_BETWEEN_WATCHES
@@ -173,7 +177,7 @@ class Headroom:
 
     def start_watching(self, log: PassLog) -> None:
         if self.watch is None:
-            self.watch = Watch(self._device, self._ledger, log)
+            self.watch = AllocatorWatch(self._device, self._ledger, log)
             self._ledger.probe = self.watch.sample
             self._unwatched = 0
 
@@ -182,7 +186,7 @@ class Headroom:
     def shortfall(self) -> int:
         """By how much more memory has gone to other uses than the room allowed for."""
         usage = self._device.usage()
-        self._margin.note_usage(usage)
+        self._margin.record_usage(usage)
         unforeseen = usage.used - self._ledger.resident - self._expected
         return max(0, unforeseen) + self._margin.nbytes(self._capacity) - self._allowed_margin
 
@@ -193,11 +197,11 @@ class Headroom:
         watch = self.watch
         self._stop_watching()
         usage = self._device.usage()
-        standing = usage.used - self._ledger.resident
-        self.gradients.end_backward(usage, standing, is_repeated)
+        static = usage.used - self._ledger.resident
+        self.gradients.end_backward(usage, static, is_repeated)
         self._is_unfinished = False
         if watch is not None:
-            self.observed = watch.finish(self.standing, standing)
+            self.observed = watch.finish(self.static, static)
             if (seen := self.observed) is not None:
                 self.latest_needs = (
                     int(seen.forward.high),
@@ -215,7 +219,7 @@ class Headroom:
         watched = 0 if self.observed is None else self.observed.peak.low
         return max(watched, peak if peak > self._at_start.peak else 0)
 
-    def note_measured(self, needs: Needs, log: PassLog) -> None:
+    def record_measured(self, needs: WorkingMemory, log: PassLog) -> None:
         """Starts the needs of a new calibration. Another pass may be the one that was watched."""
         if self.observed is not None and self.observed.log.saved_bytes:
             scale = self.observed.log.saved_bytes / log.saved_bytes

@@ -15,7 +15,7 @@ from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from .clipping import NormCall
-from .lasting import LastingHandle
+from .persistent import PersistentHandle
 
 _Item = TypeVar("_Item")
 
@@ -26,22 +26,22 @@ _SLICES_IN_THE_ROOM = 8
 _COPIES_FOR_A_STEP = 2  # of a slice: itself, and the temporaries of what is done to it
 
 
-class Traffic:
+class TransferQueue:
     """Owns the list of lasting handles, and knows which of them are on the device, and why.
 
     A handle is there because something *wants* it, such as the running layer, or because it has
-    just been touched. ``sweep`` sends the others home. It keeps no handle alive.
+    just been touched. ``evict_unused`` sends the others home. It keeps no handle alive.
     """
 
     def __init__(self, resources: DeviceResources, free_bytes: Callable[[], float]) -> None:
         self.resources = resources
         self.norm_call: NormCall | None = None  # the latest that was made on gradients
         self._free_bytes = free_bytes
-        self._all: list[weakref.ref[LastingHandle]] = []
-        self._present: dict[int, weakref.ref[LastingHandle]] = {}  # the latest to be used last
-        self._wanted: dict[object, Sequence[LastingHandle]] = {}  # by who wants them
+        self._all: list[weakref.ref[PersistentHandle]] = []
+        self._present: dict[int, weakref.ref[PersistentHandle]] = {}  # the latest to be used last
+        self._wanted: dict[object, Sequence[PersistentHandle]] = {}  # by who wants them
 
-    def handles(self) -> list[LastingHandle]:
+    def handles(self) -> list[PersistentHandle]:
         """Those that live off the device."""
         alive = [each for ref in self._all if (each := ref()) is not None and not each.is_settled]
         self._all = [weakref.ref(each) for each in alive]
@@ -59,65 +59,65 @@ class Traffic:
     def free_bytes(self) -> float:
         return self._free_bytes()
 
-    def add(self, handle: LastingHandle) -> None:
+    def add(self, handle: PersistentHandle) -> None:
         self._all.append(weakref.ref(handle))
-        self.note_present(handle)
+        self.record_present(handle)
 
     # Coming
 
-    def want(
+    def prefetch(
         self,
         who: object,
-        handles: Sequence[LastingHandle],
+        handles: Sequence[PersistentHandle],
         slack: float = 0,
         in_operator: bool = False,
     ) -> None:
-        """Starts fetching these, in place of what it wanted before. See ``sweep`` for the rest."""
+        """Starts fetching these, in place of what it wanted before. See ``evict_unused`` for the rest."""
         self._wanted[who] = handles
-        self.sweep(slack, in_operator=in_operator)
+        self.evict_unused(slack, in_operator=in_operator)
         self._fetch(handles)
 
     def forget(self, who: object) -> None:
         self._wanted.pop(who, None)
 
-    def release(self, handle: LastingHandle) -> None:
+    def release(self, handle: PersistentHandle) -> None:
         """Nobody wants it any longer."""
         for who, handles in self._wanted.items():
             self._wanted[who] = [each for each in handles if each is not handle]
 
-    def touch(self, handles: Sequence[LastingHandle], in_operator: bool = False) -> None:
+    def touch(self, handles: Sequence[PersistentHandle], in_operator: bool = False) -> None:
         """They are about to be used by code that did not say so ahead."""
         if all(each.storage is not None for each in handles):
             self._fetch(handles)
             return
         try:
             self._wanted[self] = handles
-            self.sweep(recent=_RECENT - 1, in_operator=in_operator)
+            self.evict_unused(recent=_RECENT - 1, in_operator=in_operator)
             self._fetch(handles)
         finally:
             self.forget(self)
 
-    def end_touch(self, handles: Sequence[LastingHandle]) -> None:
+    def end_touch(self, handles: Sequence[PersistentHandle]) -> None:
         for handle in handles:
             may_leave = not (self._is_wanted(handle) or handle.is_shown) and handle.let_go()
             if may_leave and handle.is_lent:
                 handle.evict()
 
-    def _fetch(self, handles: Sequence[LastingHandle]) -> None:
+    def _fetch(self, handles: Sequence[PersistentHandle]) -> None:
         for handle in handles:
-            self.note_present(handle)
-            handle.fetch()
+            self.record_present(handle)
+            handle.prefetch()
 
-    def note_present(self, handle: LastingHandle) -> None:
+    def record_present(self, handle: PersistentHandle) -> None:
         self._present.pop(id(handle), None)
         self._present[id(handle)] = weakref.ref(handle)
 
-    def _is_wanted(self, handle: LastingHandle) -> bool:
+    def _is_wanted(self, handle: PersistentHandle) -> bool:
         return any(handle in handles for handles in self._wanted.values())
 
     # Going
 
-    def sweep(self, slack: float = 0, recent: int = 0, in_operator: bool = False) -> None:
+    def evict_unused(self, slack: float = 0, recent: int = 0, in_operator: bool = False) -> None:
         """Sends home all that nobody wants, but for so many of the latest to be used, if they fit.
 
         The device waits for a copy before it reuses the memory. So ``slack`` bytes that are on
@@ -136,10 +136,10 @@ class Traffic:
             recent = recent if fits else 0
         leaving = [each for each in idle[: max(0, len(idle) - recent)] if each.let_go()]
         for handle in leaving:
-            handle.send()
-        under_way = sum(each.nbytes for each in leaving if each.state is State.SENDING)
+            handle.offload()
+        under_way = sum(each.nbytes for each in leaving if each.state is State.OFFLOADING)
         for handle in leaving:
-            if handle.state is not State.SENDING:
+            if handle.state is not State.OFFLOADING:
                 handle.evict()
             elif under_way > slack:
                 under_way -= handle.nbytes
@@ -147,22 +147,22 @@ class Traffic:
         if leaving:
             self.resources.device.tidy(max(each.nbytes for each in leaving))
 
-    def rest(self) -> None:
+    def end_step(self) -> None:
         """A pass or a step is over: no address is in use, and a full disk may have room again."""
         for ref in self._present.values():
             if (handle := ref()) is not None:
                 handle.is_exposed = False
                 handle.stay(None)
-        self.sweep()
+        self.evict_unused()
         for ref in self._present.values():
             if (handle := ref()) is not None and handle.storage is not None:
-                handle.note_write()  # whoever holds it may now do anything
+                handle.record_write()  # whoever holds it may now do anything
 
     # A list at a time
 
     def in_slices(
         self,
-        items: Iterable[tuple[_Item, Sequence[LastingHandle], int]],
+        items: Iterable[tuple[_Item, Sequence[PersistentHandle], int]],
         to_come: float = 0,
         in_operator: bool = False,
     ) -> Generator[list[_Item], None, None]:
@@ -172,7 +172,7 @@ class Traffic:
         that the link need not rest, that is as far as the largest slice. The caller must close it.
         The work will leave ``to_come`` bytes more on the device.
         """
-        self.sweep(in_operator=in_operator)
+        self.evict_unused(in_operator=in_operator)
         room = self.free_bytes() - to_come
         slices = list(_sliced(items, min(_LARGEST_SLICE, room / _SLICES_IN_THE_ROOM)))
         largest = max((nbytes for _, _, nbytes in slices), default=0)
@@ -184,18 +184,18 @@ class Traffic:
                     if ahead >= largest or ahead + coming_bytes > spare:
                         break
                     handles, ahead = [*handles, *coming], ahead + coming_bytes
-                self.want(who, handles, min(largest, spare - ahead), in_operator)
+                self.prefetch(who, handles, min(largest, spare - ahead), in_operator)
                 yield members
         finally:
             self.forget(who)
-        self.sweep(in_operator=in_operator)
+        self.evict_unused(in_operator=in_operator)
 
 
 def _sliced(
-    items: Iterable[tuple[_Item, Sequence[LastingHandle], int]], most_bytes: float
-) -> Iterator[tuple[list[_Item], list[LastingHandle], int]]:
+    items: Iterable[tuple[_Item, Sequence[PersistentHandle], int]], most_bytes: float
+) -> Iterator[tuple[list[_Item], list[PersistentHandle], int]]:
     members: list[_Item] = []
-    handles: list[LastingHandle] = []
+    handles: list[PersistentHandle] = []
     total = 0
     for item, needed, nbytes in items:
         if members and total + nbytes > most_bytes:

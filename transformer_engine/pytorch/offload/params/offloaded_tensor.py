@@ -18,8 +18,8 @@ from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage
 from ..tensors.ledger import Kind
 from . import clipping
-from .lasting import LastingHandle
-from .traffic import Traffic
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
 _ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")  # they treat each place in their lists alone
 _READ_NO_VALUES = {
@@ -29,29 +29,29 @@ _READ_NO_VALUES = {
 _SCALINGS = {"mul_", "div_", "_foreach_mul_", "_foreach_div_"}
 
 
-class StandIn(Tensor):
+class OffloadedTensor(Tensor):
     """One view of a lasting handle, which it keeps alive. A view of it is another stand-in."""
 
-    handle: LastingHandle
+    handle: PersistentHandle
     geometry: View
-    traffic: Traffic
+    queue: TransferQueue
     on_write: Callable[[], None] | None  # counts a version for the tensor that it is a view of
 
     def __new__(
         cls,
-        traffic: Traffic,
-        handle: LastingHandle,
+        queue: TransferQueue,
+        handle: PersistentHandle,
         geometry: View,
         on_write: Callable[[], None] | None = None,
-    ) -> "StandIn":
-        where = traffic.resources.device.where
+    ) -> "OffloadedTensor":
+        where = queue.resources.device.where
         with torch.inference_mode(False):
             self = subclasses.make_hollow(
                 cls, geometry.shape, geometry.stride, geometry.dtype, where, geometry.offset
             )
         private.forbid_data_pointer(self)
-        self.traffic, self.handle, self.geometry, self.on_write = (
-            traffic,
+        self.queue, self.handle, self.geometry, self.on_write = (
+            queue,
             handle,
             geometry,
             on_write,
@@ -68,15 +68,15 @@ class StandIn(Tensor):
     @unobserved
     def real_tensor(self) -> Tensor:
         """An ordinary tensor on the device. The values stay there for as long as it lives."""
-        self.traffic.touch([self.handle])
+        self.queue.touch([self.handle])
         tensor = self.handle.tensor(self.geometry)
-        self.handle.note_write()
+        self.handle.record_write()
         return tensor
 
     @unobserved
     def on_host(self) -> Tensor:
         """An ordinary tensor on its home, or on the device if it cannot leave."""
-        self.traffic.note_present(self.handle)
+        self.queue.record_present(self.handle)
         tensor = self.handle.on_host(self.geometry)
         return self.real_tensor() if tensor is None else tensor
 
@@ -114,11 +114,11 @@ class StandIn(Tensor):
         if not self._shows_the_same_as(value):
             with torch.no_grad():
                 copy = torch.empty_like(self).copy_(value)
-            self.handle = LastingHandle(
-                self.traffic.resources, copy.untyped_storage(), self.handle.kind
+            self.handle = PersistentHandle(
+                self.queue.resources, copy.untyped_storage(), self.handle.kind
             )
             self.geometry = View.of(copy)
-            self.traffic.add(self.handle)
+            self.queue.add(self.handle)
 
     def _shows_the_same_as(self, other: Tensor) -> bool:
         is_same_memory = has_plain_storage(other) and other.untyped_storage() is self.handle.storage
@@ -169,11 +169,11 @@ def fills_its_storage(tensor: Tensor) -> bool:
     return is_plain and tensor.untyped_storage().nbytes() == tensor.nbytes >= SMALLEST_MOVED
 
 
-def stand_in_for(tensor: Tensor, kind: Kind, traffic: Traffic) -> StandIn:
+def offloaded_tensor_for(tensor: Tensor, kind: Kind, queue: TransferQueue) -> OffloadedTensor:
     """The tensor's values go home at the first sweep after it has died."""
-    handle = LastingHandle(traffic.resources, tensor.untyped_storage(), kind)
-    traffic.add(handle)
-    return StandIn(traffic, handle, View.of(tensor))
+    handle = PersistentHandle(queue.resources, tensor.untyped_storage(), kind)
+    queue.add(handle)
+    return OffloadedTensor(queue, handle, View.of(tensor))
 
 
 # Operators
@@ -184,17 +184,17 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     schema = dispatch.schema_of(operator)
     assert schema is not None
     first = args[0] if args else None
-    if torch.Tag.inplace_view in operator.tags and isinstance(first, StandIn):
+    if torch.Tag.inplace_view in operator.tags and isinstance(first, OffloadedTensor):
         raise RuntimeError(
             f"{schema.name}() cannot change the shape or the memory of a tensor that is kept off "
             "the device. Use the form of it that returns a new tensor."
         )
-    if schema.name == "_has_compatible_shallow_copy_type" and isinstance(args[1], StandIn):
+    if schema.name == "_has_compatible_shallow_copy_type" and isinstance(args[1], OffloadedTensor):
         args[1].take_memory()  # see assignments.py, which hears of it outside inference mode
-    if schema.is_view and isinstance(first, StandIn):
+    if schema.is_view and isinstance(first, OffloadedTensor):
         result = dispatch.decomposed(operator, first.device.type, args, kwargs)
         return _view(operator, first, args[1:], kwargs) if result is NotImplemented else result
-    if schema.name in _READ_NO_VALUES and isinstance(first, StandIn):
+    if schema.name in _READ_NO_VALUES and isinstance(first, OffloadedTensor):
         where = kwargs.get("device") or first.device
         return operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
     if schema.name in _SCALINGS and not kwargs:
@@ -206,55 +206,55 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     return _run(operator, args, kwargs)
 
 
-def _on_meta(tensor: StandIn) -> Tensor:
+def _on_meta(tensor: OffloadedTensor) -> Tensor:
     return tensor.geometry.on(torch.UntypedStorage(tensor.handle.nbytes, device="meta"))
 
 
-def _view(operator: Any, base: StandIn, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _view(operator: Any, base: OffloadedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     results = operator(_on_meta(base), *args, **kwargs)
     return private.tree_map_only(
         Tensor,
-        lambda each: StandIn(base.traffic, base.handle, View.of(each), base.on_write),
+        lambda each: OffloadedTensor(base.queue, base.handle, View.of(each), base.on_write),
         results,
     )
 
 
-def _stand_ins(structure: Any) -> list[StandIn]:
-    return [each for each in private.tree_flatten(structure)[0] if type(each) is StandIn]
+def _offloaded_in(structure: Any) -> list[OffloadedTensor]:
+    return [each for each in private.tree_flatten(structure)[0] if type(each) is OffloadedTensor]
 
 
 def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = _stand_ins((args, kwargs))
-    handles: dict[Traffic, list[LastingHandle]] = {}
+    tensors = _offloaded_in((args, kwargs))
+    handles: dict[TransferQueue, list[PersistentHandle]] = {}
     for tensor in tensors:
-        handles.setdefault(tensor.traffic, []).append(tensor.handle)
-    for traffic, own in handles.items():
-        traffic.touch(own, in_operator=True)
+        handles.setdefault(tensor.queue, []).append(tensor.handle)
+    for queue, own in handles.items():
+        queue.touch(own, in_operator=True)
     result = _run_on_the_device(operator, args, kwargs, tensors)
-    for traffic, own in handles.items():
-        traffic.end_touch(own)
+    for queue, own in handles.items():
+        queue.end_touch(own)
     return result
 
 
 def _run_on_the_device(
-    operator: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[StandIn]
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[OffloadedTensor]
 ) -> Any:
     real = {id(each): each.handle.tensor(each.geometry) for each in tensors}
     for tensor in _written(operator, args, kwargs):
-        tensor.handle.note_write()
+        tensor.handle.record_write()
         if tensor.on_write is not None:
             tensor.on_write()
-    args, kwargs = private.tree_map_only(StandIn, lambda t: real[id(t)], (args, kwargs))
+    args, kwargs = private.tree_map_only(OffloadedTensor, lambda t: real[id(t)], (args, kwargs))
     given = {id(real[id(each)]): each for each in tensors}
     result = operator(*args, **kwargs)
     return private.tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
 
 
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[StandIn]:
+def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
     # Collectives do not say what they write, and set_ gives another tensor the memory.
     if "c10d" in operator.namespace or operator.name().startswith("aten::set_"):
-        return _stand_ins((args, kwargs))
-    written = _stand_ins(dispatch.written_arguments(operator, args, kwargs))
+        return _offloaded_in((args, kwargs))
+    written = _offloaded_in(dispatch.written_arguments(operator, args, kwargs))
     if (
         "_fused_" in operator.name()
         and isinstance(args[0], list)
@@ -266,7 +266,7 @@ def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
 
 
 def _run_in_slices(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tensors = _stand_ins((args, kwargs))
+    tensors = _offloaded_in((args, kwargs))
     lists = [each for each in args if isinstance(each, list) and each]
     # One form takes a number for each place in a tensor, which is not to be sliced like a list.
     has_numbers = any(isinstance(each, Tensor) and each.numel() > 1 for each in args)
@@ -274,10 +274,10 @@ def _run_in_slices(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         return _run(operator, args, kwargs)
     items = []
     for place, members in enumerate(zip(*lists)):
-        handles = [each.handle for each in members if type(each) is StandIn]
+        handles = [each.handle for each in members if type(each) is OffloadedTensor]
         items.append((place, handles, sum(each.nbytes for each in handles)))
     results: list[Tensor] = []
-    with contextlib.closing(tensors[0].traffic.in_slices(items, in_operator=True)) as slices:
+    with contextlib.closing(tensors[0].queue.in_slices(items, in_operator=True)) as slices:
         for places in slices:
             span = slice(places[0], places[-1] + 1)
             part = [each[span] if isinstance(each, list) else each for each in args]
@@ -302,9 +302,9 @@ def _scale(operator: Any, name: str, target: Any, factor: Any) -> Any:
 
 
 def _postpone_scaling(operator: Any, tensor: Tensor, factor: Any) -> bool:
-    if type(tensor) is not StandIn or tensor.on_write is not None:
+    if type(tensor) is not OffloadedTensor or tensor.on_write is not None:
         return False
-    device = tensor.traffic.resources.device
+    device = tensor.queue.resources.device
     return clipping.postpone_scaling(tensor.handle, tensor.geometry, device, operator, factor)
 
 
@@ -312,8 +312,8 @@ def _norms(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[T
     call = clipping.NormCall(operator, tuple(args[1:]), kwargs)
     known: list[Any] = [None] * len(args[0])
     for place, each in enumerate(args[0]):
-        if type(each) is StandIn and each.handle.kind is Kind.STREAMED_GRADIENT:
-            each.traffic.norm_call = call
+        if type(each) is OffloadedTensor and each.handle.kind is Kind.STREAMED_GRADIENT:
+            each.queue.norm_call = call
             known[place] = clipping.known_norm(each.handle, each.geometry, call)
     left = [each for each, norm in zip(args[0], known) if norm is None]
     found = iter(_run_in_slices(operator, (left, *args[1:]), kwargs) if left else ())

@@ -10,28 +10,28 @@ from ..._torch import autograd_state, private
 from ..._torch.transforms import unobserved
 from ..platform.device import Stream
 from ..tensors.log import LayerState
-from . import guard, streamed, weights
+from . import guard, offloaded_param, weights
 from .casts import Casts
-from .gradients import StreamedGradients
-from .lasting import LastingHandle
-from .traffic import Traffic
+from .gradients import OffloadedGradients
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
 
-class Visits:
-    """Owns which layer has its turn. That one and the next want what they need from ``Traffic``.
+class LayerPrefetcher:
+    """Owns which layer has its turn. That one and the next want what they need from ``TransferQueue``.
 
     The driver calls ``visit`` and ``leave`` around each layer's forward, and ``finish`` around each
     pass. Backward calls ``follow_backward`` for each node. The keeper says what streams.
     """
 
-    def __init__(self, traffic: Traffic, gradients: StreamedGradients, casts: Casts) -> None:
+    def __init__(self, queue: TransferQueue, gradients: OffloadedGradients, casts: Casts) -> None:
         self.streamed: Mapping[int, Sequence[nn.Parameter]] = {}  # by layer
         self.trained: Mapping[int, Sequence[nn.Parameter]] = {}  # whose cached casts are hollowed
         self.trained_ids: set[int] = set()
-        self._traffic = traffic
+        self._queue = queue
         self._gradients = gradients
         self._casts = casts
-        self._device = traffic.resources.device
+        self._device = queue.resources.device
         self._visiting: int | None = None
         self._is_ready = False  # that layer has all its weights
         self._ready_for: set[Stream] = set()
@@ -88,10 +88,10 @@ class Visits:
             wanted += self._weights_of(index)
             wanted += self._gradients.handles(index) if is_backward else ()
         self._visiting = layer
-        self._traffic.want(self, wanted, self._gradients.slack)
+        self._queue.prefetch(self, wanted, self._gradients.slack)
         for parameter in self.streamed.get(layer, ()):
             # A quantised one stays hidden, since its graph keeps a view of it where no hook sees.
-            handle = streamed.handle_of(parameter)
+            handle = offloaded_param.handle_of(parameter)
             if handle is not None and guard.own_class(parameter) is nn.Parameter:
                 handle.show()
         for parameter in self.trained.get(layer, ()):
@@ -101,13 +101,13 @@ class Visits:
             torch.set_autocast_cache_enabled(False)
         self._is_ready = True
 
-    def _weights_of(self, layer: int | None) -> list[LastingHandle]:
+    def _weights_of(self, layer: int | None) -> list[PersistentHandle]:
         parameters = self.streamed.get(layer, ())  # type: ignore[arg-type]
         return [
             handle for each in parameters for handle in weights.handles_of(each, self._device.where)
         ]
 
-    def note_casts(self) -> None:
+    def record_casts(self) -> None:
         """The layer's forward has returned, and autocast has cached what it is going to."""
         if self._visiting is not None and torch.is_grad_enabled():
             for parameter in self.trained.get(self._visiting, ()):
@@ -135,8 +135,8 @@ class Visits:
         """Sends home all that can go."""
         self.leave()
         self._is_in_backward = False
-        self._traffic.forget(self)
-        self._traffic.rest()
+        self._queue.forget(self)
+        self._queue.end_step()
 
 
 def _refill(casts: Casts, parameter: nn.Parameter) -> None:

@@ -21,7 +21,7 @@ from .ranges import aligned
 _PATIENCE = 16  # passes for which a vacant home is kept, as a gradient's is between two steps
 
 
-class Home:
+class HostBuffer:
     """One place, and the latest copies to and from it. Each copy comes after those before it."""
 
     _lent: Callable[[], torch.UntypedStorage | None] | None = None
@@ -59,7 +59,7 @@ class Home:
         raise NotImplementedError
 
 
-class _PinnedHome(Home):
+class _PinnedBuffer(HostBuffer):
     def __init__(self, device: CudaDevice, streams: tuple[Stream, Stream], block: Block) -> None:
         super().__init__(block.data.nbytes)
         self._device = device
@@ -88,7 +88,7 @@ class _PinnedHome(Home):
         return self._block.data.untyped_storage()[: self.nbytes]
 
 
-class _DiskHome(Home):
+class _DiskBuffer(HostBuffer):
     def __init__(self, disk: DiskStore, nbytes: int) -> None:
         super().__init__(nbytes)
         self._disk = disk
@@ -114,14 +114,14 @@ class _DiskHome(Home):
         return self._disk.mapped(self._extent, self.nbytes)
 
 
-class Lease:
+class BufferLease:
     """The right to one home, which falls vacant when this dies."""
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
+    def __init__(self, buffer: HostBuffer) -> None:
+        self.buffer = buffer
 
 
-class Homes:
+class HostBuffers:
     """Owns one device's homes. They are pinned as far as the host budget goes, and then on disk.
 
     Pinning is slow, so a vacant home waits a while for another tenant of its size.
@@ -139,9 +139,9 @@ class Homes:
         self._make_disk = make_disk
         self._disk: DiskStore | None = None
         self._streams: tuple[Stream, Stream] | None = None
-        self._let: dict[weakref.ref[Lease], Home] = {}
-        self._ended: deque[weakref.ref[Lease]] = deque()
-        self._vacant: list[tuple[Home, int]] = []  # each with the pass in which it was left
+        self._let: dict[weakref.ref[BufferLease], HostBuffer] = {}
+        self._ended: deque[weakref.ref[BufferLease]] = deque()
+        self._vacant: list[tuple[HostBuffer, int]] = []  # each with the pass in which it was left
         self._passes = 0
         self._reserved = 0  # of the host budget, for homes that are yet to be made
 
@@ -152,7 +152,7 @@ class Homes:
     @property
     def host_bytes(self) -> int:
         """That its homes have, or will have, in memory."""
-        return self._reserved + sum(h.nbytes for h in self._all() if type(h) is _PinnedHome)
+        return self._reserved + sum(h.nbytes for h in self._all() if type(h) is _PinnedBuffer)
 
     def reserve(self, nbytes: float) -> None:
         """Keeps the pool from taking the host budget that so many bytes of homes in all need."""
@@ -162,26 +162,26 @@ class Homes:
             self._pinned.claim(reserved - self._reserved)
             self._reserved = reserved
 
-    def take(self, nbytes: int) -> Lease:
+    def take(self, nbytes: int) -> BufferLease:
         """Raises OSError if the file is needed, and cannot be made or may not grow."""
         self._collect()
         fitting = [
             each for each in self._vacant if each[0].nbytes == nbytes and not each[0].is_lent
         ]
-        in_memory = [each for each in fitting if type(each[0]) is _PinnedHome]
-        home = None if in_memory else self._pin(nbytes)
-        if home is None and fitting:
+        in_memory = [each for each in fitting if type(each[0]) is _PinnedBuffer]
+        buffer = None if in_memory else self._pin(nbytes)
+        if buffer is None and fitting:
             chosen = (in_memory or fitting)[0]
             self._vacant.remove(chosen)
-            home = chosen[0]
-        if home is None:
+            buffer = chosen[0]
+        if buffer is None:
             self._disk = self._disk or self._make_disk()
-            home = _DiskHome(self._disk, nbytes)
-        lease = Lease(home)
-        self._let[weakref.ref(lease, self._ended.append)] = home
+            buffer = _DiskBuffer(self._disk, nbytes)
+        lease = BufferLease(buffer)
+        self._let[weakref.ref(lease, self._ended.append)] = buffer
         return lease
 
-    def note_pass(self) -> None:
+    def record_pass(self) -> None:
         self._passes += 1
         self.trim(_PATIENCE)
 
@@ -189,21 +189,21 @@ class Homes:
         """Unpins the homes that have been vacant for so many passes."""
         self._collect()
         for vacancy in list(self._vacant):
-            home, since = vacancy
-            if type(home) is _PinnedHome and self._passes - since >= patience:
+            buffer, since = vacancy
+            if type(buffer) is _PinnedBuffer and self._passes - since >= patience:
                 assert self._pinned is not None
                 self._vacant.remove(vacancy)
-                self._pinned.claim(-aligned(home.nbytes, mmap.PAGESIZE))
+                self._pinned.claim(-aligned(buffer.nbytes, mmap.PAGESIZE))
 
-    def _all(self) -> list[Home]:
-        return [*self._let.values(), *(home for home, _ in self._vacant)]
+    def _all(self) -> list[HostBuffer]:
+        return [*self._let.values(), *(buffer for buffer, _ in self._vacant)]
 
     def _collect(self) -> None:
         while self._ended:
-            if (home := self._let.pop(self._ended.popleft(), None)) is not None:
-                self._vacant.append((home, self._passes))
+            if (buffer := self._let.pop(self._ended.popleft(), None)) is not None:
+                self._vacant.append((buffer, self._passes))
 
-    def _pin(self, nbytes: int) -> Home | None:
+    def _pin(self, nbytes: int) -> HostBuffer | None:
         memory = self._pinned
         if memory is None:
             return None
@@ -212,8 +212,8 @@ class Homes:
             return None
         device = memory.device
         self._streams = self._streams or (device.new_stream(), device.new_stream())
-        home = _PinnedHome(device, self._streams, memory.allocate(nbytes, is_shared=True))
+        buffer = _PinnedBuffer(device, self._streams, memory.allocate(nbytes, is_shared=True))
         from_reserve = min(claimed, self._reserved)
         memory.claim(claimed - from_reserve)
         self._reserved -= from_reserve
-        return home
+        return buffer

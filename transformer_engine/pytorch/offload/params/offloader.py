@@ -10,28 +10,28 @@ from torch import Tensor, nn
 from ....common import system
 from ..._torch import module_calls, optimizer_calls, private, subclasses
 from ..._torch.transforms import unobserved
-from ..plan.placement import Lasting, Placement, spread
+from ..plan.placement import OffloadableBytes, Placement, spread
 from ..platform.views import tensors_of
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
-from . import belongings, guard, host_room, weights
-from .belongings import Belongings, nbytes_of
+from . import guard, host_room, offloadable, weights
 from .casts import Casts
-from .gradients import StreamedGradients
+from .gradients import OffloadedGradients
 from .host_room import HostWeights
+from .offloadable import OffloadableParams, nbytes_of
+from .offloaded_tensor import OffloadedTensor
 from .optimizers import OptimizerState
-from .stand_in import StandIn
-from .traffic import Traffic
-from .visits import Visits
+from .prefetcher import LayerPrefetcher
+from .transfer_queue import TransferQueue
 
 _ByLayer = dict[int, list[nn.Parameter]]
 
 
-class Keeper:
+class ParamOffloader:
     """Owns one model's ``Placement``, and what is known of its parameters.
 
     The frontend calls ``place``, and ``refresh`` before each pass, since the user may have added,
-    replaced, frozen or thawed parameters. ``visits`` does the rest during a pass.
+    replaced, frozen or thawed parameters. ``prefetcher`` does the rest during a pass.
     """
 
     def __init__(
@@ -43,69 +43,69 @@ class Keeper:
         may_copy: bool,
     ) -> None:
         """See ``belongings.find`` for ``may_copy``."""
-        subclasses.allow_in_foreach(StandIn, like=Tensor)
+        subclasses.allow_in_foreach(OffloadedTensor, like=Tensor)
         self.placement = Placement()
-        self.traffic = Traffic(resources, free_bytes)
+        self.queue = TransferQueue(resources, free_bytes)
         self._resources = resources
         self._where = resources.device.where
         self._model = model
         self._layers = layers
         self._may_copy = may_copy
         self._casts = Casts()
-        self.gradients = StreamedGradients(self.traffic)
-        self.visits = Visits(self.traffic, self.gradients, self._casts)
+        self.gradients = OffloadedGradients(self.queue)
+        self.prefetcher = LayerPrefetcher(self.queue, self.gradients, self._casts)
         self.optimizers = OptimizerState(
-            self.traffic, lambda: self._belongings().stepped, self._names
+            self.queue, lambda: self._belongings().stepped, self._names
         )
-        self._found: tuple[list[Any], list[nn.Parameter], Belongings] | None = None
-        self._placed: Belongings | None = None  # as they were at the latest complete placing
+        self._found: tuple[list[Any], list[nn.Parameter], OffloadableParams] | None = None
+        self._placed: OffloadableParams | None = None  # as they were at the latest complete placing
         self._accumulates = False  # some pass has begun with gradients at home
         self._moved_away: set[int] = set()  # the layers that the user has taken off the device
 
     @property
     def has_turns(self) -> bool:
         """Whether any layer needs a visit."""
-        return bool(self.visits.streamed or self.visits.trained or self.gradients.layers)
+        return bool(self.prefetcher.streamed or self.prefetcher.trained or self.gradients.layers)
 
     @property
     def weight_bytes(self) -> int:
         """That live off the device."""
-        return self.traffic.homed_bytes(Kind.STREAMED_WEIGHT)
+        return self.queue.homed_bytes(Kind.STREAMED_WEIGHT)
 
     @property
     def state_bytes(self) -> int:
         """Of the optimizers', that live off the device."""
-        return self.traffic.homed_bytes(Kind.STREAMED_STATE)
+        return self.queue.homed_bytes(Kind.STREAMED_STATE)
 
     def backward_bytes(self) -> int:
         """That a backward fetches. The first of a step fetches less, but one plan serves all."""
-        self._accumulates |= self.traffic.homed_bytes(Kind.STREAMED_GRADIENT) > 0
+        self._accumulates |= self.queue.homed_bytes(Kind.STREAMED_GRADIENT) > 0
         return self.weight_bytes + self.gradients.nbytes * self._accumulates
 
     def _names(self) -> dict[int, str]:
         return {id(parameter): name for name, parameter in self._model.named_parameters()}
 
-    def _belongings(self) -> Belongings:
+    def _belongings(self) -> OffloadableParams:
         parameters = list(self._model.parameters())
         with private.no_torch_function():
             looks = [(id(each), each.requires_grad, each.is_cpu, each.dtype) for each in parameters]
         if self._found is None or self._found[0] != looks:
-            found = belongings.find(self._model, self._layers, self._where, self._may_copy)
+            found = offloadable.find(self._model, self._layers, self._where, self._may_copy)
             self._found = looks, parameters, found
         return self._found[2]
 
-    def sizes(self) -> Lasting:
+    def sizes(self) -> OffloadableBytes:
         found = self._belongings()
         frozen, trained, gradients = (
             tuple(sum(map(nbytes_of, parameters)) for parameters in kind) for kind in found[:3]
         )
-        return Lasting(
+        return OffloadableBytes(
             frozen, trained, gradients, self.optimizers.nbytes(), sum(map(nbytes_of, found.stepped))
         )
 
     def others(self) -> list[str]:
         """The systems whose state is left alone."""
-        return sorted(set(belongings.other_owners(self._model).values()))
+        return sorted(set(offloadable.other_owners(self._model).values()))
 
     # Placing
 
@@ -126,23 +126,23 @@ class Keeper:
     @unobserved
     def refresh(self) -> None:
         """Has the layers that stream do so with their present weights. Nothing comes back."""
-        self.visits.finish()
+        self.prefetcher.finish()
         if self._placed is None or self._moved_away:
             return
-        self._resources.stores.homes.note_pass()
+        self._resources.stores.host_buffers.record_pass()
         if (found := self._belongings()) is not self._placed:
-            self.visits.streamed = {
-                i: found.frozen[i] + found.trained[i] for i in self.visits.streamed
+            self.prefetcher.streamed = {
+                i: found.frozen[i] + found.trained[i] for i in self.prefetcher.streamed
             }
             with torch.inference_mode(False):
-                for index in self.visits.streamed:
-                    self._send_layer(index)
+                for index in self.prefetcher.streamed:
+                    self._offload_layer(index)
                 self._move_the_rest()
 
     @unobserved
     def place(self, placement: Placement) -> None:
         """What leaves goes first, to make room for what comes. It may be repeated."""
-        self.visits.finish()
+        self.prefetcher.finish()
         is_idle = placement == self.placement == Placement() and self._placed is None
         if is_idle or self._moved_away:
             return
@@ -154,16 +154,16 @@ class Keeper:
             self._place(found, self.sizes())
         self._placed = self._belongings()
 
-    def _place(self, found: Belongings, sizes: Lasting) -> None:
+    def _place(self, found: OffloadableParams, sizes: OffloadableBytes) -> None:
         placement = self.placement
         streamed, with_gradients = _chosen(placement, found, sizes)
         self._reserve(streamed, with_gradients)
         self.optimizers.keep(placement.kept_state)
         self.gradients.start(with_gradients)
-        self.visits.streamed = streamed
+        self.prefetcher.streamed = streamed
         for index in sorted(streamed):
-            self._send_layer(index)
-        self.traffic.sweep()
+            self._offload_layer(index)
+        self.queue.evict_unused()
 
         chosen = {id(each) for parameters in streamed.values() for each in parameters}
         for parameter in self._model.parameters():
@@ -172,24 +172,24 @@ class Keeper:
         self._move_the_rest()
         self.gradients.end_others(self._model.parameters())
         self.optimizers.fetch_what_fits()
-        self._resources.stores.homes.trim()
+        self._resources.stores.host_buffers.trim()
         self._reserve(streamed, with_gradients)
         # With offload_weights the plan takes the casts of those that stay.
         with_casts = (
             streamed if self._resources.settings.offload_weights else dict(enumerate(found.trained))
         )
-        self.visits.hollow_casts_of(
+        self.prefetcher.hollow_casts_of(
             with_casts if placement != Placement() and any(found.trained) else {}
         )
 
     def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer) -> None:
         """Gradients and state get their homes late, when saved tensors could have taken all."""
         nbytes = _bytes_in(streamed) + _bytes_in(with_gradients)
-        self._resources.stores.homes.reserve(nbytes + self.placement.state)
+        self._resources.stores.host_buffers.reserve(nbytes + self.placement.state)
 
-    def _send_layer(self, index: int) -> None:
+    def _offload_layer(self, index: int) -> None:
         """A layer from the host goes by way of the device, where some weights are quantised."""
-        parameters = self.visits.streamed.get(index, ())
+        parameters = self.prefetcher.streamed.get(index, ())
         pinned = self._resources.stores.pinned
         in_ram = HostWeights(() if pinned is None else parameters)
         self._move(self._layers[index])
@@ -197,8 +197,8 @@ class Keeper:
             system.return_freed_memory()
             pinned.record_freed(min(freed, sum(map(nbytes_of, parameters))))
         for parameter in parameters:
-            weights.start(parameter, self.traffic, self._casts)
-        self.traffic.sweep()
+            weights.start(parameter, self.queue, self._casts)
+        self.queue.evict_unused()
 
     def _move_the_rest(self) -> None:
         for module in [self._model] if self._may_copy else self._layers:
@@ -221,7 +221,9 @@ class Keeper:
             run()
             return
         for parameter in self.gradients.layers.get(index, ()):
-            if type(parameter.grad) is StandIn:  # which could not take another dtype or device
+            if (
+                type(parameter.grad) is OffloadedTensor
+            ):  # which could not take another dtype or device
                 probe = parameter.grad.new_empty((2,) * parameter.dim())
                 if convert(probe) is not probe:
                     parameter.grad = parameter.grad.real_tensor()
@@ -232,8 +234,8 @@ class Keeper:
             self._moved_away.add(index)
             return
         self._moved_away.discard(index)
-        if index in self.visits.streamed:
-            self._send_layer(index)
+        if index in self.prefetcher.streamed:
+            self._offload_layer(index)
         for parameter in self.gradients.layers.get(index, ()):
             self.gradients.take(parameter)
 
@@ -242,9 +244,9 @@ class Keeper:
         optimizer_calls.unwatch(self.optimizers)
         if self._placed is None:
             return
-        self.visits.finish()
+        self.prefetcher.finish()
         device = self._resources.device
-        fits = self.traffic.away_bytes() <= device.capacity() - device.usage().used
+        fits = self.queue.away_bytes() <= device.capacity() - device.usage().used
         if (fits or not device.is_accelerator) and not self._moved_away:
             with contextlib.suppress(torch.OutOfMemoryError):
                 self.place(Placement())
@@ -255,21 +257,23 @@ class Keeper:
 
     def _move_to_the_host(self) -> None:
         self._moved_away = set(range(len(self._layers)))
-        self.visits.streamed = {}
-        self.visits.hollow_casts_of({})
+        self.prefetcher.streamed = {}
+        self.prefetcher.hollow_casts_of({})
         self.gradients.start({})
         self.gradients.end_others(())
         for parameter in self._model.parameters():
             gradient = parameter.grad
             weights.end_on_the_host(parameter)
-            if type(gradient) is StandIn:
+            if type(gradient) is OffloadedTensor:
                 parameter.data = parameter.data.cpu()
                 parameter.grad = gradient.on_host().cpu()
         self._model.to("cpu")
         self.optimizers.move_to_the_host()
 
 
-def _chosen(placement: Placement, found: Belongings, sizes: Lasting) -> tuple[_ByLayer, _ByLayer]:
+def _chosen(
+    placement: Placement, found: OffloadableParams, sizes: OffloadableBytes
+) -> tuple[_ByLayer, _ByLayer]:
     """The parameters whose weights leave the device, and those whose gradients do."""
     streamed = {
         index: list(found.frozen[index]) for index in spread(sizes.frozen, placement.frozen)

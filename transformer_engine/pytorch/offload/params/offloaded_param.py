@@ -22,9 +22,9 @@ from ..tensors.ledger import Kind
 from ..tensors.packed import Packed, PackedInPlace, PackedWeight
 from . import guard
 from .casts import Casts
-from .lasting import LastingHandle
-from .stand_in import StandIn, fills_its_storage
-from .traffic import Traffic
+from .offloaded_tensor import OffloadedTensor, fills_its_storage
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
 _DATA: Any = Tensor.data  # the descriptor, beneath any guard's
 _HANDLE = "_te_streamed"  # on the device's copy of the storage
@@ -35,22 +35,22 @@ _VIEWS = {"t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", 
 _TAKE_THE_ADDRESS = {"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__"}
 
 
-class StreamedParameter(LastingHandle):
+class OffloadedParam(PersistentHandle):
     """The handle of one Parameter. It owns that Parameter's guard, and its version while hidden.
 
     Each step of showing or hiding can be repeated, and the guard that serves calls is up whenever
     the placeholder may be in. See Note [Interrupts].
     """
 
-    def __init__(self, parameter: nn.Parameter, traffic: Traffic, casts: Casts) -> None:
-        super().__init__(traffic.resources, parameter.untyped_storage(), Kind.STREAMED_WEIGHT)
+    def __init__(self, parameter: nn.Parameter, queue: TransferQueue, casts: Casts) -> None:
+        super().__init__(queue.resources, parameter.untyped_storage(), Kind.STREAMED_WEIGHT)
         self.parameter: nn.Parameter | None = parameter  # until it is given other memory
-        self.traffic = traffic
+        self.queue = queue
         self._casts = casts
         self._view = View.of(parameter)
         self._placeholder = placeholder_for(self._view, parameter.device)
         self._true_version = tensor_state.version(parameter)  # as of the last look
-        traffic.add(self)
+        queue.add(self)
         self._mark_storage()
         guard.set_guard(parameter, _Shown, self)
 
@@ -61,8 +61,8 @@ class StreamedParameter(LastingHandle):
     def show(self) -> None:
         """For the current stream, which may write it."""
         parameter = self.parameter
-        self.traffic.note_present(self)
-        if self.state is State.SENDING:
+        self.queue.record_present(self)
+        if self.state is State.OFFLOADING:
             self.finish_transfer()
         tensor = self.tensor(self._view)
         self._mark_storage()
@@ -87,7 +87,7 @@ class StreamedParameter(LastingHandle):
         if isinstance(parameter, _Shown):
             version = tensor_state.version(parameter)
             if version != self._true_version:
-                self.note_write()
+                self.record_write()
                 self._true_version = version
             # Other holders may be graphs, which would take the change of version for a write.
             if tensor_state.tensors_sharing(storage) > 1 or self.stays_because:
@@ -112,7 +112,7 @@ class StreamedParameter(LastingHandle):
         assert parameter is not None
         if value is parameter:
             return
-        if isinstance(value, (StandIn, guard.Guard)):
+        if isinstance(value, (OffloadedTensor, guard.Guard)):
             value = value.data
         with private.no_torch_function():
             is_same = has_plain_storage(value) and value.untyped_storage() is self.storage
@@ -123,7 +123,7 @@ class StreamedParameter(LastingHandle):
             _DATA.__set__(parameter, value)
             self._retire()
             if may_stream and value.device == self._placeholder.device and fills_its_storage(value):
-                StreamedParameter(parameter, self.traffic, self._casts)
+                OffloadedParam(parameter, self.queue, self._casts)
 
     def _retire(self) -> None:
         if self.parameter is not None:
@@ -133,8 +133,8 @@ class StreamedParameter(LastingHandle):
     def _mark_storage(self) -> None:
         vars(self.storage)[_HANDLE] = weakref.ref(self)
 
-    def stand_in(self) -> StandIn:
-        return StandIn(self.traffic, self, self._view, self._count_write)
+    def offloaded_tensor(self) -> OffloadedTensor:
+        return OffloadedTensor(self.queue, self, self._view, self._count_write)
 
     def _count_write(self) -> None:
         if isinstance(self.parameter, _Hidden):
@@ -149,17 +149,17 @@ class StreamedParameter(LastingHandle):
         """A Parameter of the same class on the same values, on the host if they can be."""
         parameter = self.parameter
         assert parameter is not None
-        values = self.stand_in().on_host()
+        values = self.offloaded_tensor().on_host()
         twin = private.make_subclass(guard.own_class(parameter), values, parameter.requires_grad)
         vars(twin).update({k: v for k, v in vars(parameter).items() if k != guard.OWNER})
         return twin
 
 
-def handle_of(parameter: Tensor) -> StreamedParameter | None:
+def handle_of(parameter: Tensor) -> OffloadedParam | None:
     return vars(parameter)[guard.OWNER] if isinstance(parameter, _Streamed) else None
 
 
-def handle_in(storage: torch.UntypedStorage) -> StreamedParameter | None:
+def handle_in(storage: torch.UntypedStorage) -> OffloadedParam | None:
     """The one whose copy on the device this is."""
     ref = vars(storage).get(_HANDLE)
     handle = None if ref is None else ref()
@@ -173,13 +173,13 @@ def handle_in(storage: torch.UntypedStorage) -> StreamedParameter | None:
 class Unpacker:
     """What a ``PackedWeight`` holds of a streamed Parameter."""
 
-    def __init__(self, handle: StreamedParameter) -> None:
+    def __init__(self, handle: OffloadedParam) -> None:
         self._handle = handle
 
     @unobserved
     def tensor(self, view: View) -> Tensor:
         """Showing it restores the version that the packed weight is about to check."""
-        self._handle.traffic.touch([self._handle])
+        self._handle.queue.touch([self._handle])
         self._handle.show()
         return self._handle.tensor(view)
 
@@ -195,7 +195,7 @@ class _Streamed(guard.Guard):
     @property
     @never_compiled
     def data(self: Any) -> Tensor:
-        return vars(self)[guard.OWNER].stand_in().real_tensor()
+        return vars(self)[guard.OWNER].offloaded_tensor().real_tensor()
 
     @data.setter
     def data(self: Any, value: Tensor) -> None:
@@ -258,7 +258,7 @@ class _Hidden(_Streamed):
         is_lazy = name in _VIEWS or name.startswith(("_foreach_", "_fused_"))
         if name in _NEED_NO_GRAPH or (is_lazy and not has_graph):
             args, kwargs = private.tree_map_only(
-                _Hidden, lambda each: vars(each)[guard.OWNER].stand_in(), (args, kwargs)
+                _Hidden, lambda each: vars(each)[guard.OWNER].offloaded_tensor(), (args, kwargs)
             )
             return function(*args, **kwargs)
         if not hidden:  # it is inside something that cannot be looked into
@@ -270,7 +270,7 @@ class _Hidden(_Streamed):
                 "torch.distributed"
             )
             for handle in handles if is_collective or name in _TAKE_THE_ADDRESS else ():
-                handle.note_write()
+                handle.record_write()
                 handle.is_exposed |= not is_collective
             return function(*args, **kwargs)
 
@@ -286,8 +286,8 @@ class _Hidden(_Streamed):
 
 @contextlib.contextmanager
 def _shown(
-    handles: Sequence[StreamedParameter], beside: Sequence[StreamedParameter] = ()
-) -> Iterator[Sequence[StreamedParameter]]:
+    handles: Sequence[OffloadedParam], beside: Sequence[OffloadedParam] = ()
+) -> Iterator[Sequence[OffloadedParam]]:
     """For one call, whose graph must not keep them on the device. Those ``beside`` stay shown."""
     _show_all([*beside, *handles])
     is_bare = saved_hooks.active_hooks() is None and private.hooks_are_allowed()
@@ -300,18 +300,18 @@ def _shown(
 
 
 @unobserved
-def _show_all(handles: Sequence[StreamedParameter]) -> None:
-    for traffic in {each.traffic for each in handles}:
-        traffic.touch([each for each in handles if each.traffic is traffic])
+def _show_all(handles: Sequence[OffloadedParam]) -> None:
+    for queue in {each.queue for each in handles}:
+        queue.touch([each for each in handles if each.queue is queue])
     for handle in handles:
         handle.show()
 
 
 @unobserved
-def _hide_all(handles: Sequence[StreamedParameter]) -> None:
+def _hide_all(handles: Sequence[OffloadedParam]) -> None:
     for handle in handles:
         handle.let_go()
-        handle.traffic.end_touch([handle])
+        handle.queue.end_touch([handle])
 
 
 def _pack(tensor: Tensor) -> Packed:

@@ -1,7 +1,7 @@
 """What a step needs on the device besides its saved tensors, and how that is measured.
 
 The allocator knows only its highest peak, which may be an old one. Resetting it would spoil the
-user's own measurements. So a ``Watch`` reads it often, and bounds what happened in between.
+user's own measurements. So a ``AllocatorWatch`` reads it often, and bounds what happened in between.
 """
 
 import math
@@ -12,7 +12,7 @@ from ..platform.device import Device
 from ..tensors.ledger import Ledger
 from ..tensors.log import PassLog
 
-_NOTCH = 1.1  # batches within this ratio of each other share their measurements
+_BUCKET_RATIO = 1.1  # batches within this ratio of each other share their measurements
 _FIRST_LOOKS = 3  # so many passes are watched at each size: one more than is remembered
 
 
@@ -29,7 +29,7 @@ class Bounds(NamedTuple):
         return Bounds(max(0, self.low - base), max(0, self.high - base))
 
 
-class Need:
+class PhaseMemory:
     """The bytes that one stretch of a step allocates for itself, by the scale of the batch.
 
     It goes by the higher of the last two measurements, so a passing allocation is forgotten.
@@ -39,7 +39,7 @@ class Need:
         self._seen: dict[int, deque[tuple[float, float]]] = {}  # scales and bytes, by their notch
 
     def at(self, scale: float) -> int:
-        if seen := self._seen.get(_notch(scale)):
+        if seen := self._seen.get(_bucket(scale)):
             return int(_highest(seen, scale))
         points = [(each[-1][0], _highest(each, each[-1][0])) for each in self._seen.values()]
         below = max((point for point in points if point[0] < scale), default=None)
@@ -57,25 +57,25 @@ class Need:
         return max((then for seen in self._seen.values() for then, _ in seen), default=0.0)
 
     def is_known_at(self, scale: float) -> bool:
-        return len(self._seen.get(_notch(scale), ())) == _FIRST_LOOKS
+        return len(self._seen.get(_bucket(scale), ())) == _FIRST_LOOKS
 
     def note(self, scale: float, bounds: Bounds, may_fall: bool) -> None:
         """The figure moves only as far as the bounds force it to."""
         nbytes = bounds.high
         if self._seen:
             nbytes = max(bounds.low, min(self.at(scale), bounds.high if may_fall else math.inf))
-        self._seen.setdefault(_notch(scale), deque(maxlen=_FIRST_LOOKS)).append((scale, nbytes))
+        self._seen.setdefault(_bucket(scale), deque(maxlen=_FIRST_LOOKS)).append((scale, nbytes))
 
 
-def _notch(scale: float) -> int:
-    return round(math.log(scale, _NOTCH))
+def _bucket(scale: float) -> int:
+    return round(math.log(scale, _BUCKET_RATIO))
 
 
 def _highest(seen: deque[tuple[float, float]], scale: float) -> float:
     return max(nbytes * scale / then for then, nbytes in list(seen)[1 - _FIRST_LOOKS :])
 
 
-class Observation(NamedTuple):
+class MemoryObservation(NamedTuple):
     """What a watched step needed in each stretch, above what stood when its pass began."""
 
     log: PassLog  # of that pass
@@ -85,28 +85,28 @@ class Observation(NamedTuple):
     is_own_backward: bool  # if not, it may have needed less than this pass's own will
     peak: Bounds  # of all that was allocated
 
-    def at_worst(self) -> "Observation":
+    def at_worst(self) -> "MemoryObservation":
         forward, loss, backward = (
             Bounds(each.high, each.high) for each in (self.forward, self.loss, self.backward)
         )
         return self._replace(forward=forward, loss=loss, backward=backward)
 
 
-class Needs:
+class WorkingMemory:
     """Those of one calibration."""
 
     def __init__(self) -> None:
-        self.forward = Need()
-        self.loss = Need()
-        self.backward = Need()
+        self.forward = PhaseMemory()
+        self.loss = PhaseMemory()
+        self.backward = PhaseMemory()
 
-    def note(self, seen: Observation, scale: float, scale_of_loss: float) -> None:
+    def note(self, seen: MemoryObservation, scale: float, scale_of_loss: float) -> None:
         self.forward.note(scale, seen.forward, may_fall=True)
         self.loss.note(scale_of_loss, seen.loss, seen.is_own_backward)
         self.backward.note(scale, seen.backward, seen.is_own_backward)
 
 
-class Watch:
+class AllocatorWatch:
     """Follows the allocator from one pass's forward to the end of the next backward.
 
     It owns the bounds, for each stretch, on the most that was allocated besides the resident bytes.
@@ -142,27 +142,27 @@ class Watch:
         self._recent = self._recent.merged(bounds).merged(Bounds(other, other))
         self._last, self._other = now, other
 
-    def note_forward(self) -> None:
+    def record_forward(self) -> None:
         self._forward = self._forward.merged(self._take())
 
-    def note_loss(self, log: PassLog) -> None:
+    def record_loss(self, log: PassLog) -> None:
         """A second pass's loss would have the first one's gradients beneath it, and is left out."""
         recent = self._take()
         if self._loss is None:
             self._loss, self._is_own_backward = recent, log is self._log
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self._backward = self._backward.merged(self._take())
 
-    def finish(self, standing_before: int, standing_after: int) -> Observation | None:
+    def finish(self, static_before: int, static_after: int) -> MemoryObservation | None:
         if self._loss is None:
             return None
         self.sample()
-        return Observation(
+        return MemoryObservation(
             self._log,
-            self._forward.above(standing_before),
-            self._loss.above(standing_before),
-            self._backward.above(max(standing_before, standing_after)),
+            self._forward.above(static_before),
+            self._loss.above(static_before),
+            self._backward.above(max(static_before, static_after)),
             self._is_own_backward,
             self._peak,
         )

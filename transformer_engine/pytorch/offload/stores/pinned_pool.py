@@ -20,29 +20,29 @@ _MOST_KNOWN_PIECES = 4096
 _REGRET = 8  # how many times longer it waits to shrink, each time that it has had to grow again
 
 
-class HostStore:
+class PinnedPool:
     """A ``Store`` in pinned memory. It owns the pool's blocks, and a stream for each direction.
 
     It grows to the most that a step needs, and shrinks only when it is told to ``trim``.
     """
 
     def __init__(
-        self, device: CudaDevice, memory: PinnedMemory, reserved: int, send_stream: Stream | None
+        self, device: CudaDevice, memory: PinnedMemory, reserved: int, offload_stream: Stream | None
     ) -> None:
-        if send_stream is not None and send_stream.device != device.where:
+        if offload_stream is not None and offload_stream.device != device.where:
             raise ValueError(
-                f"offload_stream is on {send_stream.device}, but the tensors are on "
+                f"offload_stream is on {offload_stream.device}, but the tensors are on "
                 f"{device.where}. Make the stream on that device."
             )
         self._device, self._memory, self._reserved = device, memory, reserved
-        self._send_stream = device.new_stream() if send_stream is None else send_stream
-        self._fetch_stream = device.new_stream()
+        self._offload_stream = device.new_stream() if offload_stream is None else offload_stream
+        self._prefetch_stream = device.new_stream()
         self._ranges = Ranges()
         self._blocks: list[tuple[int, Block]] = []  # each with its start in the pool
-        self._reads: dict[weakref.ref[HostBytes], tuple[int, Mark]] = {}  # the latest, numbered
-        self._ended: deque[weakref.ref[HostBytes]] = deque()  # those whose space has come back
+        self._reads: dict[weakref.ref[PooledBytes], tuple[int, Mark]] = {}  # the latest, numbered
+        self._ended: deque[weakref.ref[PooledBytes]] = deque()  # those whose space has come back
         self._known_pieces: dict[tuple[Any, ...], Pieces] = {}  # steps repeat their requests
-        self._sends, self._fetches = Lane(), Lane()
+        self._offloads, self._prefetches = Lane(), Lane()
         self._reaches: deque[int] = deque(maxlen=1)  # how much the latest steps have used
         self._has_shrunk = False  # since it last grew
 
@@ -55,23 +55,23 @@ class HostStore:
     def size(self) -> int:
         return self._ranges.size
 
-    def put(self, source: Tensor, stream: Stream) -> "HostBytes | None":
+    def put(self, source: Tensor, stream: Stream) -> "PooledBytes | None":
         if not self._make_room(source.nbytes):
             return None
-        return HostBytes(self, source, stream)
+        return PooledBytes(self, source, stream)
 
-    def send(self, owner: object, source: Tensor, stream: Stream) -> tuple["Pieces", Copy]:
+    def offload(self, owner: object, source: Tensor, stream: Stream) -> tuple["Pieces", Copy]:
         nbytes = source.nbytes
         pieces = self._pieces(nbytes, *self._ranges.lend(nbytes, owner))
         after = [self._device.fence(stream), *self._take_last_read()]
         pairs = zip(pieces.on_host, pieces.of(source))
-        return pieces, self._device.copy(pairs, self._send_stream, after, self._sends)
+        return pieces, self._device.copy(pairs, self._offload_stream, after, self._offloads)
 
-    def fetch(self, stored: "HostBytes", target: Tensor, stream: Stream) -> Copy:
+    def prefetch(self, stored: "PooledBytes", target: Tensor, stream: Stream) -> Copy:
         pairs = zip(stored.pieces.of(target), stored.pieces.on_host)
         # The target's memory may have had another use that the stream has not finished.
         after = [self._device.fence(stream)]
-        copy = self._device.copy(pairs, self._fetch_stream, after, self._fetches)
+        copy = self._device.copy(pairs, self._prefetch_stream, after, self._prefetches)
         self._reads[weakref.ref(stored, self._ended.append)] = copy.number, copy.end
         return copy
 
@@ -147,12 +147,12 @@ class Pieces(NamedTuple):
         return (data,) if len(self.sizes) == 1 else data.split_with_sizes(self.sizes)
 
 
-class HostBytes:
+class PooledBytes:
     """``StoredBytes`` in the pool."""
 
-    def __init__(self, store: HostStore, source: Tensor, stream: Stream) -> None:
+    def __init__(self, store: PinnedPool, source: Tensor, stream: Stream) -> None:
         self._store = store
-        self.pieces, self.sent = store.send(self, source, stream)
+        self.pieces, self.offloaded = store.offload(self, source, stream)
 
-    def fetch(self, target: Tensor, stream: Stream) -> Copy:
-        return self._store.fetch(self, target, stream)
+    def prefetch(self, target: Tensor, stream: Stream) -> Copy:
+        return self._store.prefetch(self, target, stream)

@@ -16,7 +16,7 @@ from .checksums import checksum
 from .tape import Step, Value
 
 
-class Trials:
+class Verifier:
     """Runs each of one layer's steps a second time, straight away. ``LayerReplays`` owns it.
 
     It takes a checksum of every value that a step makes or reads, and a last one when the layer

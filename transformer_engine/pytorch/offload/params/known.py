@@ -7,10 +7,10 @@ from torch import nn
 
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage, inner_tensors
-from . import streamed
-from .keeper import Keeper
+from . import offloaded_param
 from .movable import WeightIndex
-from .visits import Visits
+from .offloader import ParamOffloader
+from .prefetcher import LayerPrefetcher
 
 
 class KnownWeights:
@@ -22,14 +22,20 @@ class KnownWeights:
 
     def __init__(self, movable: WeightIndex | None) -> None:
         self.movable = movable  # None unless offload_weights
-        self.keeper: Keeper | None = None  # None unless something may live off the device
+        self.offloader: ParamOffloader | None = (
+            None  # None unless something may live off the device
+        )
         self._fixed: ByStorage[bool] = ByStorage()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     @property
-    def visits(self) -> Visits | None:
+    def prefetcher(self) -> LayerPrefetcher | None:
         """None unless some layer needs one."""
-        return self.keeper.visits if self.keeper is not None and self.keeper.has_turns else None
+        return (
+            self.offloader.prefetcher
+            if self.offloader is not None and self.offloader.has_turns
+            else None
+        )
 
     def has_seen(self, module: nn.Module) -> bool:
         return id(module) in self._seen
@@ -42,7 +48,7 @@ class KnownWeights:
         if self.has_seen(module):
             return
         parameters = list(module.parameters())
-        for parameter in [each for each in parameters if streamed.handle_of(each) is None]:
+        for parameter in [each for each in parameters if offloaded_param.handle_of(each) is None]:
             if self.movable is None and has_plain_storage(parameter):
                 self._fixed.put(parameter.untyped_storage(), True)
             for inner in filter(has_plain_storage, (inner_tensors(parameter) or {}).values()):
@@ -50,12 +56,12 @@ class KnownWeights:
         if not any(map(nn.parameter.is_lazy, parameters)):
             self._seen[id(module)] = module
 
-    def streamed_in(self, storage: torch.UntypedStorage) -> streamed.StreamedParameter | None:
-        return None if self.keeper is None else streamed.handle_in(storage)
+    def streamed_in(self, storage: torch.UntypedStorage) -> offloaded_param.OffloadedParam | None:
+        return None if self.offloader is None else offloaded_param.handle_in(storage)
 
     def has_passing_casts(self, parameter: torch.Tensor) -> bool:
         """Whether autocast's copy of it has memory only in its layer's turn, like an activation."""
-        return self.keeper is not None and id(parameter) in self.keeper.visits.trained_ids
+        return self.offloader is not None and id(parameter) in self.offloader.prefetcher.trained_ids
 
     def is_hidden(self, storage: torch.UntypedStorage) -> bool:
         """Whether it is inside a wrapper that has no guard, and so must not leave."""
@@ -64,6 +70,6 @@ class KnownWeights:
     def has(self, storage: torch.UntypedStorage) -> bool:
         return bool(
             (self._fixed and self._fixed.find(storage))
-            or (self.keeper and streamed.handle_in(storage))
+            or (self.offloader and offloaded_param.handle_in(storage))
             or (self.movable and self.movable.find(storage))
         )

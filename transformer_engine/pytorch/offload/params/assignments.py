@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._torch import checks, subclasses
 from ..._torch.transforms import unobserved
-from . import guard, streamed
-from .stand_in import StandIn
+from . import guard, offloaded_param
+from .offloaded_tensor import OffloadedTensor
 
 
 def watch(where: torch.device) -> None:
@@ -20,17 +20,17 @@ def watch(where: torch.device) -> None:
 
 
 def _prepare(source: Tensor) -> None:
-    if isinstance(source, (StandIn, guard.Guard)):
+    if isinstance(source, (OffloadedTensor, guard.Guard)):
         _give_memory(source)
 
 
 @unobserved
 def _give_memory(source: Tensor) -> None:
-    if type(source) is StandIn:
+    if type(source) is OffloadedTensor:
         source.take_memory()
-    elif (handle := streamed.handle_of(source)) is not None:
-        handle.traffic.touch([handle])
+    elif (handle := offloaded_param.handle_of(source)) is not None:
+        handle.queue.touch([handle])
         handle.show()
-        handle.note_write()  # the other tensor counts its own versions
+        handle.record_write()  # the other tensor counts its own versions
     else:
         guard.lift_plain_guard(source)

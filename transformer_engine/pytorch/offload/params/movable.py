@@ -52,7 +52,7 @@ class WeightHandle(Handle):
 
     It also owns their placeholders and guards. A guard goes up before the values may leave, and
     comes down only after they are back, so an interrupt anywhere leaves the weight true. The pass,
-    the next forward or the guard calls ``come_home``.
+    the next forward or the guard calls ``reload``.
     """
 
     kind = Kind.WEIGHT
@@ -84,7 +84,7 @@ class WeightHandle(Handle):
         self._casts.add(cast)
         cast._cast_of = weakref.ref(self)
 
-    def send(self) -> None:
+    def offload(self) -> None:
         if self.storage is None or self.stored or self.stays_because:
             return
         self._restore_owners()  # in case an earlier try was interrupted
@@ -99,16 +99,16 @@ class WeightHandle(Handle):
             return
         self.stream = self._resources.device.stream()
         self._guard(owners)  # from here on, since a write would make the copy stale
-        super().send()
+        super().offload()
         if self.stored is None:
             self._restore_owners()
 
     @unobserved
-    def come_home(self) -> None:
+    def reload(self) -> None:
         """Makes it an ordinary weight again, which no longer counts against the budget."""
         if not self.is_home:
             with torch.inference_mode(False):
-                self.fetch()
+                self.prefetch()
                 self.finish_transfer()
                 assert self.storage is not None
                 self._resources.device.hand_over(bytes_of(self.storage), self.stream)
@@ -117,10 +117,10 @@ class WeightHandle(Handle):
                 self._restore_owners()
         self._uncount()
         for cast in self._casts.alive():
-            cast.come_home()
+            cast.reload()
 
     def tensor(self, view: View) -> Tensor:
-        self.come_home()
+        self.reload()
         return super().tensor(view)
 
     def _reason_to_stay(self, owners: list[Tensor]) -> Stay | None:
@@ -144,7 +144,7 @@ class WeightHandle(Handle):
             [*owners, wrapper] if guards_wrapper and wrapper is not None else owners,
         )
         for tensor in self._guarded:
-            raise_guard(tensor, self.come_home)
+            raise_guard(tensor, self.reload)
 
     def _detach_users(self) -> None:
         with private.no_torch_function():
@@ -204,15 +204,15 @@ class WeightIndex:
         """After a forward with no backward, the weights are still away."""
         for handle in self._by_layer[layer].alive():
             if not handle.is_home:
-                handle.come_home()
+                handle.reload()
         for handle in self._by_layer[layer + 1].alive():
-            if handle.state is State.AWAY:
-                handle.fetch()
+            if handle.state is State.OFFLOADED:
+                handle.prefetch()
 
     def bring_all_home(self) -> None:
         for handles in self._by_layer.values():
             for handle in handles.alive():
-                handle.come_home()
+                handle.reload()
 
 
 class PassWeights:
@@ -234,7 +234,7 @@ class PassWeights:
         """Returns the weight's handle, and whether this is its first use in the pass."""
         handle = self._index.handle_for(owner.untyped_storage(), layer)
         handle.add_owner(owner, wrapper)
-        self._device.note_use(owner, self._device.stream())  # the layer may end on another
+        self._device.record_use(owner, self._device.stream())  # the layer may end on another
         known, first_layer = self._first_layers.get(id(handle), (None, None))
         if known is not None and known() is handle:
             if first_layer != layer:
@@ -254,7 +254,7 @@ class PassWeights:
             if layer <= highest:
                 self._filled_on.add(handle.stream)
                 self._readers.clear()
-                handle.come_home()
+                handle.reload()
                 del self._claimed[place]
 
     def make_readable(self) -> None:

@@ -11,23 +11,23 @@ from ..._torch.transforms import unobserved
 from ..platform.views import has_plain_storage
 from ..tensors.ledger import Kind
 from . import clipping
-from .lasting import LastingHandle
-from .stand_in import StandIn, can_leave, stand_in_for
-from .traffic import Traffic
+from .offloaded_tensor import OffloadedTensor, can_leave, offloaded_tensor_for
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
 
-class StreamedGradients:
+class OffloadedGradients:
     """Owns the choice of parameters whose gradients leave, and the hooks on each.
 
     Autograd makes a new gradient as an ordinary tensor, and a hook puts a stand-in in its place.
     Later backwards add to that stand-in. Setting ``.grad`` to None frees its home for the next.
     """
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, queue: TransferQueue) -> None:
         self.layers: Mapping[int, Sequence[nn.Parameter]] = {}
         self.slack = 0  # the bytes that may be on their way home while backward goes on
-        self._traffic = traffic
-        self._where = traffic.resources.device.where
+        self._queue = queue
+        self._where = queue.resources.device.where
         self._hooks: dict[int, tuple[nn.Parameter, list[RemovableHandle]]] = {}
 
     @property
@@ -39,10 +39,10 @@ class StreamedGradients:
     def __contains__(self, parameter_id: object) -> bool:
         return parameter_id in self._hooks
 
-    def handles(self, layer: int | None) -> list[LastingHandle]:
+    def handles(self, layer: int | None) -> list[PersistentHandle]:
         with private.no_torch_function():
             gradients = [each.grad for each in self.layers.get(layer, ())]  # type: ignore[arg-type]
-        return [each.handle for each in gradients if type(each) is StandIn]
+        return [each.handle for each in gradients if type(each) is OffloadedTensor]
 
     def start(self, layers: Mapping[int, Sequence[nn.Parameter]]) -> None:
         """Takes these in place of the earlier ones, which ``end_others`` then brings back."""
@@ -63,7 +63,7 @@ class StreamedGradients:
         wanted = set(map(id, coming_back))
         for key, (parameter, hooks) in list(self._hooks.items()):
             if key not in chosen:
-                if key in wanted and type(parameter.grad) is StandIn:
+                if key in wanted and type(parameter.grad) is OffloadedTensor:
                     parameter.grad = parameter.grad.settled()
                 for hook in hooks:
                     hook.remove()
@@ -74,12 +74,14 @@ class StreamedGradients:
         """Has its gradient leave, and those before it that nothing holds any longer."""
         if can_leave(parameter.grad, self._where):
             assert parameter.grad is not None
-            parameter.grad = stand_in_for(parameter.grad, Kind.STREAMED_GRADIENT, self._traffic)
-        if type(gradient := parameter.grad) is StandIn:
-            self._traffic.release(gradient.handle)
-            if (call := self._traffic.norm_call) is not None:
+            parameter.grad = offloaded_tensor_for(
+                parameter.grad, Kind.STREAMED_GRADIENT, self._queue
+            )
+        if type(gradient := parameter.grad) is OffloadedTensor:
+            self._queue.release(gradient.handle)
+            if (call := self._queue.norm_call) is not None:
                 clipping.take_norm_on_leaving(gradient.handle, gradient.geometry, call)
-        self._traffic.sweep(self.slack)
+        self._queue.evict_unused(self.slack)
 
 
 @unserializable_hook
@@ -94,7 +96,7 @@ def _with_its_own_storage(gradient: Tensor | None) -> Tensor | None:
 class _Hook:
     """A tensor's hooks are hidden from the garbage collector, so this one holds nothing."""
 
-    def __init__(self, owner: StreamedGradients) -> None:
+    def __init__(self, owner: OffloadedGradients) -> None:
         self._owner = weakref.ref(owner)
         self.__torch_unserializable__ = True  # so that torch leaves it out of a pickle in silence
 

@@ -25,8 +25,8 @@ from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..platform.views import has_plain_storage
 from . import composites, functions, tracing
-from .building import State, state_of
 from .graph import Form, Input, Op, Value, next_serial, ops_behind
+from .materializing import State, state_of
 from .nodes import Call, Step
 from .program import ALIGNMENT
 from .rules import Operand, Rules, is_in_order
@@ -51,7 +51,7 @@ class Marked(_Intercepted):
     """The class that an ordinary tensor has while it is marked. Nothing else about it changes."""
 
 
-class Deferred(_Intercepted):
+class LazyTensor(_Intercepted):
     """A tensor whose values have not been computed. Any use that needs them computes them."""
 
     @classmethod
@@ -65,13 +65,13 @@ class Deferred(_Intercepted):
         return overload(*args, **kwargs)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return built(self).__deepcopy__(memo)
+        return materialized(self).__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return built(self).__reduce_ex__(protocol)
+        return materialized(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(built(self))
+        return repr(materialized(self))
 
 
 # Marks
@@ -104,7 +104,7 @@ def unmark_all(scope: Scope) -> None:
 def scope_of(tensor: Any) -> Scope | None:
     """If what is done to the tensor's rows here would be recorded."""
     scope = _scopes.get(id(tensor)) if type(tensor) is Marked else None
-    if type(tensor) is Deferred:
+    if type(tensor) is LazyTensor:
         scope = state_of(tensor).scope
     return scope if scope is not None and _may_record(scope) else None
 
@@ -113,9 +113,9 @@ def is_recorded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and scope_of(tensor) is not None
 
 
-def built(tensor: Tensor, is_written: bool = False) -> Tensor:
+def materialized(tensor: Tensor, is_written: bool = False) -> Tensor:
     """An ordinary tensor, which may be marked, with the same values and history."""
-    if type(tensor) is not Deferred:
+    if type(tensor) is not LazyTensor:
         return tensor
     state = state_of(tensor)
     with private.no_torch_function():
@@ -145,16 +145,16 @@ def _call(
     name = functions.name_of(function)
     first = args[0] if args else None
     with private.no_torch_function():
-        if type(first) is Deferred and _answers_itself(name, state_of(first), args):
+        if type(first) is LazyTensor and _answers_itself(name, state_of(first), args):
             return function(*args, **kwargs)
-        if name == "clone" and type(first) is Deferred and callers.inside_ddp_sink():
+        if name == "clone" and type(first) is LazyTensor and callers.inside_ddp_sink():
             return _twin(first)
         args = _with_stand_ins(name, args)
     if function is torch.autograd.grad:
         return _differentiate(args, kwargs)
     if may_record and scope_of(first) and (recorded := composites.FUNCTIONS.get(function)):
-        is_deferred = type(first) is Deferred and not state_of(first).is_built
-        if (result := recorded(is_deferred, *args, **kwargs)) is not NotImplemented:
+        is_lazy_tensor = type(first) is LazyTensor and not state_of(first).is_materialized
+        if (result := recorded(is_lazy_tensor, *args, **kwargs)) is not NotImplemented:
             return result
     elif may_record and (function is tracing.by_rows or functions.may_be_traced(function, kwargs)):
         with private.no_torch_function():
@@ -167,7 +167,7 @@ def _call(
 def _answers_itself(name: str, state: State, args: Sequence[Any]) -> bool:
     """Whether the call is about the tensor's shape or its gradient, and so needs no values."""
     if name in functions.ABOUT_THE_GRADIENT:
-        if state.is_changed or (state.is_built and not state.value.requires_grad):
+        if state.is_changed or (state.is_materialized and not state.value.requires_grad):
             return False
         if name == "retain_grad" or (name == "register_hook" and not functions.is_fsdps(args[1])):
             state.value.is_watched = True
@@ -178,19 +178,23 @@ def _answers_itself(name: str, state: State, args: Sequence[Any]) -> bool:
 def _with_stand_ins(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """``zeros_like`` and its relatives take only a shape, a dtype and a device."""
     place = functions.place_of_pattern(name)
-    if place is None or place >= len(args) or type(pattern := args[place]) is not Deferred:
+    if place is None or place >= len(args) or type(pattern := args[place]) is not LazyTensor:
         return args
-    stand_in = torch.empty((), dtype=pattern.dtype, device=pattern.device).expand(pattern.shape)
-    return (*args[:place], stand_in, *args[place + 1 :])
+    offloaded_tensor = torch.empty((), dtype=pattern.dtype, device=pattern.device).expand(
+        pattern.shape
+    )
+    return (*args[:place], offloaded_tensor, *args[place + 1 :])
 
 
 def _differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outputs, inputs, *rest = args
     for each in inputs:
-        if type(each) is Deferred:
+        if type(each) is LazyTensor:
             state_of(each).value.is_watched = True
-    inputs = [built(t) if type(t) is Deferred and state_of(t).is_changed else t for t in inputs]
-    outputs, rest, kwargs = _replaced((outputs, rest, kwargs), built)
+    inputs = [
+        materialized(t) if type(t) is LazyTensor and state_of(t).is_changed else t for t in inputs
+    ]
+    outputs, rest, kwargs = _replaced((outputs, rest, kwargs), materialized)
     with private.no_torch_function():
         return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
@@ -201,7 +205,9 @@ def _run(function: _Function, args: Any, kwargs: Any, written: Sequence[Any]) ->
         for tensor in written:
             if type(tensor) is Marked:
                 _scopes[id(tensor)].before_writing(tensor)
-    args, kwargs = _replaced((args, kwargs), lambda t: built(t, any(t is w for w in written)))
+    args, kwargs = _replaced(
+        (args, kwargs), lambda t: materialized(t, any(t is w for w in written))
+    )
     marked: list[Tensor] = [each for each in _tensors((args, kwargs)) if type(each) is Marked]
     try:
         for each in marked:
@@ -228,9 +234,9 @@ def _tensors(structure: Any) -> list[Tensor]:
 
 
 def _replaced(structure: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    if not any(type(each) is Deferred for each in _tensors(structure)):
+    if not any(type(each) is LazyTensor for each in _tensors(structure)):
         return structure
-    return private.tree_map_only(Deferred, replace, structure)
+    return private.tree_map_only(LazyTensor, replace, structure)
 
 
 # Recording
@@ -238,7 +244,9 @@ def _replaced(structure: Any, replace: Callable[[Tensor], Tensor]) -> Any:
 
 def record(function: _Function, args: Any, kwargs: Any) -> Any:
     """What the call returns, deferred, or NotImplemented if it has to be run."""
-    args, kwargs = _replaced((args, kwargs), lambda t: built(t) if state_of(t).is_built else t)
+    args, kwargs = _replaced(
+        (args, kwargs), lambda t: materialized(t) if state_of(t).is_materialized else t
+    )
     ours = [each for each in _tensors((args, kwargs)) if isinstance(each, _Intercepted)]
     scopes = {scope_of(each) for each in ours}
     scope = scopes.pop() if len(scopes) == 1 else None
@@ -253,7 +261,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     values = [p.operand.content for p in probes if isinstance(p.operand.content, Value)]
     all_ops = ops_behind(values)
     ops = [op for op in all_ops if op.serial > first_serial]
-    deferred = [each for each in ours if type(each) is Deferred]
+    deferred = [each for each in ours if type(each) is LazyTensor]
     makes_values = any(op.form not in (Form.VIEW, Form.SELECTION) for op in ops)
     is_view = not (makes_values or any(probe.may_be_written for probe in probes))
     if not ops:  # as `float()` does, it has returned what it was given
@@ -263,15 +271,16 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     if too_late := _too_late_to_extend(deferred, all_ops):
         for each in too_late:
-            built(each)
+            materialized(each)
         return record(function, args, kwargs)
     written = next((t for t, probe in zip(ours, traced.probes) if probe is probes[0]), None)
     add_step = functools.partial(_add_step, scope, ops, probes, deferred, traced.sources, written)
     results = scope.on_its_stream(add_step)
     if is_view and written is None:
-        _note_views(results, ours[0], function, args, kwargs)
+        _record_views(results, ours[0], function, args, kwargs)
     results = [
-        each if p.operand.is_made_of_rows else built(each) for each, p in zip(results, probes)
+        each if p.operand.is_made_of_rows else materialized(each)
+        for each, p in zip(results, probes)
     ]
     return private.tree_unflatten(results, spec)
 
@@ -319,7 +328,7 @@ def _add_step(
         if each.requires_grad and (each.value is None or each.value in by_value)
     ]
     values: list[Any] = [probe.operand.content for probe in probes]
-    scope.note_recorded(ops)
+    scope.record_recorded(ops)
 
     def make_results() -> list[Tensor]:
         if written is None:
@@ -337,7 +346,7 @@ def _add_step(
 
 def _new(like: Operand, state: State) -> Tensor:
     value = state.value
-    tensor = subclasses.make_hollow(Deferred, like.shape, like.stride, value.dtype, value.device)
+    tensor = subclasses.make_hollow(LazyTensor, like.shape, like.stride, value.dtype, value.device)
     vars(tensor)["_te_state"] = state
     if state.scope.is_open:
         state.scope.deferred.append(weakref.ref(tensor))
@@ -347,13 +356,13 @@ def _new(like: Operand, state: State) -> Tensor:
 def _twin(tensor: Tensor) -> Tensor:
     """DDP copies what the model returns, only to give it a node of its own."""
     state = state_of(tensor)
-    if state.is_built:
+    if state.is_materialized:
         return state.bypass(tensor).clone()
     operand = Operand(state.value, tensor.shape, tensor.stride())
     return _new(operand, State(state.scope, state.value, state.sources))
 
 
-def _note_views(
+def _record_views(
     views: Sequence[Tensor], base: Tensor, function: _Function, args: Any, kwargs: Any
 ) -> None:
     for place, view in enumerate(views):

@@ -12,9 +12,9 @@ from ....common.sizes import format_bytes
 from ..._torch import private
 from ..platform.notices import JobTooLargeError
 from ..platform.views import has_plain_storage, inner_tensors
-from ..stores.tiers import Tiers
+from ..stores.tiers import Stores
 from . import guard
-from .belongings import nbytes_of
+from .offloadable import nbytes_of
 
 
 class HostWeights:
@@ -52,7 +52,7 @@ def least_bytes(weight: Tensor) -> int:
 
 
 def check(
-    stores: Tiers, nbytes: float, weights: Iterable[Tensor], unsure_bytes: Callable[[], int]
+    stores: Stores, nbytes: float, weights: Iterable[Tensor], unsure_bytes: Callable[[], int]
 ) -> None:
     """Raises unless RAM and the disk can hold ``nbytes``, of which some are these weights.
 
@@ -71,14 +71,14 @@ def check(
         raise _too_large(stores, nbytes, in_ram, on_disk)
 
 
-def _room_in_ram(stores: Tiers, leaving_the_host: int) -> int:
+def _room_in_ram(stores: Stores, leaving_the_host: int) -> int:
     if stores.pinned is None or not stores.uses_ram:
         return 0
     freed = leaving_the_host if stores.pinned.follows_the_host else 0
-    return int(stores.homes.host_bytes + stores.host_room + freed)
+    return int(stores.host_buffers.host_bytes + stores.host_room + freed)
 
 
-def _too_large(stores: Tiers, nbytes: float, in_ram: int, on_disk: int) -> JobTooLargeError:
+def _too_large(stores: Stores, nbytes: float, in_ram: int, on_disk: int) -> JobTooLargeError:
     free = f"{format_bytes(system.available_bytes())} is free"
     if (ranks := system.ranks_on_host()) > 1:
         free += f" for each of {ranks} ranks (LOCAL_WORLD_SIZE gives their number)"

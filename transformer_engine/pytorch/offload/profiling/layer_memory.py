@@ -23,7 +23,7 @@ def width_of(layers: Sequence[nn.Module]) -> int:
     return max(map(width, layers))
 
 
-class LayerPeaks:
+class LayerMemory:
     """Owns what is known of that, by the size of the layers' input in bytes.
 
     The first step goes by a guess from the weights' shapes. A pass that tiles improves on it, from
@@ -44,12 +44,12 @@ class LayerPeaks:
         nearest = min(known, key=lambda size: abs(math.log(size / input_bytes)))
         return known[nearest] * input_bytes / nearest
 
-    def note_tiled(self, input_bytes: int, saved: int, spared: int) -> None:
+    def record_tiled(self, input_bytes: int, saved: int, spared: int) -> None:
         """A layer saved so much, and its tiles spared it so much more."""
         peak = saved + spared + _UNTILED_COPIES * input_bytes
         self._reckoned[input_bytes] = math.ceil(self._allowance * peak)
         self.revision += 1
 
-    def note_whole(self, input_bytes: int, peak: float) -> None:
+    def record_whole(self, input_bytes: int, peak: float) -> None:
         self._measured[input_bytes] = max(self._measured.get(input_bytes, 0), math.ceil(peak))
         self.revision += 1

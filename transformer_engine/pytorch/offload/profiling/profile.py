@@ -8,7 +8,7 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from ..plan.records import LayerRecord, Link, ReplayRecord, TensorRecord, Window
+from ..plan.records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord, Window
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, speed
@@ -23,7 +23,7 @@ class Profile:
 
     layers: tuple[LayerRecord, ...]
     sizes: tuple[Mapping[str, int], ...]  # for each layer, of all its storages, even if they stay
-    link: Link
+    link: Bandwidth
 
     @classmethod
     def of(cls, log: PassLog) -> "Profile":
@@ -130,12 +130,14 @@ def sizes_of(layer: LayerState) -> dict[str, int]:
     return {saved.name: saved.nbytes for saved in layer.storages if saved.is_saved}
 
 
-def _link(log: PassLog, otherwise: Link | None) -> Link:
+def _link(log: PassLog, otherwise: Bandwidth | None) -> Bandwidth:
     transfers = log.trace.transfers(over_the_link=True)
-    send, fetch = speed(transfers, outbound=True), speed(transfers, outbound=False)
+    offload, prefetch = speed(transfers, outbound=True), speed(transfers, outbound=False)
     if otherwise is not None:
-        return Link(send or otherwise.send, fetch or otherwise.fetch)
-    return Link(send or fetch or _UNMEASURED_LINK, fetch or send or _UNMEASURED_LINK)
+        return Bandwidth(offload or otherwise.offload, prefetch or otherwise.prefetch)
+    return Bandwidth(
+        offload or prefetch or _UNMEASURED_LINK, prefetch or offload or _UNMEASURED_LINK
+    )
 
 
 def _by_layer(log: PassLog) -> dict[int, list[Span]]:

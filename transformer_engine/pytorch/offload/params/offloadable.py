@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from ..._torch import module_calls, private
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage, inner_tensors
-from . import guard, streamed
-from .stand_in import StandIn, can_leave, fills_its_storage
+from . import guard, offloaded_param
+from .offloaded_tensor import OffloadedTensor, can_leave, fills_its_storage
 
 
-class Belongings(NamedTuple):
+class OffloadableParams(NamedTuple):
     """The first three have a list for each layer."""
 
     frozen: list[list[nn.Parameter]]  # that may stream
@@ -25,11 +25,11 @@ class Belongings(NamedTuple):
 
 def find(
     model: nn.Module, layers: Sequence[nn.Module], where: torch.device, may_copy: bool
-) -> Belongings:
+) -> OffloadableParams:
     """With ``may_copy``, a weight in memory that cannot be freed, as a file's, may be moved out."""
     owners = other_owners(model)
     everywhere = _uses(model)
-    found = Belongings([], [], [], [])
+    found = OffloadableParams([], [], [], [])
     with private.no_torch_function():
         for layer in layers:
             here = _uses(layer)
@@ -74,7 +74,11 @@ def nbytes_of(parameter: Tensor) -> int:
 def parts_of(parameter: Tensor, where: torch.device) -> dict[str, Tensor]:
     """The tensors inside a quantised weight that are away or could be, by attribute name."""
     parts = _large_parts(parameter).items()
-    return {name: each for name, each in parts if type(each) is StandIn or can_leave(each, where)}
+    return {
+        name: each
+        for name, each in parts
+        if type(each) is OffloadedTensor or can_leave(each, where)
+    }
 
 
 def _large_parts(parameter: Tensor) -> dict[str, Tensor]:
@@ -98,7 +102,7 @@ def _is_trained(parameter: Tensor) -> bool:
 
 
 def _can_stream(parameter: Tensor, where: torch.device, may_copy: bool) -> bool:
-    if streamed.handle_of(parameter) is not None:
+    if offloaded_param.handle_of(parameter) is not None:
         return True
     is_coming = parameter.is_cpu and where.type != "cpu"
     if not (is_coming or parameter.device == where):

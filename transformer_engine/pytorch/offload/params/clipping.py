@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._torch import dispatch
 from ..platform.device import Device
 from ..platform.views import View
-from .lasting import LastingHandle
+from .persistent import PersistentHandle
 
 
 class NormCall(NamedTuple):
@@ -24,19 +24,19 @@ class NormCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def take_norm_on_leaving(handle: LastingHandle, geometry: View, call: NormCall) -> None:
+def take_norm_on_leaving(handle: PersistentHandle, geometry: View, call: NormCall) -> None:
     def take(memory: Tensor) -> Tensor:
         return call.operator([geometry.on(memory.untyped_storage())], *call.args, **call.kwargs)[0]
 
     handle.summariser = (call, geometry), functools.partial(dispatch.as_kernels, take)
 
 
-def known_norm(handle: LastingHandle, geometry: View, call: NormCall) -> Tensor | None:
+def known_norm(handle: PersistentHandle, geometry: View, call: NormCall) -> Tensor | None:
     return handle.summary_for((call, geometry))
 
 
 def postpone_scaling(
-    handle: LastingHandle, geometry: View, device: Device, operator: Any, factor: Any
+    handle: PersistentHandle, geometry: View, device: Device, operator: Any, factor: Any
 ) -> bool:
     """Returns whether it could. The factor is a number, or a tensor of one that nobody writes."""
     probe = torch.empty(1, dtype=geometry.dtype, device="meta")

@@ -17,10 +17,10 @@ from torch.optim.optimizer import Optimizer
 from ..._torch import optimizer_calls, private
 from ..platform.notices import add_note
 from ..tensors.ledger import Kind
-from . import streamed, watched_state
-from .lasting import LastingHandle
-from .stand_in import StandIn, can_leave, stand_in_for
-from .traffic import Traffic
+from . import offloaded_param, watched_state
+from .offloaded_tensor import OffloadedTensor, can_leave, offloaded_tensor_for
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
 _TORCHS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "Muon", "NAdam", "RAdam")
 _SLICEABLE = {("torch", f"{name}.step") for name in (*_TORCHS, "RMSprop", "Rprop", "SGD")}
@@ -42,13 +42,13 @@ class OptimizerState:
 
     def __init__(
         self,
-        traffic: Traffic,
+        queue: TransferQueue,
         stepped: Callable[[], Sequence[nn.Parameter]],
         names: Callable[[], dict[int, str]],
     ) -> None:
         """``stepped`` finds the parameters whose state may leave, and ``names`` all, by id."""
-        self._traffic = traffic
-        self._where = traffic.resources.device.where
+        self._queue = queue
+        self._where = queue.resources.device.where
         self._stepped = stepped
         self._names = names
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -63,7 +63,7 @@ class OptimizerState:
         """That could leave, or has."""
         return sum(state[key].nbytes for state, key in self._slots())
 
-    def note_spare(self, nbytes: float) -> None:
+    def record_spare(self, nbytes: float) -> None:
         """While all the state stays, so much more would fit."""
         if self._kept == math.inf:
             if self._has_overflowed:  # the policy has now counted that too
@@ -88,7 +88,7 @@ class OptimizerState:
                     yield from ((state, key) for key in list(state) if self._can_move(state[key]))
 
     def _can_move(self, value: Any) -> bool:
-        return type(value) is StandIn or can_leave(value, self._where)
+        return type(value) is OffloadedTensor or can_leave(value, self._where)
 
     # What stays
 
@@ -101,13 +101,13 @@ class OptimizerState:
         self._room = nbytes
         for state, key in self._slots():
             state[key] = self._placed(state[key])
-            self._traffic.sweep(state[key].nbytes)
+            self._queue.evict_unused(state[key].nbytes)
 
     def fetch_what_fits(self) -> None:
         room = self._kept
         for state, key in self._slots():
             room -= state[key].nbytes
-            if room >= 0 and type(state[key]) is StandIn:
+            if room >= 0 and type(state[key]) is OffloadedTensor:
                 state[key] = state[key].settled()
 
     def move_to_the_host(self) -> None:
@@ -115,14 +115,16 @@ class OptimizerState:
             for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
                 for key, value in list(state.items()):
                     if isinstance(value, Tensor):
-                        state[key] = (value.on_host() if type(value) is StandIn else value).cpu()
+                        state[key] = (
+                            value.on_host() if type(value) is OffloadedTensor else value
+                        ).cpu()
 
     def _placed(self, value: Tensor) -> Tensor:
         self._room -= value.nbytes
-        if self._room >= 0 or type(value) is StandIn:
+        if self._room >= 0 or type(value) is OffloadedTensor:
             return value
         self._has_overflowed = True
-        return stand_in_for(value, Kind.STREAMED_STATE, self._traffic)
+        return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue)
 
     # Loading
 
@@ -137,16 +139,16 @@ class OptimizerState:
         for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
             if id(parameter) in self._ours and isinstance(states.get(key), dict):
                 states[key] = {k: self._loaded(v, parameter) for k, v in states[key].items()}
-        self._traffic.sweep()
+        self._queue.evict_unused()
         return {**saved, "state": states}
 
     def _loaded(self, value: Any, parameter: Tensor) -> Any:
         if not (type(value) is Tensor and value.is_floating_point() and value.dim()):
             return value
-        self._traffic.sweep(value.nbytes)
+        self._queue.evict_unused(value.nbytes)
         value = value.to(parameter.device, parameter.dtype, copy=True)
         is_large = can_leave(value, self._where)
-        return stand_in_for(value, Kind.STREAMED_STATE, self._traffic) if is_large else value
+        return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue) if is_large else value
 
     # Stepping
 
@@ -165,9 +167,9 @@ class OptimizerState:
             self.fetch_what_fits()
             self._is_sorted = True
         if not is_sliceable:
-            for handle in map(streamed.handle_of, _parameters_of(optimizer)):
+            for handle in map(offloaded_param.handle_of, _parameters_of(optimizer)):
                 if handle is not None and handle.is_shown:  # so its guard will not see the step
-                    handle.note_write()
+                    handle.record_write()
             if not self._has_room_for_moments(optimizer):
                 watched_state.watch(optimizer, self._take_new)
             return None
@@ -189,19 +191,19 @@ class OptimizerState:
             if any(_needs(optimizer, each) for each in _parameters_of(optimizer)):
                 return False
         copies = _TEMPORARIES + _MOMENTS * (not optimizer.state)
-        return copies * sum(_sizes_of(optimizer)) < self._traffic.free_bytes()
+        return copies * sum(_sizes_of(optimizer)) < self._queue.free_bytes()
 
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
-            self._traffic.rest()
+            self._queue.end_step()
 
     def _take_new(self, value: Any, replaced: Any) -> Any:
         if not can_leave(value, self._where):
             return value
-        self._traffic.sweep(recent=_TENSORS_FOR_A_PARAMETER)
-        if type(replaced) is StandIn:
-            return stand_in_for(value, Kind.STREAMED_STATE, self._traffic)
+        self._queue.evict_unused(recent=_TENSORS_FOR_A_PARAMETER)
+        if type(replaced) is OffloadedTensor:
+            return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue)
         return value if self._can_move(replaced) else self._placed(value)
 
     def _step_in_slices(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
@@ -215,7 +217,7 @@ class OptimizerState:
         to_come = min(_MOMENTS * unmade, max(0, self._room))
         done = begun = 0
         try:
-            with contextlib.closing(self._traffic.in_slices(items, to_come)) as slices:
+            with contextlib.closing(self._queue.in_slices(items, to_come)) as slices:
                 for members in slices:
                     self._prepare(optimizer, [parameter for _, parameter in members])
                     known = self._tensor_ids(optimizer, members)
@@ -233,10 +235,10 @@ class OptimizerState:
         """A read that fails does so here. A fused step counts no version, so all is written."""
         for parameter in parameters:
             for each in _needs(optimizer, parameter):
-                each.share_with(self._traffic.resources.device.stream())
-            if (handle := streamed.handle_of(parameter)) is not None:
+                each.share_with(self._queue.resources.device.stream())
+            if (handle := offloaded_param.handle_of(parameter)) is not None:
                 handle.show()
-                handle.note_write()
+                handle.record_write()
 
     def _tensor_ids(self, optimizer: Optimizer, members: Sequence[Any]) -> set[tuple[int, Any]]:
         return {(id(p), key) for _, p in members for key in optimizer.state.get(p, ())}
@@ -261,10 +263,10 @@ def _sizes_of(optimizer: Optimizer) -> list[int]:
         return [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
 
 
-def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[LastingHandle]:
+def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[PersistentHandle]:
     tensors = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
-    handles = [each.handle for each in tensors if type(each) is StandIn]
-    weight = streamed.handle_of(parameter)
+    handles = [each.handle for each in tensors if type(each) is OffloadedTensor]
+    weight = offloaded_param.handle_of(parameter)
     return handles if weight is None else [weight, *handles]
 
 

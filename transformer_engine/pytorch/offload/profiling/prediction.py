@@ -18,22 +18,22 @@ from ..tensors.roles import Role
 from .profile import Profile, sizes_of
 
 TOLERATED_SURPRISE = 0.2  # the share of the bytes that the profile may never have seen
-_NOTCH = 1.05  # batches within this ratio of each other share a plan
+_BUCKET_RATIO = 1.05  # batches within this ratio of each other share a plan
 
 
-def notch_of(scale: float) -> int:
-    return math.ceil(math.log(scale, _NOTCH) - 1e-9)
+def bucket_of(scale: float) -> int:
+    return math.ceil(math.log(scale, _BUCKET_RATIO) - 1e-9)
 
 
 class Key(NamedTuple):
     """Sightings with equal keys share a plan."""
 
     layer: int
-    notch: int  # of the scale
+    bucket: int  # of the scale
     shrunk: frozenset[str]  # the tensors that have, while others grew
 
 
-class Sighting:
+class LayerObservation:
     """How one layer of a pass differs from the same layer of the profile. It holds plain data."""
 
     def __init__(self, profile: Profile, layer: LayerState) -> None:
@@ -58,7 +58,7 @@ class Sighting:
             (r for r in ratios.values() if r < 1), default=self.ratio
         )
         shrunk = frozenset(name for name, r in ratios.items() if r < 1 < self.scale)
-        self.key = Key(self.index, notch_of(self.scale), shrunk)
+        self.key = Key(self.index, bucket_of(self.scale), shrunk)
 
         new = sum(n for name, n in saved.items() if name not in known)
         gone = [n * self.ratio for name, n in known.items() if name not in saved]
@@ -136,11 +136,11 @@ class Sighting:
 class Forecast:
     """A whole pass, going by its sightings so far. Each speaks for the layers up to the next."""
 
-    def __init__(self, profile: Profile, sightings: Sequence[Sighting]) -> None:
-        self.sightings = tuple(sightings)
-        self.key = tuple(each.key for each in sightings)
+    def __init__(self, profile: Profile, observations: Sequence[LayerObservation]) -> None:
+        self.observations = tuple(observations)
+        self.key = tuple(each.key for each in observations)
         self._by_layer = [
-            next((each for each in reversed(sightings) if each.index <= index), sightings[0])
+            next((each for each in reversed(observations) if each.index <= index), observations[0])
             for index in range(len(profile.layers))
         ]
         pairs = [(each, id(layer)) for each, layer in zip(self._by_layer, profile.layers)]
@@ -151,12 +151,12 @@ class Forecast:
     @property
     def scale(self) -> float:
         """Of the batch, for whichever layers it has grown the most."""
-        return max(each.scale for each in self.sightings)
+        return max(each.scale for each in self.observations)
 
     @property
     def last_scale(self) -> float:
         """The same for the last layers, whose output the loss takes."""
-        return self.sightings[-1].scale
+        return self.observations[-1].scale
 
     @property
     def ratios(self) -> list[float]:
@@ -173,7 +173,7 @@ class Forecast:
 
 
 def rounded_up(scale: float) -> float:
-    return _NOTCH ** notch_of(scale)
+    return _BUCKET_RATIO ** bucket_of(scale)
 
 
 def _growing_bytes(record: LayerRecord) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..._torch import autograd_state
 from ..platform.device import Stream, Transfer
 from ..platform.views import View, bytes_of
-from ..stores.homes import Home, Lease
+from ..stores.host_buffers import BufferLease, HostBuffer
 from ..stores.protocol import StoredBytes
 from ..tensors.handle import Handle, State
 from ..tensors.ledger import Kind
@@ -27,18 +27,18 @@ from ..tensors.trace import Activity
 _MOST_POSTPONED = 4
 
 
-class _AtHome(NamedTuple):
+class _InHostBuffer(NamedTuple):
     """``StoredBytes`` in a home."""
 
-    home: Home
-    sent: Transfer
+    buffer: HostBuffer
+    offloaded: Transfer
 
-    def fetch(self, target: Tensor, stream: Stream) -> Transfer:
-        return self.home.read(target, stream)
+    def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
+        return self.buffer.read(target, stream)
 
 
-class LastingHandle(Handle):
-    """See Note [Homes]. It starts on the device, dirty. ``Traffic`` decides when it moves.
+class PersistentHandle(Handle):
+    """See Note [Homes]. It starts on the device, dirty. ``TransferQueue`` decides when it moves.
 
     Besides what any handle has, it owns its home, and the changes that wait for its next visit.
     """
@@ -48,7 +48,7 @@ class LastingHandle(Handle):
     # A name for some small result of its bytes, and the function that gives it as it leaves:
     summariser: tuple[object, Callable[[Tensor], Tensor]] | None = None
     _summary: tuple[object, Tensor, Stream] | None = None
-    _lease: Lease | None = None
+    _lease: BufferLease | None = None
     _postponed: tuple[Callable[[Tensor], object], ...] = ()
     _applied = 0  # how many of those the device's copy has had
 
@@ -68,15 +68,15 @@ class LastingHandle(Handle):
     @property
     def is_lent(self) -> bool:
         """Whether the user has a tensor on its home."""
-        return self._lease is not None and self._lease.home.is_lent
+        return self._lease is not None and self._lease.buffer.is_lent
 
     # On the device
 
-    def fetch(self) -> None:
-        if self.state is State.AWAY:
+    def prefetch(self) -> None:
+        if self.state is State.OFFLOADED:
             self.stream, self._users, self._applied = self._resources.device.stream(), set(), 0
             with torch.inference_mode(False):  # or the disk's threads could not fill it
-                super().fetch()
+                super().prefetch()
 
     def tensor(self, view: View) -> Tensor:
         self.share_with(self._resources.device.stream())
@@ -86,8 +86,8 @@ class LastingHandle(Handle):
     def share_with(self, stream: Stream) -> None:
         """Has it on the device, where this stream may use it."""
         self._finish_fetching_ahead()
-        self.fetch()
-        if self.state is State.FETCHING:
+        self.prefetch()
+        if self.state is State.PREFETCHING:
             self.finish_transfer()
         if self._applied < len(self._postponed):
             self._catch_up()
@@ -98,10 +98,10 @@ class LastingHandle(Handle):
                 device.hand_over(bytes_of(self.storage), self.stream)
             self._users.add(stream)
 
-    def note_write(self) -> None:
+    def record_write(self) -> None:
         """Called while it is on the device, before the current stream writes it or afterwards."""
         if self.stored is not None:
-            if self.state is State.SENDING:
+            if self.state is State.OFFLOADING:
                 self.finish_transfer()  # that copy is still reading it
                 self._users = set()
             self.share_with(self._resources.device.stream())
@@ -110,7 +110,7 @@ class LastingHandle(Handle):
     def settle(self) -> None:
         """Leaves it on the device for good, and gives up its home."""
         self.share_with(self._resources.device.stream())
-        self.note_write()
+        self.record_write()
         self.is_settled, self._lease = True, None
         self._uncount()
 
@@ -120,11 +120,11 @@ class LastingHandle(Handle):
         """Has our own tensors give up its memory. Returns whether it may now leave."""
         # A copy under way may hold it, and nobody else can have come by it since that began.
         if self.state is State.RESIDENT and (self.is_exposed or self.has_other_holders):
-            self.note_write()
+            self.record_write()
             return False
         return not (self.is_settled or self.stays_because)
 
-    def send(self) -> None:
+    def offload(self) -> None:
         if self.stored is None and self.storage is not None:
             device = self._resources.device
             for stream in self._users - {self.stream}:
@@ -135,19 +135,19 @@ class LastingHandle(Handle):
                 name, summarise = self.summariser
                 with device.on(self.stream):
                     self._summary = name, summarise(bytes_of(self.storage)), self.stream
-            super().send()
+            super().offload()
 
     def evict(self) -> None:
         self._finish_fetching_ahead()
         super().evict()
         if self._lease is not None and self.is_lent:  # the user may look at any moment
-            self._lease.home.wait()
+            self._lease.buffer.wait()
 
     # At home
 
     def postpone(self, change: Callable[[Tensor], object]) -> bool:
         """Takes a change to its bytes, to make when it next comes. Returns whether it can."""
-        can = self.state is State.AWAY and len(self._postponed) < _MOST_POSTPONED
+        can = self.state is State.OFFLOADED and len(self._postponed) < _MOST_POSTPONED
         if can and not self.is_lent:
             self._postponed = (*self._postponed, change)
             return True
@@ -167,19 +167,19 @@ class LastingHandle(Handle):
         """A CPU tensor on its home, or None if it cannot leave the device."""
         if self._postponed:
             self.share_with(self._resources.device.stream())
-            self.note_write()
+            self.record_write()
         if self.storage is not None and self.let_go():
             self.evict()
         if self.storage is not None or self._lease is None:
             return None
         self.summariser = self._summary = None
-        return view.on(self._lease.home.lend())
+        return view.on(self._lease.buffer.lend())
 
     # Parts of the above
 
     def _finish_fetching_ahead(self) -> None:
         """If that read failed, it is away again, and whoever needs it tries for itself."""
-        if self.state is State.FETCHING:
+        if self.state is State.PREFETCHING:
             with contextlib.suppress(OSError):
                 self.finish_transfer()
 
@@ -192,25 +192,25 @@ class LastingHandle(Handle):
                     change(bytes_of(self.storage))
             self._applied = len(self._postponed)
         except BaseException:
-            self.storage, self.state = None, State.AWAY
+            self.storage, self.state = None, State.OFFLOADED
             self._uncount()
             raise
 
-    def _start_send(self, source: Tensor) -> StoredBytes:
+    def _start_offload(self, source: Tensor) -> StoredBytes:
         resources = self._resources
         if self._lease is None:
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
-                self._lease = resources.stores.homes.take(self.nbytes)
-        sent = self._lease.home.write(source, self.stream)
+                self._lease = resources.stores.host_buffers.take(self.nbytes)
+        offloaded = self._lease.buffer.write(source, self.stream)
         if self._is_traced():
-            resources.trace.add_transfer(sent, self.nbytes, outbound=True)
-        return _AtHome(self._lease.home, sent)
+            resources.trace.add_transfer(offloaded, self.nbytes, outbound=True)
+        return _InHostBuffer(self._lease.buffer, offloaded)
 
-    def _start_fetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
+    def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
         if self._is_traced():
-            return super()._start_fetch(stored, target)
-        return stored.fetch(target, self.stream)
+            return super()._start_prefetch(stored, target)
+        return stored.prefetch(target, self.stream)
 
     def _wait_for(self, transfer: Transfer) -> None:
         if self._is_traced():

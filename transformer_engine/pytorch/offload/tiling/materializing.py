@@ -11,9 +11,9 @@ from torch import Tensor
 from ..._torch import dispatch, tensor_state
 from ..._torch.transforms import unobserved
 from ..platform.views import witness_of
-from ..recompute.tape import Offer
+from ..recompute.tape import RecomputeCandidate
 from .graph import Input, Value, next_serial
-from .host import Demand
+from .host import TileRequest
 from .nodes import Built, Saved, unpacked
 from .program import Evaluation
 from .scope import Scope
@@ -36,7 +36,7 @@ class State:
         self._values: Tensor | None = None  # with no history
         self._real: Tensor | None = None  # the same memory, with the history that later uses join
         self._is_bypassed = False  # an autograd Function took the deferred tensor itself
-        self._built_views: list[Tensor] = []  # hollow, with their version counters
+        self._materialized_views: list[Tensor] = []  # hollow, with their version counters
         self._evaluation: Evaluation | None = None
         self.rebind(value, sources)
 
@@ -45,8 +45,10 @@ class State:
         value.find_saved = _FromTheTensor(self)
 
     @property
-    def is_built(self) -> bool:
-        return self._values is not None or (self.base is not None and state_of(self.base).is_built)
+    def is_materialized(self) -> bool:
+        return self._values is not None or (
+            self.base is not None and state_of(self.base).is_materialized
+        )
 
     @property
     def is_changed(self) -> bool:
@@ -99,9 +101,9 @@ class State:
         return self._evaluated(deferred)
 
     def check_views(self) -> None:
-        if any(map(tensor_state.version, self._built_views)):
+        if any(map(tensor_state.version, self._materialized_views)):
             raise _changed_unseen()
-        if self.base is not None and not self.is_built:
+        if self.base is not None and not self.is_materialized:
             state_of(self.base).check_views()
 
     def saved(self, shape: torch.Size) -> Saved:
@@ -114,7 +116,7 @@ class State:
         if is_written or base.is_changed:
             return True
         is_whole = deferred.numel() == self.base.numel()
-        return (is_whole or base.is_built) and not (
+        return (is_whole or base.is_materialized) and not (
             self.value.is_watched or self._values is not None
         )
 
@@ -135,7 +137,7 @@ class State:
             evaluate = functools.partial(self._evaluate, deferred.shape, deferred.is_inference())
             self._values = self.scope.on_its_stream(evaluate)
             if self.base is not None:
-                state_of(self.base)._built_views.append(witness_of(self._values))
+                state_of(self.base)._materialized_views.append(witness_of(self._values))
         self.scope.hand_over(self._values)
         return self._values
 
@@ -148,7 +150,9 @@ class State:
             if not is_inference:
                 tensor_state.set_version(values, 0)
         if self.scope.is_open:
-            self.scope.host.offer(Offer("tiles", evaluation, sources, [values]))
+            self.scope.host.add_candidate(
+                RecomputeCandidate("tiles", evaluation, sources, [values])
+            )
         return values
 
     def _planned(self, shape: torch.Size) -> Evaluation:
@@ -157,8 +161,8 @@ class State:
             evaluation = Evaluation(self.value, shape)
             program = evaluation.program
             whole = shape.numel() * self.value.dtype.itemsize
-            grant = host.grant(Demand(program.total_rows, program.row_bytes, whole))
-            evaluation.tile_rows, evaluation.after_tile = grant.tile_rows, host.after_tile
+            size_tiles = host.size_tiles(TileRequest(program.total_rows, program.row_bytes, whole))
+            evaluation.tile_rows, evaluation.after_tile = size_tiles.tile_rows, host.after_tile
             self._evaluation = evaluation
         return self._evaluation
 
@@ -205,10 +209,10 @@ class _FromTheNode:
     That node refers to the value, so a reference from here would make a cycle through C++.
     """
 
-    def __init__(self, built: Tensor, deferred: Tensor) -> None:
-        keeper: Any = deferred.grad_fn
-        keeper.metadata[self] = built.view_as(built).grad_fn
-        self._node = weakref.ref(built.grad_fn)
+    def __init__(self, materialized: Tensor, deferred: Tensor) -> None:
+        offloader: Any = deferred.grad_fn
+        offloader.metadata[self] = materialized.view_as(materialized).grad_fn
+        self._node = weakref.ref(materialized.grad_fn)
 
     def __call__(self) -> Saved:
         return unpacked(self._node())
