@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.offload.tiles import Gated, Tiny, cross_entropy, tight, tokens
 from transformer_engine.pytorch.offload.tiling.backward import TiledBackward
-from transformer_engine.pytorch.offload.tiling.nodes import Flow
+from transformer_engine.pytorch.offload.tiling.nodes import GradientRouter
 
 
 class Doubled(torch.autograd.Function):
@@ -74,13 +74,13 @@ ENDINGS = {
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("body", BODIES)
 def test_the_graph_is_freed(body, ending, monkeypatch):
-    flows, make = [], Flow.__init__
+    flows, make = [], GradientRouter.__init__
 
     def noting(flow, host):
         flows.append(weakref.ref(flow))
         make(flow, host)
 
-    monkeypatch.setattr(Flow, "__init__", noting)
+    monkeypatch.setattr(GradientRouter, "__init__", noting)
     model, ids = Tiny(lambda: Gated(BODIES[body])), tokens()
     with tight(model), torch.autograd.set_multithreading_enabled(False):
         ENDINGS[ending](cross_entropy(model(ids), ids), monkeypatch)

@@ -72,14 +72,14 @@ def tight(model, **options):
 
     Yields a list, of the shape of each deferred tensor that comes to be built.
     """
-    shapes, build = [], Evaluation._build
+    shapes, build = [], Evaluation._materialize
 
     def noting(evaluation, sources):
         whole = build(evaluation, sources)
         shapes.append(whole.shape)
         return whole
 
-    with warnings.catch_warnings(), mock.patch.object(Evaluation, "_build", noting):
+    with warnings.catch_warnings(), mock.patch.object(Evaluation, "_materialize", noting):
         warnings.filterwarnings("ignore", ".*memory_budget .*")
         with te.enable_offload(model, memory_budget=MIB, **options):
             yield shapes

@@ -1,4 +1,4 @@
-"""What becomes of deferred and marked tensors where a module or a scope ends."""
+"""What becomes of lazy and marked tensors where a module or a scope ends."""
 
 from typing import Any
 
@@ -13,21 +13,24 @@ from .scope import Scope
 
 
 def materialized_if_narrow(output: Any, wide: float) -> Any:
-    """The same structure, in which only logits, which are over ``wide``, are still deferred."""
+    """Returns ``output`` with its lazy tensors materialized, except logits wider than ``wide``."""
 
-    def settled(tensor: Tensor) -> Tensor:
-        return tensor if _may_stay_lazy(tensor, wide) else materialized(tensor)
+    def may_stay_lazy(tensor: Tensor) -> bool:
+        state = state_of(tensor)
+        is_wide = state.value.width > wide
+        return is_wide and not state.is_materialized and _comes_from_logits(tensor, wide)
 
-    deferred = [each for each in tensors_in(output) if type(each) is LazyTensor]
-    if all(_may_stay_lazy(each, wide) for each in deferred):
+    if all(may_stay_lazy(tensor) for tensor in tensors_in(output) if type(tensor) is LazyTensor):
         return output
-    return private.tree_map_only(LazyTensor, settled, output)
+    return private.tree_map_only(
+        LazyTensor, lambda tensor: tensor if may_stay_lazy(tensor) else materialized(tensor), output
+    )
 
 
 def finish(scope: Scope, output: Any, wide: float) -> Any:
-    """Also builds what a hook or a module has kept, while the weights are still as they were."""
+    """Materializes ``output``, and what hooks or modules have kept, before the weights change."""
     output = materialized_if_narrow(output, wide)
-    for tensor in [each for ref in scope.deferred if (each := ref()) is not None]:
+    for tensor in [alive for ref in scope.lazy_tensors if (alive := ref()) is not None]:
         state = state_of(tensor)
         if not (state.is_materialized or state.has_views or _comes_from_logits(tensor, wide)):
             materialized(tensor)
@@ -35,15 +38,9 @@ def finish(scope: Scope, output: Any, wide: float) -> Any:
 
 
 def close(scope: Scope) -> None:
-    """It may be repeated."""
+    """Closes ``scope`` and unmarks its tensors. Calling it again is harmless."""
     scope.close()
     unmark_all(scope)
-
-
-def _may_stay_lazy(tensor: Tensor, wide: float) -> bool:
-    state = state_of(tensor)
-    is_wide = state.value.width > wide
-    return is_wide and not state.is_materialized and _comes_from_logits(tensor, wide)
 
 
 def _comes_from_logits(tensor: Tensor, wide: float) -> bool:

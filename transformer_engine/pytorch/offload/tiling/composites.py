@@ -1,9 +1,10 @@
 """Functions that do not treat each row alone, written as a part that does and a small rest.
 
-Each takes its function's arguments, after whether the first has yet to be built. It returns
+Each takes whether its input is still lazy, and then the arguments of torch's function. It returns
 NotImplemented for a case in which it would not give the same bits, which is then run as it is.
 """
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +16,10 @@ from torch import Tensor
 from ..._torch import dispatch
 from .tracing import by_rows
 
-_REDUCTIONS = "mean", "none", "sum"
 
-
-def _cross_entropy(
-    is_lazy_tensor: bool,
+def _loss(
+    takes_logits: bool,
+    is_lazy: bool,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -29,19 +29,27 @@ def _cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Any:
-    is_current = size_average is None and reduce is None and 0 <= label_smoothing <= 1
-    if not (
-        is_lazy_tensor and is_current and _has_one_class_a_row(input, target, weight, reduction)
-    ):
+    """Returns ``F.cross_entropy`` if ``takes_logits``, and otherwise ``F.nll_loss``."""
+    is_current = size_average is None and reduce is None and reduction in ("mean", "none", "sum")
+    if not (is_lazy and is_current and 0 <= label_smoothing <= 1):
         return NotImplemented
+    if input.dim() != 2 or target.shape != input.shape[:1] or target.dtype != torch.int64:
+        return NotImplemented
+    if weight is not None:
+        is_alike = weight.shape == input.shape[1:] and weight.dtype == input.dtype
+        # Class weights of 16 bits would be rounded at another point than in torch's kernel.
+        if not is_alike or weight.itemsize <= 2 or weight.requires_grad:
+            return NotImplemented
+    if not takes_logits:
+        return _picked_loss(input, target, weight, ignore_index, reduction)
     if dispatch.is_autocast("cross_entropy_loss", input.device.type):
         input = input if input.dtype == torch.float64 else input.float()
-    log_probabilities = input.log_softmax(1, dtype=input.dtype)
-    loss = _picked_loss(log_probabilities, target, weight, ignore_index, reduction)
+    log_probs = input.log_softmax(1, dtype=input.dtype)
+    loss = _picked_loss(log_probs, target, weight, ignore_index, reduction)
     if not label_smoothing:
         return loss
     is_ignored = target == ignore_index
-    weighted = log_probabilities if weight is None else log_probabilities * weight
+    weighted = log_probs if weight is None else log_probs * weight
     smooth = (-weighted.sum(1)).masked_fill(is_ignored, 0.0)
     if reduction != "none":
         smooth = smooth.sum()
@@ -51,49 +59,13 @@ def _cross_entropy(
     return (1 - label_smoothing) * loss + smooth * (label_smoothing / input.size(1))
 
 
-def _nll_loss(
-    is_lazy_tensor: bool,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    size_average: bool | None = None,
-    ignore_index: int = -100,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-) -> Any:
-    is_current = size_average is None and reduce is None
-    if not (
-        is_lazy_tensor and is_current and _has_one_class_a_row(input, target, weight, reduction)
-    ):
-        return NotImplemented
-    return _picked_loss(input, target, weight, ignore_index, reduction)
-
-
-def _has_one_class_a_row(
-    input: Tensor, target: Tensor, weight: Tensor | None, reduction: str
-) -> bool:
-    """Class weights of 16 bits would be rounded at another point than in torch's kernel."""
-    is_plain = weight is None or (
-        weight.shape == input.shape[1:]
-        and weight.dtype == input.dtype
-        and weight.itemsize > 2
-        and not weight.requires_grad
-    )
-    is_alike = input.dim() == 2 and target.shape == input.shape[:1] and target.dtype == torch.int64
-    return is_alike and is_plain and reduction in _REDUCTIONS
-
-
 def _picked_loss(
-    log_probabilities: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
+    log_probs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str
 ) -> Tensor:
-    """Torch's own kernel adds up the rows, each cut down to the one column that counts."""
+    """Returns ``F.nll_loss`` from torch's own kernel, given only each row's target column."""
     is_ignored = target == ignore_index
     classes = target.masked_fill(is_ignored, 0)[:, None]
-    picked = log_probabilities.gather(1, classes).flatten()[:, None]
+    picked = log_probs.gather(1, classes).flatten()[:, None]
     columns = -is_ignored.long()
 
     def add_up(rows: Tensor, how: str) -> Tensor:
@@ -108,23 +80,19 @@ def _picked_loss(
 
 
 def _dropout(
-    is_lazy_tensor: bool,
-    input: Tensor,
-    p: float = 0.5,
-    training: bool = True,
-    inplace: bool = False,
+    is_lazy: bool, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Any:
-    """The mask is drawn whole, at once and by the usual kernel, so it is the usual mask."""
+    """Returns ``F.dropout``. The usual kernel draws the whole mask now, so it is the same."""
     if not training or p == 0:
         return input
-    if inplace or not (is_lazy_tensor and 0 < p < 1 and input.is_contiguous()):
+    if inplace or not (is_lazy and 0 < p < 1 and input.is_contiguous()):
         return NotImplemented
     like = {"size": input.shape, "dtype": input.dtype, "device": input.device}
     if input.is_cpu:
         noise = torch.empty(**like).bernoulli_(1 - p).bool()  # type: ignore[call-overload]
         return by_rows(lambda x, mask: x * mask.to(x.dtype).div_(1 - p), input, noise)
     scale = 1 / (1 - p)
-    if _as_float32(1 / _as_float32(1 - p)) != _as_float32(scale):  # forward's, and backward's
+    if _as_float32(1 / _as_float32(1 - p)) != _as_float32(scale):  # the two kernels' scales
         return NotImplemented
     mask = torch.native_dropout(torch.zeros(**like), p, True)[1]  # type: ignore[call-overload]
     return by_rows(lambda x, mask: _MaskedScale.apply(x, mask, scale), input, mask)
@@ -135,7 +103,7 @@ def _as_float32(number: float) -> float:
 
 
 class _MaskedScale(torch.autograd.Function):
-    """What dropout does on a GPU, in both directions, once it has its mask."""
+    """Applies a dropout mask as the GPU's kernels do, in forward and in backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -148,7 +116,7 @@ class _MaskedScale(torch.autograd.Function):
 
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
-    F.cross_entropy: _cross_entropy,
-    F.nll_loss: _nll_loss,
+    F.cross_entropy: functools.partial(_loss, True),
+    F.nll_loss: functools.partial(_loss, False),
     F.dropout: _dropout,
 }

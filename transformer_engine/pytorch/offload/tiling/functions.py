@@ -1,4 +1,4 @@
-"""What a function of torch's wants of a tensor, going by its name."""
+"""What a function of torch's needs from a tensor, going by its name."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ ABOUT_THE_GRADIENT = {
 }
 _ARITHMETIC = "add", "div", "floordiv", "matmul", "mod", "mul", "pow", "sub", "truediv"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in (*_ARITHMETIC, "and", "or", "xor"))}
-# Besides these, torch's operators are, and the functions of torch.nn.functional.
+# These are traced, as are torch's operators and the functions of torch.nn.functional.
 _TRACED = {
     *("__abs__", "__getitem__", "__neg__", "bfloat16", "cpu", "cuda", "double", "float", "half"),
     *(f"__{side}{name}__" for side in ("", "r", "i") for name in _ARITHMETIC),
@@ -29,17 +29,18 @@ _TRACED = {
     *("long", "type"),
 }
 _NOT_TRACED = {"backward", "record_stream", "requires_grad_", "retain_grad", "set_", "detach_"}
-_PATTERN_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
+# These read only the shape, dtype and device of their second argument.
+TEMPLATE_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """Reading an attribute has the attribute's name."""
+    """Returns the function's name, or the attribute's name if it is a property's getter."""
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
 
 
 def may_be_traced(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether trying it on probes is harmless: it does nothing but run operators on its tensors."""
+    """Returns whether tracing is harmless: the function only runs operators on its tensors."""
     name = getattr(function, "__name__", "")
     if name in _NOT_TRACED or name in ABOUT_THE_SHAPE or "out" in kwargs:
         return False
@@ -51,29 +52,18 @@ def may_be_traced(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bo
     )
 
 
-def is_in_place(function: Callable[..., Any]) -> bool:
-    return _is_in_place(name_of(function))
-
-
-def _is_in_place(name: str) -> bool:
+def is_in_place(name: str) -> bool:
     return name in _IN_PLACE or name == "__set__" or (name[-1:] == "_" and name[-2:] != "__")
 
 
 def written_by(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """``data`` counts, since no version would show a write through it."""
-    writes = _is_in_place(name) or name == "data" or kwargs.get("inplace")
+    """Returns the arguments that a call may write. ``.data`` counts: it hides later writes."""
+    writes = is_in_place(name) or name == "data" or kwargs.get("inplace")
     written = [args[0]] if args and writes else []
     return private.tree_flatten([*written, kwargs.get("out")])[0]
 
 
-def place_of_pattern(name: str) -> int | None:
-    """Of the argument whose values do not matter, if there is one."""
-    if name.startswith("new_") or name.endswith("_like"):
-        return 0
-    return 1 if name in _PATTERN_COMES_SECOND else None
-
-
 def is_fsdps(hook: Callable[..., Any]) -> bool:
-    """FSDP hooks each output only to hear that backward has come, and never reads the gradient."""
+    """Returns whether FSDP made ``hook``, only to hear of backward. It reads no gradient."""
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return module.startswith("torch.distributed.fsdp")

@@ -1,4 +1,4 @@
-"""What has been recorded: operations on rows, and the values between them. It holds no tensor."""
+"""The recorded graph: operations on rows, and the values between them. It holds no tensor."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_serials = itertools.count()
-
-
-def next_serial() -> int:
-    return next(_serials)
+next_serial = itertools.count().__next__
 
 
 class Rows:
@@ -27,7 +23,7 @@ class Rows:
         self.count = total if chosen is None else len(chosen)
 
     def span(self, tile: range) -> slice:
-        """Those of them that fall in the tile."""
+        """Returns which of these rows fall in ``tile``."""
         if self.chosen is None:
             return slice(tile.start, tile.stop)
         edges = self.chosen.new_tensor([tile.start, tile.stop])
@@ -42,35 +38,28 @@ class Rows:
         return self.total == other.total and torch.equal(self.chosen, other.chosen)
 
 
-class Value:
+class RowValue:
     """One result of an operation. On a tile it is a matrix of ``[rows, width]``."""
 
     # Others need its whole gradient, such as a hook. So backward treats it as it does a source.
     is_watched = False
-    find_saved: Callable[[], Any]  # its sources, if a gradient comes to it from no built tensor
+    find_saved: Callable[[], Any]  # gives its sources, if backward reaches the lazy tensor directly
 
     def __init__(self, op: "Op", place: int, like: Tensor, requires_grad: bool) -> None:
         self.op = op
-        self.place = place  # among the operation's results
+        self.key = op.serial, place
         self.width = like.size(1)
         self.dtype = like.dtype
         self.device = like.device
+        self.row_bytes = self.width * self.dtype.itemsize
         self.requires_grad = requires_grad
 
     @property
-    def key(self) -> tuple[int, int]:
-        return self.op.serial, self.place
-
-    @property
-    def row_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
-
-    @property
-    def shown(self) -> "Value":
-        """Itself, unless it is a view of all of another."""
+    def base(self) -> "RowValue":
+        """Returns the value that this is a view of all of, or else this value itself."""
         op = self.op
         earlier = op.inputs[0].value if op.form is Form.VIEW and op.saves_nothing else None
-        return self if earlier is None else earlier.shown
+        return self if earlier is None else earlier.base
 
 
 class Input:
@@ -79,22 +68,13 @@ class Input:
     Each has a gradient of its own, so autograd adds them up in the order that it always would.
     """
 
-    def __init__(self, operand: Value | Tensor, by_rows: bool, requires_grad: bool) -> None:
-        self.value = operand if isinstance(operand, Value) else None
-        self.by_rows = by_rows  # if not, every tile reads all of it, as of a weight
+    def __init__(self, operand: RowValue | Tensor, by_rows: bool, requires_grad: bool) -> None:
+        self.value = operand if isinstance(operand, RowValue) else None
+        self.by_rows = by_rows  # if not, it is a weight, which every tile reads whole
         self.requires_grad = requires_grad
         self.dtype = operand.dtype
-        is_value = isinstance(operand, Value)
-        self.shape = torch.Size([operand.width]) if is_value else operand.shape  # type: ignore[union-attr]
+        self.shape = torch.Size([operand.width]) if isinstance(operand, RowValue) else operand.shape
         self.width = self.shape[-1] if self.shape else 1
-
-    @property
-    def row_bytes(self) -> int:
-        return self.width * self.dtype.itemsize
-
-    @property
-    def is_trained_weight(self) -> bool:
-        return self.requires_grad and not self.by_rows
 
 
 class Form(Enum):
@@ -110,9 +90,9 @@ class Form(Enum):
 class Op:
     """A function from tiles and weights to tiles. Its values refer to it, and not it to them."""
 
-    sealed_at: int | None = None  # the serial at which a result that has a gradient was first built
+    sealed_at: int | None = None  # the serial when a result with a gradient first materialized
     saves_nothing = False  # its backward reads neither its inputs nor its results
-    leading: Sequence[int] = (-1,)  # the dimensions in which the model had its rows
+    leading: Sequence[int] = (-1,)  # the shape of its rows in the model, less the last dimension
 
     def __init__(
         self, function: Callable[..., Any], inputs: Sequence[Input], rows: Rows, form: Form
@@ -120,28 +100,31 @@ class Op:
         self.serial = next_serial()
         self.function = function
         self.inputs = inputs
-        self.rows = rows  # of its results
+        self.trained_weights = [inp for inp in inputs if inp.requires_grad and not inp.by_rows]
+        self.rows = rows  # the rows of its results
         self.form = form
         self.results: list[tuple[int, torch.dtype]] = []  # the width and dtype of each
 
     @property
     def result_bytes(self) -> list[int]:
-        """For one row."""
+        """Returns the bytes in one row of each result."""
         return [width * dtype.itemsize for width, dtype in self.results]
 
-    @property
-    def has_trained_source(self) -> bool:
-        return any(each.requires_grad and each.value is None for each in self.inputs)
+    def add_result(self, like: Tensor) -> RowValue:
+        """Returns a new result, whose tiles have the width, dtype and device of ``like``."""
+        requires_grad = like.is_floating_point() and any(inp.requires_grad for inp in self.inputs)
+        self.results.append((like.size(1), like.dtype))
+        return RowValue(self, len(self.results) - 1, like, requires_grad)
 
 
-def ops_behind(values: Iterable[Value], follows: Callable[[Input], bool] | None = None) -> list[Op]:
-    """The operations that the values come from, in the order in which they were recorded."""
+def ops_behind(values: Iterable[RowValue], via: Callable[[Input], bool] | None = None) -> list[Op]:
+    """Returns the operations that ``values`` come from, in the order of their recording."""
     found: dict[int, Op] = {}
     pending = [value.op for value in values]
     while pending:
         op = pending.pop()
         if op.serial not in found:
             found[op.serial] = op
-            followed = op.inputs if follows is None else filter(follows, op.inputs)
-            pending += [each.value.op for each in followed if each.value is not None]
+            followed = op.inputs if via is None else filter(via, op.inputs)
+            pending += [inp.value.op for inp in followed if inp.value is not None]
     return [found[serial] for serial in sorted(found)]

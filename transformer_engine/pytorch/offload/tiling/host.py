@@ -11,11 +11,11 @@ class TileRequest(NamedTuple):
     """The memory that one run over all the tiles would like."""
 
     rows: int
-    row_bytes: int  # of a tile
-    whole_bytes: int  # that it allocates whatever the tiles: its results
-    gathered_bytes: int = 0  # of operands that it would collect, to sum over all rows at once...
-    least_gathered_bytes: int = 0  # ...and can get by with, by running the tiles several times
-    summed_bytes: int = 0  # that sums over tiles would take in their place
+    row_bytes: int  # what each row of a tile takes
+    whole_bytes: int  # its results, which it allocates whatever the tile size
+    gathered_bytes: int = 0  # the operands that it would collect, to sum over all rows at once
+    least_gathered_bytes: int = 0  # the least of those, if it runs the tiles several times
+    summed_bytes: int = 0  # what running sums would take in place of gathered operands
 
 
 class TileSize(NamedTuple):
@@ -24,21 +24,13 @@ class TileSize(NamedTuple):
 
 
 class Host(Protocol):
-    @property
-    def is_exact(self) -> bool:
-        """Whether every sum has to be taken whole."""
-
-    @property
-    def is_in_a_layer(self) -> bool: ...
-
-    @property
-    def device(self) -> Device: ...
-
-    @property
-    def replay_watch(self) -> ReplayWatch: ...
+    is_exact: bool  # whether every sum over rows has to be taken at once, to keep the usual bits
+    is_in_a_layer: bool
+    device: Device
+    replay_watch: ReplayWatch
 
     def size_tiles(self, request: TileRequest) -> TileSize:
-        """Makes room for a run that is about to begin."""
+        """Returns the tile size for a run that is about to begin, and frees memory for it."""
 
     def after_tile(self) -> None: ...
 
@@ -46,4 +38,4 @@ class Host(Protocol):
         """Gives freed memory back to the system, if enough has added up."""
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
-        """Takes a way to build again what has just been built."""
+        """Records a way to recompute the tensor that has just been materialized."""

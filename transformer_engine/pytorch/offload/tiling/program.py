@@ -2,16 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._torch import kernel_settings
 from ..recompute.operators import results_of
-from .graph import Form, Input, Op, Value, ops_behind
-
-_Result = TypeVar("_Result")
+from .graph import Form, Input, Op, RowValue, ops_behind
+from .host import Host, TileRequest
 
 # Tiles begin at multiples of this, so that a vectorised kernel meets each element as it would in
 # the whole. Nor is any shorter, since libraries multiply a few rows by other means.
@@ -30,23 +28,23 @@ def run_op(op: Op, operands: list[Tensor], tile: range) -> Sequence[Tensor]:
 class Program:
     """All the operations behind some values, which are its targets. It holds no tensor."""
 
-    def __init__(self, targets: Sequence[Value]) -> None:
+    def __init__(self, targets: Sequence[RowValue]) -> None:
         self.targets = targets
         self.ops = ops_behind(targets)
-        self.sources = [each for op in self.ops for each in op.inputs if each.value is None]
+        self.sources = [inp for op in self.ops for inp in op.inputs if inp.value is None]
         self.total_rows = targets[0].op.rows.total
-        values = [each.value for op in self.ops for each in op.inputs if each.value is not None]
+        values = [inp.value for op in self.ops for inp in op.inputs if inp.value is not None]
         self._readers = Counter(value.key for value in (*values, *targets))
 
     @property
     def row_bytes(self) -> int:
-        """The most that one row of a tile takes in backward: every value, and three gradients."""
+        """Returns a row's most bytes in backward: those of every value, and three gradients."""
         sizes = [size for op in self.ops if op.form is not Form.VIEW for size in op.result_bytes]
         widest = max(size for op in self.ops for size in op.result_bytes)
         return sum(sizes) + 3 * widest
 
     def tiles(self, length: int) -> Iterator[range]:
-        """Those in which a target has rows, less any aligned part at either end where none has."""
+        """Yields the tiles in which a target has rows, less aligned ends in which none has."""
         total = self.total_rows
         starts = range(0, max(1, total - ALIGNMENT + 1), length)
         for start, stop in zip(starts, [*starts[1:], total]):
@@ -67,32 +65,31 @@ class Program:
         return range(start, tile.stop if tile.stop - stop < ALIGNMENT else stop)
 
     def as_matrices(self, tensors: Mapping[Input, Tensor]) -> dict[Input, Tensor]:
-        """The sources as ``run`` takes them. One that is read twice is copied at most once."""
+        """Returns the sources as ``run`` takes them, copying each tensor at most once."""
         matrices: dict[int, Tensor] = {}
-        for each in self.sources:
-            if each.by_rows and id(tensors[each]) not in matrices:
-                matrices[id(tensors[each])] = tensors[each].reshape(-1, each.width)
+        for inp in self.sources:
+            if inp.by_rows and id(tensors[inp]) not in matrices:
+                matrices[id(tensors[inp])] = tensors[inp].reshape(-1, inp.width)
         return {
-            each: matrices[id(tensors[each])] if each.by_rows else tensors[each]
-            for each in self.sources
+            inp: matrices[id(tensors[inp])] if inp.by_rows else tensors[inp] for inp in self.sources
         }
 
     def run(
         self, matrices: Mapping[Input, Tensor], tile: range, runner: Runner = run_op
     ) -> list[Tensor]:
-        """The targets on one tile. Every other value is let go after its last reader."""
+        """Returns the targets on one tile. Every other value is freed after its last reader."""
         readers = self._readers.copy()
         alive: dict[tuple[int, int], Tensor] = {}
 
-        def operand(op: Op, each: Input) -> Tensor:
-            if each.value is None:
-                return matrices[each][op.rows.span(tile)] if each.by_rows else matrices[each]
-            key = each.value.key
+        def operand(op: Op, inp: Input) -> Tensor:
+            if inp.value is None:
+                return matrices[inp][op.rows.span(tile)] if inp.by_rows else matrices[inp]
+            key = inp.value.key
             readers[key] -= 1
             return alive[key] if readers[key] else alive.pop(key)
 
         for op in self.ops:
-            results = runner(op, [operand(op, each) for each in op.inputs], tile)
+            results = runner(op, [operand(op, inp) for inp in op.inputs], tile)
             alive.update(
                 ((op.serial, place), result)
                 for place, result in enumerate(results)
@@ -103,23 +100,22 @@ class Program:
 
 
 class Evaluation:
-    """Builds one value from its sources. Each call gives the same bits, as a replay must."""
+    """Materializes one value from its sources. Each call gives the same bits, as a replay must."""
 
-    def __init__(self, value: Value, shape: torch.Size) -> None:
-        self.program = Program([value])
-        self.tile_rows = ALIGNMENT
-        self.after_tile: Callable[[], None] = lambda: None
+    def __init__(self, value: RowValue, shape: torch.Size, host: Host) -> None:
+        self.program = program = Program([value])
+        self.settings = kernel_settings.current()
+        nbytes = shape.numel() * value.dtype.itemsize
+        request = TileRequest(program.total_rows, program.row_bytes, nbytes)
+        self.tile_rows = host.size_tiles(request).tile_rows
         self._shape = shape
-        self._settings = kernel_settings.current()
+        self._host = host
 
     def __call__(self, *sources: Tensor) -> list[Tensor]:
-        """It takes one tensor for each of its program's sources, and must run as kernels do."""
-        return [self.under_its_settings(lambda: self._build(sources))]
+        """Returns the value, given its program's sources. Call it through ``as_kernels``."""
+        return [kernel_settings.run_under(self.settings, self._materialize, sources)]
 
-    def under_its_settings(self, function: Callable[[], _Result]) -> _Result:
-        return kernel_settings.run_under(self._settings, function)
-
-    def _build(self, sources: Sequence[Tensor]) -> Tensor:
+    def _materialize(self, sources: Sequence[Tensor]) -> Tensor:
         program = self.program
         (value,) = program.targets
         matrices = program.as_matrices(dict(zip(program.sources, sources)))
@@ -127,5 +123,5 @@ class Evaluation:
         matrix = whole.view(value.op.rows.count, value.width)
         for tile in program.tiles(self.tile_rows):
             matrix[value.op.rows.span(tile)] = program.run(matrices, tile)[0]
-            self.after_tile()
+            self._host.after_tile()
         return whole

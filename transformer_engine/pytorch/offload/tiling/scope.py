@@ -1,15 +1,15 @@
-"""A stretch of a forward in which tensors may be deferred: one layer, or all that follows them.
+"""A stretch of a forward in which tensors may be lazy: one layer, or all that follows them.
 
 Note [One stream for the tiles]
 Tiles run later than the model asked for them, so its own waits between streams do not cover them.
 They all run on the stream that opened the scope, and so does their backward. Any other stream that
-records, builds or writes takes turns with that one.
+records, materializes or writes takes turns with that one.
 """
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from ..._torch import checks, saved_hooks
 from ..._torch.transforms import unobserved
 from .graph import Form, Op
 from .host import Host
-from .nodes import Flow
+from .nodes import GradientRouter
 from .sources import Source
 
 _Result = TypeVar("_Result")
@@ -26,18 +26,18 @@ _TEMPORARIES = 3
 
 
 class Scope:
-    """Owns the table of its sources, and the flow of gradients through what it recorded.
+    """Owns the table of its sources, and the router of gradients through what it recorded.
 
-    Its deferred tensors and their nodes keep it alive, so it outlasts its stretch.
+    Its lazy tensors and their nodes keep it alive, so it outlasts its stretch.
     """
 
     def __init__(self, host: Host) -> None:
         checks.TILES.require()
         self.host = host
-        self.flow = Flow(host)
+        self.router = GradientRouter(host)
         self.is_open = True
         self.marked: list[weakref.ref[Tensor]] = []
-        self.deferred: list[weakref.ref[Tensor]] = []
+        self.lazy_tensors: list[weakref.ref[Tensor]] = []
         self._saved: dict[tuple[int, int], int] = {}  # the bytes of values that autograd would keep
         self._widest = 0
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
@@ -47,29 +47,29 @@ class Scope:
     def close(self) -> None:
         self.is_open, self._hooks = False, None
 
-    def on_its_stream(self, function: Callable[[], _Result]) -> _Result:
-        """Calls it after the current stream's work so far. See Note [One stream for the tiles]."""
+    def on_its_stream(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Calls ``function`` on the scope's stream, after the current stream's work so far."""
         device = self.host.device
         caller = device.stream()
         with device.on(self._stream):
             device.follow(caller)
-            return function()
+            return function(*args)
 
     @unobserved
     def hand_over(self, values: Tensor) -> None:
-        """Lets the current stream use what the tiles have built."""
+        """Lets the current stream use what the tiles have computed."""
         self.host.device.hand_over(values, self._stream)
 
-    def record_recorded(self, ops: Sequence[Op]) -> None:
+    def record_ops(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self._widest = max(self._widest, max(op.result_bytes) * op.rows.count)
             if not op.saves_nothing and (op.form is not Form.GEMM or op.inputs[1].requires_grad):
-                values = [each.value.shown for each in op.inputs if each.value is not None]
+                values = [inp.value.base for inp in op.inputs if inp.value is not None]
                 self._saved |= {value.key: value.row_bytes * op.rows.count for value in values}
 
     @property
     def spared_bytes(self) -> int:
-        """About how much more its stretch would have taken at once, had nothing been deferred."""
+        """Returns about how much higher the peak would have been, had no tensor been lazy."""
         return sum(self._saved.values()) + _TEMPORARIES * self._widest
 
     def source_for(self, tensor: Tensor, is_weight: bool) -> Source:
@@ -87,22 +87,15 @@ class Scope:
 
     @property
     def is_inside_another_checkpoint(self) -> bool:
-        """That would run its part again with no scope around it, and expect the same saves."""
+        """Returns whether a checkpoint began in the scope. It will run again with no scope."""
         hook = saved_hooks.active_pack_hook()
         return saved_hooks.is_checkpoint_hook(hook) and not (
             self._hooks is not None and self._hooks[0] is hook
         )
 
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
-        """Has what is saved in here go past any such checkpoint."""
+    def saving(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context that hides saves from such a checkpoint, whose two runs must agree."""
         if not self.is_inside_another_checkpoint:
-            yield
-            return
-        hooks = self._hooks or (saved_hooks.PackHook(Tensor.detach), _same)
-        with torch.autograd.graph.saved_tensors_hooks(*hooks):
-            yield
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+            return contextlib.nullcontext()
+        hooks = self._hooks or (saved_hooks.PackHook(Tensor.detach), lambda tensor: tensor)
+        return torch.autograd.graph.saved_tensors_hooks(*hooks)

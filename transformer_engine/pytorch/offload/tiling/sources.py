@@ -1,4 +1,4 @@
-"""The real tensors that a deferred one comes from, and the proof that they have not changed."""
+"""The real tensors that a lazy one comes from, and the proof that they have not changed."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ..recompute.checksums import Expected, checksum_under
 
 
 class Source:
-    """One such tensor. The deferred tensors that need it keep it alive, and the graph does not.
+    """A real tensor, which the lazy tensors that need it keep alive and the graph does not.
 
     An optimizer may write a weight with no version counted, so a weight has a checksum too.
     """
@@ -30,7 +30,7 @@ class Source:
 
     @unobserved
     def keep_a_copy(self) -> None:
-        """Called before the tensor is written or emptied. Gradients still reach the original."""
+        """Copies the tensor before it is written or freed. Gradients reach the original."""
         with private.no_torch_function(), torch.enable_grad():
             if not self.has_changed:
                 copy = self.tensor.clone()
@@ -40,11 +40,11 @@ class Source:
 
     @property
     def has_changed(self) -> bool:
-        """As far as autograd knows."""
+        """Returns whether autograd has counted a write to the tensor, or it was emptied."""
         return tensor_state.version(self.tensor) != self.version or is_emptied(self.tensor)
 
     def has_other_values(self, device: Device) -> bool:
-        """This waits for the device."""
+        """Returns whether the weight's checksum has changed. This waits for the device."""
         if self.expected is None:
             return False
         device.hand_over(self.expected.values, self.expected.stream)
