@@ -9,7 +9,7 @@ from ..plan.records import ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
 from ..tensors.handle import Handle, State
 from ..tensors.log import LayerState, Records, SavedStorage
-from .tape import Read, Step, Tape, Value
+from .tape import Read, Tape, TapeStep, Value
 
 _NEGLIGIBLE = 4 * KIB  # a scale or a count, which the planner need not hear of
 Saved = tuple[SavedStorage, Handle]
@@ -18,15 +18,15 @@ Saved = tuple[SavedStorage, Handle]
 class Chosen(NamedTuple):
     """A step that is to be replayed."""
 
-    place: int  # on the tape
-    step: Step
-    frees: dict[int, Saved]  # by their place among its results
+    place: int  # its index on the tape
+    step: TapeStep
+    frees: dict[int, Saved]  # the saved results that it lets go, by their index
     need: range  # the positions at which backward may run it
     is_last: bool  # no other chosen step reads its results
 
 
 class ReplayChooser:
-    """Sets a layer's tape against what the layer saved. It changes no handle and no record.
+    """Compares a layer's tape with what the layer saved. It changes no handle and no record.
 
     ``LayerReplays`` makes it when the layer ends, since until then a source may change in place.
     It has the steps described for the planner, and asks which of the policy's choice still work.
@@ -38,11 +38,11 @@ class ReplayChooser:
         self._small_saves = small_saves  # the ids of the storages that are saved without a record
         self._steps = tape.steps
         self._layer = layer
-        self._records = records  # the whole pass's
+        self._records = records  # those of the whole pass
         self._saved: dict[Value, Saved | None] = {}
 
     def saved_as(self, value: Value) -> Saved | None:
-        """The record and the handle, if it is an activation that this layer saved."""
+        """Returns the record and handle of ``value``, if it is an activation of this layer."""
         if value in self._saved:
             return self._saved[value]
         storage = None if value.is_overwritten else value.storage()
@@ -55,13 +55,11 @@ class ReplayChooser:
         self._saved[value] = known
         return known
 
-    # For the planner
-
     def describe(
         self, verified: Mapping[str, float | None]
     ) -> tuple[list[ReplayRecord], dict[Value, TensorRecord]]:
-        """Records of the steps that passed their trials, and of their sources that nobody saved."""
-        places = self._usable(lambda step: verified.get(step.name) is not None, _is_unchanged)
+        """Returns the planner's records of the verified steps, and of their unsaved sources."""
+        places = self._usable(lambda step: verified.get(step.name) is not None, may_hold_more=True)
         unsaved: dict[Value, TensorRecord] = {}
         sources = {place: self._source_names(self._steps[place], unsaved) for place in places}
         records = []
@@ -76,17 +74,14 @@ class ReplayChooser:
             if kinds and all(kinds):
                 from_weights.add(place)
             products = [saved.name for saved, _ in self._frees(step).values()]
-            products += [
-                unsaved[value].name for value in step.products.values() if value in unsaved
-            ]
+            products += [unsaved[made].name for made in step.products.values() if made in unsaved]
             seconds = verified[step.name] or 0.0
             flags = step.operator, place in from_weights
-            records.append(
-                ReplayRecord(step.name, tuple(products), sources[place], seconds, *flags)
-            )
+            record = ReplayRecord(step.name, tuple(products), sources[place], seconds, *flags)
+            records.append(record)
         return records, unsaved
 
-    def _source_names(self, step: Step, unsaved: dict[Value, TensorRecord]) -> tuple[str, ...]:
+    def _source_names(self, step: TapeStep, unsaved: dict[Value, TensorRecord]) -> tuple[str, ...]:
         names = []
         for index, read in enumerate(step.reads):
             value = None if read is None or read.is_weight else read.value
@@ -109,25 +104,23 @@ class ReplayChooser:
         return tuple(names)
 
     def _is_held_anyway(self, value: Value) -> bool:
-        """Whether it is small and saved, or an earlier layer has it."""
+        """Returns whether ``value`` is small and saved, or an earlier layer has it."""
         storage = value.storage()
         if value.nbytes < SMALLEST_MOVED:
             return id(storage) in self._small_saves
         known = None if storage is None or value.is_local else self._records.find(storage)
         return known is not None and known[1].replay is None
 
-    # For backward
-
     def choose(self, names: Mapping[str, object], failed: set[str]) -> list[Chosen]:
-        """Those of these steps that free something, with the others that they need, last first."""
+        """Returns the named steps that free something, and those that they need, last first."""
         failed = set(failed)
         while True:
-            places = self._usable(lambda step: step.name not in failed, _is_held_unchanged)
+            places = self._usable(lambda step: step.name not in failed, may_hold_more=False)
             chosen = self._with_needs(places, names)
             late = {
-                each.step.name
-                for each in chosen
-                if each.step.expires_at is not None and each.need[-1] > each.step.expires_at
+                step.name
+                for _, step, _, need, _ in chosen
+                if step.expires_at is not None and need[-1] > step.expires_at
             }
             if not late:
                 return chosen
@@ -135,49 +128,47 @@ class ReplayChooser:
 
     def _with_needs(self, places: Sequence[int], names: Mapping[str, object]) -> list[Chosen]:
         chosen = []
-        read_at: dict[Value, tuple[int, int]] = {}  # by the chosen steps so far
+        read_at: dict[Value, list[int]] = {}  # the positions at which later chosen steps read each
         for place in reversed(places):
             step = self._steps[place]
             frees = self._frees(step) if step.name in names else {}
-            spans = [(saved.first, saved.last) for saved, _ in frees.values()]
+            positions = [end for saved, _ in frees.values() for end in (saved.first, saved.last)]
             is_last = True
             for index, value in step.products.items():
                 if value in read_at and (index in frees or not self.saved_as(value)):
-                    spans.append(read_at[value])
+                    positions += read_at[value]
                     is_last = False
-            if not spans:
+            if not positions:
                 continue
-            first, last = spans[0] if len(spans) == 1 else _covering(spans)
+            first, last = min(positions), max(positions)
             chosen.append(Chosen(place, step, frees, range(first, last + 1), is_last))
             for read in step.reads:
                 if read is not None and read.value is not None and read.tensor is None:
-                    earlier = read_at.get(read.value)
-                    read_at[read.value] = (
-                        (first, last) if earlier is None else _covering([earlier, (first, last)])
-                    )
+                    read_at.setdefault(read.value, []).extend((first, last))
         return chosen
 
-    # Shared
+    def _usable(self, is_trusted: Callable[[TapeStep], bool], may_hold_more: bool) -> list[int]:
+        """Returns the places of the steps whose every source is saved, held or replayed.
 
-    def _usable(
-        self, is_trusted: Callable[[Step], bool], can_be_held: Callable[[Read], bool]
-    ) -> list[int]:
-        """The places of the steps whose every source can be had."""
-        usable: dict[int | None, int] = {}
+        With ``may_hold_more``, a source also counts if a later pass could hold it.
+        """
+        usable: dict[int, TapeStep] = {}
         for place, step in enumerate(self._steps):
             if step.is_void or not is_trusted(step):
                 continue
             for read in step.reads:
                 if read is None or read.value is None or self.saved_as(read.value):
                     continue
-                if not ((read.tensor is None and read.value.maker in usable) or can_be_held(read)):
+                if read.tensor is None and read.value.maker in usable:
+                    continue
+                if not ((may_hold_more or read.tensor is not None) and _is_unchanged(read)):
                     break
             else:
-                usable[place] = place
-        return list(usable.values())
+                usable[place] = step
+        return list(usable)
 
-    def _frees(self, step: Step) -> dict[int, Saved]:
-        """The results that were saved whole, and that are free to go."""
+    def _frees(self, step: TapeStep) -> dict[int, Saved]:
+        """Returns the results of ``step`` that were saved whole and may be dropped."""
         found = {}
         for index, value in step.products.items():
             if known := self.saved_as(value):
@@ -188,27 +179,15 @@ class ReplayChooser:
         return found
 
 
-def source_name(step: Step, index: int) -> str:
+def source_name(step: TapeStep, index: int) -> str:
     return f"{step.name}.input_{index}"
 
 
-def _covering(spans: Sequence[tuple[int, int]]) -> tuple[int, int]:
-    firsts, lasts = zip(*spans)
-    return min(firsts), max(lasts)
-
-
 def _is_unchanged(read: Read) -> bool:
-    """Whether a later pass, which held this source, would find it as the step did."""
-    assert read.value is not None
-    return not read.value.is_overwritten if read.tensor is None else _is_held_unchanged(read)
-
-
-def _is_held_unchanged(read: Read) -> bool:
-    tensor, value = read.tensor, read.value
-    return (
-        tensor is not None
-        and value is not None
-        and not value.is_overwritten
-        and tensor_state.version(tensor) == value.version
-        and tensor.untyped_storage() is value.storage()
-    )
+    """Returns whether the source is still as the step found it."""
+    _, value, tensor, _ = read
+    assert value is not None
+    if tensor is None or value.is_overwritten:
+        return not value.is_overwritten
+    is_same_version = tensor_state.version(tensor) == value.version
+    return is_same_version and tensor.untyped_storage() is value.storage()

@@ -13,7 +13,7 @@ from ..platform.device import Device
 # Their schemas do not say that the result shares its argument's memory.
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 # Each of these is part of a name. They leave their result unfilled, update state that their schemas
-# do not mention, or add up in an order that varies on a GPU, where a trial could pass by luck.
+# do not mention, or add up in an order that varies on a GPU, where they could verify by luck.
 _UNREPEATABLE = (
     *("empty", "scaled_grouped", "batch_norm", "rrelu", "_rnn", "record_stream"),
     *("index_add", "index_reduce", "index_copy", "put", "scatter", "cumsum", "hist"),
@@ -37,34 +37,34 @@ class Operator(NamedTuple):
     is_repeatable: bool = False
     is_random: bool = False
     is_in_place: bool = False  # it writes its first argument, and no other
-    is_fill: bool = False  # ...without reading it
-    leaves_unfilled: bool = False  # its result
+    is_fill: bool = False  # it writes that argument without reading it
+    leaves_unfilled: bool = False  # its result is uninitialized memory
     writes: bool = False
-    communicates: bool = False  # so it may write any argument, whatever its schema says
-    is_shaped_by_values: bool = False  # or returns one of them, so the host has to read some
+    communicates: bool = False  # a collective may write any argument, whatever its schema says
+    is_shaped_by_values: bool = False  # the host reads values, to return them or for a shape
 
     @property
     def call_as_step(self) -> Callable[..., Any]:
-        """What forward and its replays both run."""
+        """Returns the function that both forward and its replays run."""
         return functools.partial(_grouped_mm, self.call) if self.name == "grouped_mm" else self.call
 
     def can_repeat(self, args: Sequence[Any]) -> bool:
-        """Indexing depends on values for its shape only if it is given a mask."""
+        """Returns whether this call can be replayed. Indexing can, unless it has a mask."""
         return self.is_repeatable or (self.overload is _INDEX and not _has_mask(args[1]))
 
     def sets_to_itself(self, args: Sequence[Any]) -> bool:
-        """Registering a parametrization does. It counts a version, and changes nothing."""
+        """Returns whether this is ``x.set_(x)``, a parametrization's write of nothing."""
         return self.overload is _SET and args[0] is args[1]
 
     def reorders_into(self, args: Sequence[Any]) -> bool:
-        """Whether it puts as many slices into its first argument as that has.
+        """Returns whether this call puts as many slices into its first argument as that has.
 
         If that was unfilled, the index has to name each slice once, and the call is a fill.
         """
         return self.overload is _INDEX_COPY and args[2].shape == args[0].shape[args[1] :][:1]
 
     def reads_from_device(self, args: Sequence[Any], kwargs: dict[str, Any], returned: Any) -> bool:
-        """Whether this call copied anything to the host."""
+        """Returns whether this call copied anything to the host."""
         if self.name in ("to_copy", "copy_"):
             source = args[1] if self.is_in_place else args[0]
             return returned.is_cpu and getattr(source, "is_cuda", False)
@@ -81,15 +81,15 @@ class Operator(NamedTuple):
             written = private.tree_flatten((args, kwargs))[0]
         else:
             written = dispatch.written_arguments(self.overload, args, kwargs)
-        return [each for each in written if isinstance(each, Tensor)]
+        return [argument for argument in written if isinstance(argument, Tensor)]
 
 
 def _has_mask(indices: Sequence[Tensor | None]) -> bool:
-    return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
 def _grouped_mm(call: Callable[..., Tensor], left: Tensor, right: Tensor, *rest: Any) -> Tensor:
-    """It leaves unfilled what lies past its last group. Zeros there can be repeated."""
+    """Runs a grouped GEMM, and zeros what it leaves unfilled so that a replay can match it."""
     result = call(left, right, *rest)
     if left.dim() == right.dim():
         return result
@@ -99,7 +99,7 @@ def _grouped_mm(call: Callable[..., Tensor], left: Tensor, right: Tensor, *rest:
 
 
 class Operators(dict[int, Operator]):
-    """By the ``id`` of the overload, whose own hash is slow."""
+    """A cache of each overload's facts, keyed by its ``id`` because its own hash is slow."""
 
     def learn(self, overload: Any) -> Operator:
         operator = self[id(overload)] = _facts_of(overload)
@@ -150,7 +150,7 @@ class Call:
         """Returns the tensors, or None if there is a generator, which is its owner's to advance."""
         values = self._values = [*args, *kwargs.values()]
         self._keywords = tuple(kwargs)
-        self._places: list[tuple[int, int | None]] = []  # among the values, and in a list there
+        self._places: list[tuple[int, int | None]] = []  # each tensor's index, and its inner one
         self._lists: list[int] = []
         tensors = []
         for place, value in enumerate(values):
@@ -192,5 +192,5 @@ class Call:
 
 
 def results_of(returned: Any) -> Sequence[Any]:
-    """What an operator returned, as a sequence. Not every item need be a tensor."""
+    """Returns an operator's results as a sequence. Not every item need be a tensor."""
     return returned if isinstance(returned, (tuple, list)) else (returned,)

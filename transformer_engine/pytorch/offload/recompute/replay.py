@@ -1,4 +1,4 @@
-"""Making a dropped tensor again."""
+"""Recomputes a dropped tensor in backward."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -39,12 +39,12 @@ class Replay:
         self._computation = computation
         self._sources = sources
         self._handles = [(index, handle.charge) for index, handle in handles.items()]
-        self._readers: dict[int, int] = {}  # how many each unsaved result has
+        self._readers: dict[int, int] = {}  # the number of readers of each unsaved result
         self._waiting: dict[int, _Waiting] = {}
         self._held: list[HeldSource] = []
 
     def record_held(self, held: "HeldSource") -> None:
-        """Takes one of the layer's sources that nobody saved, which it may or may not read."""
+        """Counts this replay as a reader of ``held``, if that is one of its sources."""
         if any(getattr(source, "handle", None) is held.handle for source in self._sources):
             held.readers += 1
             self._held.append(held)
@@ -55,13 +55,13 @@ class Replay:
 
     @unobserved
     def run(self) -> None:
-        """Runs those that its sources need, and then itself."""
+        """Runs the replays that its sources need, and then this one."""
         with self._resources.trace.during(Activity.REPLAY):
             dispatch.as_kernels(self._run_chain)
         self._watch.submit()
 
     def _run_chain(self) -> None:
-        """It may be too long to recurse."""
+        """Runs the chain of replays from a stack, since it may be too long for recursion."""
         stream = self._resources.device.stream()
         pending = [self]
         while pending:
@@ -110,7 +110,7 @@ class Replay:
         device = self._resources.device
         for source, tensor in zip(self._sources, sources):
             if type(source) is Intermediate:
-                source.replay._record_read(source.result)
+                source.record_read()
             elif tensor is not None:
                 if is_emptied(tensor):
                     raise RuntimeError("the storage of one of its inputs has been freed")
@@ -121,15 +121,11 @@ class Replay:
             sources[0] = first.view.on(shared.tensor.untyped_storage().clone())
         return sources
 
-    def _record_read(self, index: int) -> None:
-        if (waiting := self._waiting.pop(index, None)) is not None and waiting.readers > 1:
-            self._waiting[index] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
-
 
 class HeldSource:
-    """A source that nobody saved. After its last reader it makes way for what was made from it.
+    """A source that nobody saved, which is evicted after its last reader.
 
-    That lets a layer come back from its input within the room that the layer alone takes.
+    That lets a layer be recomputed from its input in no more memory than the layer alone takes.
     """
 
     def __init__(self, handle: Handle) -> None:
@@ -145,8 +141,8 @@ class HeldSource:
 
 class _Waiting(NamedTuple):
     tensor: Tensor
-    stream: Stream  # that it was made on
-    readers: int  # that have yet to run
+    stream: Stream  # the stream that computed it
+    readers: int  # how many have yet to run
 
 
 class Intermediate(NamedTuple):
@@ -163,6 +159,12 @@ class Intermediate(NamedTuple):
         if self.view == replay._computation.layouts[self.result][0]:
             return tensor
         return self.view.on(tensor.untyped_storage())
+
+    def record_read(self) -> None:
+        """Frees the result after its last reader."""
+        results = self.replay._waiting
+        if (waiting := results.pop(self.result, None)) is not None and waiting.readers > 1:
+            results[self.result] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
 
 
 class Blank(NamedTuple):

@@ -2,7 +2,7 @@
 
 Note [Values]
 A *value* is what one storage holds from one write to the next, whichever views show it. A *step*
-reads values and makes new ones. It is one of torch's operators, or what one of our modules offers.
+reads values and makes new ones. It is one of torch's operators, or a module's recompute candidate.
 A value that no step made is where a chain of replays starts: it has to be kept or offloaded.
 """
 
@@ -24,27 +24,27 @@ Function = Callable[..., Sequence[Tensor]]
 
 
 class RecomputeCandidate(NamedTuple):
-    """A module's word that ``function(*sources)`` gives ``results`` again, bit for bit."""
+    """A module's promise that ``function(*sources)`` gives ``results`` again, bit for bit."""
 
     name: str
     function: Function
     sources: Sequence[Tensor | None]
     results: Sequence[Tensor]
-    fused_share: float | None = None  # of the cost, if the module's backward can replay it itself
+    fused_share: float | None = None  # the share of the cost left, if its backward replays it
     private: Collection[int] = ()  # the sources that the module made, and showed to nobody
-    in_every_row: Collection[int] = ()  # those whose every element counts in each row of the result
-    in_result: Collection[int] = ()  # those that cost more to check than the whole result does
+    in_every_row: Collection[int] = ()  # the sources of which each result row uses every element
+    in_result: Collection[int] = ()  # the sources that cost more to check than the whole result
 
 
 class Value:
-    """See Note [Values]. It holds no memory. Only the tape writes its fields."""
+    """What one storage holds between two writes. It holds no memory. Only the tape writes it."""
 
     # Defaults on the class keep a value cheap to make.
-    maker: int | None = None  # its step's place on the tape...
-    result = 0  # ...and its own among that step's results
+    maker: int | None = None  # the place on the tape of the step that made it
+    result = 0  # its index among that step's results
     title = ""  # the module and the operator that made it
     is_local = False  # its storage was made in this layer
-    is_written = False  # into a storage that was there already
+    is_written = False  # it was written into a storage that was there already
     is_updated = False  # an operator that works in place made it
     is_overwritten = False
     is_unfilled = False
@@ -68,18 +68,18 @@ class Computation:
     """The part of a step that a replay keeps. It holds none of the step's tensors."""
 
     is_in_place = False  # it writes its first source
-    sample: tuple[int, Expected] | None = None  # of one result, by its place
-    result_checksum: Expected | None = None  # of the first
+    sample: tuple[int, Expected] | None = None  # one result's index, and a sample of it
+    result_checksum: Expected | None = None  # a checksum of the first result
 
     def __init__(self, name: str, function: Function) -> None:
         self.name = name
         self._function = function
         self._settings = kernel_settings.current()
         self.layouts: dict[int, tuple[View, int]] = {}  # the large results, with storages' sizes
-        self.checksums: dict[int, Expected] = {}  # of the sources that other code could write
+        self.checksums: dict[int, Expected] = {}  # for each source that other code could write
 
     def run(self, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
-        """The large results, or None if they are not laid out as they were the first time."""
+        """Returns the large results, or None if their layout differs from the first time."""
         results = kernel_settings.run_under(self._settings, self._function, *sources)
         found = {}
         for index, (view, nbytes) in self.layouts.items():
@@ -89,13 +89,13 @@ class Computation:
         return found
 
     def take_sample(self, index: int, storage: torch.UntypedStorage, stream: Stream) -> None:
-        """Has every replay compared with a sample of this result, as it is now."""
+        """Samples result ``index`` as it is now, for every replay to be compared with."""
         self.sample = index, Expected(sample(storage, self.layouts[index][0]), stream)
 
     def evidence(
         self, sources: Sequence[Any], results: dict[int, Tensor]
     ) -> list[tuple[Expected, Tensor]]:
-        """Each thing that forward noted, with what it is now."""
+        """Returns each checksum or sample that forward took, paired with its value now."""
         pairs = [(then, checksum_under(sources[index])) for index, then in self.checksums.items()]
         if self.sample is not None:
             index, then = self.sample
@@ -105,8 +105,8 @@ class Computation:
         return pairs
 
 
-class Step:
-    """See Note [Values]. It may hold what it read, so it lives only until its layer ends."""
+class TapeStep:
+    """An operator or a candidate that ran. It may hold its inputs, so it ends with its layer."""
 
     fused_share: float | None = None
     operator = ""  # its name, if it is one of torch's
@@ -118,13 +118,13 @@ class Step:
         self.name = computation.name
         self.stream = stream
         self.reads: list[Read | None] = []
-        self.products: dict[int, Value] = {}  # by their place among its results
+        self.products: dict[int, Value] = {}  # its large results, by their index
 
 
 class Tape:
     """Owns one layer's steps, in order, and the latest value of each storage that they have met.
 
-    The recorder adds offers, and the observer adds operators. Of an operator that is not to be a
+    The recorder adds candidates, and the observer adds operators. Of an operator that is not a
     step, the observer still tells it what was made and what was written.
     """
 
@@ -135,18 +135,16 @@ class Tape:
         is_weight: Callable[[Tensor, torch.UntypedStorage], bool],
     ) -> None:
         self.device = device
-        self.steps: list[Step] = []
+        self.steps: list[TapeStep] = []
         self._watch = watch
         self._is_weight = is_weight
         self._values: dict[int, Value] = {}  # by the id of the storage
-        self._weights: list[tuple[torch.UntypedStorage, Step]] = []  # that still have memory
+        self._weights: list[tuple[torch.UntypedStorage, TapeStep]] = []  # each with its reader
         self._falsely_written: set[torch.UntypedStorage] = set()
 
     def value_in(self, storage: torch.UntypedStorage) -> Value | None:
         value = self._values.get(id(storage))
         return value if value is not None and value.storage() is storage else None
-
-    # What is not a step
 
     def record_made(self, results: Sequence[Any], title: str) -> None:
         for result in results:
@@ -168,7 +166,7 @@ class Tape:
         )
 
     def record_written(self, tensor: Tensor, title: str, is_in_place: bool = True) -> Value | None:
-        """Called from below autograd, which is yet to count the write."""
+        """Returns the tensor's new value. It runs below autograd, which is yet to count it."""
         if not has_plain_storage(tensor):
             return None
         storage = tensor.untyped_storage()
@@ -179,29 +177,27 @@ class Tape:
         return value
 
     def record_false_write(self, tensor: Tensor) -> None:
-        """Its version moves on in every forward, so only its values can show a change."""
+        """Records a tensor whose version moves in every forward, so only its values tell."""
         if has_plain_storage(tensor):
             self._falsely_written.add(tensor.untyped_storage())
 
-    def record_saved(self, storage: torch.UntypedStorage) -> Step | None:
-        """Returns the step that made it, if any."""
+    def record_saved(self, storage: torch.UntypedStorage) -> TapeStep | None:
+        """Records that autograd saved ``storage``, and returns the step that made it, if any."""
         value = self.value_in(storage)
         return None if value is None else self._record_use(value)
 
     def look_for_emptied_weights(self, position: int) -> None:
-        """FSDP frees a module's weights when it returns, and refills them only for its backward."""
+        """Expires steps whose weights were freed. FSDP refills them only for their backward."""
         for storage, step in self._weights:
             if not storage.nbytes() and step.expires_at is None:
                 step.expires_at = position
-
-    # Steps
 
     def has_maker(self, tensor: Tensor) -> bool:
         value = self.value_in(tensor.untyped_storage()) if has_plain_storage(tensor) else None
         return value is not None and value.maker is not None
 
     def can_hold(self, tensors: Sequence[Tensor | None]) -> bool:
-        """Each has to be plain, and on our device unless it is a small one on the host."""
+        """Returns whether each tensor is plain, and on our device or small and on the host."""
         where = self.device.where
         for tensor in tensors:
             if tensor is not None and not (
@@ -211,31 +207,25 @@ class Tape:
                 return False
         return True
 
-    def _is_large(self, result: Any) -> bool:
-        return (
-            isinstance(result, Tensor)
-            and has_plain_storage(result)
-            and result.untyped_storage().nbytes() >= SMALLEST_MOVED
-            and result.device == self.device.where
-        )
-
     def add(
         self, candidate: RecomputeCandidate, title: str, operator: Operator | None = None
-    ) -> Step | None:
+    ) -> TapeStep | None:
         """Adds a step that has just run, unless it made nothing that is worth making again."""
         is_in_place = operator is not None and operator.is_in_place
-        made = {
-            index: result
-            for index, result in enumerate(candidate.results)
-            if self._is_large(result)
-        }
-        if not is_in_place:
-            read = [source.untyped_storage() for source in candidate.sources if source is not None]
-            made = {i: result for i, result in made.items() if self._is_new(result, read)}
+        read = [source.untyped_storage() for source in candidate.sources if source is not None]
+        made = {}
+        for index, result in enumerate(candidate.results):
+            if not (isinstance(result, Tensor) and has_plain_storage(result)):
+                continue
+            storage = result.untyped_storage()
+            if storage.nbytes() >= SMALLEST_MOVED and result.device == self.device.where:
+                value = self.value_in(storage)
+                if is_in_place or (storage not in read and (value is None or value.maker is None)):
+                    made[index] = result
         if not made:
             return None
         computation = Computation(candidate.name, candidate.function)
-        step = Step(computation, self.device.stream())
+        step = TapeStep(computation, self.device.stream())
         step.fused_share = candidate.fused_share
         step.operator = "" if operator is None else operator.name
         computation.is_in_place = is_in_place
@@ -258,9 +248,8 @@ class Tape:
         if candidate.in_every_row:
             computation.take_sample(0, candidate.results[0].untyped_storage(), step.stream)
         if candidate.in_result:
-            computation.result_checksum = Expected(
-                checksum_under(candidate.results[0]), step.stream
-            )
+            checksum = checksum_under(candidate.results[0])
+            computation.result_checksum = Expected(checksum, step.stream)
         self.steps.append(step)
         return step
 
@@ -270,16 +259,13 @@ class Tape:
             step.reads.clear()
         self._falsely_written.clear()
 
-    def _is_new(self, result: Tensor, read: list[torch.UntypedStorage]) -> bool:
-        storage = result.untyped_storage()
-        value = self.value_in(storage)
-        return storage not in read and (value is None or value.maker is None)
+    def _read(
+        self, step: TapeStep, candidate: RecomputeCandidate, index: int, tensor: Tensor
+    ) -> Read:
+        """Returns the record of one source, with what will show whether it has changed.
 
-    def _read(self, step: Step, candidate: RecomputeCandidate, index: int, tensor: Tensor) -> Read:
-        """A weight, a buffer or an input may be written with no version counted.
-
-        So a small one is copied, and a large one gets a checksum, unless the result is checked in
-        its place.
+        A weight, a buffer or an input may be written with no version counted. So a small one is
+        copied, and a large one gets a checksum, unless the result is checked in its place.
         """
         storage = tensor.untyped_storage()
         view = View.of(tensor)
@@ -313,7 +299,7 @@ class Tape:
             tensor = dispatch.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 
-    def _record_use(self, value: Value) -> Step | None:
+    def _record_use(self, value: Value) -> TapeStep | None:
         if value.maker is None:
             return None
         maker = self.steps[value.maker]

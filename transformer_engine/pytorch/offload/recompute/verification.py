@@ -13,7 +13,7 @@ from ..platform.settings import SMALLEST_MOVED
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 from .checksums import checksum
-from .tape import Step, Value
+from .tape import TapeStep, Value
 
 
 class Verifier:
@@ -26,20 +26,20 @@ class Verifier:
 
     def __init__(self, resources: DeviceResources) -> None:
         self._resources = resources
-        self._marks: dict[Step, tuple[Mark, Mark, Mark]] = {}  # begun, run, and checked
-        self._tried: list[Step] = []
-        self._checksums: defaultdict[Value, list[tuple[Step, Tensor]]] = defaultdict(list)
+        # When each step began, had run, and had been checked, or None if it did not get so far.
+        self._marks: dict[TapeStep, tuple[Mark, Mark, Mark] | None] = {}
+        self._checksums: defaultdict[Value, list[tuple[TapeStep, Tensor]]] = defaultdict(list)
 
-    def run(self, step: Step, sources: Sequence[Tensor | None]) -> None:
-        """A step that works in place needs a copy of what its first source was.
+    def run(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
+        """Runs ``step`` again. It fails if there is no memory for that.
 
-        One that there is no memory to run twice fails.
+        For a step that works in place, ``sources`` begins with a copy of what it overwrote.
         """
-        self._tried.append(step)
+        self._marks[step] = None
         with self._resources.trace.during(Activity.SETUP), suppress(torch.OutOfMemoryError):
             self._run(step, sources)
 
-    def _run(self, step: Step, sources: Sequence[Tensor | None]) -> None:
+    def _run(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         device = self._resources.device
         for read, source in zip(step.reads, sources):
             if source is None or read is None or read.value is None or read.is_weight:
@@ -64,9 +64,9 @@ class Verifier:
         self._marks[step] = start, end, checked
 
     def verdicts(self) -> dict[str, float | None]:
-        """The seconds that each step that was tried adds, or None if it failed. This waits."""
+        """Waits for the device, and returns the seconds each step adds, or None if it failed."""
         device = self._resources.device
-        failed: set[Step] = set()
+        failed: set[TapeStep] = set()
         if self._checksums:
             device.synchronize()  # the steps may have been on several streams
         for value, taken in self._checksums.items():
@@ -74,12 +74,12 @@ class Verifier:
             is_there = storage is not None and storage.nbytes() == value.nbytes
             last = checksum(storage) if storage is not None and is_there else taken[-1][1]
             failed.update(step for step, found in taken if not torch.equal(found, last))
-        return {step.name: None if step in failed else self._seconds(step) for step in self._tried}
+        return {step.name: None if step in failed else self._seconds(step) for step in self._marks}
 
-    def _seconds(self, step: Step) -> float | None:
-        if step not in self._marks:
+    def _seconds(self, step: TapeStep) -> float | None:
+        if (marks := self._marks[step]) is None:
             return None
-        start, end, checked = self._marks[step]
+        start, end, checked = marks
         seconds = self._resources.device.seconds
         # The evidence is gathered in forward too.
         return seconds(start, end) * (step.fused_share or 1.0) + 2 * seconds(end, checked)
