@@ -13,7 +13,7 @@ from ..platform.views import bytes_of
 from ..recompute.candidates import Chosen, ReplayChooser, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
 from ..recompute.replay import Blank, HeldSource, Replay
-from ..recompute.tape import Read, RecomputeCandidate, Step, Tape
+from ..recompute.tape import Read, RecomputeCandidate, Tape, TapeStep
 from ..recompute.verification import Verifier
 from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
@@ -83,7 +83,7 @@ class LayerReplays:
     def needs_verifying(self, name: str) -> bool:
         return self._policy.tries_replays and name not in self._policy.verified
 
-    def try_out(self, step: Step, sources: Sequence[Tensor | None]) -> None:
+    def try_out(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         if self.needs_verifying(step.name):
             self._verifier = self._verifier or Verifier(self._pass.resources)
             self._verifier.run(step, sources)
