@@ -250,7 +250,7 @@ def models(draw):
 def checkpointing_seconds(layers, link, cap):
     """Every layer runs all that it can again, and offloads what is left."""
     choices = [cost_model.choose(layer, replay_sets.checkpointed(layer), link) for layer in layers]
-    backward = cost_model.backward_flows(choices)
+    backward = cost_model.backward_loads(choices)
     return (
         sum(choice.replay_seconds for choice in choices)
         + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.offload)

@@ -1,7 +1,7 @@
-"""How long a pass waits for the link when no more than a cap may be resident.
+"""How long a pass waits for the PCIe link when no more than a cap may be resident.
 
-Forward sends tensors in the order they were saved, and waits for the oldest whenever the cap would
-be passed. Backward, run in reverse, is the same problem, so one function serves both.
+Forward offloads tensors in the order they were saved, and waits for the oldest whenever the cap
+would be passed. Backward, run in reverse, is the same problem, so one function serves both.
 """
 
 import math
@@ -11,12 +11,12 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from . import windows
-from .records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord
+from .records import ActivationLimit, Bandwidth, LayerRecord, ReplayRecord, TensorRecord
 
-_NOWHERE_TO_GO = 1e-6  # seconds for each byte that no store has room for: more than any replay
+_NOWHERE_TO_GO = 1e-6  # seconds for each byte that fits in no store: more than any replay
 
 
-class Flow(NamedTuple):
+class LinkLoad(NamedTuple):
     """One layer as the link sees it, in one direction. Times count from the layer's start."""
 
     seconds: float
@@ -25,26 +25,26 @@ class Flow(NamedTuple):
     fixed: int
     boundaries: list[int]  # running totals of the held tensors, which leave whole
     drained_at: float  # when an idle link would have carried them all
-    deadline: float  # when earlier layers must have made room for the peak
-    slack: float = 0  # the part of the peak that it can do without, if its own tensors were sent
+    deadline: float  # when earlier layers must have freed enough for the peak
+    slack: float = 0  # the part of the peak that it can spare, if its own tensors are offloaded
 
 
 class Choice(NamedTuple):
     """One layer with some of its replays chosen."""
 
     replays: tuple[ReplayRecord, ...]
-    held: list[TensorRecord]  # in the order they are sent
+    held: list[TensorRecord]  # in the order they are offloaded
     replay_seconds: float
-    forward: Flow
-    backward: Flow
-    backward_if_last: Flow  # see ``backward_flows``
+    forward: LinkLoad
+    backward: LinkLoad
+    backward_if_last: LinkLoad  # see ``backward_loads``
 
 
 def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Bandwidth) -> Choice:
-    """The replays are in the layer's order. What they make only on the way is working memory.
+    """Returns the loads of ``layer`` if it runs ``replays``, which are in the layer's order.
 
-    A source that nobody saved counts only once its products have been dropped. In backward it can
-    make way for them, if it has a copy on the host.
+    What they make only on the way is working memory. A source that nobody saved counts only once
+    its products are dropped. In backward it can make way for them, if it has a copy on the host.
     """
     dropped = {name for replay in replays for name in replay.products}
     read = {name for replay in replays for name in replay.sources} - dropped
@@ -53,16 +53,19 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Bandwidth)
     present = [tensor for tensor in present if tensor.can_leave]
     held = sorted((t for t in present if t.name not in dropped), key=lambda t: t.ready_at)
     replay_seconds = sum(replay.seconds for replay in replays)
-    needed_at = _need_times(layer.tensors, replays)
+    needed_at = {tensor.name: tensor.needed_at if tensor.saved else 0.0 for tensor in layer.tensors}
+    for replay in reversed(replays):  # a source is needed as soon as anything that is made from it
+        first = max(needed_at[name] for name in replay.products)
+        needed_at.update({name: max(needed_at[name], first) for name in replay.sources if name})
 
-    forward = _flow(
+    forward = _load(
         windows.busy_seconds(layer, [tensor.nbytes for tensor in held], link.offload),
         [(tensor.saved_at, tensor.nbytes) for tensor in present if tensor.saved],
         [(tensor.ready_at, tensor.nbytes) for tensor in held],
         fixed,
         link.offload,
     )
-    backward = _flow(
+    backward = _load(
         layer.backward_seconds + replay_seconds,
         [(tensor.freed_at, tensor.nbytes) for tensor in present],
         sorted((needed_at[tensor.name], tensor.nbytes) for tensor in held),
@@ -76,8 +79,8 @@ def choose(layer: LayerRecord, replays: Sequence[ReplayRecord], link: Bandwidth)
     return Choice(tuple(replays), held, replay_seconds, forward, backward, if_last)
 
 
-def backward_flows(choices: Sequence[Choice]) -> list[Flow]:
-    """The last layer gains no time from letting go of a source that only its replays made it hold.
+def backward_loads(choices: Sequence[Choice]) -> list[LinkLoad]:
+    """Returns backward's loads. The last layer gains no time by freeing a source held for replays.
 
     A deadline treats the link's load as a fluid, so a needless replay could seem to pay there.
     """
@@ -85,29 +88,19 @@ def backward_flows(choices: Sequence[Choice]) -> list[Flow]:
     return earlier + [choice.backward_if_last for choice in choices[-1:]]
 
 
-def pause(nbytes: float) -> Flow:
-    """Stands for the loss, as a last layer that takes no time and as much of this as there is."""
-    return Flow(0.0, int(nbytes), 0, 0, [], 0.0, 0.0, math.inf)
+def loss_loads(limit: ActivationLimit) -> list[LinkLoad]:
+    """Returns the loss, if it lowers the cap, as a last layer that needs memory and no time."""
+    nbytes = limit.cap - limit.between
+    return [LinkLoad(0.0, int(nbytes), 0, 0, [], 0.0, 0.0, math.inf)] if nbytes > 0 else []
 
 
-def _need_times(
-    tensors: Sequence[TensorRecord], replays: Sequence[ReplayRecord]
-) -> dict[str, float]:
-    """A source is needed as soon as anything that is made from it."""
-    needed_at = {tensor.name: tensor.needed_at if tensor.saved else 0.0 for tensor in tensors}
-    for replay in reversed(replays):
-        first = max(needed_at[name] for name in replay.products)
-        needed_at.update({name: max(needed_at[name], first) for name in replay.sources if name})
-    return needed_at
-
-
-def _flow(
+def _load(
     seconds: float,
     arrivals: list[tuple[float, int]],
     departures: list[tuple[float, int]],
     fixed: int,
     speed: float,
-) -> Flow:
+) -> LinkLoad:
     drained_at = 0.0
     for share, nbytes in departures:
         drained_at = max(drained_at, share * seconds) + nbytes / speed
@@ -115,7 +108,7 @@ def _flow(
     held = boundaries[-1] if boundaries else 0
     peak = max(sum(nbytes for _, nbytes in arrivals), held) + fixed
     deadline = _deadline(seconds, arrivals, speed)
-    return Flow(seconds, peak, held, fixed, boundaries, drained_at, deadline)
+    return LinkLoad(seconds, peak, held, fixed, boundaries, drained_at, deadline)
 
 
 def _deadline(seconds: float, arrivals: list[tuple[float, int]], speed: float) -> float:
@@ -126,13 +119,13 @@ def _deadline(seconds: float, arrivals: list[tuple[float, int]], speed: float) -
     return deadline
 
 
-def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
-    """Infinite if the cap cannot be met."""
+def stall_seconds(loads: Sequence[LinkLoad], cap: int, speed: float) -> float:
+    """Returns how long the layers wait for the link, or infinity if ``cap`` cannot be met."""
     clock = stalled = link_free_at = 0.0
     held_so_far = fixed_so_far = released = oldest = 0
     totals: list[int] = []
     finished: list[float] = []
-    for seconds, peak, held, fixed, _, drained_at, deadline, slack in flows:
+    for seconds, peak, held, fixed, _, drained_at, deadline, slack in loads:
         excess = held_so_far + fixed_so_far + peak - cap
         if excess > held_so_far:
             if excess - slack > held_so_far:
@@ -141,7 +134,7 @@ def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
         if excess > released:
             while totals[oldest] < excess:
                 oldest += 1
-            boundaries = flows[oldest].boundaries
+            boundaries = loads[oldest].boundaries
             before = totals[oldest] - boundaries[-1]
             released = before + boundaries[bisect_left(boundaries, excess - before)]
             wait = finished[oldest] - (totals[oldest] - released) / speed - clock - deadline
@@ -160,7 +153,7 @@ def stall_seconds(flows: Sequence[Flow], cap: int, speed: float) -> float:
 
 
 def offload_seconds(nbytes: float, link: Bandwidth) -> float:
-    """What it costs to send so much, besides any wait for the link."""
+    """Returns what it costs to offload ``nbytes``, besides any wait for the link."""
     spilled = max(0.0, nbytes - link.host_bytes)
     return (
         nbytes * link.seconds_per_byte
@@ -169,10 +162,10 @@ def offload_seconds(nbytes: float, link: Bandwidth) -> float:
     )
 
 
-def bytes_to_offload(flows: Sequence[Flow], cap: int) -> int:
-    """How much of what the layers hold has to leave, counted from the oldest."""
+def bytes_to_offload(loads: Sequence[LinkLoad], cap: int) -> int:
+    """Returns how much of what the layers hold has to leave, counted from the oldest."""
     held_so_far = fixed_so_far = most = 0
-    for _, peak, held, fixed, *_ in flows:
+    for _, peak, held, fixed, *_ in loads:
         excess = held_so_far + fixed_so_far + peak - cap
         if excess > held_so_far:  # it has to use its slack
             excess = held_so_far + held
@@ -181,20 +174,20 @@ def bytes_to_offload(flows: Sequence[Flow], cap: int) -> int:
         held_so_far += held
         fixed_so_far += fixed
     before = 0
-    for flow in flows if most else ():  # tensors leave whole
-        if before + flow.held >= most:
-            return before + flow.boundaries[bisect_left(flow.boundaries, most - before)]
-        before += flow.held
+    for load in loads if most else ():  # tensors leave whole
+        if before + load.held >= most:
+            return before + load.boundaries[bisect_left(load.boundaries, most - before)]
+        before += load.held
     return 0
 
 
-def unaided_peak(flows: Sequence[Flow]) -> int:
-    """The peak if nothing is sent."""
-    before = accumulate((flow.held + flow.fixed for flow in flows), initial=0)
-    return max((earlier + flow.peak for earlier, flow in zip(before, flows)), default=0)
+def unaided_peak(loads: Sequence[LinkLoad]) -> int:
+    """Returns the peak if nothing is offloaded."""
+    before = accumulate((load.held + load.fixed for load in loads), initial=0)
+    return max((earlier + load.peak for earlier, load in zip(before, loads)), default=0)
 
 
-def least_peak(flows: Sequence[Flow]) -> int:
-    """The peak if everything is sent as soon as its layer ends."""
-    before = accumulate((flow.fixed for flow in flows), initial=0)
-    return max((earlier + flow.peak for earlier, flow in zip(before, flows)), default=0)
+def least_peak(loads: Sequence[LinkLoad]) -> int:
+    """Returns the peak if everything is offloaded as soon as its layer ends."""
+    before = accumulate((load.fixed for load in loads), initial=0)
+    return max((earlier + load.peak for earlier, load in zip(before, loads)), default=0)

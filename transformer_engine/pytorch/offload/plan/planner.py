@@ -1,24 +1,24 @@
 """Chooses, for each saved tensor, whether to keep, offload or recompute it. A pure function.
 
 The ways to replay more of a layer are ranked on one ladder, by bytes freed per second. A plan takes
-the lowest rungs and sends its oldest remaining tensors to the host, so the search is over one
+the lowest rungs and offloads its oldest remaining tensors, so the search is over one
 number: how many rungs.
 
 Within a budget, that search is exact, and its candidates do not depend on the budget. No candidate
-is slower with more room, so neither is the plan. Checkpointing every layer is one of them.
+is slower with more memory, so neither is the plan. Checkpointing every layer is one of them.
 """
 
 import functools
 import math
-import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from . import cost_model, replay_sets, windows
-from .cost_model import Choice, Flow
+from .cost_model import Choice
 from .records import Action, ActivationLimit, Bandwidth, LayerPlan, LayerRecord, Plan
 
 _PROBES_PER_ROUND = 6
@@ -27,33 +27,33 @@ _SHORT_LAYER_SECONDS = 0.02  # forward and backward: a few times what a layer co
 _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
 
 
-def fastest_within(layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit) -> Plan:
-    """The fastest plan that fits, or that fits ``least_bytes`` if the cap is below that."""
-    room = ActivationLimit(max(room.cap, least_bytes(layers)), room.between)
+def fastest_within(layers: Sequence[LayerRecord], link: Bandwidth, limit: ActivationLimit) -> Plan:
+    """Returns the fastest plan within ``limit``, or within ``least_bytes`` if that is more."""
+    limit = ActivationLimit(max(limit.cap, least_bytes(layers)), limit.between)
     kinds = _kinds(layers, link)
     best = _Mix(layers, [kind.with_first(0) for kind in kinds], link)
-    if sum(layer.saved_bytes for layer in layers) <= min(room):
-        return best.plan(room)
-    least = best.extra_seconds(room)
+    if sum(layer.saved_bytes for layer in layers) <= min(limit):
+        return best.plan(limit)
+    least = best.extra_seconds(limit)
     # The last layer is whole at the cap whatever it drops afterwards. Only the loss gains by it.
-    for droppers in range(len(layers) - 1, len(layers) + (room.between < room.cap)):
+    for droppers in range(len(layers) - 1, len(layers) + (limit.between < limit.cap)):
         choices = [kind.checkpointed for kind in kinds[:droppers]]
         choices += [kind.with_first(0) for kind in kinds[droppers:]]
         ladder = _Ladder(layers, kinds, link, droppers)
-        for bound, level in sorted(zip(ladder.lower_bounds(room), range(ladder.height + 1))):
+        for level, bound in sorted(enumerate(ladder.lower_bounds(limit)), key=itemgetter(1)):
             if bound >= least:
                 break
             mix = ladder.at(level)
-            if (seconds := mix.extra_seconds(room, least)) < least:
+            if (seconds := mix.extra_seconds(limit, least)) < least:
                 best, least = mix, seconds
         mix = _Mix(layers, choices, link)
-        if (seconds := mix.extra_seconds(room, least)) < least:
+        if (seconds := mix.extra_seconds(limit, least)) < least:
             best, least = mix, seconds
-    return best.with_fewer_copies(room).plan(room)
+    return best.with_fewer_copies(limit).plan(limit)
 
 
 def smallest_within(layers: Sequence[LayerRecord], link: Bandwidth, max_slowdown: float) -> Plan:
-    """The plan with the lowest peak that adds at most this share to the layers' time."""
+    """Returns the plan with the lowest peak that adds at most this share to the layers' time."""
     ladder = _Ladder(layers, _kinds(layers, link), link, len(layers) - 1)
     allowed = max_slowdown * sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
     resolution = max(1, int(sum(layer.saved_bytes for layer in layers) * _CAP_RESOLUTION))
@@ -66,30 +66,29 @@ def smallest_within(layers: Sequence[LayerRecord], link: Bandwidth, max_slowdown
         caps[level] = mix.least_cap(allowed, to_beat, resolution)
         return caps[level], mix.extra_seconds(ActivationLimit(caps[level]))
 
-    level = _best_level(ladder.affordable(allowed), peak_and_time)
+    affordable = bisect_right(list(accumulate(rung.seconds for rung in ladder.rungs)), allowed)
+    level = _best_level(affordable, peak_and_time)
     return ladder.at(level).plan(ActivationLimit(caps[level]))
 
 
 def least_bytes(layers: Sequence[LayerRecord]) -> int:
-    """The lowest cap that is planned for: one whole layer, above what cannot move.
+    """Returns the lowest cap that is planned for: one whole layer, above what cannot move.
 
-    That includes the sources, too small to send, that checkpointing every layer would hold.
+    That includes the sources, too small to offload, that checkpointing every layer would hold.
     """
-    distinct = {id(layer): layer for layer in layers}
-    small = {key: _small_source_bytes(layer) for key, layer in distinct.items()}
-    fixed = accumulate(layer.fixed_bytes + small[id(layer)] for layer in layers)
-    movable = (layer.saved_bytes - layer.fixed_bytes for layer in layers)
-    return max(map(operator.add, fixed, movable), default=0)
-
-
-def _small_source_bytes(layer: LayerRecord) -> int:
-    replays = replay_sets.checkpointed(layer)
-    read = {name for replay in replays for name in replay.sources}
-    return sum(t.nbytes for t in layer.tensors if t.name in read and not t.can_leave)
+    small: dict[int, int] = {}  # by the id of the record, which equal layers share
+    least = fixed = 0
+    for layer in layers:
+        if (key := id(layer)) not in small:
+            read = {name for replay in replay_sets.checkpointed(layer) for name in replay.sources}
+            small[key] = sum(t.nbytes for t in layer.tensors if t.name in read and not t.can_leave)
+        least = max(least, fixed + small[key] + layer.saved_bytes)
+        fixed += layer.fixed_bytes + small[key]
+    return least
 
 
 def _best_level(highest: int, score: Callable[[int], Any]) -> int:
-    """Narrows in on the lowest score, which falls and then rises with the level, give or take."""
+    """Returns the level with the lowest ``score``, which roughly falls and then rises."""
     scores: dict[int, Any] = {}
     low, high = 0, highest
     while True:
@@ -110,23 +109,22 @@ class _Mix:
         self, layers: Sequence[LayerRecord], choices: list[Choice], link: Bandwidth
     ) -> None:
         self._layers, self._choices, self._link = layers, choices, link
-        self.forward: list[Flow] = [choice.forward for choice in choices]
-        self._backward = cost_model.backward_flows(choices)
+        self.forward = [choice.forward for choice in choices]
+        self._backward = cost_model.backward_loads(choices)
         self._replay_seconds = sum(choice.replay_seconds for choice in choices)
 
-    def extra_seconds(self, room: ActivationLimit, give_up_at: float = math.inf) -> float:
-        """Once it is past ``give_up_at``, the figure may be too low."""
-        link, loss = self._link, _loss(room)
+    def extra_seconds(self, limit: ActivationLimit, give_up_at: float = math.inf) -> float:
+        """Returns the time that the mix adds. Past ``give_up_at``, that may be too low."""
+        link, loss = self._link, cost_model.loss_loads(limit)
         extra = self._replay_seconds
-        extra += cost_model.stall_seconds(self.forward + loss, room.cap, link.offload)
+        extra += cost_model.stall_seconds(self.forward + loss, limit.cap, link.offload)
         if extra > give_up_at:
             return extra
         backward = self._backward + loss
         if link.seconds_per_byte or link.host_bytes < math.inf:
-            extra += cost_model.offload_seconds(
-                cost_model.bytes_to_offload(backward, room.cap), link
-            )
-        return extra + cost_model.stall_seconds(backward, room.cap, link.prefetch)
+            offloaded = cost_model.bytes_to_offload(backward, limit.cap)
+            extra += cost_model.offload_seconds(offloaded, link)
+        return extra + cost_model.stall_seconds(backward, limit.cap, link.prefetch)
 
     def least_cap(self, allowed_seconds: float, known_to_fit: int, resolution: int) -> int:
         def fits(cap: int) -> bool:
@@ -142,16 +140,18 @@ class _Mix:
             low, high = (low, middle) if fits(middle) else (middle, high)
         return high
 
-    def with_fewer_copies(self, room: ActivationLimit) -> "_Mix":
-        """The same with its slight tensors kept, as far as a link of half the speed would allow.
+    def with_fewer_copies(self, limit: ActivationLimit) -> "_Mix":
+        """Returns this mix with its slight tensors kept, as far as half the bandwidth allows.
 
         A copy costs the host the same whatever its size, and in short layers the device may be
-        waiting for the host. Long ones would gain nothing, and lose the room for surprises.
+        waiting for the host. Long ones would gain nothing, and lose their margin for surprises.
         """
         link, layers = self._link, self._layers
         if link.seconds_per_byte or link.host_bytes < math.inf:  # then every byte counts
             return self
-        if room.between < math.inf:  # it is the device's, which slight tensors would fragment
+        if (
+            limit.between < math.inf
+        ):  # the limit is the device's, which slight tensors would fragment
             return self
         seconds = sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
         if seconds > _SHORT_LAYER_SECONDS * len(layers):
@@ -160,42 +160,45 @@ class _Mix:
         known: dict[tuple[int, float], Choice] = {}
 
         def choice_for(index: int, share: float) -> Choice:
-            choice = self._choices[index]
+            layer, choice = layers[index], self._choices[index]
             if (key := (id(choice), share)) not in known:
-                layer = _with_slight_kept(layers[index], choice, share)
+                most = share * layer.saved_bytes
+                slight = {t.name for t in choice.held if t.saved and t.nbytes <= most}
+                tensors = tuple(
+                    replace(t, can_leave=False) if t.name in slight else t for t in layer.tensors
+                )
+                layer = replace(layer, tensors=tensors)
                 known[key] = cost_model.choose(layer, choice.replays, slow)
             return known[key]
 
         def at(level: int) -> _Mix:
-            """Each level takes one more layer to its next share, from the last to the first."""
+            """Returns a mix. Each level takes one more layer to its next share, last first."""
             shares = [_SLIGHT_SHARES[(level + i) // len(layers)] for i in range(len(layers))]
-            return _Mix(layers, [choice_for(*each) for each in enumerate(shares)], slow)
+            return _Mix(layers, [choice_for(i, share) for i, share in enumerate(shares)], slow)
 
         def is_too_high(level: int) -> bool:
-            return at(level).extra_seconds(room) > self._replay_seconds
+            return at(level).extra_seconds(limit) > self._replay_seconds
 
-        if self.extra_seconds(room) > self._replay_seconds or is_too_high(0):
+        if self.extra_seconds(limit) > self._replay_seconds or is_too_high(0):
             return self
         levels = range(1, (len(_SLIGHT_SHARES) - 1) * len(layers) + 1)
         return at(bisect_left(levels, True, key=is_too_high))
 
-    def plan(self, room: ActivationLimit) -> Plan:
-        to_offload = cost_model.bytes_to_offload(self._backward + _loss(room), room.cap)
+    def plan(self, limit: ActivationLimit) -> Plan:
+        loss = cost_model.loss_loads(limit)
+        to_offload = cost_model.bytes_to_offload(self._backward + loss, limit.cap)
         offloaded = 0
         plans = []
-        hidden = self._link.offload * sum(flow.seconds for flow in self.forward)
+        hidden = self._link.offload * sum(load.seconds for load in self.forward)
         bursts = windows.bursts(self._layers, self._link.offload, to_offload / max(1.0, hidden))
         for layer, choice, burst in zip(self._layers, self._choices, bursts):
             otherwise = Action.OFFLOAD if offloaded < to_offload else Action.KEEP
-            actions = dict.fromkeys((tensor.name for tensor in layer.tensors), otherwise)
-            held = {tensor.name for tensor in choice.held}
-            actions.update(
-                {t.name: Action.KEEP for t in layer.tensors if t.saved and t.name not in held}
-            )
+            actions = {t.name: Action.KEEP if t.saved else otherwise for t in layer.tensors}
             for replay in choice.replays:
                 actions.update(dict.fromkeys(replay.products, Action.RECOMPUTE))
             for tensor in choice.held:
                 if offloaded < to_offload:
+                    actions[tensor.name] = Action.OFFLOAD
                     offloaded += tensor.nbytes
                 else:
                     actions[tensor.name] = Action.KEEP
@@ -204,24 +207,13 @@ class _Mix:
             operators = frozenset(replay.operator for replay in observed)
             parts = frozenset(replay.part for replay in observed)
             plans.append(LayerPlan(actions, sources, operators, parts, otherwise, burst))
-        peak = min(room.cap, cost_model.unaided_peak(self._backward))
-        return Plan(tuple(plans), peak, self.extra_seconds(room), offloaded)
-
-
-def _with_slight_kept(layer: LayerRecord, choice: Choice, share: float) -> LayerRecord:
-    most = share * layer.saved_bytes
-    slight = {tensor.name for tensor in choice.held if tensor.saved and tensor.nbytes <= most}
-    tensors = [replace(t, can_leave=False) if t.name in slight else t for t in layer.tensors]
-    return replace(layer, tensors=tuple(tensors))
-
-
-def _loss(room: ActivationLimit) -> list[Flow]:
-    return [cost_model.pause(room.cap - room.between)] if room.between < room.cap else []
+        peak = min(limit.cap, cost_model.unaided_peak(self._backward))
+        return Plan(tuple(plans), peak, self.extra_seconds(limit), offloaded)
 
 
 class _Rung(NamedTuple):
     seconds_per_byte: float
-    rank: int  # in its layer
+    rank: int  # its place among its layer's upgrades
     spread: int
     layer: int
     seconds: float
@@ -229,53 +221,47 @@ class _Rung(NamedTuple):
 
 
 class _Ladder:
-    """The upgrades of the first so many layers, in one order."""
+    """The upgrades of the first ``droppers`` layers, ranked by seconds per byte freed."""
 
     def __init__(
         self, layers: Sequence[LayerRecord], kinds: list["_Kind"], link: Bandwidth, droppers: int
     ) -> None:
         self._layers, self._kinds, self._link = layers, kinds, link
-        self._rungs = sorted(
-            _Rung(each.seconds_per_byte, rank, spread, index, each.seconds, each.freed)
+        self.rungs = sorted(
+            _Rung(move.seconds_per_byte, rank, spread, index, move.seconds, move.freed)
             for index, spread in enumerate(map(bit_reversed, range(droppers)))
-            for rank, each in enumerate(kinds[index].upgrades)
+            for rank, move in enumerate(kinds[index].upgrades)
         )
-        self.height = len(self._rungs)
 
-    def lower_bounds(self, room: ActivationLimit) -> list[float]:
-        """For each level, its replays and the sending that all of forward could not hide."""
+    def lower_bounds(self, limit: ActivationLimit) -> list[float]:
+        """Returns each level's least time: its replays, and offloads that forward cannot hide."""
         layers, link = self._layers, self._link
         forward = sum(map(windows.open_seconds, layers))
         at_peak = at_rest = sum(layer.saved_bytes for layer in layers)
         seconds = 0.0
-        # What cannot leave may be too much for the loss. It is not sent for all that.
-        staying = sum(
-            tensor.nbytes for layer in layers for tensor in layer.tensors if not tensor.can_leave
-        )
-        between = max(room.between, staying + sum(layer.fixed_bytes for layer in layers))
+        # What cannot leave may be too much for the loss. It is still not offloaded.
+        staying = sum(t.nbytes for layer in layers for t in layer.tensors if not t.can_leave)
+        between = max(limit.between, staying + sum(layer.fixed_bytes for layer in layers))
         bounds = []
-        for rung in (_Rung(0.0, 0, 0, 0, 0.0, 0), *self._rungs):
+        for rung in (_Rung(0.0, 0, 0, 0, 0.0, 0), *self.rungs):
             seconds += rung.seconds
             at_rest -= rung.freed
             at_peak -= rung.freed if rung.layer < len(layers) - 1 else 0
-            offloaded = max(0, at_peak - room.cap, at_rest - between)
+            offloaded = max(0, at_peak - limit.cap, at_rest - between)
             waiting = max(0.0, offloaded / link.offload - forward)
             bounds.append(seconds + waiting + cost_model.offload_seconds(offloaded, link))
         return bounds
 
-    def affordable(self, seconds: float) -> int:
-        return bisect_right(list(accumulate(rung.seconds for rung in self._rungs)), seconds)
-
     def at(self, level: int) -> _Mix:
         counts = [0] * len(self._layers)
-        for rung in self._rungs[:level]:
+        for rung in self.rungs[:level]:
             counts[rung.layer] += 1
         choices = [kind.with_first(count) for kind, count in zip(self._kinds, counts)]
         return _Mix(self._layers, choices, self._link)
 
 
 def bit_reversed(index: int) -> int:
-    """Orders layers so that any first few are spread evenly.
+    """Returns a key that orders layers so that any first few are spread evenly.
 
     Replays in early layers alone would starve the link, and in late ones alone move the peak.
     """
@@ -283,7 +269,7 @@ def bit_reversed(index: int) -> int:
 
 
 def _kinds(layers: Sequence[LayerRecord], link: Bandwidth) -> list["_Kind"]:
-    """One for each layer. A profile gives equal layers one record, and so they share one."""
+    """Returns each layer's kind. A profile gives equal layers one record, so they share one."""
     distinct = {id(layer): layer for layer in layers}
     kinds = {key: _Kind(layer, link) for key, layer in distinct.items()}
     return [kinds[id(layer)] for layer in layers]

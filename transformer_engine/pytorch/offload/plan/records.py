@@ -21,13 +21,13 @@ class TensorRecord:
     name: str  # unique in its layer
     nbytes: int
     saved_at: float = 1.0
-    ready_at: float = 1.0  # from here it is filled, and may be sent
-    needed_at: float = 1.0  # backward has to have it by here...
-    freed_at: float = 0.0  # ...and is done with it here
+    ready_at: float = 1.0  # when it is filled, and may be offloaded
+    needed_at: float = 1.0  # when backward has to have it
+    freed_at: float = 0.0  # when backward is done with it
     saved: bool = True  # if not, it is held only when a chosen replay reads it
-    is_weight: bool = False  # or a copy of one: its size does not depend on the batch
+    is_weight: bool = False  # a weight or a copy of one, whose size does not depend on the batch
     can_be_held: bool = True  # if not, it is overwritten later, and a reader has to replay it
-    can_leave: bool = True  # if not, it is an unsaved source that is too small to send
+    can_leave: bool = True  # if not, it is an unsaved source that is too small to offload
 
 
 @dataclass(frozen=True)
@@ -38,27 +38,27 @@ class ReplayRecord:
     products: tuple[str, ...]
     sources: tuple[str, ...]  # one for each input, and empty where the planner has no say
     seconds: float
-    operator: str = ""  # if it is one of torch's, which the layer has to be observed for
+    operator: str = ""  # the torch operator, if it is one, for which the layer has to be observed
     reads_only_weights: bool = False
 
     @property
     def part(self) -> str:
-        """The child of the layer that an operator runs in: its name begins with a module's path."""
+        """Returns the layer's child that an operator runs in, from the path in its name."""
         return self.name.partition(":")[0].partition(".")[0]
 
 
 class Window(NamedTuple):
-    """See Note [Windows]. A moment in a layer is the count of its nodes that have saved."""
+    """When a layer may offload: see Note [Windows]. A moment counts its nodes that have saved."""
 
     reads: tuple[int, ...]  # the moments at which the layer reads from the device
-    opens_after: int | None  # one of them, if there are any
+    opens_after: int | None  # the read that opens the window, if there is any
     seconds: float
 
 
 class Burst(NamedTuple):
-    """The sends that start together in one layer."""
+    """The offloads that start together in one layer."""
 
-    after_nodes: int | None  # as its window opens
+    after_nodes: int | None  # the moment at which its window opens
     nbytes: float
 
 
@@ -69,7 +69,7 @@ class LayerRecord:
     forward_seconds: float
     backward_seconds: float
     fixed_bytes: int = 0  # saved, but too small to move or marked to stay
-    window: Window | None = None  # if it or a later layer reads from the device
+    window: Window | None = None  # set if it or a later layer reads from the device
 
     @functools.cached_property
     def saved_bytes(self) -> int:
@@ -77,13 +77,13 @@ class LayerRecord:
 
 
 class Bandwidth(NamedTuple):
-    """The way off the device: its bytes per second, out and back, and the room at its far end."""
+    """The PCIe link's bytes per second each way, and the space in host memory and on disk."""
 
     offload: float
     prefetch: float
-    seconds_per_byte: float = 0.0  # of compute that a copy costs, even when it is not waited for
-    host_bytes: float = math.inf  # what is sent past this goes on to the disk...
-    disk_seconds_per_byte: float = 0.0  # ...which the host waits for, to write it and to read it
+    seconds_per_byte: float = 0.0  # the compute time that a copy costs, even if nothing waits
+    host_bytes: float = math.inf  # what is offloaded beyond this goes to the disk
+    disk_seconds_per_byte: float = 0.0  # the host's wait for the disk, to write and to read
     disk_bytes: float = math.inf
 
 
@@ -98,10 +98,10 @@ class ActivationLimit(NamedTuple):
 class LayerPlan:
     actions: Mapping[str, Action]
     replays: Mapping[str, tuple[str, ...]]  # with their sources
-    operators: frozenset[str] = frozenset()  # those of its replays
+    operators: frozenset[str] = frozenset()  # the torch operators that it replays
     parts: frozenset[str] = frozenset()  # the layer's children in which those run
     otherwise: Action = Action.OFFLOAD  # for a tensor that the plan has not heard of
-    burst: Burst | None = None  # with none, each send starts as soon as it can
+    burst: Burst | None = None  # with none, each offload starts as soon as it can
 
 
 @dataclass(frozen=True)

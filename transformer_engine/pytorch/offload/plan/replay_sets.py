@@ -6,7 +6,7 @@ that are best at some price are the corners of the curve of time against memory.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from .records import LayerRecord, ReplayRecord, TensorRecord
@@ -26,32 +26,25 @@ class Upgrade(NamedTuple):
 
 
 class _Corner(NamedTuple):
-    replays: frozenset[int]  # by their place in the group
+    replays: frozenset[int]  # their places in the group
     ticks: int
     freed: int
 
 
 def upgrades(layer: LayerRecord) -> list[Upgrade]:
-    """Cheapest first."""
-    tensors = {tensor.name: tensor for tensor in layer.tensors}
-    found = [
-        upgrade
-        for replays in _groups(layer.replays, tensors)
-        for upgrade in _Group(replays, tensors).upgrades()
-    ]
+    """Returns every move to a set of replays that frees more, the cheapest per byte first."""
+    found = [upgrade for group in _groups(layer) for upgrade in group.upgrades()]
     return sorted(found, key=lambda upgrade: upgrade.seconds_per_byte)
 
 
 def leanest(layer: LayerRecord) -> list[ReplayRecord]:
-    """The set that leaves the fewest bytes, whatever it costs."""
-    tensors = {tensor.name: tensor for tensor in layer.tensors}
-    groups = [_Group(replays, tensors) for replays in _groups(layer.replays, tensors)]
-    names = {name for group in groups for name in group.names(group.leanest().replays)}
+    """Returns the replays that leave the fewest bytes, whatever they cost."""
+    names = {name for group in _groups(layer) for name in group.names(group.leanest().replays)}
     return [replay for replay in layer.replays if replay.name in names]
 
 
 def checkpointed(layer: LayerRecord) -> list[ReplayRecord]:
-    """The set that a checkpoint around the layer would run: all that it can, from its inputs."""
+    """Returns the replays that a checkpoint of the layer would run: all that its inputs allow."""
     at_hand = {"", *(tensor.name for tensor in layer.tensors if tensor.saved or tensor.can_be_held)}
     possible = []
     for replay in layer.replays:
@@ -67,10 +60,9 @@ def checkpointed(layer: LayerRecord) -> list[ReplayRecord]:
     return useful[::-1]
 
 
-def _groups(
-    replays: Sequence[ReplayRecord], tensors: Mapping[str, TensorRecord]
-) -> Iterator[list[ReplayRecord]]:
-    """Replays affect each other's worth only through tensors that nobody saved."""
+def _groups(layer: LayerRecord) -> Iterator["_Group"]:
+    """Yields independent groups. Replays affect each other only through unsaved tensors."""
+    replays, tensors = layer.replays, {tensor.name: tensor for tensor in layer.tensors}
     unsaved = [
         [name for name in (*replay.sources, *replay.products) if name and not tensors[name].saved]
         for replay in replays
@@ -88,7 +80,7 @@ def _groups(
                 group.append(replays[place])
                 pending += [user for name in unsaved[place] for user in users.pop(name, ())]
         if group:
-            yield group
+            yield _Group(group, tensors)
 
 
 class _Group:
@@ -106,14 +98,10 @@ class _Group:
                 if name and not tensors[name].saved:
                     readers[name].add(place)
         too_much = 1 + sum(self._frees)
-        self._unsaved = [  # who reads each, who makes it, and the bytes that holding it costs
-            (
-                places,
-                makers.get(name, _SKIP),
-                tensors[name].nbytes if tensors[name].can_be_held else too_much,
-            )
-            for name, places in readers.items()
-        ]
+        self._unsaved = []  # who reads each, who makes it, and the bytes that holding it costs
+        for name, places in readers.items():
+            nbytes = tensors[name].nbytes if tensors[name].can_be_held else too_much
+            self._unsaved.append((places, makers.get(name, _SKIP), nbytes))
 
     def names(self, places: frozenset[int]) -> frozenset[str]:
         return frozenset(self._names[place] for place in places)
@@ -139,7 +127,7 @@ class _Group:
             yield Upgrade(seconds / freed, seconds, freed, added, removed)
 
     def _best(self, ticks: int, per_bytes: int) -> _Corner:
-        """The set with the least cost, if so many bytes are worth so many ticks."""
+        """Returns the set with the least cost, if ``per_bytes`` bytes are worth ``ticks``."""
         edges: defaultdict[int, dict[int, int]] = defaultdict(dict)
         for place, (cost, frees) in enumerate(zip(self._ticks, self._frees)):
             gain = frees * ticks - cost * per_bytes
@@ -162,14 +150,14 @@ class _Group:
         return _Corner(chosen, sum(self._ticks[place] for place in chosen), freed)
 
 
-def _cut(room: defaultdict[int, dict[int, int]]) -> Mapping[int, int]:
-    """The nodes on ``_RUN``'s side of a minimum cut. It pushes flow until no path has room."""
+def _cut(capacity: defaultdict[int, dict[int, int]]) -> Mapping[int, int]:
+    """Returns the nodes on ``_RUN``'s side of a minimum cut, by pushing all the flow it can."""
     while True:
         came_from = {_RUN: _RUN}
         frontier = deque([_RUN])
         while frontier and _SKIP not in came_from:
             node = frontier.popleft()
-            for following, left in room[node].items():
+            for following, left in capacity[node].items():
                 if left and following not in came_from:
                     came_from[following] = node
                     frontier.append(following)
@@ -178,7 +166,7 @@ def _cut(room: defaultdict[int, dict[int, int]]) -> Mapping[int, int]:
         path = [(came_from[_SKIP], _SKIP)]
         while path[-1][0] != _RUN:
             path.append((came_from[path[-1][0]], path[-1][0]))
-        flow = min(room[start][end] for start, end in path)
+        flow = min(capacity[start][end] for start, end in path)
         for start, end in path:
-            room[start][end] -= flow
-            room[end][start] = room[end].get(start, 0) + flow
+            capacity[start][end] -= flow
+            capacity[end][start] = capacity[end].get(start, 0) + flow
