@@ -1,4 +1,4 @@
-"""An independent implementation of Transformer Engine's PyTorch interface."""
+"""This package is an independent implementation of Transformer Engine's PyTorch interface."""
 
 from . import common, pytorch
 from ._version import __version__

@@ -1,4 +1,7 @@
-"""Clients choose their calls by the interface version, so our own release is a local suffix."""
+"""Defines the version.
+
+Clients choose their calls by the interface version, so our own release is a local suffix.
+"""
 
 INTERFACE_VERSION = "2.5.0"
 RELEASE = "0.2.0"

@@ -1,1 +1,1 @@
-"""The ``te-offload`` command."""
+"""Implements the ``te-offload`` command."""

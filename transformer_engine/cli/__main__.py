@@ -1,4 +1,4 @@
-"""``python -m transformer_engine.cli`` is ``te-offload``."""
+"""Runs ``te-offload`` as ``python -m transformer_engine.cli``."""
 
 import sys
 

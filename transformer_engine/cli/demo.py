@@ -1,4 +1,7 @@
-"""``te-offload demo``: the same training three ways, with losses, memory and time side by side."""
+"""Implements ``te-offload demo``, which runs the same training three ways.
+
+It shows their losses, memory and time side by side.
+"""
 
 import gc
 import importlib.util
@@ -53,7 +56,7 @@ def check_picture_path(path: Path) -> None:
 
 
 def run(job: Job) -> int:
-    """Returns the exit status: 1 if offloading changed a loss."""
+    """Runs the demo, and returns the exit status, which is 1 if offloading changed a loss."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = gpt.FOR_GPU if device == "cuda" else gpt.FOR_CPU
     print(
@@ -84,7 +87,10 @@ def run(job: Job) -> int:
 def _train(
     job: Job, size: gpt.Size, device: str, way: dict[str, Any], tick: Callable[[], Any]
 ) -> Outcome:
-    """``way`` has options of ``enable_offload``, or else the ``room`` that a step may grow by."""
+    """Trains once, and returns the outcome.
+
+    ``way`` has options of ``enable_offload``, or else the ``room`` that a step may grow by.
+    """
     if device == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -120,7 +126,7 @@ def _describe(report: Any, picture: Path) -> str:
 def _train_in_fresh_process(
     job: Job, size: gpt.Size, device: str, way: dict[str, Any], tick: Callable[[], Any]
 ) -> Outcome:
-    """A process's peak memory never goes down, so each run needs its own."""
+    """Runs ``_train`` in a new process, because a process's peak memory never goes down."""
     processes = multiprocessing.get_context("spawn")
     inbox, outbox = processes.Pipe(duplex=False)
     worker = processes.Process(target=_work, args=(outbox, job, size, device, way), daemon=True)

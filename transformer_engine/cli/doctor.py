@@ -1,4 +1,7 @@
-"""``te-offload doctor``: how fast this machine moves bytes, and what that lets it hide."""
+"""Implements ``te-offload doctor``, which measures how fast this machine moves bytes.
+
+It then says how much offloading can hide at that speed.
+"""
 
 import os
 import tempfile
@@ -56,7 +59,10 @@ def _rate(bytes_per_second: float) -> str:
 
 
 def _now(device: str) -> Any:
-    """An event on a GPU, so that only the device's time counts."""
+    """Returns the present time.
+
+    On a GPU that is an event, so that only the device's time counts.
+    """
     if device == "cpu":
         return time.perf_counter()
     event = torch.cuda.Event(enable_timing=True)
@@ -73,7 +79,7 @@ def _seconds_since(start: Any, device: str) -> float:
 
 
 def _gemm_flops(device: str, dtype: torch.dtype) -> float:
-    """On the largest matrices that do not keep the user waiting."""
+    """Returns the FLOP/s on the largest matrices that do not keep the user waiting."""
     for size in (256, 512, 1024, 2048, 4096, 8192):
         matrix = torch.randn(size, size, dtype=dtype, device=device)
         began = time.perf_counter()
@@ -116,7 +122,10 @@ def _examine_link() -> tuple[list[str], float]:
 
 
 def _examine_disk(directory: Path) -> tuple[list[str], float]:
-    """Goes past the page cache, which would hide the disk only while there is memory to spare."""
+    """Returns the report's lines on the disk, and its writing speed.
+
+    It goes past the page cache, which would hide the disk only while there is memory to spare.
+    """
     data = bytearray(os.urandom(MIB)) * (_SAMPLE_BYTES // MIB)
     try:
         with tempfile.TemporaryFile(dir=directory) as file:

@@ -1,4 +1,4 @@
-"""The demo's model, a GPT over bytes, and its training loop."""
+"""Defines the demo's model, a GPT over bytes, and its training loop."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ class GPT(nn.Module):
 
 
 class Trainer:
-    """The same arguments give the same weights and the same batches."""
+    """Trains the demo's model. The same arguments give the same weights and the same batches."""
 
     def __init__(self, corpus: bytes, size: Size, device: str, fp8: bool) -> None:
         torch.manual_seed(0)

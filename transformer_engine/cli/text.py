@@ -1,4 +1,4 @@
-"""The demo's training text, as UTF-8 with plain newlines, however it was saved."""
+"""Reads the demo's training text, as UTF-8 with plain newlines, however it was saved."""
 
 from pathlib import Path
 
@@ -6,14 +6,14 @@ _MOST_BYTES = 8 * 2**20
 
 
 def bundled() -> bytes:
-    """The language reference that ships with Python, for its ``help()``."""
+    """Returns the language reference that ships with Python, for its ``help()``."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics)).encode()
 
 
 def read(path: Path) -> bytes:
-    """Reads no more than the demo can use."""
+    """Returns a file's text as UTF-8, and reads no more of it than the demo can use."""
     try:
         import chardet
     except ImportError:

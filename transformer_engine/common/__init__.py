@@ -1,4 +1,4 @@
-"""What does not depend on a framework."""
+"""Holds the code that does not depend on a framework."""
 
 from . import recipe
 

@@ -1,4 +1,4 @@
-"""Recipes: which FP8 formats to use, and how to choose their scales."""
+"""Defines the recipes, which say which FP8 formats to use and how to choose their scales."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -17,14 +17,17 @@ __all__ = [
 
 
 class _FormatHelper(NamedTuple):
-    """Stored checkpoints refer to this class by name."""
+    """Holds a format's largest values. Stored checkpoints refer to this class by name."""
 
     max_fwd: float
     max_bwd: float
 
 
 class Format(Enum):
-    """The FP8 formats of the two passes. ``HYBRID`` is E4M3 forward and E5M2 for gradients."""
+    """Names the FP8 formats of the two passes.
+
+    ``HYBRID`` is E4M3 forward and E5M2 for gradients.
+    """
 
     E4M3 = _FormatHelper(448, 448)
     E5M2 = _FormatHelper(57344, 57344)
@@ -32,7 +35,7 @@ class Format(Enum):
 
 
 class Recipe:
-    """The base of all recipes.
+    """This is the base of all recipes.
 
     An option that is not supported raises when an FP8 context is given the recipe, and no sooner,
     because programs build lists of recipes that they never use.
@@ -44,31 +47,31 @@ class Recipe:
     backward_override: str | None = None
 
     def delayed(self) -> bool:
-        """Whether scales come from earlier steps."""
+        """Returns whether scales come from earlier steps."""
         return isinstance(self, DelayedScaling)
 
     def float8_current_scaling(self) -> bool:
-        """Whether each scale comes from the tensor being cast."""
+        """Returns whether each scale comes from the tensor being cast."""
         return isinstance(self, Float8CurrentScaling)
 
     def float8_per_tensor_scaling(self) -> bool:
-        """Whether a tensor has one scale. True of both recipes that are supported."""
+        """Returns whether a tensor has one scale, as it does under both supported recipes."""
         return self.delayed() or self.float8_current_scaling()
 
     def float8_block_scaling(self) -> bool:
-        """Whether this is a ``Float8BlockScaling``."""
+        """Returns whether this is a ``Float8BlockScaling``."""
         return False
 
     def mxfp8(self) -> bool:
-        """Whether this is an ``MXFP8BlockScaling``."""
+        """Returns whether this is an ``MXFP8BlockScaling``."""
         return False
 
     def nvfp4(self) -> bool:
-        """Whether this is an ``NVFP4BlockScaling``."""
+        """Returns whether this is an ``NVFP4BlockScaling``."""
         return False
 
     def custom(self) -> bool:
-        """False: no recipe here takes its quantizers from the user."""
+        """Returns False, because no recipe here takes its quantizers from the user."""
         return False
 
     def _validate(self) -> None:
@@ -78,7 +81,7 @@ class Recipe:
             raise ValueError("GPUs cannot multiply E5M2 by E5M2. Use Format.HYBRID or Format.E4M3.")
 
     def _check_supported(self) -> None:
-        """Raises for what cannot run. Clients may have set attributes since it was built."""
+        """Raises if the recipe cannot run. Clients may have set attributes since it was built."""
         self._validate()
         if self.backward_override is not None:
             raise NotImplementedError(

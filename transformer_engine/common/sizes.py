@@ -1,4 +1,4 @@
-"""Amounts of memory, as people compute and type them, and as we print them."""
+"""Parses amounts of memory as people compute and type them, and formats them for printing."""
 
 import decimal
 import math
@@ -18,7 +18,7 @@ _MOST_BYTES = 2**64
 
 
 class Share(float):
-    """A part of some whole, where 1 is all of it."""
+    """Represents a part of some whole, where 1 is all of it."""
 
 
 def format_bytes(count: float) -> str:

@@ -1,4 +1,4 @@
-"""What the operating system says about memory and disks, read from Linux's /proc and /sys.
+"""Reads what the operating system says about memory and disks from Linux's /proc and /sys.
 
 Elsewhere these fall back to cautious answers.
 """
@@ -57,7 +57,7 @@ def _read(path: str | Path) -> str:
 
 
 def _field(path: str | Path, name: str) -> int | None:
-    """The number after ``name`` at the start of a line."""
+    """Returns the number after ``name`` at the start of a line of the file, or None."""
     values = (line.split()[1] for line in _read(path).splitlines() if line.split()[:1] == [name])
     return next(map(int, values), None)
 
@@ -72,7 +72,7 @@ def peak_resident_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """This process's share of the memory that is still free, within its control groups' limits."""
+    """Returns this process's share of the free memory, within its control groups' limits."""
     free = _field("proc/meminfo", "MemAvailable:")
     rooms = [room for _, room in _control_groups()]
     room = min([_ASSUMED_AVAILABLE if free is None else free * KIB, *rooms])
@@ -80,7 +80,7 @@ def available_bytes() -> int:
 
 
 def ranks_on_host() -> int:
-    """How many processes of this job share the machine, or if that is not known, the most that may.
+    """Returns how many processes of this job share the machine, or if unknown, the most that may.
 
     Lightning and ``mp.spawn`` tell only the size of the whole job, and Slurm may have started one
     task that then starts the others.
@@ -98,7 +98,10 @@ def ranks_on_host() -> int:
 
 
 def _count_in(variable: str) -> int:
-    """Slurm writes such counts as ``8(x2),4``, for which this gives the first, and largest."""
+    """Returns the count in an environment variable, or 0.
+
+    Slurm writes such counts as ``8(x2),4``, for which this gives the first, and largest.
+    """
     digits = re.match(r"\s*([0-9]{1,9})", os.environ.get(variable, ""))
     return int(digits[1]) if digits else 0
 
@@ -108,33 +111,36 @@ def _gpus_on_host() -> int:
 
 
 def total_bytes() -> int:
-    """The machine's memory, or its control groups' limit if that is less."""
+    """Returns the machine's memory, or its control groups' limit if that is less."""
     total = _field("proc/meminfo", "MemTotal:")
     limits = [limit for limit, _ in _control_groups()]
     return min([_ASSUMED_AVAILABLE if total is None else total * KIB, *limits])
 
 
 def pinnable_bytes() -> int:
-    """The default host budget, as things stand."""
+    """Returns the default host budget, going by the memory that is free now."""
     return int(PINNED_SHARE * available_bytes())
 
 
 def pinning_advice() -> str:
-    """For when pinning fails. NVIDIA's driver does not consult the limit on locked memory."""
+    """Returns what to tell the user when pinning fails.
+
+    NVIDIA's driver does not consult the limit on locked memory, so the advice leaves that out.
+    """
     if "microsoft" in _read("proc/sys/kernel/osrelease").lower():
         return "WSL lets a program pin only part of the memory, so lower host_budget."
     return "Free some host memory, or lower host_budget."
 
 
 def copies_share_one_queue() -> bool:
-    """Whether the driver has been told to send all streams' copies through one work queue."""
+    """Returns whether the driver has been told to send all streams' copies through one queue."""
     for_copies = os.environ.get("CUDA_DEVICE_MAX_COPY_CONNECTIONS", "").strip()
     for_all = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return for_all == "1" and for_copies in ("", "1")
 
 
 def are_in_ram(addresses: Sequence[int]) -> list[bool]:
-    """Whether each is in memory of this process's own, and not in a file or a shared mapping."""
+    """Returns whether each address is in private memory, and not in a file or a shared mapping."""
     maps = [line.split() for line in _read("proc/self/maps").splitlines()] if addresses else []
     own = [span for span, mode, _, _, inode, *_ in maps if inode == "0" and mode.endswith("p")]
     edges = [int(edge, 16) for span in own for edge in span.split("-")]  # in order
@@ -142,12 +148,15 @@ def are_in_ram(addresses: Sequence[int]) -> list[bool]:
 
 
 def shared_pages(nbytes: int) -> mmap.mmap:
-    """Memory that a forked child shares. It would get a copy of any other kind that is pinned."""
+    """Returns memory that a forked child shares.
+
+    The child would get a copy of any other kind that is pinned.
+    """
     return _huge_if_possible(mmap.mmap(-1, nbytes))
 
 
 def own_pages(nbytes: int) -> mmap.mmap:
-    """Memory that a forked child sees as zeros, and so does not copy even if it is pinned.
+    """Returns memory that a forked child sees as zeros, and so does not copy even if pinned.
 
     Most systems give huge pages only to this kind, and supply those several times faster.
     """
@@ -166,7 +175,10 @@ def _huge_if_possible(pages: mmap.mmap) -> mmap.mmap:
 
 
 def _control_groups() -> list[tuple[int, int]]:
-    """The limit of each that has one, and the room under it, in which cached files are free."""
+    """Returns the limit of each control group that has one, and the bytes free under it.
+
+    Cached files count as free.
+    """
     found = []
     for line in _read("proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -185,7 +197,7 @@ def _control_groups() -> list[tuple[int, int]]:
 
 
 def is_in_memory(directory: Path) -> bool:
-    """Whether the directory is on tmpfs or the like."""
+    """Returns whether the directory is on tmpfs or the like."""
     mounts = [line.split() for line in _read("proc/self/mounts").splitlines()]
     in_memory = {
         Path(place.replace("\\040", " ")): kind in _MEMORY_KINDS or device.startswith("/dev/zram")
@@ -196,7 +208,7 @@ def is_in_memory(directory: Path) -> bool:
 
 
 def spill_directory() -> Path:
-    """The default ``offload_dir``: the first of the usual places that is on a disk, and has room.
+    """Returns the default ``offload_dir``: the first usual place that is on a disk and has room.
 
     Several distributions keep /tmp in memory. If no place is on a disk, it is the first.
     """
@@ -214,14 +226,17 @@ def _libc() -> ctypes.CDLL | None:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MiB, so without this the process would not shrink."""
+    """Gives freed memory back to the system.
+
+    glibc keeps freed blocks of up to 32 MiB, so without this the process would not shrink.
+    """
     with contextlib.suppress(AttributeError):  # only glibc has it
         _libc().malloc_trim(0)  # type: ignore[union-attr]
 
 
 @functools.cache
 def seconds_per_new_byte() -> float:
-    """What it costs to touch memory that the system has to supply."""
+    """Returns the time per byte that it takes to touch memory that the system has to supply."""
     nbytes = 1024 * mmap.PAGESIZE
     with mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY) as pages:
         start = time.perf_counter()
@@ -230,7 +245,7 @@ def seconds_per_new_byte() -> float:
 
 
 def numa_node(properties: Any) -> int | None:
-    """The node that is nearest to a GPU, given torch's properties of it."""
+    """Returns the NUMA node that is nearest to a GPU, given torch's properties of that GPU."""
     ids: Any = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
     if None in ids:
         return None

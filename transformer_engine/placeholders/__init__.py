@@ -1,4 +1,4 @@
-"""Upstream's names that are not implemented, but that clients reach for without a guard.
+"""Holds upstream's names that are not implemented, but that clients reach for without a guard.
 
 Clients import, subclass, patch and construct these on behalf of users who never asked for the
 feature, so all of that succeeds. Using one raises ``NotImplementedError``, except for those in

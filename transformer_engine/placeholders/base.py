@@ -1,4 +1,4 @@
-"""How a placeholder refuses: as a function, as an object, and as a module."""
+"""Defines how a placeholder refuses to be used: as a function, as an object, and as a module."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -7,10 +7,13 @@ from torch import nn
 
 
 def refusing_function(name: str, instead: str) -> Callable[..., NoReturn]:
-    """A function that raises whenever it is called. ``instead`` says what to do about it."""
+    """Returns a function that raises whenever it is called.
+
+    ``instead`` is the sentence that tells the user what to do about it.
+    """
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        """Not supported."""
+        """Raises ``NotImplementedError``, because this function is not supported."""
         raise NotImplementedError(f"{name} is not supported. {instead}")
 
     refuse.__name__ = refuse.__qualname__ = name
@@ -26,7 +29,7 @@ def _refusal(placeholder: "Placeholder | PlaceholderModule") -> str:
 
 
 class Placeholder:
-    """An object that takes any arguments, and raises when it is called or an attribute is read."""
+    """Takes any arguments, and raises when it is called or an attribute is read."""
 
     _instead: str  # the sentence that says what to do
 
@@ -41,7 +44,10 @@ class Placeholder:
 
 
 class PlaceholderModule(nn.Module):
-    """The same for a module. It has no parameters, so it also refuses to be saved or loaded."""
+    """Takes any arguments, and raises when it is run or a missing attribute is read.
+
+    It has no parameters, so it also refuses to be saved or loaded.
+    """
 
     _instead: str
 

@@ -1,4 +1,4 @@
-"""The operation fuser."""
+"""Defines the placeholders for upstream's operation fuser."""
 
 from .base import PlaceholderModule, refusing_function
 
@@ -6,23 +6,23 @@ _FUSED_MODULES = "Use the fused modules: Linear, LayerNormLinear and LayerNormML
 
 
 class Sequential(PlaceholderModule):
-    """Not supported."""
+    """This class is not supported."""
 
     _instead = "Put the fused modules in a torch.nn.Sequential."
 
 
 class FusibleOperation(PlaceholderModule):
-    """Not supported."""
+    """This class is not supported."""
 
     _instead = _FUSED_MODULES
 
 
 class BasicOperation(FusibleOperation):
-    """Not supported."""
+    """This class is not supported."""
 
 
 class BasicLinear(BasicOperation):
-    """Not supported."""
+    """This class is not supported."""
 
     _functional_forward = staticmethod(refusing_function("BasicLinear", _FUSED_MODULES))
     _functional_backward = staticmethod(refusing_function("BasicLinear", _FUSED_MODULES))

@@ -1,4 +1,7 @@
-"""CUDA graphs. The function stays out of a module named ``graph``, where clients would find it."""
+"""Defines the placeholder for CUDA graphs.
+
+The function stays out of a module named ``graph``, where clients would find it.
+"""
 
 from .base import refusing_function
 

@@ -1,4 +1,4 @@
-"""Calls that only make upstream faster or smaller. Here they do nothing."""
+"""Defines the calls that only make upstream faster or smaller. Here they do nothing."""
 
 from enum import Enum
 from typing import Any
@@ -7,7 +7,7 @@ from torch import nn
 
 
 class UserBufferQuantizationMode(Enum):
-    """An argument of :func:`initialize_ub`."""
+    """Names the values of ``quantization_modes`` in :func:`initialize_ub`."""
 
     NONE = "none"
     FP8 = "fp8"

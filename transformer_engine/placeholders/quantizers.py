@@ -1,4 +1,4 @@
-"""Quantizer objects, their state, and the tensors of block scaling."""
+"""Defines the placeholders for quantizer objects, their state, and block-scaled tensors."""
 
 from .base import Placeholder, refusing_function
 
@@ -10,29 +10,29 @@ _THROUGH_MODULES = (
 
 
 class Quantizer(Placeholder):
-    """Not supported."""
+    """This class is not supported."""
 
     _instead = "Round a tensor with Float8Tensor.to_float8."
 
 
 class Float8Quantizer(Quantizer):
-    """Not supported. No tensor has one."""
+    """This class is not supported. No tensor has one."""
 
 
 class MXFP8Quantizer(Quantizer):
-    """Not supported."""
+    """This class is not supported."""
 
     _instead = _PER_TENSOR
 
 
 class MXFP8Tensor(Placeholder):
-    """Not supported. No tensor is an instance of it."""
+    """This class is not supported. No tensor is an instance of it."""
 
     _instead = _PER_TENSOR
 
 
 class RecipeState(Placeholder):
-    """Not supported."""
+    """This class is not supported."""
 
     _instead = _THROUGH_MODULES
     create = staticmethod(refusing_function("RecipeState.create", _THROUGH_MODULES))

@@ -1,4 +1,7 @@
-"""The recipes that scale by blocks. They keep their arguments, and no FP8 context takes them."""
+"""Defines the recipes that scale by blocks.
+
+They keep their arguments, and no FP8 context takes them.
+"""
 
 from typing import Any, NoReturn
 
@@ -22,21 +25,21 @@ class _BlockScaling(Recipe):
 
 
 class Float8BlockScaling(_BlockScaling):
-    """Not supported."""
+    """This recipe is not supported."""
 
     def float8_block_scaling(self) -> bool:
         return True
 
 
 class MXFP8BlockScaling(_BlockScaling):
-    """Not supported."""
+    """This recipe is not supported."""
 
     def mxfp8(self) -> bool:
         return True
 
 
 class NVFP4BlockScaling(_BlockScaling):
-    """Not supported."""
+    """This recipe is not supported."""
 
     def nvfp4(self) -> bool:
         return True

@@ -1,4 +1,4 @@
-"""Transformer Engine's modules for PyTorch, with offloading."""
+"""Provides Transformer Engine's modules for PyTorch, with offloading."""
 
 from ..placeholders.graphs import make_graphed_callables
 from . import (

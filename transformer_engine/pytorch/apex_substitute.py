@@ -1,4 +1,4 @@
-"""A stand-in for the one Apex extension that Megatron's gradient accumulation fusion demands."""
+"""Stands in for the one Apex extension that Megatron's gradient accumulation fusion demands."""
 
 import importlib.machinery
 import importlib.util

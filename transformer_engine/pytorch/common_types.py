@@ -1,4 +1,4 @@
-"""Aliases for the arguments that many signatures share."""
+"""Defines type aliases for the arguments that many signatures share."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

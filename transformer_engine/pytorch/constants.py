@@ -1,4 +1,4 @@
-"""Upstream's constants."""
+"""Defines upstream's constants."""
 
 from enum import IntEnum
 
@@ -8,7 +8,7 @@ MXFP8_BLOCK_SCALING_SIZE = 32
 
 
 class DType(IntEnum):
-    """Upstream's numbers for the element types."""
+    """Lists upstream's numbers for the element types."""
 
     kByte = 0
     kInt32 = 2

@@ -1,4 +1,4 @@
-"""Cross entropy over a vocabulary that may be sharded across ranks.
+"""Computes cross entropy over a vocabulary that may be sharded across ranks.
 
 Both passes work through the logits a block of tokens at a time, so there is never a whole float32
 copy of them. Forward keeps the logits and two numbers for each token. Backward rebuilds the
@@ -40,7 +40,7 @@ def parallel_cross_entropy(
     overwrite_input: bool = False,
     return_argmax: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The cross entropy of the whole vocabulary's softmax, computed in float32 or better.
+    """Returns the cross entropy of the whole vocabulary's softmax, computed in float32 or better.
 
     Args:
         inp: This rank's logits, ``[batch, tokens, shard]`` or ``[tokens, batch, shard]``. The
@@ -112,7 +112,10 @@ class _Settings(NamedTuple):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Each token's loss. Any target is taken: one outside the vocabulary matches no logit."""
+    """Computes each token's loss.
+
+    A target outside the vocabulary is taken, and matches no logit.
+    """
 
     @staticmethod
     def forward(
@@ -174,14 +177,14 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _place_in_shard(target: Tensor, width: int, settings: _Settings) -> tuple[Tensor, Tensor]:
-    """An index that is safe to use in this rank's logits, and whether it is really the target."""
+    """Returns an index that is safe in this rank's logits, and whether it is really the target."""
     offset = target.unsqueeze(2) - settings.first_class
     place = offset.clamp(0, width - 1)
     return place, place == offset
 
 
 def _scan(logits: Tensor, sums_gaps: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Four figures for each token, of this rank's shard alone. Each is ``[batch, tokens, 1]``.
+    """Returns four figures for each token, of this rank's shard alone, as ``[batch, tokens, 1]``.
 
     They are the largest logit (the peak), its index, the sum of ``exp(logit - peak)``, and the sum
     of ``peak - logit`` or else zero.
@@ -201,7 +204,7 @@ def _scan(logits: Tensor, sums_gaps: bool) -> tuple[Tensor, Tensor, Tensor, Tens
 
 
 def _blocks(logits: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Cuts up the first two dimensions. To flatten them would copy transposed logits."""
+    """Yields blocks of the first two dimensions. To flatten those would copy transposed logits."""
     outer, inner, width = logits.shape
     elements = min(max(logits.numel() // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     tokens = max(elements // width, 1)

@@ -1,4 +1,4 @@
-"""The older import path of :class:`Float8Tensor`."""
+"""Keeps the older import path of :class:`Float8Tensor`."""
 
 from .tensor import Float8Tensor
 

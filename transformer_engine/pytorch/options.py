@@ -1,4 +1,4 @@
-"""Upstream's options that do nothing here: the speed hints, and those that are refused."""
+"""Checks upstream's options that do nothing here: the speed hints, and those that are refused."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Sorting tokens by expert, and bringing the experts' results back to their tokens.
+"""Sorts tokens by expert, and brings the experts' results back to their tokens.
 
 Rows come out grouped by expert, and within each expert in the tokens' order. A ``row_id_map`` is
 opaque: pass it on to :func:`moe_unpermute`.
@@ -66,7 +66,9 @@ def moe_permute(
 def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int | Tensor | None = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As :func:`moe_permute` with a mask, and sorts ``probs``, ``[tokens, experts]``, too.
+    """Does what :func:`moe_permute` does with a mask, and sorts ``probs`` too.
+
+    ``probs`` is ``[tokens, experts]``.
 
     Returns:
         The sorted rows, each one's probability, and the ``row_id_map``.
@@ -81,7 +83,7 @@ def moe_permute_with_probs(
 def moe_permute_and_pad_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, tokens_per_expert: Tensor, align_size: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """As :func:`moe_permute_with_probs`, with zeros that round each expert's rows up.
+    """Does what :func:`moe_permute_with_probs` does, and pads each expert's rows with zeros.
 
     Args:
         inp: The tokens.
@@ -179,7 +181,7 @@ def moe_sort_chunks_by_index(inp: Tensor, split_sizes: Tensor, sorted_index: Ten
 def moe_sort_chunks_by_index_with_probs(
     inp: Tensor, probs: Tensor, split_sizes: Tensor, sorted_index: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As :func:`moe_sort_chunks_by_index`, for the rows and for ``probs``, ``[rows]``."""
+    """Does what :func:`moe_sort_chunks_by_index` does, to the rows and ``probs``, ``[rows]``."""
     x = _matrix(inp)
     moves = _chunk_places(x, split_sizes, sorted_index)
     probs = _probabilities("probs", probs, x.shape[:1], x)
@@ -223,7 +225,7 @@ def _routing(x: Tensor, routing_map: Tensor) -> Tensor:
 def _places(
     x: Tensor, routing_map: Tensor, num_out_tokens: int | Tensor | None, map_type: str
 ) -> tuple[Tensor, int]:
-    """The ``row_id_map``, and the number of rows."""
+    """Returns the ``row_id_map``, and the number of rows."""
     routing = _routing(x, routing_map)
     rows = -1 if num_out_tokens is None else int(num_out_tokens)
     if map_type == "mask":

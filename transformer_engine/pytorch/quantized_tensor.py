@@ -1,4 +1,4 @@
-"""The newer import path of :class:`QuantizedTensor`."""
+"""Keeps the newer import path of :class:`QuantizedTensor`."""
 
 from ..placeholders.quantizers import Quantizer
 from .tensor import QuantizedTensor

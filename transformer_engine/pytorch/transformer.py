@@ -1,4 +1,4 @@
-"""A whole transformer layer."""
+"""Implements a whole transformer layer."""
 
 import functools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _KEY_OPTIONS = "cu_seqlens_kv", "cu_seqlens_kv_padded", "max_seqlen_kv"
 
 
 class TransformerLayer(CompositeModule):
-    """Self-attention, cross attention if it is a decoder, and an MLP, each with its residual.
+    """Applies self-attention, cross attention if a decoder, and an MLP, each with its residual.
 
     The arguments that are not listed are :class:`MultiheadAttention`'s or :class:`LayerNormMLP`'s.
 

@@ -1,4 +1,4 @@
-"""Small helpers that upstream's users import."""
+"""Provides small helpers that upstream's users import."""
 
 import functools
 import math
@@ -22,27 +22,30 @@ __all__ = [
 
 
 def init_method_normal(sigma: float) -> InitMethod:
-    """Draws from a normal distribution of deviation ``sigma``."""
+    """Returns an initialiser that draws from a normal distribution of deviation ``sigma``."""
     return functools.partial(_initialise, "normal_", mean=0.0, std=sigma)
 
 
 def scaled_init_method_normal(sigma: float, num_layers: int) -> InitMethod:
-    """As :func:`init_method_normal`, narrowed for a layer that writes to the residual stream."""
+    """Returns :func:`init_method_normal`, narrowed for a layer that feeds the residual stream."""
     return init_method_normal(sigma / math.sqrt(2 * num_layers))
 
 
 def init_method_constant(val: float) -> InitMethod:
-    """Fills with ``val``."""
+    """Returns an initialiser that fills a tensor with ``val``."""
     return functools.partial(_initialise, "constant_", val=val)
 
 
 def get_default_init_method() -> InitMethod:
-    """What weights get when no ``init_method`` is given."""
+    """Returns the initialiser that weights get when no ``init_method`` is given."""
     return init_method_normal(0.023)
 
 
 def _initialise(name: str, tensor: Tensor, **options: float) -> Tensor:
-    """Looks the function up at each call: transformers replaces them while it builds and loads."""
+    """Calls the function ``name`` of ``torch.nn.init``.
+
+    It is looked up at each call, because transformers replaces those while it builds and loads.
+    """
     return getattr(torch.nn.init, name)(tensor, **options)
 
 
@@ -52,24 +55,27 @@ def attention_mask_func(attention_scores: Tensor, attention_mask: Tensor) -> Ten
 
 
 def check_dim_for_fp8_exec(tensor: Tensor) -> bool:
-    """Whether upstream's FP8 GEMM takes this matrix. The modules here take any shape."""
+    """Returns whether upstream's FP8 GEMM takes this matrix. The modules here take any shape."""
     return tensor.dim() == 2 and not (tensor.size(0) % 8 or tensor.size(1) % 16)
 
 
 def get_device_compute_capability() -> tuple[int, int]:
-    """The current GPU's, such as ``(9, 0)``, or ``(0, 0)`` if there is none."""
+    """Returns the current GPU's compute capability, such as ``(9, 0)``, or ``(0, 0)`` if none."""
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 
 
 def get_cudnn_version() -> tuple[int, int, int]:
-    """The major, minor and patch numbers of PyTorch's cuDNN, or zeros if it has none."""
+    """Returns the major, minor and patch numbers of PyTorch's cuDNN, or zeros if it has none."""
     number = torch.backends.cudnn.version() or 0
     major, rest = divmod(number, 10_000 if number >= 90_000 else 1_000)  # 9.0 added a digit
     return major, rest // 100, rest % 100
 
 
 def is_bf16_available(return_reason: bool = False) -> bool | tuple[bool, str]:
-    """Whether the device computes in bfloat16. With ``return_reason``, also why not, or ``""``."""
+    """Returns whether the device computes in bfloat16.
+
+    With ``return_reason`` it returns a pair, whose second item says why not, or is ``""``.
+    """
     is_available = not torch.cuda.is_available() or get_device_compute_capability() >= (8, 0)
     reason = "" if is_available else "bfloat16 needs a GPU of compute capability 8.0 or later."
     return (is_available, reason) if return_reason else is_available

@@ -1,4 +1,4 @@
-"""Attention, with and without its projections."""
+"""Implements attention, with and without its projections."""
 
 from . import inference, rope
 from .dot_product_attention import DotProductAttention

@@ -1,4 +1,4 @@
-"""Attention on one rectangle of scores, with the mask or the scores built in full."""
+"""Computes attention on one rectangle of scores, with the mask or the scores built in full."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from .scores import Settings, Terms
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings) -> Tensor:
-    """Takes and returns ``[batch, length, heads, size]``."""
+    """Returns the attention's result. All four tensors are ``[batch, length, heads, size]``."""
     if settings.softcap or terms.sinks is not None:
         with without_autocast(q):
             return _by_formula(q, k, v, terms, band, settings)
@@ -32,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: 
 def _by_formula(
     q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings
 ) -> Tensor:
-    """In float32, as a fused kernel keeps its scores."""
+    """Computes attention with plain operators, in float32, as a fused kernel keeps its scores."""
     dtype = torch.promote_types(q.dtype, torch.float32)
     batch, queries, heads, _ = q.shape
     groups = k.size(2)
@@ -93,12 +93,12 @@ def _mask(
 
 
 def _alibi(distances: Tensor, slopes: Tensor, like: Tensor) -> Tensor:
-    """Float16 would overflow far from the diagonal."""
+    """Returns ALiBi's bias, clamped because float16 would overflow far from the diagonal."""
     return (distances.abs() * -slopes).clamp(min=torch.finfo(like.dtype).min).to(like.dtype)
 
 
 def _spread(line: Tensor, band: Band) -> Tensor:
-    """From one value for each diagonal to one for each score."""
+    """Expands one value for each diagonal into one for each score."""
     rows = torch.arange(band.queries - 1, -1, -1, device=line.device)
     return line[:, :, 0].unfold(2, band.keys, 1).index_select(2, rows)
 

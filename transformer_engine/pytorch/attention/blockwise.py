@@ -1,4 +1,4 @@
-"""Attention that no fused kernel does whole, a block of queries at a time.
+"""Computes attention that no fused kernel does whole, a block of queries at a time.
 
 Each block's mask or scores are built, used and freed, and backward builds them again. So memory
 follows the number of tokens, and a window skips the keys outside it.
@@ -29,7 +29,10 @@ _LEAST_ROWS, _MOST_ROWS = 16, 512
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings) -> Tensor:
-    """Takes and returns ``[batch, length, heads, size]``. The band shows each query some key."""
+    """Returns the attention's result.
+
+    All four tensors are ``[batch, length, heads, size]``. ``band`` must show each query some key.
+    """
     if _needs_scores(q, terms, settings):
         planes, rows, most = len(q) * q.size(2), band.queries, q.numel()
     else:
@@ -55,12 +58,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: 
 
 
 def _may_be_kept(elements: int, inputs: Sequence[Tensor | None]) -> bool:
-    """What is no larger than an input may as well be built once, and saved."""
+    """Returns whether a mask or scores of this size may be built once, and saved.
+
+    They may as well be, if they are small or no larger than an input.
+    """
     return elements <= max(_FEW, *(x.numel() for x in inputs if x is not None))
 
 
 def _needs_scores(q: Tensor, terms: Terms, settings: Settings) -> bool:
-    """Whether no fused kernel can help, even with a mask."""
+    """Returns whether the scores must be built, because no fused kernel helps even with a mask."""
     if settings.softcap or terms.sinks is not None:
         if q.is_cuda:
             what = "has a softcap" if settings.softcap else "has sinks beside this dtype or mask"
@@ -73,7 +79,7 @@ def _needs_scores(q: Tensor, terms: Terms, settings: Settings) -> bool:
 
 
 def _mask_size(terms: Terms, band: Band) -> tuple[int, int]:
-    """Its batch times its heads, and its rows."""
+    """Returns the mask's batch times its heads, and its number of rows."""
     shapes = [x.shape for x in terms if x is not None]
     if not shapes:
         return (0, 0) if band.needs_no_mask else (1, band.queries)
@@ -83,7 +89,7 @@ def _mask_size(terms: Terms, band: Band) -> tuple[int, int]:
 
 
 class _Blocks:
-    """One call's blocks, with the state that lets each run of them repeat the first."""
+    """Holds one call's blocks, with the state that lets each run of them repeat the first."""
 
     def __init__(self, band: Band, rows: int, settings: Settings, q: Tensor, v: Tensor) -> None:
         self.settings = settings
@@ -97,14 +103,17 @@ class _Blocks:
         self._random_state: Tensor | None = None
 
     def __iter__(self) -> Iterator[tuple[slice, slice, Band]]:
-        """The queries and keys of each. The widest come first, so the rest reuse their memory."""
+        """Yields each block's queries, keys and band.
+
+        The widest come first, so that the rest reuse their memory.
+        """
         for first in reversed(range(0, self._band.queries, self._rows)):
             rows = slice(first, min(first + self._rows, self._band.queries))
             yield rows, *self._band.seen_by(rows)
 
     @contextlib.contextmanager
     def as_in_forward(self) -> Iterator[None]:
-        """The same kernels, and the same random numbers."""
+        """Makes the code inside use the same kernels and random numbers as the first run."""
         with sdpa_kernel(self._backends):
             if not self.settings.dropout:
                 yield
@@ -129,7 +138,7 @@ class _Blocks:
 
 
 def _part(tensors: Sequence[Any], rows: slice, columns: slice) -> list[Any]:
-    """Views of the queries, keys, values and terms, or of their gradients, for one block."""
+    """Returns one block's views of the queries, keys, values and terms, or of their gradients."""
     own = zip(tensors[:3], (rows, columns, columns))
     terms = Terms(*tensors[3:]).part(rows, columns)
     return [*(None if x is None else x[:, span] for x, span in own), *terms]

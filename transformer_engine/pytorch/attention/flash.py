@@ -1,4 +1,4 @@
-"""Torch's flash attention, for what SDPA cannot ask of it: windows, varying lengths, sinks."""
+"""Calls torch's flash attention for what SDPA cannot ask of it: windows, varying lengths, sinks."""
 
 import functools
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ _capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def takes(q: Tensor, v: Tensor, dropout: float) -> bool:
-    """Whether the kernel is there, switched on, and has a backward for these heads."""
+    """Returns whether the kernel is there, is switched on, and has a backward for these heads."""
     if not (q.is_cuda and q.itemsize == 2 and cuda.flash_sdp_enabled()):
         return False
     if torch.version.hip or not cuda.is_flash_attention_available():
@@ -34,12 +34,15 @@ def takes(q: Tensor, v: Tensor, dropout: float) -> bool:
 
 
 def takes_band(band: Band) -> bool:
-    """With more queries than keys, the kernel shortens a window that is longer than the keys."""
+    """Returns whether the kernel computes this band correctly.
+
+    With more queries than keys, it shortens a window that is longer than the keys.
+    """
     return band.queries <= band.keys or not (band.hides_earlier or band.hides_later)
 
 
 class Sequences(NamedTuple):
-    """Where the sequences lie among a tensor's tokens. The kernel wants them end to end."""
+    """Says where the sequences lie among a tensor's tokens. The kernel wants them end to end."""
 
     bounds: Tensor | None = None  # int32, once they are end to end
     padding: Tensor | None = None  # True for each token that is in none
@@ -56,7 +59,7 @@ class Sequences(NamedTuple):
 
     @classmethod
     def of_rows(cls, padding: Tensor | None, x: Tensor) -> "Sequences":
-        """For ``x`` of ``[batch, length, ...]``, once those two are flattened."""
+        """Returns the sequences of ``x``, ``[batch, length, ...]``, with those two flattened."""
         batch, length = x.shape[:2]
         if padding is None:
             end = batch * length + 1
@@ -76,7 +79,10 @@ class Sequences(NamedTuple):
         return x if self.tokens is None else x.index_select(0, self.tokens)
 
     def restored(self, x: Tensor) -> Tensor:
-        """The reverse. The kernel leaves what is in no sequence unwritten, and this zeroes it."""
+        """Undoes ``closed_up``.
+
+        It zeroes what is in no sequence, which the kernel leaves unwritten.
+        """
         x = x if self.places is None else x.index_select(0, self.places)
         if self.padding is None:
             return x
@@ -86,7 +92,10 @@ class Sequences(NamedTuple):
 def attend_rows(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, band: Band, settings: Settings
 ) -> Tensor:
-    """For ``[batch, length, heads, size]``, where every query sees a key and every key is seen."""
+    """Computes attention on ``[batch, length, heads, size]``.
+
+    Every query must see a key, and every key must be seen.
+    """
     call = FlashCall(band.queries, band.keys, settings.dropout, settings.scale, *band.window_at_end)
     return _Flash.apply(q, k, v, sinks, call, Sequences(), Sequences())
 
@@ -100,7 +109,10 @@ def attend_sequences(
     longest: tuple[int, int],
     settings: Settings,
 ) -> Tensor:
-    """For ``[tokens, heads, size]``. Each sequence's last query lines up with its last key."""
+    """Computes attention on ``[tokens, heads, size]``.
+
+    Each sequence's last query lines up with its last key.
+    """
     _, left, right, _ = settings.pattern
     queries = max(2, longest[0])  # told of 1, the kernel takes every sequence to have just that
     keys = max(longest[1], queries if settings.pattern.is_banded else 1)  # see takes_band
@@ -111,13 +123,16 @@ def attend_sequences(
 
 
 def head_size(q: Tensor, v: Tensor) -> int:
-    """The kernel has one for queries, keys and values."""
+    """Returns the one aligned head size that the kernel uses for queries, keys and values."""
     size = max(q.size(-1), v.size(-1))
     return size + -size % HEAD_ALIGNMENT
 
 
 def as_input(x: Tensor, size: int) -> Tensor:
-    """The kernel loads 16 bytes at a time, and does not check that they are aligned."""
+    """Returns ``x`` with heads of ``size``, aligned for the kernel.
+
+    The kernel loads 16 bytes at a time, and does not check that they are aligned.
+    """
     x = widened(x, size)
     if any(step % HEAD_ALIGNMENT for step in (x.storage_offset(), *x.stride()[:-1])):
         return x.clone(memory_format=torch.contiguous_format)
@@ -125,15 +140,19 @@ def as_input(x: Tensor, size: int) -> Tensor:
 
 
 def sinks_gradient(sinks: Tensor, grad: Tensor, out: Tensor, logs: Tensor) -> Tensor:
-    """``logs`` are those of the denominators with the sinks in them, as ``[..., heads]``."""
+    """Returns the gradient of the sinks.
+
+    ``logs`` are the logs of the softmax's denominators with the sinks in them, as ``[..., heads]``.
+    """
     shares = (sinks.flatten().to(logs.dtype) - logs).exp()
     total = -(shares * (grad.to(logs.dtype) * out).sum(-1)).flatten(0, -2).sum(0)
     return total.view(sinks.shape).to(sinks.dtype)
 
 
 class _Flash(torch.autograd.Function):
-    """It saves its tensors as the caller has them, so closing gaps and widening heads hold nothing.
+    """Runs the flash kernel under autograd.
 
+    It saves its tensors as the caller has them, so closing gaps and widening heads hold no memory.
     A sink scales each result down, and raises the log of its softmax's denominator. Given those
     two, the kernel's backward is right as it is.
     """

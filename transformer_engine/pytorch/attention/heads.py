@@ -1,4 +1,4 @@
-"""From the projections' outputs to queries, keys and values: splitting, QK norm and rotation."""
+"""Turns the projections' outputs into queries, keys and values: splitting, QK norm and rotation."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from .rope import rotate
 
 @dataclass(frozen=True)
 class HeadLayout:
-    """How this rank's heads are laid out in a projection's output."""
+    """Describes how this rank's heads are laid out in a projection's output."""
 
     heads: int
     groups: int
@@ -27,7 +27,10 @@ class HeadLayout:
         *,
         will_be_copied: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """``mixed`` holds all three, or only the queries if ``memory`` holds the other two."""
+        """Returns the queries, keys and values, rotated if there are angles.
+
+        ``mixed`` holds all three, or only the queries if ``memory`` holds the other two.
+        """
         per_group = self.heads // self.groups
         if memory is None:
             q, k, v = self._parts(mixed, (per_group, 1, 1))
@@ -49,7 +52,10 @@ class HeadLayout:
         )
 
     def _parts(self, x: Tensor, per_group: tuple[int, ...]) -> list[Tensor]:
-        """Each view costs the host time in backward too, so this makes as few as it can."""
+        """Splits ``x`` into parts that have ``per_group`` heads in each group.
+
+        Each view costs the host time in backward too, so this makes as few as it can.
+        """
         leading = x.shape[:-1]
         if not self.interleaved:
             counts = [count * self.groups for count in per_group]

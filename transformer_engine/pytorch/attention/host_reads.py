@@ -1,4 +1,4 @@
-"""Looking at a caller's masks and bounds, with as few waits for the GPU as can be."""
+"""Reads a caller's masks and bounds on the host, with as few waits for the GPU as possible."""
 
 import weakref
 from collections import deque
@@ -17,7 +17,10 @@ _LONGEST_ASSERTION = 254  # CUDA's operator refuses a longer message, even if th
 
 
 def can_read(tensor: Tensor) -> bool:
-    """It has no values on the meta device, and none to go by while it is traced or transformed."""
+    """Returns whether the host can read the tensor's values.
+
+    It has none on the meta device, and none to go by while it is traced or transformed.
+    """
     return not (
         tensor.is_meta
         or torch.jit.is_tracing()
@@ -28,7 +31,10 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def require(condition: Tensor, message: str) -> None:
-    """Raises ValueError on the CPU. A GPU checks it by itself, and fails a later call."""
+    """Checks a condition without waiting for the device.
+
+    On the CPU it raises ValueError. A GPU checks it by itself, and fails a later call.
+    """
     if not (condition.is_cpu and can_read(condition)):
         private.assert_on_device(condition, message[:_LONGEST_ASSERTION])
     elif not condition:
@@ -74,7 +80,7 @@ def read(
 
 
 def are_equal(reader: nn.Module, first: Tensor, second: Tensor) -> bool:
-    """False if they cannot be read."""
+    """Returns whether two tensors are equal, or False if they cannot be read."""
     if first is second or first.shape != second.shape or not can_read(first):
         return first is second
     return read(reader, "equal", lambda: bool((first.cpu() == second.cpu()).all()), first, second)

@@ -1,4 +1,4 @@
-"""The key-value cache for incremental decoding."""
+"""Implements the key-value cache for incremental decoding."""
 
 import itertools
 from collections import OrderedDict
@@ -19,11 +19,12 @@ Cache = dict[Hashable, tuple[Tensor, Tensor]]  # layer -> keys and values
 
 
 class InferenceParams:
-    """Pass it as ``inference_params`` on each step of decoding, with only the new tokens as input.
+    """Holds the keys and values of earlier tokens during decoding.
 
-    Before each step, either set ``sequence_len_offset`` to the number of tokens that every
-    sequence has had so far, or call :meth:`pre_step` if their lengths differ, as ``"thd"`` must.
-    Tokens that a step's mask or ``cu_seqlens`` marks as padding stay hidden in later steps.
+    Pass it as ``inference_params`` on each step, with only the new tokens as input. Before each
+    step, either set ``sequence_len_offset`` to the number of tokens that every sequence has had so
+    far, or call :meth:`pre_step` if their lengths differ, as ``"thd"`` must. Tokens that a step's
+    mask or ``cu_seqlens`` marks as padding stay hidden in later steps.
 
     Args:
         max_batch_size: The most sequences.
@@ -71,12 +72,12 @@ class InferenceParams:
 
     @property
     def sequences(self) -> OrderedDict[Any, int]:
-        """Each sequence's length once the latest :meth:`pre_step` is done, in the batch's order."""
+        """Returns each sequence's length after the latest :meth:`pre_step`, in batch order."""
         return OrderedDict((key, length) for key, (_, length) in self._sequences.items())
 
     @property
     def cache_manager(self) -> "CacheManager":
-        """Its ``cache`` maps each layer's number to its keys and values.
+        """Returns an object whose ``cache`` maps each layer's number to its keys and values.
 
         They are ``[batch, max_sequence_length, heads, d]``, in the order of :attr:`sequences`.
         Between steps an entry may be replaced, as beam search does.
@@ -147,22 +148,25 @@ class InferenceParams:
         self._step = self._step.in_first_rows()
 
     def _with_all_rows(self, store: Tensor) -> Tensor:
-        """A client may have put in a tensor with rows for only the current batch."""
+        """Returns ``store`` with ``max_batch_size`` rows.
+
+        A client may have put in a tensor with rows for only the current batch.
+        """
         missing = self.max_batch_size - len(store)
         if missing > 0:
             return torch.cat([store, store.new_zeros(missing, *store.shape[1:])])
         return store.contiguous()
 
     def _starts(self, like: Tensor) -> Tensor | int:
-        """The position of each sequence's first new token."""
+        """Returns the position of each sequence's first new token."""
         return self.sequence_len_offset if self._step is None else self._step.starts_on(like)
 
     def _length_after(self, new: int) -> int:
-        """Of the longest sequence, once it has this step's tokens."""
+        """Returns the length of the longest sequence, once it has this step's tokens."""
         return self.sequence_len_offset + new if self._step is None else self._step.longest
 
     def _lengths_after(self, key: Tensor) -> Tensor | int:
-        """The same for each sequence, given the new keys."""
+        """Returns the length of each sequence, once it has the new keys."""
         return self._length_after(key.size(1)) if self._step is None else self._step.ends_on(key)
 
     def _extend(
@@ -197,7 +201,10 @@ class InferenceParams:
     def _extend_packed(
         self, layer: Hashable, key: Tensor, value: Tensor, firsts: tuple[int, ...]
     ) -> list[Tensor]:
-        """The same for ``[tokens, heads, d]``, in which each sequence has its first token."""
+        """Stores ``[tokens, heads, d]``, and returns all the keys and values so far.
+
+        ``firsts`` says where each sequence has its first new token.
+        """
         step = self._packed_step()
         stores = self._stores(layer, key, value, has_padding=False)
         marks = [key.new_zeros(len(key), dtype=torch.bool) for _ in stores[2:]]
@@ -224,7 +231,7 @@ class InferenceParams:
     def _stores(
         self, layer: Hashable, key: Tensor, value: Tensor, has_padding: bool
     ) -> list[Tensor]:
-        """A layer's keys, its values and perhaps their padding, each by row and position."""
+        """Returns a layer's keys, values and perhaps their padding, each by row and position."""
         size = self.max_batch_size, self.max_sequence_length
         if layer not in self._cache:
             self._cache[layer] = (
@@ -268,7 +275,7 @@ class CacheManager:
 
 
 class RaggedStep:
-    """What one ``pre_step`` said of each sequence, and the indices that follow from it.
+    """Holds what one ``pre_step`` said of each sequence, and the indices that follow from it.
 
     Each is uploaded when the first layer asks for it, and the host never waits.
     """
@@ -304,16 +311,16 @@ class RaggedStep:
         return self._on(like, "bounds", lambda: _vector(running_total(self.ends)).int())
 
     def held_on(self, like: Tensor) -> Tensor:
-        """Every token so far, as places in a flattened cache."""
+        """Returns the place of every token so far in a flattened cache."""
         firsts = [row * self._width for row in self._rows]
         return self._on(like, "held", lambda: _ranges(firsts, self.ends))
 
     def past_the_ends(self, like: Tensor) -> Tensor | None:
-        """The padding of all the keys, in rows as long as the longest."""
+        """Returns the padding of all the keys, in rows as long as the longest."""
         return self._past(like, "ends", self.ends, self.longest)
 
     def past_the_counts(self, like: Tensor, new: int) -> Tensor | None:
-        """The padding of the new tokens."""
+        """Returns the padding of the new tokens."""
         return self._past(like, "counts", self.counts, new)
 
     def write(self, stores: list[Tensor], fresh: list[Tensor], firsts: tuple[int, ...]) -> None:
@@ -346,7 +353,7 @@ def _vector(values: list[int]) -> Tensor:
 
 
 def _ranges(firsts: list[int], lengths: list[int]) -> Tensor:
-    """Those ranges of integers, one after the other."""
+    """Returns the ranges of integers with these starts and lengths, one after the other."""
     shifts = [first - before for first, before in zip(firsts, running_total(lengths))]
     return _vector(shifts).repeat_interleave(_vector(lengths)) + torch.arange(
         sum(lengths), device="cpu"

@@ -17,7 +17,7 @@ from .pattern import Pattern
 
 
 class Request(NamedTuple):
-    """All that one call says about who may see whom."""
+    """Holds all that one call says about who may see whom."""
 
     module: nn.Module
     pattern: Pattern
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 
 class Resolved(NamedTuple):
-    """A call whose real tokens are known."""
+    """Describes a call whose real tokens are known."""
 
     keys: Any  # with those in the cache, as are the values
     values: Any
@@ -42,7 +42,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(request: Request, q: Tensor, k: Tensor, v: Tensor, has_bias: bool) -> Resolved:
-    """For ``[batch, length, heads, size]``, or ``[tokens, heads, size]``."""
+    """Finds the real tokens of ``[batch, length, heads, size]``, or ``[tokens, heads, size]``."""
     if q.dim() == 4:
         k, v, padding, excluded = _resolve_batch(request, q, k, v)
         attend = functools.partial(routes.attend_batch, padding=padding)
@@ -58,7 +58,7 @@ def resolve(request: Request, q: Tensor, k: Tensor, v: Tensor, has_bias: bool) -
 def _resolve_batch(
     request: Request, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Padding, Tensor | None]:
-    """For ``[batch, length, heads, size]``.
+    """Finds the real tokens of ``[batch, length, heads, size]``.
 
     Returns all the keys and values, the padding, and any other scores that are excluded.
     """
@@ -108,7 +108,10 @@ def _resolve_batch(
 
 
 def _covers_new_keys(padding: Tensor, request: Request, new: int) -> bool:
-    """If the new keys are as many as the longest sequence's, a mask is taken to be for all keys."""
+    """Returns whether a padding mask describes only the new keys.
+
+    If those are as many as the longest sequence's, the mask is taken to be for all keys.
+    """
     assert request.cache is not None
     is_first_step = (
         request.cache._step is None or request.cache._step.counts == request.cache._step.ends
@@ -125,7 +128,10 @@ def _of_new_keys(padding: Tensor, cache: InferenceParams, new: int) -> Tensor:
 
 
 def _by_lengths(request: Request, q: Tensor, k: Tensor, is_same_side: bool) -> Padding:
-    """In self-attention, the lengths of either side serve for both."""
+    """Returns the padding that ``cu_seqlens`` implies.
+
+    In self-attention, the lengths of either side serve for both.
+    """
     rows, columns = request.queries, request.keys
     totals = None if request.cache is None else request.cache._lengths_after(k)
     queries, keys = past_lengths(rows, q), past_lengths(columns, k, totals)
@@ -141,7 +147,10 @@ def _by_lengths(request: Request, q: Tensor, k: Tensor, is_same_side: bool) -> P
 def _resolve_packed(
     request: Request, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor, Packing, Packing, Tensor | None]:
-    """The same for ``[tokens, heads, size]``, with each side's sequences in place of padding."""
+    """Finds the real tokens of ``[tokens, heads, size]``.
+
+    Returns all the keys and values, each side's sequences, and any scores that are excluded.
+    """
     module, given = request.module, (request.queries, request.keys)
     if request.cache is not None:
         k, v, rows, columns = _through_packed_cache(request, request.cache, q, k, v)
@@ -178,7 +187,10 @@ def _through_packed_cache(
 
 
 def _new_tokens(given: Given, module: nn.Module, cache: InferenceParams, x: Tensor) -> Packing:
-    """``pre_step`` has given their lengths, and any ``cu_seqlens`` has to agree."""
+    """Returns where this step's new tokens lie in ``x``.
+
+    ``pre_step`` has given their lengths, and any ``cu_seqlens`` has to agree.
+    """
     step = cache._packed_step()
     message = (
         f"The latest pre_step() gave the sequences {step.counts} new tokens, which does not agree "

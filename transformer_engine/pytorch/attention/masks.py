@@ -18,7 +18,7 @@ Mask = Tensor | tuple[Tensor, Tensor] | None
 
 
 class Extent(NamedTuple):
-    """The sizes of a call in ``bshd`` or ``sbhd``. The first four are the shape of its scores."""
+    """Holds the sizes of a call in ``bshd`` or ``sbhd``. The first four are its scores' shape."""
 
     batch: int
     heads: int
@@ -30,7 +30,7 @@ class Extent(NamedTuple):
 def for_batch(
     reader: nn.Module, mask: Mask, pattern: Pattern, size: Extent, q: Tensor, is_alone: bool
 ) -> tuple[Padding, Tensor | None]:
-    """Returns the padding that it marks, and any other scores that it excludes.
+    """Returns the padding that a mask marks, and any other scores that it excludes.
 
     The keys' padding covers all keys or the new ones. ``is_alone`` is for self-attention with no
     cache, where a batch that was all padding would be of no use to anyone.
@@ -59,7 +59,7 @@ def for_batch(
 def for_packed(
     reader: nn.Module, mask: Mask, pattern: Pattern, rows: Packing, columns: Packing, q: Tensor
 ) -> Tensor | None:
-    """Returns the scores that it excludes, by each sequence's own positions."""
+    """Returns the scores that a mask excludes, by each sequence's own positions."""
     if pattern.mask_type == "arbitrary":
         return arbitrary(mask, (rows.count, q.size(1), rows.longest, columns.longest), q)
     if mask is None:
@@ -83,7 +83,10 @@ def arbitrary(mask: Mask, shape: tuple[int, ...], q: Tensor) -> Tensor:
 
 
 def is_integral(mask: Tensor) -> bool:
-    """Whether it has integers, as a tokenizer's does. Such a mask is never for single scores."""
+    """Returns whether a mask has integers, as a tokenizer's does.
+
+    Such a mask is never for single scores.
+    """
     return not (mask.dtype == torch.bool or mask.is_floating_point())
 
 
@@ -103,7 +106,7 @@ def no_padding_given() -> ValueError:
 
 
 def _has_rows(mask: Tensor, size: Extent) -> bool:
-    """Whether it has one value for each key of each sequence, or for each new key."""
+    """Returns whether a mask has one value for each key of each sequence, or for each new key."""
     is_flat = mask.dim() < 2 or (
         len(mask) == size.batch and max(mask.shape[1:]) * len(mask) == mask.numel()
     )
@@ -111,12 +114,15 @@ def _has_rows(mask: Tensor, size: Extent) -> bool:
 
 
 def _cut_to_keys(mask: Tensor, size: Extent) -> Tensor:
-    """It may have been made for the longest sequence that there can be."""
+    """Cuts a mask to this call's keys, since it may be made for the longest possible sequence."""
     return mask if mask.size(-1) == size.new_keys else mask[..., : size.keys]
 
 
 def _as_rows(mask: Tensor, like: Tensor, batch: int) -> Tensor:
-    """A copy, since the caller may refill its own before backward."""
+    """Returns a mask as ``[batch, length]``.
+
+    That is a copy, since the caller may refill its own before backward.
+    """
     return upload(mask, like).reshape(batch, mask.numel() // max(1, batch)).clone()
 
 
@@ -152,7 +158,7 @@ def _stray_exclusion(
     reader: nn.Module, mask: Tensor, band: Band, size: Extent, q: Tensor
 ) -> Tensor | None:
     def own() -> Tensor:
-        """It may have been made for the longest sequence that there can be."""
+        """Returns this call's part of the mask, which may be for the longest possible sequence."""
         whole = mask[(None,) * (4 - mask.dim())]
         first = max(0, min(band.diagonal, whole.size(-2) - size.queries))
         part = whole[..., first : first + size.queries, : size.keys]
@@ -183,7 +189,10 @@ def _hides_packed_tokens(
 def _by_sequence(
     mask: Tensor, pattern: Pattern, spans: tuple[tuple[range, range], ...]
 ) -> Iterator[tuple[Tensor, Band]]:
-    """A mask with one row of the batch covers all the tokens, and any other each sequence."""
+    """Yields each sequence's part of a mask, with its band.
+
+    A mask with one row of the batch covers all the tokens, and any other covers each sequence.
+    """
     for index, pair in enumerate(spans):
         rows, columns = (slice(x.start, x.stop) if len(mask) == 1 else slice(len(x)) for x in pair)
         part = part_of(mask, rows, columns, slice(index, index + 1))

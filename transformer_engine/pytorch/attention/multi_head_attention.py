@@ -1,4 +1,4 @@
-"""Attention with its projections."""
+"""Implements attention with its projections."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -31,7 +31,7 @@ _LENGTH_OPTIONS = {
 
 
 class CompositeModule(nn.Module):
-    """A module that is made of others, and has no state of its own."""
+    """This is the base of modules that are made of others, and have no state of their own."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)  # this dict is a copy
@@ -50,16 +50,19 @@ class CompositeModule(nn.Module):
         cp_stream: "torch.cuda.Stream | None" = None,
         cp_comm_type: str | None = "p2p",
     ) -> None:
-        """Calls :meth:`DotProductAttention.set_context_parallel_group` on each that it holds."""
+        """Calls :meth:`DotProductAttention.set_context_parallel_group` on each attention inside."""
         for core in self._cores():
             core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def _context_groups(self) -> Groups | None:
-        """The ranks that share its input's sequences, which are those of its first attention."""
+        """Returns the ranks that share the input's sequences, going by the first attention."""
         return next((core._context_groups() for core in self._cores()), None)
 
     def _cores(self) -> Iterator[DotProductAttention]:
-        """Each that it holds. They are searched for, since users wrap and replace its children."""
+        """Yields each ``DotProductAttention`` inside this module.
+
+        They are searched for, since users wrap and replace its children.
+        """
         return (module for module in self.modules() if isinstance(module, DotProductAttention))
 
 
@@ -313,7 +316,10 @@ class MultiheadAttention(CompositeModule):
     def _queries_keys_values(
         self, mixed: Tensor, memory: Tensor | None, angles: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        """One replay makes all three, so that the projection behind them is repeated only once."""
+        """Returns the queries, keys and values, normalised and rotated.
+
+        One replay makes all three, so that the projection behind them is repeated only once.
+        """
         name, has_norm = f"{self._scope}.qkv", self.q_norm is not None
         split = functools.partial(self._heads.split, will_be_copied=has_norm)
         rotates_later = has_norm and self.qk_norm_before_rope
@@ -325,7 +331,10 @@ class MultiheadAttention(CompositeModule):
         return q, k, v
 
     def _normed(self, norm: nn.Module, x: Tensor) -> Tensor:
-        """Each rank sees only its own heads, so the norm's gradients are summed over the ranks."""
+        """Applies a QK norm.
+
+        Each rank sees only its own heads, so the norm's gradients are summed over the ranks.
+        """
         group = self.core_attention.tp_group
         if self.tp_size == 1 or group is None:
             return norm(x).to(x.dtype)

@@ -1,4 +1,7 @@
-"""Sends a packed batch to flash attention, or takes it apart into batches for ``routes``."""
+"""Selects the backend for a packed batch.
+
+It goes to flash attention, or is taken apart into dense batches for ``backend_selection``.
+"""
 
 import itertools
 from collections import defaultdict
@@ -28,7 +31,7 @@ def attend_packed(
     columns: Packing,
     settings: Settings,
 ) -> Tensor:
-    """Takes and returns ``[tokens, heads, size]``."""
+    """Returns the attention's result. All four tensors are ``[tokens, heads, size]``."""
     if q.numel() == 0 or k.numel() == 0:
         return routes.zeros(q, k, v, terms)
     inputs = q, k, v
@@ -72,7 +75,10 @@ def _attend_apart(
 
 
 class _Run(NamedTuple):
-    """Neighbouring sequences of equal lengths with no gaps, which make a batch with no padding."""
+    """Describes neighbouring sequences of equal lengths with no gaps.
+
+    They make a batch with no padding.
+    """
 
     batch: slice
     queries: range
@@ -94,7 +100,10 @@ def _runs(rows: list[range], columns: list[range]) -> Iterator[_Run]:
 
 
 def _split(x: Tensor, spans: list[range]) -> tuple[Tensor, ...]:
-    """A gap, a span, a gap and so on. Unlike a slice of each, it has one gradient for all."""
+    """Splits ``x`` into a gap, a span, a gap and so on.
+
+    Unlike a slice for each span, a split has one gradient for all.
+    """
     edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), len(x)]
     return x.split([end - start for start, end in itertools.pairwise(edges)])
 
@@ -102,7 +111,7 @@ def _split(x: Tensor, spans: list[range]) -> tuple[Tensor, ...]:
 def _attend_runs(
     inputs: tuple[Tensor, Tensor, Tensor], terms: Terms, runs: list[_Run], settings: Settings
 ) -> Tensor:
-    """The tokens that are in none of them get zeros."""
+    """Computes attention on each run as a batch. The tokens that are in no run get zeros."""
     q, k, v = inputs
     queries = _split(q, [run.queries for run in runs])
     keys, values = (_split(x, [run.keys for run in runs])[1::2] for x in (k, v))
@@ -118,7 +127,7 @@ def _attend_runs(
 
 
 class _Rows(NamedTuple):
-    """Sequences that are to be the rows of a padded batch."""
+    """Describes sequences that are to be the rows of a padded batch."""
 
     starts: Tensor
     lengths: Tensor
@@ -131,7 +140,7 @@ class _Rows(NamedTuple):
         return cls(starts, lengths, max(map(len, spans)))
 
     def tokens_among(self, tokens: int) -> Tensor:
-        """Each place's token. Any will do for padding."""
+        """Returns the token for each place of the padded batch. Any token will do for padding."""
         places = torch.arange(self.longest, device=self.starts.device)
         return (self.starts[:, None] + places).clamp(max=tokens - 1).flatten()
 

@@ -1,4 +1,4 @@
-"""Packed (thd) batches: many sequences end to end, with ``cu_seqlens`` marking their starts."""
+"""Describes packed (thd) batches: many sequences end to end, with starts in ``cu_seqlens``."""
 
 import functools
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from . import host_reads
 
 
 def locate(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's sequence, and its position in that."""
+    """Returns each token's sequence, and its position in that."""
     index = torch.arange(tokens, device=starts.device)
     sequence = torch.searchsorted(starts[1:].long(), index, right=True).clamp_(max=len(starts) - 2)
     return sequence, index - starts[sequence]
 
 
 class Given(NamedTuple):
-    """What a caller has said about the lengths of the queries, or of the keys."""
+    """Holds what a caller has said about the lengths of the queries, or of the keys."""
 
     side: str  # "q" or "kv", as in the arguments' names
     bounds: Tensor | None  # cu_seqlens
@@ -45,12 +45,15 @@ class Given(NamedTuple):
         return cls(side, bounds, starts, None if longest is None else int(longest))
 
     def repeats(self, other: "Given") -> bool:
-        """Whether it was given the very same tensors."""
+        """Returns whether ``other`` was given the very same tensors."""
         is_same = self.bounds is other.bounds and self.starts is other.starts
         return is_same and self.longest == other.longest
 
     def is_same_as(self, other: "Given", reader: nn.Module | None) -> bool:
-        """Whether the lengths are. Without a reader it does not look, and may miss that."""
+        """Returns whether ``other`` has the same lengths.
+
+        Without a ``reader`` it does not look at the values, and may miss that they are equal.
+        """
         if reader is None or self.bounds is None or other.bounds is None:
             return self.bounds is other.bounds
         return host_reads.are_equal(reader, self.bounds, other.bounds)
@@ -60,7 +63,7 @@ _NOTHING_GIVEN = {side: Given(side, None, None, None) for side in ("q", "kv")}
 
 
 class Packing:
-    """Where the sequences lie in the queries, or in the keys, of one call.
+    """Says where the sequences lie in the queries, or in the keys, of one call.
 
     Flash attention needs that only on the device. Anything else asks for the ``spans``.
     """
@@ -68,7 +71,7 @@ class Packing:
     def __init__(
         self, given: Given, tokens: Tensor, reader: nn.Module, spans: list[range] | None = None
     ) -> None:
-        """``spans`` are known already for what a cache holds."""
+        """Takes ``spans`` if they are known already, as they are for what a cache holds."""
         assert given.bounds is not None
         self.count = len(given.bounds) - 1
         self.is_readable = spans is not None or host_reads.can_read(given.bounds)
@@ -82,7 +85,7 @@ class Packing:
 
     @property
     def spans(self) -> list[range]:
-        """The tokens of each sequence. The first layer to ask waits for the device."""
+        """Returns the tokens of each sequence. The first layer to ask waits for the device."""
         if not self.is_readable:
             raise ValueError(
                 f"While cu_seqlens_{self._given.side} is traced or on the meta device, a packed "
@@ -96,13 +99,13 @@ class Packing:
 
     @property
     def longest(self) -> int:
-        """No sequence is longer."""
+        """Returns a length that no sequence exceeds."""
         given = self._given.longest
         return max(map(len, self.spans)) if given is None else given
 
     @functools.cached_property
     def bounds(self) -> Tensor:
-        """The running total of the lengths, as int32 on the device.
+        """Returns the running total of the lengths, as int32 on the device.
 
         It is a copy, since the caller may refill its own before backward.
         """
@@ -115,21 +118,24 @@ class Packing:
 
     @property
     def has_gaps(self) -> bool:
-        """Whether there may be padding before the end of the last sequence."""
+        """Returns whether there may be padding before the end of the last sequence."""
         return self._starts is not None
 
     @property
     def edges(self) -> Tensor:
-        """Where each sequence starts, and where the last one's padding ends, on the device."""
+        """Returns where each sequence starts and the last one's padding ends, on the device."""
         bounds = self.bounds  # which checks both
         return bounds if self._starts_on_device is None else self._starts_on_device
 
     def on_device(self) -> tuple[Tensor, Tensor]:
-        """Where each sequence starts, and its length."""
+        """Returns where each sequence starts, and its length."""
         return self.edges[:-1], self.bounds.diff()
 
     def padding(self) -> Tensor | None:
-        """True for each token that is in no sequence, unless it is known that there is none."""
+        """Returns True for each token that is in no sequence.
+
+        It returns None if it is known that there is no such token.
+        """
         bounds = self.bounds
         if self._spans is not None and sum(map(len, self._spans)) == self._tokens:
             return None
@@ -150,7 +156,7 @@ class Packing:
         return [range(first, first + n) for first, n in zip(firsts, bounds.diff().tolist())]
 
     def _check(self, bounds: Tensor, starts: Tensor | None) -> None:
-        """A kernel would read past its tensors, or leave queries out."""
+        """Refuses bounds under which a kernel would read past its tensors, or leave queries out."""
         side, longest = self._given.side, self._given.longest
         lengths = bounds.diff()
         fits = lengths == lengths.clamp(0, self._tokens if longest is None else longest)

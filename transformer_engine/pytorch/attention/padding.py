@@ -1,4 +1,4 @@
-"""Padded batches: one sequence to a row, with masks or lengths that say which tokens are real."""
+"""Describes padded batches: one sequence to a row, with masks or lengths for the real tokens."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,10 @@ from .scores import Terms
 
 
 class Padding(NamedTuple):
-    """True marks padding. Each is ``[batch, length]``. If known to agree, they are one tensor."""
+    """Marks the padding of the queries and of the keys with True.
+
+    Each mask is ``[batch, length]``. If they are known to agree, they are one tensor.
+    """
 
     queries: Tensor | None = None
     keys: Tensor | None = None
@@ -28,7 +31,7 @@ class Padding(NamedTuple):
         return self.queries is self.keys
 
     def joined(self, other: "Padding") -> "Padding":
-        """What either of them marks."""
+        """Returns the padding that either this or ``other`` marks."""
         queries = either(self.queries, other.queries)
         is_shared = self.is_shared and other.is_shared
         keys = queries if is_shared else either(self.keys, other.keys)
@@ -37,7 +40,10 @@ class Padding(NamedTuple):
     def as_terms(
         self, terms: Terms, pattern: Pattern, queries: int, keys: int
     ) -> tuple[Terms, Band]:
-        """For a kernel that takes a mask. The band holds all that any sequence's pattern does."""
+        """Returns the terms and the band that express the padding to a kernel that takes a mask.
+
+        The band holds all that any sequence's pattern does.
+        """
         terms = terms._replace(key_padding=None if self.keys is None else self.keys[:, None, None])
         has_own_diagonal = pattern.bottom_right and not self.is_shared
         keeps_order = self.is_shared and pattern.right == 0  # so later in the row is later
@@ -60,7 +66,7 @@ class Padding(NamedTuple):
 
 
 def _counts(padding: Tensor | None, length: int, device: torch.device) -> Tensor:
-    """How many real tokens each row has up to each place."""
+    """Returns how many real tokens each row has up to each place."""
     if padding is None:
         return torch.arange(1, length + 1, device=device, dtype=torch.int32)[None]
     return (~padding).cumsum(1, dtype=torch.int32)
@@ -77,7 +83,7 @@ def beyond(lengths: Tensor, longest: int) -> Tensor:
 
 
 def past_lengths(given: Given, x: Tensor, totals: Tensor | int | None = None) -> Tensor | None:
-    """The padding of ``x``, ``[batch, length, ...]``, by a caller's ``cu_seqlens``.
+    """Returns the padding of ``x``, ``[batch, length, ...]``, by a caller's ``cu_seqlens``.
 
     With a cache, a length may instead be the sequence's total after this step.
     """
@@ -107,7 +113,7 @@ def past_lengths(given: Given, x: Tensor, totals: Tensor | int | None = None) ->
 
 
 def check_longest(given: Given, padding: Tensor | None, length: int) -> None:
-    """``max_seqlen`` is a promise, and shortens nothing."""
+    """Refuses a sequence longer than ``max_seqlen``, which is a promise and shortens nothing."""
     if given.longest is None or given.longest >= length:
         return
     message = (

@@ -1,4 +1,4 @@
-"""Which keys a query sees by its position alone: the mask type and the window."""
+"""Says which keys a query sees by its position alone, from the mask type and the window."""
 
 import functools
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ UNLIMITED = -1
 
 
 class Pattern(NamedTuple):
-    """A query sees the keys from ``left`` before its diagonal to ``right`` after it.
+    """Lets a query see the keys from ``left`` before its diagonal to ``right`` after it.
 
     Positions count a sequence's own tokens, and skip its padding.
     """
@@ -43,11 +43,14 @@ class Pattern(NamedTuple):
 
     @property
     def starts_at_first_key(self) -> bool:
-        """Whether it has a band that flash attention, which aligns the ends, may put elsewhere."""
+        """Returns whether there is a band that flash attention may put elsewhere.
+
+        That kernel aligns the last query with the last key.
+        """
         return self.is_banded and not self.bottom_right
 
     def band(self, queries: int, keys: int) -> "Band":
-        """For a sequence of so many."""
+        """Returns the pattern's band for a sequence of so many queries and keys."""
         diagonal = keys - queries if self.bottom_right else 0
         low = -queries if self.left == UNLIMITED else diagonal - self.left
         high = keys if self.right == UNLIMITED else diagonal + self.right
@@ -67,7 +70,10 @@ def _parse(mask_type: str, window: tuple[int, ...] | None, bottom_right: bool | 
 
 
 class Band(NamedTuple):
-    """A pattern on one rectangle of scores: query ``i`` sees keys ``i + low`` to ``i + high``."""
+    """Describes a pattern on one rectangle of scores.
+
+    Query ``i`` sees keys ``i + low`` to ``i + high``.
+    """
 
     queries: int
     keys: int
@@ -85,28 +91,28 @@ class Band(NamedTuple):
 
     @property
     def needs_no_mask(self) -> bool:
-        """Whether it is everything, or the triangle that ``is_causal`` gives."""
+        """Returns whether the band is everything, or the triangle that ``is_causal`` gives."""
         return not self.hides_earlier and (self.high == 0 or not self.hides_later)
 
     @property
     def window_at_end(self) -> tuple[int, int]:
-        """Its left and right, about the diagonal that ends at the last key."""
+        """Returns the window's left and right, about the diagonal that ends at the last key."""
         diagonal = self.keys - self.queries
         left = diagonal - self.low if self.hides_earlier else UNLIMITED
         return left, self.high - diagonal if self.hides_later else UNLIMITED
 
     def part(self, first_query: int, queries: int, first_key: int, keys: int) -> "Band":
-        """The band on a smaller rectangle."""
+        """Returns the band on a smaller rectangle."""
         shift = first_query - first_key
         return Band(queries, keys, self.low + shift, self.high + shift, self.diagonal + shift)
 
     def seeing_rows(self) -> slice:
-        """The queries that see any key."""
+        """Returns the queries that see any key."""
         first = min(max(0, -self.high), self.queries)
         return slice(first, max(first, min(self.queries, self.keys - self.low)))
 
     def seen_by(self, rows: slice) -> tuple[slice, "Band"]:
-        """The keys that these queries see, and the band on that smaller rectangle."""
+        """Returns the keys that these queries see, and the band on that smaller rectangle."""
         first = max(0, rows.start + self.low)
         end = max(first, min(self.keys, rows.stop + self.high))
         return slice(first, end), self.part(rows.start, rows.stop - rows.start, first, end - first)

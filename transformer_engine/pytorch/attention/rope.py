@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Implements rotary position embeddings."""
 
 import functools
 from collections.abc import Callable
@@ -63,7 +63,10 @@ class RotaryPositionEmbedding(nn.Module):
         self.inv_freq.data = self._given.to(self.inv_freq.device, copy=True)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Assigning to a buffer comes here too."""
+        """Registers a buffer, and remembers new frequencies.
+
+        Assigning to a buffer comes here too.
+        """
         if name == "inv_freq" and tensor is not None and not tensor.is_meta:
             if callers.is_filling_gaps():
                 tensor = self._given.to(tensor.device, copy=True)
@@ -78,7 +81,7 @@ class RotaryPositionEmbedding(nn.Module):
             self._given = self.inv_freq.detach().float().clone()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """``to``, ``to_empty`` and their kin may only choose the buffer's device."""
+        """Lets ``to``, ``to_empty`` and their kin choose only the buffer's device."""
         before = self._buffers.get("inv_freq")
         super()._apply(fn, recurse)
         if before is not None and not self.inv_freq.is_meta:
@@ -93,7 +96,10 @@ class RotaryPositionEmbedding(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _unrounded(self, values: Tensor) -> Tensor:
-        """In float32. Loaders cast buffers too, so the given ones are recognised when rounded."""
+        """Returns ``values`` in float32.
+
+        Loaders cast buffers too, so the given frequencies are recognised even when rounded.
+        """
         if values.dtype is torch.float32 or values.is_meta or values.shape != self._given.shape:
             return values.float()
         given = self._given.to(values.device)
@@ -124,7 +130,7 @@ class _Rotate(torch.autograd.Function):
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """Takes the angles as ``angles_for`` gives them."""
+    """Rotates ``x`` by ``angles``, which are as ``angles_for`` gives them."""
     if x.dim() == 3:
         return rotate(x[:, None], angles, interleaved).squeeze(1)
     if angles.requires_grad:
@@ -133,7 +139,7 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
 
 
 class Shard(NamedTuple):
-    """Whose tokens a tensor holds under context parallelism: see Note [Chunks]."""
+    """Says whose tokens a tensor holds under context parallelism: see Note [Chunks]."""
 
     rank: int
     ranks: int
@@ -177,7 +183,7 @@ def angles_for(
 
 
 def _dense_angles(table: Tensor, length: int, starts: Tensor | int | None, shard: Shard) -> Tensor:
-    """As ``[length, batch or 1, width]``."""
+    """Returns the angles of a dense batch, as ``[length, batch or 1, width]``."""
     first = starts.to(table.device) if isinstance(starts, Tensor) else starts or 0
     if not isinstance(first, Tensor):
         end = first + length * shard.ranks

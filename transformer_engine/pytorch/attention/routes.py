@@ -18,7 +18,7 @@ from .scores import Settings, Terms
 def attend_batch(
     q: Tensor, k: Tensor, v: Tensor, terms: Terms, padding: Padding, settings: Settings
 ) -> Tensor:
-    """Takes and returns ``[batch, length, heads, size]``."""
+    """Returns the attention's result. All four tensors are ``[batch, length, heads, size]``."""
     queries, keys = q.size(1), k.size(1)
     if q.numel() == 0 or keys == 0:
         return zeros(q, k, v, terms)
@@ -55,7 +55,7 @@ def suits_flash(q: Tensor, v: Tensor, terms: Terms, settings: Settings, sequence
 def _attend_band(
     q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings
 ) -> Tensor:
-    """Leaves out the queries that see nothing, and the keys that none sees."""
+    """Computes attention without the queries that see nothing, and the keys that none sees."""
     if band.queries == band.keys and band.diagonal == 0:  # each query sees its own key
         return _attend_seen(q, k, v, terms, band, settings)
     rows = band.seeing_rows()
@@ -84,7 +84,7 @@ def _attend_seen(
 
 
 def zeros(q: Tensor, k: Tensor, v: Tensor, terms: Terms) -> Tensor:
-    """The result where no query sees a key. Every input still gets a gradient."""
+    """Returns the result for a call in which no query sees a key. Every input gets a gradient."""
     inputs = [x for x in (q, k, v, *terms) if x is not None and x.requires_grad]
     return sum((x[:0].sum().to(q.dtype) for x in inputs), q.new_zeros(*q.shape[:-1], v.size(-1)))
 

@@ -1,4 +1,4 @@
-"""What a call does to its scores besides the pattern: masks, biases, caps and sinks."""
+"""Describes what a call does to its scores besides the pattern: masks, biases, caps and sinks."""
 
 import math
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _ALL = slice(None)
 
 
 class Settings(NamedTuple):
-    """All of one call that is not a tensor."""
+    """Holds everything about one call that is not a tensor."""
 
     name: str  # for offloading's reports
     pattern: Pattern
@@ -25,7 +25,10 @@ class Settings(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Tensors of four dimensions, which broadcast to ``[batch, heads, queries, keys]``."""
+    """Holds the tensors that act on the scores.
+
+    Each has four dimensions, and broadcasts to ``[batch, heads, queries, keys]``.
+    """
 
     excluded: Tensor | None = None  # True hides a key from a query
     bias: Tensor | None = None
@@ -38,13 +41,13 @@ class Terms(NamedTuple):
 
     @property
     def change_scores(self) -> bool:
-        """Whether there is any but the sinks, which can be applied to a kernel's results."""
+        """Returns whether there is any term but the sinks, which can be applied after a kernel."""
         return not (self.excluded is self.bias is self.slopes is self.key_padding is None) or (
             self.key_places is not None
         )
 
     def part(self, rows: slice, columns: slice, batch: Tensor | slice = _ALL) -> "Terms":
-        """Each one, for some of the scores."""
+        """Returns each term's part for some of the scores."""
         return Terms(*(None if x is None else part_of(x, rows, columns, batch) for x in self))
 
 
@@ -59,7 +62,7 @@ def broadcasts(term: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def as_term(name: str, given: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """A caller's tensor with four dimensions, once it is known to fit scores of that shape."""
+    """Returns a caller's tensor with four dimensions, after checking that it fits ``shape``."""
     if not broadcasts(given, shape):
         raise ValueError(
             f"{name} must broadcast to [batch, heads, queries, keys] = {list(shape)}: got "
@@ -83,7 +86,10 @@ def check_bias(kind: str, values: Tensor | None, slopes: Tensor | None) -> None:
 
 
 def alibi_slopes(heads: int, device: torch.device) -> Tensor:
-    """A geometric series for the largest power of two, then every other step of the next one."""
+    """Returns ALiBi's usual slopes.
+
+    They are a geometric series for the largest power of two, then every other step of the next one.
+    """
     whole = 2 ** int(math.log2(heads))
     steps = torch.arange(1, heads + 1, device=device, dtype=torch.float32)
     steps = torch.where(steps <= whole, steps, steps - whole - 0.5)

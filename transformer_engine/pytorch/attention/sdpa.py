@@ -29,7 +29,7 @@ _SWITCHES = {
 
 
 def backends_for_any_shape() -> list[SDPBackend]:
-    """Those that are switched on, less cuDNN unless it is the only one."""
+    """Returns the backends that are switched on, less cuDNN unless it is the only one."""
     return [each for each, is_on in _SWITCHES.items() if is_on()] or [SDPBackend.CUDNN_ATTENTION]
 
 
@@ -41,7 +41,7 @@ def without_cudnn(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, settings: Settings
 ) -> Tensor:
-    """Takes and returns ``[batch, length, heads, size]``. The mask is added to the scores."""
+    """Computes attention on ``[batch, length, heads, size]``. The mask is added to the scores."""
     size = v.size(3)
     q, k, v = _with_usable_heads(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     if not q.is_cuda:
@@ -55,7 +55,7 @@ def attend(
 
 
 def widened(x: Tensor, size: int) -> Tensor:
-    """Adds zeros to each head, which change no score, and has its elements next to each other."""
+    """Pads each head to ``size`` with zeros, which change no score, and makes it contiguous."""
     if x.size(-1) < size:
         return F.pad(x, (0, size - x.size(-1))).contiguous()
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
@@ -69,7 +69,7 @@ def warn_of_scores(cause: str) -> None:
 
 
 def _with_usable_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A GPU's kernels want sizes that are multiples of 8, and the CPU's want equal ones."""
+    """Pads the heads: a GPU's kernels want multiples of 8, and the CPU's want equal sizes."""
     keys, values = k.size(3), v.size(3)
     if q.is_cuda:
         keys, values = keys + -keys % HEAD_ALIGNMENT, values + -values % HEAD_ALIGNMENT
@@ -87,7 +87,10 @@ def _may_use_cudnn(shape: Hashable) -> bool:
 def _call(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, settings: Settings
 ) -> Tensor:
-    """Offloading records this as an operator, since its kernel depends on what needs a gradient."""
+    """Calls SDPA.
+
+    Offloading records this as an operator, since its kernel depends on what needs a gradient.
+    """
     is_grouped = bool(q.size(1) != k.size(1))  # under torch.jit.trace, sizes are tensors
     return F.scaled_dot_product_attention(
         q, k, v, mask, settings.dropout, is_causal, scale=settings.scale, enable_gqa=is_grouped

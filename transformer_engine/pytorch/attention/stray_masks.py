@@ -1,4 +1,4 @@
-"""Judges a *stray* mask: one that is given beside a mask type that does not ask for it.
+"""Judges an *extra* mask: one that is given beside a mask type that does not ask for it.
 
 Clients pass such masks all the time, in several conventions, and mostly they repeat the type. So
 one is looked at before it is allowed to cost a fast kernel, and refused if its meaning is in doubt.
@@ -18,14 +18,20 @@ _INVERTED = "as if True meant 'attend'. Here True excludes: pass ~mask"
 
 
 def as_bool(mask: Tensor) -> Tensor:
-    """True excludes. Floats are a bias, and integers are a tokenizer's, with 0 for padding."""
+    """Returns a mask as bools, in which True excludes.
+
+    Floats are a bias, and integers are a tokenizer's, with 0 for padding.
+    """
     if mask.dtype == torch.bool:
         return mask
     return mask <= _HIDING_BIAS if mask.is_floating_point() else mask == 0
 
 
 def hides_keys(mask: Tensor, is_by_sequence: bool, may_be_placeholder: bool) -> bool:
-    """For a mask of the keys alone. ``is_by_sequence`` says that it came as ``[batch, keys]``."""
+    """Returns whether a mask of the keys alone hides any of them.
+
+    ``is_by_sequence`` says that it came as ``[batch, keys]``.
+    """
     if is_placeholder(mask) and (may_be_placeholder or mask.dtype != torch.bool):
         return False
     _check_values(mask, is_by_sequence)
@@ -39,7 +45,7 @@ def hides_keys(mask: Tensor, is_by_sequence: bool, may_be_placeholder: bool) -> 
 
 
 def hides_more(parts: Iterable[tuple[Tensor, Band]]) -> bool:
-    """Whether any of these four-dimensional parts of a mask hides a score that its band shows."""
+    """Returns whether any four-dimensional part of a mask hides a score that its band shows."""
     found, is_bool = [], True
     for part, band in parts:
         _check_values(part, is_by_sequence=False)
@@ -59,7 +65,7 @@ def hides_more(parts: Iterable[tuple[Tensor, Band]]) -> bool:
 
 
 def is_placeholder(mask: Tensor) -> bool:
-    """Whether it has one value everywhere, and so says nothing whichever way it is meant."""
+    """Returns whether a mask has one value everywhere, and so says nothing however it is meant."""
     return mask.numel() == 0 or bool(mask.min() == mask.max())
 
 
@@ -84,7 +90,10 @@ def _blocks(mask: Tensor, band: Band) -> Iterator[tuple[Tensor, Band, int]]:
 
 
 def _survey(mask: Tensor, band: Band, first: int) -> Tensor:
-    """Whether it meets the band in each of four ways, and how much of the diagonal it hides."""
+    """Compares a mask with the band.
+
+    Returns whether they meet in each of four ways, and how much of the diagonal the mask hides.
+    """
     rows = torch.arange(first, min(first + _ROWS_AT_A_TIME, band.queries), device=mask.device)
     columns = torch.arange(band.keys, device=mask.device)
     shown = (columns >= rows[:, None] + band.low) & (columns <= rows[:, None] + band.high)

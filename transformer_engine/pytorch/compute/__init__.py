@@ -1,1 +1,4 @@
-"""The norm, linear map and activation that the fused modules share. None knows of autograd."""
+"""Holds the norm, linear map and activation that the fused modules share.
+
+None of them knows of autograd.
+"""

@@ -1,4 +1,4 @@
-"""The activation between two linear maps, with the casts for both."""
+"""Computes the activation between two linear maps, with the casts for both."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class ActivationOp(NamedTuple):
         return self.cast(kernels.activation(x, self.kind, self.cast.fused))
 
     def again(self, result: Operand) -> "ActivationOp":
-        """An op whose forward gives ``result`` again, and records nothing."""
+        """Returns an op whose forward gives ``result`` again, and records nothing."""
         return ActivationOp(self.kind, self.cast.again(result))
 
     def backward(self, dy: Tensor, x: Tensor, before: LinearOp) -> tuple[Operand, Tensor | None]:
@@ -43,7 +43,7 @@ class ActivationOp(NamedTuple):
     def backward_and_replay(
         self, dy: Tensor, x: Tensor, before: LinearOp
     ) -> tuple[Operand, Tensor | None, Operand]:
-        """As ``backward`` and then ``forward``, reading ``x`` only once."""
+        """Does what ``backward`` and then ``forward`` do, but reads ``x`` only once."""
         cast = before.casts.grad()
         dx, dbias, y = kernels.activation_backward_and_replay(
             dy, x, self.kind, cast.fused, before.needs.bias, self.cast.fused
@@ -52,5 +52,8 @@ class ActivationOp(NamedTuple):
 
 
 def fused_replay_share(x: Tensor, y: Operand) -> float | None:
-    """What a replay costs inside the backward kernel, against one on its own: just the write."""
+    """Returns what a replay costs inside the backward kernel, as a share of one on its own.
+
+    There it costs just the write.
+    """
     return y.data.nbytes / (x.nbytes + y.data.nbytes) if kernels.uses_triton(x) else None

@@ -1,4 +1,4 @@
-"""The three GEMMs of a linear map, in high precision or FP8."""
+"""Computes the three GEMMs of a linear map, in high precision or FP8."""
 
 import torch
 from torch import Tensor
@@ -8,14 +8,14 @@ from ..quantization.casts import Operand
 
 
 def output(x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """``x @ weight.T + bias``."""
+    """Returns ``x @ weight.T + bias``."""
     if x.scale_inv is not None:
         return fp8_matmul(x.data, weight.fp8(), _scales(x, weight), dtype, bias, fast_sums=True)
     return x.data.mm(weight.data.t()) if bias is None else bias.addmm(x.data, weight.data.t())
 
 
 def input_gradient(dy: Operand, weight: Operand, dtype: torch.dtype) -> Tensor:
-    """``dy @ weight``."""
+    """Returns ``dy @ weight``."""
     if dy.scale_inv is not None:
         return fp8_matmul(dy.data, weight.transposed_fp8(), _scales(dy, weight), dtype)
     return dy.data.mm(weight.data)
@@ -38,7 +38,7 @@ def input_gradient_into(out: Tensor, dy: Operand, weight: Operand) -> None:
 
 
 def weight_gradient(dy: Operand, x: Operand, dtype: torch.dtype) -> Tensor:
-    """``dy.T @ x``."""
+    """Returns ``dy.T @ x``."""
     if dy.scale_inv is not None:
         return fp8_matmul(dy.transposed_fp8(), x.transposed_fp8(), _scales(dy, x), dtype)
     return dy.data.t().mm(x.data)

@@ -1,4 +1,4 @@
-"""Several linear maps side by side, each on its own run of the input's rows."""
+"""Runs several linear maps side by side, each on its own run of the input's rows."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ Gradients = list[Tensor | None]  # one for each expert
 
 
 class GroupedOp(NamedTuple):
-    """Expert ``i`` maps the next ``splits[i]`` rows of ``[rows, in]``.
+    """Applies expert ``i``'s linear map to the next ``splits[i]`` rows of ``[rows, in]``.
 
     The GEMMs go to torch's grouped kernel where it can take them, and otherwise one by one.
     """
@@ -49,7 +49,10 @@ class GroupedOp(NamedTuple):
         return cls(tuple(experts), tuple(splits), ends)
 
     def cast_input(self, x: Tensor) -> Operand:
-        """One operand for all the experts. In FP8, row ``i`` of its scales is expert ``i``'s."""
+        """Returns one operand for all experts.
+
+        In FP8, row ``i`` of its scales is expert ``i``'s.
+        """
         if self.experts[0].casts.input is NO_CAST:
             return Operand(x)
         runs = [op.casts.input(run) for op, run in zip(self.experts, x.split(self.splits))]
@@ -60,12 +63,15 @@ class GroupedOp(NamedTuple):
         return Operand(data, torch.stack([run.gemm_scale() for run in runs])[:, None].repeat(1, 4))
 
     def cast_input_again(self, x: Tensor) -> Operand:
-        """Gives the same bits, and records no amax."""
+        """Repeats ``cast_input`` with the same bits, and records no amax."""
         experts = tuple(op._replace(casts=op.casts.again()) for op in self.experts)
         return self._replace(experts=experts).cast_input(x)
 
     def forward(self, x: Operand, *parameters: Any) -> Tensor:
-        """``parameters`` are each expert's weight as an operand, and then each one's bias."""
+        """Applies each expert to its rows.
+
+        ``parameters`` are each expert's weight as an operand, and then each one's bias.
+        """
         weights, biases = parameters[: len(self.experts)], parameters[len(self.experts) :]
         if self._stacks(weights):
             y = F.grouped_mm(_aligned(x.data), _stacked(weights).mT, offs=self.ends)
@@ -79,7 +85,7 @@ class GroupedOp(NamedTuple):
     def backward(
         self, dy: Tensor, x: Operand | None, weights: Sequence[Operand] | None
     ) -> tuple[Tensor | None, Gradients, Gradients]:
-        """The gradients of the input, the weights and the biases.
+        """Returns the gradients of the input, the weights and the biases.
 
         The first needs ``weights``, and the second ``x``. An expert with no rows gets zeros.
         """
@@ -107,7 +113,11 @@ class GroupedOp(NamedTuple):
         return dx
 
     def _weight_gradients(self, dy: Tensor, grads: Sequence[Operand], x: Operand) -> Gradients:
-        """The grouped kernel cannot add to ``main_grad``, or give float32."""
+        """Returns each expert's weight gradient.
+
+        Fused accumulation goes one expert at a time: the grouped kernel cannot add to
+        ``main_grad``, or give float32.
+        """
         if self.ends is None or self.experts[0].fuses_wgrad:
             return [
                 op.weight_gradient(grad, run) if op.needs.weight else None
@@ -123,7 +133,10 @@ class GroupedOp(NamedTuple):
         return [each[0] if op.needs.bias else None for op, each in zip(self.experts, sums)]
 
     def _summed_over_runs(self, left: Tensor, right: Tensor) -> Sequence[Tensor]:
-        """``left.T @ right`` for each run. The kernel is not trusted to fill an empty run's."""
+        """Returns ``left.T @ right`` for each run.
+
+        An empty run's is zeroed here, because the kernel is not trusted to fill it.
+        """
         products = F.grouped_mm(left.t(), right, offs=self.ends).unbind()
         for product, rows in zip(products, self.splits):
             if not rows:

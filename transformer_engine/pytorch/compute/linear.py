@@ -1,4 +1,4 @@
-"""A linear map: its GEMMs and the communication that overlaps them."""
+"""Runs a linear map's GEMMs, and the communication that overlaps them."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from . import gemm, wgrad
 
 
 class Needs(NamedTuple):
-    """Which gradients backward has to compute."""
+    """Says which gradients backward has to compute."""
 
     input: bool
     weight: bool
@@ -19,7 +19,10 @@ class Needs(NamedTuple):
 
 
 class LinearOp(NamedTuple):
-    """``y = x @ weight.T + bias``, for ``x`` of ``[rows, in]`` and a weight of ``[out, in]``."""
+    """Computes ``y = x @ weight.T + bias``.
+
+    ``x`` is ``[rows, in]``, and the weight is ``[out, in]``.
+    """
 
     dtype: torch.dtype
     layout: Layout
@@ -63,7 +66,10 @@ class LinearOp(NamedTuple):
         return None if dx is None else dx.wait(), dweight
 
     def weight_gradient(self, dy: Operand, x: Operand) -> Tensor | None:
-        """Or what autograd is to see in its place, if it goes to ``main_grad``."""
+        """Returns the weight's gradient.
+
+        If that goes to ``main_grad``, it returns what autograd is to see in its place.
+        """
         if self.fuses_wgrad:
             return wgrad.accumulate(self.parameters[0], dy, x, self.is_first_microbatch)
         return gemm.weight_gradient(dy, x, self.dtype)

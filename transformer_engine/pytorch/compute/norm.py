@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm over the last dimension, with the cast for the GEMM that follows."""
+"""Computes LayerNorm and RMSNorm over the last dimension, with the cast for the next GEMM."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,7 +27,7 @@ class NormOp(NamedTuple):
         return Normalized(self.cast(y), y if self.returns_unrounded else None, mean, rstd)
 
     def replay(self, result: Operand) -> Callable[..., Operand]:
-        """A function of the forward's arguments that gives ``result`` again."""
+        """Returns a function of the forward's arguments that gives ``result`` again."""
         again = self if self.cast is NO_CAST else self._replace(cast=self.cast.again(result))
         return again._operand
 

@@ -1,4 +1,6 @@
-"""Where each copy of a token goes when tokens are sorted by expert. Nothing here waits.
+"""Finds where each copy of a token goes when tokens are sorted by expert.
+
+Nothing here waits for the device.
 
 Note [Places]
 *Places* are an int32 matrix shaped like the routing map that they came from. Each element, or
@@ -11,7 +13,10 @@ from torch import Tensor
 
 
 def of_mask(mask: Tensor, rows: int, shifts: Tensor | None = None) -> Tensor:
-    """From ``[tokens, experts]`` of bool. Each expert's rows move down by its shift."""
+    """Returns the places for ``[tokens, experts]`` of bool.
+
+    Each expert's rows move down by its shift.
+    """
     counts = mask.t().reshape(-1).cumsum(0, dtype=torch.int32).view(mask.shape[::-1]).t()
     if shifts is not None:
         counts = counts + shifts.int()
@@ -19,7 +24,10 @@ def of_mask(mask: Tensor, rows: int, shifts: Tensor | None = None) -> Tensor:
 
 
 def of_indices(experts: Tensor, rows: int) -> Tensor:
-    """From ``[tokens, topk]`` of experts' numbers. A negative one is no choice."""
+    """Returns the places for ``[tokens, topk]`` of experts' numbers.
+
+    A negative number is no choice.
+    """
     flat = experts.reshape(-1)
     order = flat.where(flat >= 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
     ranks = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
@@ -28,7 +36,7 @@ def of_indices(experts: Tensor, rows: int) -> Tensor:
 
 
 def of_chunks(sizes: Tensor, order: Tensor, rows: int) -> Tensor:
-    """``[rows, 1]``, for consecutive chunks of these sizes that are joined in that order."""
+    """Returns the places, ``[rows, 1]``, for consecutive chunks that are joined in ``order``."""
     ends = sizes.cumsum(0)
     new_ends = torch.empty_like(ends).scatter_(0, order.long(), sizes[order].cumsum(0))
     row = torch.arange(rows, device=sizes.device)

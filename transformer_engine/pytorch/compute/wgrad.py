@@ -1,4 +1,4 @@
-"""Megatron's protocol for accumulating a weight's gradient straight into its ``main_grad``."""
+"""Follows Megatron's protocol for adding a weight's gradient straight into its ``main_grad``."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +32,9 @@ def accumulate(parameter: Any, dy: Operand, x: Operand, is_first_microbatch: boo
 def dummy_gradient(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, zero: bool
 ) -> Tensor:
-    """Costs no kernel unless it has to be zeros. Autograd may adopt it as ``.grad``."""
+    """Returns a gradient of garbage, which costs no kernel, or of zeros if asked.
+
+    Autograd may adopt it as ``.grad``.
+    """
     make = torch.zeros if zero else torch.empty
     return make(tuple(shape), dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""Activation checkpointing and the random state of model-parallel ranks."""
+"""Provides activation checkpointing and the random state of model-parallel ranks."""
 
 from ...placeholders.ignored import prepare_te_modules_for_fsdp
 from .recompute import activation_recompute_forward, checkpoint

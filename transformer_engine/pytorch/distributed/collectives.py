@@ -1,4 +1,7 @@
-"""Collectives along the first dimension. Each starts at once, and is waited for when needed."""
+"""Runs collectives along the first dimension.
+
+Each starts at once, and is waited for when needed.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +18,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 class Pending(NamedTuple):
-    """A tensor that a collective may still be writing."""
+    """Holds a tensor that a collective may still be writing."""
 
     tensor: Tensor
     work: Any = None
@@ -79,7 +82,10 @@ class Swap:
         )
 
     def wait(self) -> Tensor | None:
-        """Returns the one that was filled. On a GPU it is the stream that waits, not the host."""
+        """Returns the tensor that was filled.
+
+        On a GPU it is the stream that waits, not the host.
+        """
         while self._works:
             self._works.pop().wait()
         self._sent = None

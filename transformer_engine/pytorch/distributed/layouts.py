@@ -1,4 +1,4 @@
-"""How one linear map is spread over ranks, as the collectives around its GEMMs.
+"""Describes how one linear map is spread over ranks, as the collectives around its GEMMs.
 
 With sequence parallelism, tensors outside the pair of a column and a row map are sharded along
 their first dimension. Without it they are the same on every rank.
@@ -14,14 +14,14 @@ from .collectives import Pending
 
 
 class Layout:
-    """The whole weight is on this rank."""
+    """Describes a linear map whose whole weight is on this rank. Its subclasses shard it."""
 
     communicates_in_forward = False
     adds_bias_after_reduction = False
 
     @property
     def input_gatherer(self) -> ProcessGroup | None:
-        """The group over which the input is gathered, if it is."""
+        """Returns the group over which the input is gathered, or None if it is not gathered."""
         return None
 
     def output_rows(self, rows: int) -> int:
@@ -55,7 +55,7 @@ class _Sharded(Layout):
 
 
 class Column(_Sharded):
-    """Each rank holds some of the output features: ``[out / ranks, in]``."""
+    """Gives each rank some of the output features: ``[out / ranks, in]``."""
 
     @property
     def communicates_in_forward(self) -> bool:  # type: ignore[override]
@@ -73,7 +73,7 @@ class Column(_Sharded):
 
 
 class Row(_Sharded):
-    """Each rank holds some of the input features: ``[out, in / ranks]``."""
+    """Gives each rank some of the input features: ``[out, in / ranks]``."""
 
     communicates_in_forward = True
     adds_bias_after_reduction = True

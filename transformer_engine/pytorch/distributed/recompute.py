@@ -1,4 +1,4 @@
-"""Activation checkpointing that also repeats the FP8 context and model-parallel random numbers."""
+"""Implements checkpointing that also repeats the FP8 context and model-parallel random numbers."""
 
 import contextlib
 from collections.abc import Callable, Iterator

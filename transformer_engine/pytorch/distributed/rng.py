@@ -1,4 +1,4 @@
-"""Named random streams, so that ranks can draw alike in one place and differently in another."""
+"""Keeps named random streams, so ranks can draw alike in one place and differently in another."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ class CudaRNGStatesTracker:
         self.states_, self.seeds_ = {}, set()
 
     def get_states(self) -> dict[str, Tensor]:
-        """A snapshot for :meth:`set_states`."""
+        """Returns a snapshot for :meth:`set_states`."""
         return dict(self.states_)
 
     def set_states(self, states: dict[str, Tensor]) -> None:

@@ -1,5 +1,6 @@
-"""The elementwise kernels. Each call goes to Triton where it can, and otherwise to its twin.
+"""Provides the elementwise kernels.
 
+Each call goes to Triton where it can, and otherwise to its plain PyTorch twin in ``reference``.
 Inputs are ``[rows, columns]`` unless a function says otherwise.
 """
 
@@ -24,7 +25,7 @@ _failed: set[str] = set()
 
 
 def amax(x: Tensor) -> Tensor:
-    """The largest magnitude, as a float32 scalar. It is NaN if any element is."""
+    """Returns the largest magnitude, as a float32 scalar. It is NaN if any element is."""
     return _run("amax", x)
 
 
@@ -41,7 +42,7 @@ def cast_transposed(x: Tensor, quantize: Quantize) -> Tensor:
 def cast_to_fit(
     x: Tensor, amax: Tensor, dtype: torch.dtype, power_of_two: bool, transposed: bool
 ) -> Fitted:
-    """As ``cast``, with the scale that takes ``amax`` to the largest value of ``dtype``.
+    """Casts as ``cast`` does, with the scale that takes ``amax`` to ``dtype``'s largest value.
 
     That is rounded down to a power of two if asked, and is 1 if ``amax`` is zero or not finite.
     """
@@ -49,7 +50,7 @@ def cast_to_fit(
 
 
 def transpose(data: Tensor) -> Tensor:
-    """A contiguous transpose of FP8 data."""
+    """Returns a contiguous transpose of FP8 data."""
     return _run("transpose", data)
 
 
@@ -74,7 +75,10 @@ def activation_backward_and_replay(
     bias_grad: bool,
     replay_quantize: Quantize | None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """As ``activation_backward``, and repeats the forward's result while ``x`` is being read."""
+    """Does what ``activation_backward`` does, and also recomputes the forward's result.
+
+    Both come from one read of ``x``.
+    """
     arguments = dy, x, kind, quantize, bias_grad
     makes_fp8 = quantize is not None or replay_quantize is not None
     result = _try_triton("activation_backward_and_replay", (*arguments, replay_quantize), makes_fp8)
@@ -96,14 +100,14 @@ def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool = False) -
 
 
 def gather_rows(x: Tensor, index: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Row ``i`` of the result is ``x[index[i]] * weights[i]``, or zeros if the index is -1."""
+    """Returns a matrix whose row ``i`` is ``x[index[i]] * weights[i]``, or zeros for index -1."""
     if not (len(x) and len(index)):
         return x.new_zeros(len(index), x.size(1))
     return _run("gather_rows", x.contiguous(), index, weights)
 
 
 def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Row ``i`` of the result is the sum of ``x[p] * weights[p]``, for each ``p`` in ``places[i]``.
+    """Returns a matrix whose row ``i`` sums ``x[p] * weights[p]`` over ``p`` in ``places[i]``.
 
     No place may occur twice, and those outside ``x`` are left out. The sum is taken in float32 at
     least, in the order of the rows of ``x``.
@@ -114,14 +118,14 @@ def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor
 
 
 def row_dots(x: Tensor, index: Tensor, other: Tensor) -> Tensor:
-    """Each ``x[index[i]] @ other[i]``, in float32 at least, or zero if the index is -1."""
+    """Returns each ``x[index[i]] @ other[i]``, in float32 at least, or zero if the index is -1."""
     if not (len(x) and len(index)):
         return x.new_zeros(len(index), dtype=torch.float32)
     return _run("row_dots", x.contiguous(), index, other.contiguous())
 
 
 def uses_triton(x: Tensor) -> bool:
-    """Whether the kernels for this tensor are Triton's."""
+    """Returns whether the kernels for this tensor are Triton's."""
     return (
         x.is_cuda
         and x.numel() > 0

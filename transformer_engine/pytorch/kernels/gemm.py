@@ -1,4 +1,4 @@
-"""The FP8 matrix product: the hardware's where there is one, and an emulation elsewhere."""
+"""Multiplies FP8 matrices: in hardware where there is any, and by emulation elsewhere."""
 
 import functools
 import warnings
@@ -15,7 +15,10 @@ _ALIGNMENT = 16  # cuBLASLt refuses FP8 operands with other inner or output size
 
 @functools.cache
 def has_fp8_hardware(device: torch.device) -> bool:
-    """Whether the device multiplies these FP8 formats natively. An MI300 has only other ones."""
+    """Returns whether the device multiplies these FP8 formats natively.
+
+    An MI300 has only other ones.
+    """
     if device.type != "cuda":
         return False
     if torch.version.hip is not None:  # whose capabilities are not NVIDIA's
@@ -31,10 +34,10 @@ def fp8_matmul(
     bias: Tensor | None = None,
     fast_sums: bool = False,
 ) -> Tensor:
-    """``left @ right.T``, times both scales, plus bias, rounded once. Autocast has to be off.
+    """Returns ``left @ right.T``, times both scales, plus bias, rounded once.
 
-    Tensor cores add FP8 products in fewer bits than float32 has, and now and then move the sum
-    into a float32 one. With ``fast_sums`` they do so only at the end.
+    Autocast has to be off. Tensor cores add FP8 products in fewer bits than float32 has, and now
+    and then move the sum into a float32 one. With ``fast_sums`` they do so only at the end.
     """
     (rows, depth), columns = left.shape, right.shape[0]
     if not (rows and depth and columns):
@@ -67,7 +70,10 @@ def _emulated(
     dtype: torch.dtype,
     bias: Tensor | None,
 ) -> Tensor:
-    """It never writes to the bare product, which a selective checkpoint may have kept."""
+    """Computes ``fp8_matmul`` without FP8 hardware.
+
+    It never writes to the bare product, which a selective checkpoint may have kept.
+    """
     if left.is_cuda:
         _warn_of_emulation()
     if not _has_bfloat16_hardware(left.device):
@@ -84,7 +90,10 @@ def _emulated(
 
 @functools.cache
 def _has_bfloat16_hardware(device: torch.device) -> bool:
-    """Whether it multiplies bfloat16 into float32, which not every library of ROCm's does."""
+    """Returns whether the device multiplies bfloat16 into float32.
+
+    Not every library of ROCm's does.
+    """
     is_nvidias = device.type == "cuda" and torch.version.hip is None
     return is_nvidias and torch.cuda.get_device_capability(device) >= (8, 0)
 

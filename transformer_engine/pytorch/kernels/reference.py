@@ -1,4 +1,4 @@
-"""Each kernel in plain PyTorch: the CPU path, the fallback, and the oracle for Triton's."""
+"""Implements each kernel in plain PyTorch: the CPU path, the fallback, and Triton's oracle."""
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ def cast_transposed(x: Tensor, quantize: Quantize) -> Tensor:
 
 
 def fitting_scale(amax: Tensor, largest: float, otherwise: Tensor | float) -> Tensor:
-    """The scale that takes ``amax`` to ``largest``, where amax is positive and finite."""
+    """Returns the scale that takes ``amax`` to ``largest``, where amax is positive and finite."""
     scale = amax.reciprocal().mul_(largest).clamp_(max=2.0**126)  # its reciprocal stays normal
     return torch.where((amax > 0) & (scale > 0), scale, otherwise)
 
@@ -100,7 +100,10 @@ def activation_backward(
 
 
 def _gain(gamma: Tensor, kind: Norm) -> Tensor:
-    """In 16 bits, adding one would round most of a zero-centred gamma away."""
+    """Returns what the norm multiplies by.
+
+    A zero-centred gamma is widened first: in 16 bits, adding one would round most of it away.
+    """
     return _wide(gamma) + 1 if kind.zero_centered_gamma else gamma
 
 
@@ -109,12 +112,15 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """``x.to(dtype)``, at a fraction of the host's time when there is nothing to do."""
+    """Returns ``x.to(dtype)``, at a fraction of the host's time when there is nothing to do."""
     return x if x.dtype is dtype else x.to(dtype)
 
 
 def _norm_dtype(x: Tensor, gain: Tensor) -> torch.dtype:
-    """Only CUDA's kernels keep the statistics of a 16-bit input in float32."""
+    """Returns the dtype to normalise in.
+
+    Only CUDA's kernels keep the statistics of a 16-bit input in float32.
+    """
     return gain.dtype if x.is_cuda else torch.promote_types(gain.dtype, torch.float32)
 
 
@@ -177,7 +183,7 @@ def rope(x: Tensor, angles: Tensor, interleaved: bool, backward: bool) -> Tensor
 
 
 def inverse_of(places: Tensor, count: int) -> Tensor:
-    """For each number below ``count``, where it is in the flattened ``places``, or else -1."""
+    """Returns where each number below ``count`` is in the flattened ``places``, or else -1."""
     flat = places.flatten().long()
     flat = flat.where((flat >= 0) & (flat < count), count)  # one more element takes all the others
     positions = torch.arange(len(flat), dtype=torch.int32, device=flat.device)
@@ -196,7 +202,7 @@ def gather_rows(x: Tensor, index: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def sum_rows(x: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
-    """Unlike ``index_add``, a bag is summed in one order on every device."""
+    """Sums the rows with ``embedding_bag``, which unlike ``index_add`` has one order everywhere."""
     count, choices = places.shape
     slots = inverse_of(places, len(x))
     # The rows that belong nowhere go to one more bag.

@@ -1,4 +1,4 @@
-"""The arguments that the Triton kernels and their twins share."""
+"""Defines the arguments that the Triton kernels and their twins share."""
 
 from typing import Literal, NamedTuple
 
@@ -19,7 +19,7 @@ class Quantize(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """A matrix in FP8, with the scale that was chosen for it: its value is ``data * scale_inv``."""
+    """Holds a matrix in FP8, and the scale chosen for it. Its value is ``data * scale_inv``."""
 
     data: Tensor
     scale_inv: Tensor
@@ -28,14 +28,17 @@ class Fitted(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """A gated activation applies the function to the first half and multiplies by the second."""
+    """Names an activation.
+
+    A gated one applies the function to the first half and multiplies by the second.
+    """
 
     function: Literal["gelu", "qgelu", "relu", "srelu", "silu"]
     gated: bool
 
 
 class Norm(NamedTuple):
-    """LayerNorm, or RMSNorm, which does not subtract the mean."""
+    """Describes a LayerNorm, or an RMSNorm, which does not subtract the mean."""
 
     rms: bool
     eps: float

@@ -1,4 +1,4 @@
-"""The fused modules."""
+"""Provides the fused modules."""
 
 from . import base, grouped_linear, rmsnorm
 from .base import UserBufferQuantizationMode, destroy_ub, initialize_ub

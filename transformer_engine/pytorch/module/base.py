@@ -1,4 +1,4 @@
-"""What all modules share: parameters, dtypes, tensor parallelism and FP8 state."""
+"""Implements what all modules share: parameters, dtypes, tensor parallelism and FP8 state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,12 +38,12 @@ _ZEROS = init_method_constant(0.0)
 
 
 def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False) -> Tensor:
-    """A gradient to return in place of one that went to ``main_grad``: garbage, or zeros."""
+    """Returns a stand-in for a gradient that went to ``main_grad``: garbage, or zeros if asked."""
     return wgrad.dummy_gradient(shape, dtype, resolve_device(None), zero)
 
 
 class TransformerEngineBaseModule(ParameterOwner):
-    """The base of the modules that have parameters or an ``_extra_state``."""
+    """This is the base of the modules that have parameters or an ``_extra_state``."""
 
     def __init__(
         self,
@@ -77,7 +77,10 @@ class TransformerEngineBaseModule(ParameterOwner):
 
     @property
     def fp8_meta(self) -> Fp8Meta:
-        """The delayed scales and their recipe, once there are any. FP8 weights imply a recipe."""
+        """Returns the delayed scales and their recipe, once there are any.
+
+        FP8 weights imply a recipe.
+        """
         if "recipe" not in self._scales.meta and self.primary_weights_in_fp8:
             self._scales.meta["recipe"] = DelayedScaling()
         return self._scales.meta
@@ -101,7 +104,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         self._fp8_weights.clear()
 
     def get_extra_state(self) -> Tensor:
-        """The FP8 scales and their history, as a uint8 tensor."""
+        """Returns the FP8 scales and their history, as a uint8 tensor."""
         return load_planner.loadable(extra_state.encode(self.fp8_meta), self)
 
     def set_extra_state(self, state: Any) -> None:
@@ -143,7 +146,10 @@ class TransformerEngineBaseModule(ParameterOwner):
         tracker_name: str | None = None,
         suffix: str = "",
     ) -> tuple[int, int]:
-        """Takes the whole map's input and output features, and returns this rank's."""
+        """Adds a linear map's parameters, and returns this rank's input and output features.
+
+        ``features`` are those of the whole map.
+        """
         check_choice("parallel_mode", parallel_mode, ("column", "row", None))
         is_row = parallel_mode == "row"
         inputs = divide("in_features", features[0], "tp_size", self.tp_size if is_row else 1)
@@ -188,7 +194,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         return self.name or type(self).__name__
 
     def _as_rows(self, inp: Tensor, features: int) -> Tensor:
-        """The input as ``[rows, features]``, in the dtype that this call computes in."""
+        """Returns the input as ``[rows, features]``, in the dtype that this call computes in."""
         shape = inp.shape
         if not shape or shape[-1] != features:
             raise ValueError(
@@ -208,7 +214,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         return (rows if dtype is None else rows.to(dtype)).contiguous()
 
     def _plain_maps(self, x: Tensor) -> list[tuple[Tensor, Tensor | None]] | None:
-        """Each map's weight and bias, if this call is to run in tiles and is able to.
+        """Returns each map's weight and bias, if this call is to run in tiles and is able to.
 
         FP8 scales, collectives and ``main_grad`` all take the tokens together.
         """
@@ -305,7 +311,7 @@ class TransformerEngineBaseModule(ParameterOwner):
     def _casts(
         self, spread: Sequence[layouts.Layout], x: Tensor, reuses_weights: bool = False
     ) -> tuple[Casts, bool]:
-        """The casts of each map, and whether this is a checkpoint's second run."""
+        """Returns the casts of each map, and whether this is a checkpoint's second run."""
         if not state.has_been_on:
             return (NO_CASTS,) * len(spread), False
 
@@ -323,7 +329,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         return casts or (NO_CASTS,) * len(spread), is_repeat
 
     def _shaped(self, y: Tensor, inp: Tensor, bound: Sequence[BoundProjection]) -> list[Tensor]:
-        """The output in the input's shape, followed by the bias if the caller adds that."""
+        """Returns the output in the input's shape, followed by the bias if the caller adds that."""
         *leading, _ = inp.shape
         for projection in bound if leading and self.tp_size > 1 else ():
             leading[0] = projection.op.layout.output_rows(leading[0])

@@ -1,4 +1,4 @@
-"""Modules that round each expert's run of rows up to what FP8 GEMMs like best, and back."""
+"""Pads each expert's run of rows up to the size that FP8 GEMMs like best, and unpads it."""
 
 import torch
 from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Fp8Unpadding(_Padding):
 
     @never_compiled
     def forward(self, inp: Tensor, m_splits: Splits) -> Tensor:
-        """Takes padded ``[rows, features]``, and the runs from before they were padded."""
+        """Returns ``[rows, features]`` without its padding. ``m_splits`` are the unpadded runs."""
         splits = checked_splits(m_splits, self.num_gemms)
         padded = self._padded(splits)
         rows = _as_rows(inp)

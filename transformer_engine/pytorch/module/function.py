@@ -1,4 +1,4 @@
-"""What the fused modules' autograd Functions share."""
+"""Holds what the fused modules' autograd Functions share."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from .._torch import private
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype of ``torch.autocast``, if that is on for the tensor's kind of device."""
+    """Returns the dtype of ``torch.autocast``, if that is on for the tensor's kind of device."""
     # The rest takes ten times as long.
     if not private.is_any_autocast_on() and (x.is_cuda or x.is_cpu):
         return None
@@ -23,14 +23,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """The ops choose each dtype themselves."""
+    """Returns a context with autocast off, because the ops choose each dtype themselves."""
     if autocast_dtype(x) is None:
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, enabled=False)
 
 
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """``x.to(dtype)``, at a fraction of the host's time when there is nothing to do."""
+    """Returns ``x.to(dtype)``, at a fraction of the host's time when there is nothing to do."""
     return x if x.dtype is dtype else x.to(dtype)
 
 

@@ -1,4 +1,4 @@
-"""The linear maps of a mixture's experts, as one module."""
+"""Implements the linear maps of a mixture's experts, as one module."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,10 @@ class _GroupedLinear(torch.autograd.Function):
         scope: str,
         *_: Any,
     ) -> Tensor:
-        """The weights and then the biases follow, for autograd to send their gradients to."""
+        """Runs the experts.
+
+        The weights and then the biases follow ``scope``, for autograd to send their gradients to.
+        """
         ctx.op = op
         x_cast = op.cast_input(x)
         y = op.forward(x_cast, *[fc.operand for fc in bound], *[fc.bias for fc in bound])
@@ -73,7 +76,7 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 class GroupedLinear(TransformerEngineBaseModule):
-    """``num_gemms`` linear maps, each for its own run of the input's rows.
+    """Applies ``num_gemms`` linear maps, each for its own run of the input's rows.
 
     Its parameters are ``weight0``, ``bias0``, ``weight1`` and so on. The arguments that are not
     listed are those of :class:`Linear`.
@@ -176,7 +179,7 @@ class GroupedLinear(TransformerEngineBaseModule):
 
     @property
     def fp8_meta(self) -> Fp8Meta:
-        """Also says whether there are scales to store, and has a recipe that fits them."""
+        """Returns the delayed scales, whether there are any to store, and a recipe for them."""
         meta = super().fp8_meta
         meta["fp8_checkpoint"] = "scaling_fwd" in meta
         if meta["fp8_checkpoint"]:
@@ -191,13 +194,13 @@ class GroupedLinear(TransformerEngineBaseModule):
 
     @property
     def fp8(self) -> bool:
-        """Whether a call made now would run in FP8."""
+        """Returns whether a call made now would run in FP8."""
         return state.active.state.enabled
 
     @property
     def fp8_calibration(self) -> bool:
-        """Whether a call made now would calibrate."""
+        """Returns whether a call made now would calibrate."""
         return state.active.state.calibrating
 
     def init_fp8_metadata(self, num_gemms: int = 1) -> None:
-        """Has nothing to do: scales are made when they are first used, or loaded."""
+        """Does nothing, because scales are made when they are first used, or loaded."""

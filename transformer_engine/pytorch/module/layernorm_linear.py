@@ -1,4 +1,4 @@
-"""A norm and a linear map in one module."""
+"""Implements a norm and a linear map in one module."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -49,7 +49,7 @@ class _LayerNormLinear(torch.autograd.Function):
 
 
 class LayerNormLinear(NormedModule):
-    """A norm, then a linear map. The arguments that are not listed are :class:`Linear`'s.
+    """Applies a norm, then a linear map. The arguments that are not listed are :class:`Linear`'s.
 
     Args:
         eps: Added to the variance.

@@ -1,4 +1,4 @@
-"""A norm and a two-layer perceptron in one module."""
+"""Implements a norm and a two-layer perceptron in one module."""
 
 from typing import Any
 
@@ -74,7 +74,7 @@ class _LayerNormMLP(torch.autograd.Function):
 
 
 class LayerNormMLP(NormedModule):
-    """A norm, a linear map, an activation and a second linear map.
+    """Applies a norm, a linear map, an activation and a second linear map.
 
     The arguments that are not listed are :class:`LayerNormLinear`'s.
 

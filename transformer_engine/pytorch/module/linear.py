@@ -1,4 +1,4 @@
-"""The linear module."""
+"""Implements the linear module."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ class _Linear(torch.autograd.Function):
 
 
 class Linear(TransformerEngineBaseModule):
-    """``y = x @ weight.T + bias``.
+    """Computes ``y = x @ weight.T + bias``.
 
     Args:
         in_features: The size of the input's last dimension, over all ranks.

@@ -1,4 +1,4 @@
-"""What the two modules that begin with a norm share."""
+"""Holds what the two modules that begin with a norm share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from .projection import BoundProjection
 
 
 class NormedModule(TransformerEngineBaseModule):
-    """A norm followed by one or two linear maps."""
+    """This is the base of modules that apply a norm and then one or two linear maps."""
 
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
@@ -81,7 +81,10 @@ class NormedModule(TransformerEngineBaseModule):
 def norm_gradients(
     norm: NormOp, grad: Tensor | None, grad_of_returned: Tensor | None, take: Any
 ) -> tuple[Tensor | None, ...]:
-    """The gradients of x, gamma and beta, or Nones if nothing before the GEMM is trained."""
+    """Returns the gradients of x, gamma and beta.
+
+    They are None if nothing before the GEMM is trained.
+    """
     if grad is None:
         return None, None, None
     if grad_of_returned is not None:

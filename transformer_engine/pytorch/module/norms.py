@@ -1,4 +1,4 @@
-"""The two norms as modules of their own."""
+"""Implements the two norms as modules of their own."""
 
 import math
 from collections.abc import Sequence
@@ -96,7 +96,7 @@ class _NormModule(TransformerEngineBaseModule):
 
 
 class LayerNorm(_NormModule):
-    """``(x - mean) / sqrt(variance + eps) * weight + bias``.
+    """Computes ``(x - mean) / sqrt(variance + eps) * weight + bias``.
 
     Args:
         normalized_shape: The last dimension or dimensions. ``hidden_size`` means the same.
@@ -112,6 +112,6 @@ class LayerNorm(_NormModule):
 
 
 class RMSNorm(_NormModule):
-    """``x / sqrt(mean(x**2) + eps) * weight``. The arguments are :class:`LayerNorm`'s."""
+    """Computes ``x / sqrt(mean(x**2) + eps) * weight``. The arguments are :class:`LayerNorm`'s."""
 
     _is_rms = True

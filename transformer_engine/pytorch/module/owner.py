@@ -1,4 +1,4 @@
-"""How a module's parameters are registered, converted, loaded and brought off the meta device."""
+"""Registers, converts and loads a module's parameters, and brings them off the meta device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ Placement = tuple[torch.dtype | None, DeviceLike]
 
 
 class ParameterOwner(nn.Module):
-    """A module that can initialise each of its parameters again, wherever that is by then."""
+    """This module can initialise each of its parameters again, wherever that is by then."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,12 +25,12 @@ class ParameterOwner(nn.Module):
 
     @property
     def param_init_meta(self) -> dict[str, ParameterSpec]:
-        """How each parameter is initialised, by its name."""
+        """Returns how each parameter is initialised, by its name."""
         return self._specs
 
     @property
     def primary_weights_in_fp8(self) -> bool:
-        """Whether it has weights that were built under ``fp8_model_init``."""
+        """Returns whether the module has weights that were built under ``fp8_model_init``."""
         return any(spec.fp8 for spec in self._specs.values())
 
     def reset_parameters(self, defer_init: bool = False) -> None:
@@ -61,7 +61,10 @@ class ParameterOwner(nn.Module):
             spec.initialise(parameter)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """A loader that assigns values to a deferred parameter leaves it FP8, and tagged."""
+        """Registers a parameter.
+
+        If a loader assigns values to one on the meta device, it stays FP8, and keeps its tags.
+        """
         old = self._parameters.get(name)
         super().register_parameter(name, param)
         if old is None or param is None or not old.is_meta or param.is_meta:
@@ -72,7 +75,10 @@ class ParameterOwner(nn.Module):
             _add_missing(getattr(self, name), attributes_of(old))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """What ``to``, ``to_empty`` and their kin run. Every parameter keeps its attributes."""
+        """Converts the parameters for ``to``, ``to_empty`` and their kin.
+
+        Every parameter keeps its attributes.
+        """
         before = dict(self._parameters)
         # Torch swaps a wrapper for the converted one. That loses its hooks, and fails if a graph
         # or DDP refers to it. So torch is not shown those.
@@ -123,7 +129,10 @@ def _off_the_meta_device(tensor: Any) -> Tensor:
 
 @torch.no_grad()
 def _converted(weight: Any, convert: Callable[[Tensor], Tensor]) -> nn.Parameter:
-    """As for any Parameter, it stays the same object unless it leaves or enters the meta device."""
+    """Returns an FP8 weight after ``convert``.
+
+    As for any Parameter, it stays the same object unless it leaves or enters the meta device.
+    """
     values, gradient = callers.remade(weight, convert), weight.grad
     if values.is_meta != weight.is_meta:
         weight = nn.Parameter(values, weight.requires_grad)

@@ -1,4 +1,4 @@
-"""Creating, sharding, tagging and initialising parameters."""
+"""Creates, shards, tags and initialises parameters."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from ..tensor.shards import local_part, shard_of
 
 
 def resolve_device(device: DeviceLike) -> torch.device:
-    """With none given: torch's default device if one is set, else the GPU if there is one."""
+    """Returns the device to put parameters on.
+
+    With none given, that is torch's default device if one is set, else the GPU if there is one.
+    """
     if device is None:
         default = torch.get_default_device()
         return (
@@ -31,7 +34,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def real_device() -> torch.device:
-    """The default device, as if that had not been set to meta."""
+    """Returns the default device, as if that had not been set to meta."""
     if (default := resolve_device(None)).type != "meta":
         return default
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -39,7 +42,7 @@ def real_device() -> torch.device:
 
 @dataclass(frozen=True)
 class ParameterSpec:
-    """Enough to initialise a parameter, now or after it was built on the meta device."""
+    """Says how to initialise a parameter, now or after it was built on the meta device."""
 
     init: InitMethod
     tags: Mapping[str, Any]  # Megatron reads these to reduce and checkpoint the parameter

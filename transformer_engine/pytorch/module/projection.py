@@ -1,4 +1,4 @@
-"""One linear map of a module: which parameters it has, and how it becomes an op for one call."""
+"""Describes one linear map of a module: its parameters, and how it becomes an op for one call."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from ..tensor import Float8Tensor
 
 @dataclass(frozen=True)
 class Projection:
-    """Holds names, not parameters: Megatron, FSDP and peft all replace parameters later."""
+    """Names one linear map's parameters.
+
+    It holds names, and not the parameters, because Megatron, FSDP and peft all replace those later.
+    """
 
     weight_names: tuple[str, ...]
     bias_names: tuple[str, ...]  # empty if there is no bias
@@ -23,7 +26,7 @@ class Projection:
 
 
 class BoundProjection(NamedTuple):
-    """A projection, ready for one call."""
+    """Holds a projection's op and tensors, ready for one call."""
 
     op: LinearOp
     weight: Tensor  # for autograd to send the gradient to

@@ -1,4 +1,4 @@
-"""Upstream's import path of :class:`RMSNorm`."""
+"""Keeps upstream's import path of :class:`RMSNorm`."""
 
 from .norms import RMSNorm
 

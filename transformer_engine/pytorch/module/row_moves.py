@@ -1,4 +1,4 @@
-"""The autograd Functions that move tokens to their places and back. See Note [Places].
+"""Holds the autograd Functions that move tokens to their places and back. See Note [Places].
 
 Each one's backward is the other's forward. Neither adds with atomics, so the bits never vary.
 """
@@ -83,7 +83,7 @@ def _tokens_of(slots: Tensor, places: Tensor) -> Tensor:
 
 
 def _picked(values: Tensor, index: Tensor) -> Tensor:
-    """Elements of the flattened ``values``, and zeros where the index is outside them."""
+    """Returns elements of the flattened ``values``, and zeros where the index is outside them."""
     if not values.numel():
         return values.new_zeros(index.shape)
     inside = index.clamp(0, values.numel() - 1)

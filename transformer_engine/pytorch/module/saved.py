@@ -1,4 +1,4 @@
-"""The table in which a fused module says what each tensor of its backward *is*.
+"""Defines the table in which a fused module says what each tensor of its backward *is*.
 
 Where each tensor goes is for the offload engine to decide.
 """
@@ -44,7 +44,7 @@ _new = tuple.__new__
 
 
 def may_offload(value: Value, *, saved: bool = True) -> Declaration:
-    """An activation: it may be kept or moved to the host."""
+    """Declares an activation, which may be kept or moved to the host."""
     return _new(Declaration, (value, _MAY_OFFLOAD, saved, None))
 
 
@@ -55,7 +55,7 @@ def recomputable(
     saved: bool = True,
     fused_share: float | None = None,
 ) -> Declaration:
-    """An activation that may also be dropped, since ``replay(*sources)`` gives it again.
+    """Declares an activation that may also be dropped, since ``replay(*sources)`` gives it again.
 
     With a ``fused_share``, backward can replay it itself for that share of the cost, and is
     handed ``DROPPED`` when it has to.
@@ -67,9 +67,10 @@ def recomputable(
 def gemm_output(
     value: Tensor, op: LinearOp, *sources: str, saved: bool = True, dense: bool = False
 ) -> Declaration:
-    """Recomputable unless that needs a collective, which ranks planning alone could not match.
+    """Declares a GEMM's output, which is recomputable unless that needs a collective.
 
-    With a ``dense`` input, such as a norm's output, any row would show a change to the weight.
+    Each rank plans alone, so the ranks could not match such collectives. With a ``dense`` input,
+    such as a norm's output, any row would show a change to the weight.
     """
     if op.layout.communicates_in_forward:
         return may_offload(value, saved=saved)
@@ -78,20 +79,24 @@ def gemm_output(
 
 
 def grouped_output(value: Tensor, op: GroupedOp, *sources: str) -> Declaration:
-    """It is not saved here. One look at it is cheaper than one at each expert's weight."""
+    """Declares a grouped GEMM's output, which is not saved here.
+
+    To check a replay, one look at it is cheaper than one at each expert's weight.
+    """
     how = Replay(op.forward, sources, None, is_dense_gemm=False, is_grouped_gemm=True)
     return Declaration(value, _RECOMPUTABLE, False, how)
 
 
 def weight(value: Value, *, saved: bool = True) -> Declaration:
-    """A parameter or a cast of one: it moves only with ``offload_weights``."""
+    """Declares a parameter or a cast of one, which moves only with ``offload_weights``."""
     return _new(Declaration, (value, _WEIGHT, saved, None))
 
 
 def must_stay(parameters: Sequence[Tensor]) -> Declaration:
-    """Parameter objects, with the ``main_grad`` that wgrad fusion writes to. The op holds them.
+    """Declares Parameter objects, with the ``main_grad`` that wgrad fusion writes to.
 
-    Through ``save_for_backward`` they would come back as plain tensors, without that attribute.
+    The op holds them. Through ``save_for_backward`` they would come back as plain tensors, without
+    that attribute.
     """
     return _new(Declaration, (parameters, _MUST_STAY, False, None))
 
@@ -213,7 +218,10 @@ def _offer(
 
 
 def _is_own_cast(value: Value, parameters: Sequence[Tensor]) -> bool:
-    """Whether the module made this operand from its parameters, so that no write can reach it."""
+    """Returns whether the module made this operand from its parameters.
+
+    If so, no write can reach it.
+    """
     return isinstance(value, Operand) and all(
         type(parameter) is nn.Parameter and parameter.dtype != value.data.dtype
         for parameter in parameters
@@ -232,7 +240,10 @@ def _on_flat_tensors(
 
 
 def _unflatten(form: int, tensors: Sequence[Any], at: int) -> Operand | _Marker:
-    """A value's *form* is how many tensors it is saved as if it is an operand, and otherwise 0."""
+    """Rebuilds the operand that was saved from ``tensors[at]`` on, or returns ``DROPPED``.
+
+    A value's *form* is how many tensors it is saved as if it is an operand, and otherwise 0.
+    """
     first = tensors[at]
     if not first.numel() and cpu_offload.is_left_to_backward(first):
         return DROPPED

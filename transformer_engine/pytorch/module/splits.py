@@ -1,4 +1,4 @@
-"""``m_splits``: how many of a matrix's consecutive rows belong to each expert."""
+"""Checks ``m_splits``, which says how many of a matrix's consecutive rows each expert has."""
 
 import operator
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ Splits = Sequence[int] | Tensor
 
 
 def checked_splits(m_splits: Splits, experts: int) -> list[int]:
-    """As a list. If they are on the device, the host waits for them."""
+    """Returns the checked splits as a list. If they are on the device, the host waits for them."""
     listed = m_splits.tolist() if isinstance(m_splits, Tensor) else m_splits
     try:
         splits = [*map(operator.index, listed)]

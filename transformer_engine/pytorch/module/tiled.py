@@ -1,4 +1,4 @@
-"""The fused modules as separate steps, each of which ``memory_budget`` can record and run in tiles.
+"""Runs the fused modules as separate steps, which ``memory_budget`` can record and run in tiles.
 
 Each step calls the kernels that its fused module does, so the results have the same bits.
 """
@@ -27,7 +27,10 @@ def norm(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: kernels.Norm) -> T
 def linear_and_activation(
     x: Tensor, weight: Tensor, bias: Tensor | None, kind: kernels.Activation
 ) -> Tensor:
-    """Triton's kernel for the activation sums the bias's gradient too, in an order of its own."""
+    """Applies a linear map and then an activation.
+
+    Triton's kernel for the activation sums the bias's gradient too, in an order of its own.
+    """
     fused_bias = None
     if bias is not None and bias.requires_grad and kernels.uses_triton(bias):
         bias, fused_bias = bias.detach(), bias
@@ -51,7 +54,7 @@ class _Norm(torch.autograd.Function):
 
 
 class _Activation(torch.autograd.Function):
-    """The bias is in ``x`` already, and is given only for its gradient."""
+    """Applies an activation. The bias is in ``x`` already, and is given only for its gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, kind: kernels.Activation) -> Tensor:

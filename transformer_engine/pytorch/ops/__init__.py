@@ -1,4 +1,4 @@
-"""Upstream's import path of the operation fuser's placeholders."""
+"""Keeps upstream's import path of the operation fuser's placeholders."""
 
 from ...placeholders.fuser import BasicLinear, BasicOperation, FusibleOperation, Sequential
 from . import op

@@ -1,4 +1,4 @@
-"""Upstream's import path of two placeholders."""
+"""Keeps upstream's import path of two placeholders."""
 
 from ...placeholders.fuser import BasicOperation, FusibleOperation
 

@@ -1,4 +1,4 @@
-"""FP8 training: the contexts that turn it on, and what they support."""
+"""Provides FP8 training: the contexts that turn it on, and what they support."""
 
 from ...placeholders.quantizers import RecipeState, _amax_and_scale_update
 from .availability import (

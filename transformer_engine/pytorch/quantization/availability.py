@@ -1,4 +1,4 @@
-"""What can be asked about recipes before one is used."""
+"""Answers what can be asked about recipes before one is used."""
 
 from ...common.recipe import DelayedScaling, Recipe
 from .state import (
@@ -16,31 +16,31 @@ def _answer(support: tuple[bool, str], return_reason: bool) -> Answer:
 
 
 def is_fp8_available(return_reason: bool = False) -> Answer:
-    """True. With ``return_reason``, this and the next three give their ``check_*_support`` pair."""
+    """Returns True, or with ``return_reason`` the pair from :func:`check_fp8_support`."""
     return _answer(check_fp8_support(), return_reason)
 
 
 def is_mxfp8_available(return_reason: bool = False) -> Answer:
-    """False."""
+    """Returns False, or with ``return_reason`` the pair from :func:`check_mxfp8_support`."""
     return _answer(check_mxfp8_support(), return_reason)
 
 
 def is_fp8_block_scaling_available(return_reason: bool = False) -> Answer:
-    """False."""
+    """Returns False, or with ``return_reason`` :func:`check_fp8_block_scaling_support`'s pair."""
     return _answer(check_fp8_block_scaling_support(), return_reason)
 
 
 def is_nvfp4_available(return_reason: bool = False) -> Answer:
-    """False."""
+    """Returns False, or with ``return_reason`` the pair from :func:`check_nvfp4_support`."""
     return _answer(check_nvfp4_support(), return_reason)
 
 
 def get_default_recipe() -> Recipe:
-    """A new ``DelayedScaling()``, which is what the contexts use when they are given none."""
+    """Returns a new ``DelayedScaling()``, which the contexts use when they are given no recipe."""
     return DelayedScaling()
 
 
 def get_fp8_max(fp8_recipe: Recipe, fprop_tensor: bool = True) -> float:
-    """The largest value of the recipe's format for forward tensors, or else for gradients."""
+    """Returns the largest value of the recipe's format for forward tensors, or else gradients."""
     limits = fp8_recipe.fp8_format.value
     return limits.max_fwd if fprop_tensor else limits.max_bwd

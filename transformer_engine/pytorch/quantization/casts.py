@@ -1,4 +1,4 @@
-"""How an operand reaches a GEMM: as it is, or in FP8 with a scale."""
+"""Defines how an operand reaches a GEMM: as it is, or in FP8 with a scale."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ def gradient_dtype(recipe: Recipe) -> torch.dtype:
 
 
 class Operand(NamedTuple):
-    """A matrix on its way to a GEMM. If it has scales, its value is ``data * scale_inv``."""
+    """Holds a matrix on its way to a GEMM. If it has scales, its value is ``data * scale_inv``."""
 
     data: Tensor
     scale_inv: Tensor | None = None
@@ -32,11 +32,11 @@ class Operand(NamedTuple):
     parts: tuple[Tensor, ...] = ()
 
     def matrices(self) -> tuple[Tensor, ...]:
-        """The tensors that stand for its data when it is saved."""
+        """Returns the tensors that are saved in place of ``data``."""
         return self.parts or (self.data,)
 
     def tensors(self) -> tuple[Tensor | None, ...]:
-        """All that has to be saved: plain data alone, or its ``matrices`` and then two scales."""
+        """Returns all that has to be saved: plain data alone, or ``matrices`` and two scales."""
         if self.parts:
             return *self.parts, self.scale_inv, self.scale
         return (self.data,) if self.scale_inv is None else (self.data, self.scale_inv, None)
@@ -47,13 +47,16 @@ class Operand(NamedTuple):
         return cls(matrices[0] if len(matrices) == 1 else torch.cat(matrices), scale_inv, scale)
 
     def fp8(self) -> Tensor:
-        """Its data in FP8. A weight that was saved as its parameter is cast again."""
+        """Returns the data in FP8. A weight that was saved as its parameter is cast again."""
         if self.data.itemsize == 1:
             return self.data
         return kernels.cast(self.data, self._forwards_cast())[0]
 
     def transposed_fp8(self) -> Tensor:
-        """FP8 hardware wants the summed dimension contiguous in both operands."""
+        """Returns the data in FP8, transposed.
+
+        FP8 hardware wants the summed dimension contiguous in both operands.
+        """
         if self.transposed is not None:
             return self.transposed
         if self.data.itemsize == 1:
@@ -65,7 +68,10 @@ class Operand(NamedTuple):
         return Quantize(FORWARD_DTYPE, self.scale)
 
     def gemm_scale(self) -> Tensor:
-        """``scale_inv`` on the 16-byte boundary that cuBLASLt wants. A caller's may not be."""
+        """Returns ``scale_inv`` on the 16-byte boundary that cuBLASLt wants.
+
+        A caller's may not be on one.
+        """
         assert self.scale_inv is not None
         return self.scale_inv.clone() if self.scale_inv.storage_offset() % 4 else self.scale_inv
 
@@ -75,15 +81,18 @@ class Cast:
 
     @property
     def fused(self) -> Quantize | None:
-        """What to ask of the kernel that produces the operand, if the scale is known by then."""
+        """Returns what to ask of the kernel that produces the operand, if the scale is known."""
         return None
 
     def __call__(self, x: Tensor, transposed: bool = False) -> Operand:
-        """Takes the producer's result, which is in FP8 already if it was given ``fused``."""
+        """Returns the operand for ``x``.
+
+        ``x`` is in FP8 already if the kernel that produced it was given ``fused``.
+        """
         return Operand(x)
 
     def again(self, result: Operand | None = None) -> "Cast":
-        """A cast that repeats this one bit for bit, recording no amax.
+        """Returns a cast that repeats this one bit for bit, recording no amax.
 
         Given this cast's ``result``, it also runs no collective.
         """
@@ -114,7 +123,7 @@ class KnownScale(Cast):
 
     @classmethod
     def of(cls, result: Operand) -> "KnownScale":
-        """The cast that gives an operand of the forward pass again."""
+        """Returns the cast that gives an operand of the forward pass again."""
         assert result.scale is not None and result.scale_inv is not None
         return cls(Quantize(FORWARD_DTYPE, result.scale), result.scale_inv)
 
@@ -154,7 +163,7 @@ class CurrentScale(Cast):
 
 
 class GemmCasts(NamedTuple):
-    """The casts of one linear map. The gradient's is chosen when backward gets there."""
+    """Holds the casts of one linear map. The gradient's is chosen when backward gets there."""
 
     input: Cast = NO_CAST
     weight: Cast = NO_CAST

@@ -1,7 +1,7 @@
-"""A module's FP8 scales as the ``_extra_state`` of its ``state_dict``.
+"""Stores a module's FP8 scales as the ``_extra_state`` of its ``state_dict``.
 
-Written in Transformer Engine 2.4's format: a uint8 tensor, empty or holding a pickled dict.
-Read from that, from 2.0's (a pickled None in place of empty) and from 1.x's (a ``BytesIO``).
+It is written in Transformer Engine 2.4's format: a uint8 tensor, empty or holding a pickled dict.
+It is read from that, from 2.0's (a pickled None in place of empty) and from 1.x's (a ``BytesIO``).
 """
 
 import copy
@@ -53,7 +53,10 @@ def _storable(recipe: DelayedScaling, length: int) -> DelayedScaling:
 
 
 def decode(payload: Any, gemms: int) -> Fp8Meta:
-    """Runs no code from the payload. The recipe in it is dropped: ``fp8_autocast`` names one."""
+    """Returns the scales in a payload, and runs no code from it.
+
+    The recipe in it is dropped, because ``fp8_autocast`` names one.
+    """
     try:
         state = _unpickle(payload)
         if state is None or _is_stateless(state):

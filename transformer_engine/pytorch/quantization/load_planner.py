@@ -18,7 +18,7 @@ _owners = WeakTensorKeyDictionary()
 
 
 def loadable(payload: Tensor, owner: nn.Module) -> Tensor:
-    """Takes the ``_extra_state`` that a module is about to give out, and returns it."""
+    """Registers the ``_extra_state`` that a module is about to give out, and returns it."""
     if dist.is_available():
         _extend_planner()
         _owners[payload] = weakref.ref(owner)

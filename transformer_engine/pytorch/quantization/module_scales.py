@@ -1,4 +1,4 @@
-"""The FP8 state of one module, and the order in which modules were built."""
+"""Keeps the FP8 state of one module, and the order in which modules were built."""
 
 import itertools
 import threading
@@ -25,7 +25,10 @@ _thread = _Thread()
 
 
 class ModuleScales:
-    """Its delayed scales, which exist from their first use. It also stands for the module."""
+    """Holds a module's delayed scales, which exist from their first use.
+
+    It also stands for the module.
+    """
 
     def __init__(self) -> None:
         self.meta: Fp8Meta = {}
@@ -54,5 +57,5 @@ class ModuleScales:
 
 
 def built_on_this_thread() -> list[ModuleScales]:
-    """The living modules that have a GEMM, oldest first."""
+    """Returns the scales of the living modules that have a GEMM, oldest first."""
     return [scales for scales in _thread.built.values() if scales.shapes]

@@ -17,7 +17,10 @@ from .module_scales import SLOTS, ModuleScales, built_on_this_thread
 
 
 class Roster:
-    """The modules of one group. A dead one keeps its place, since ranks free it at other times."""
+    """Lists the modules of one group.
+
+    A dead one keeps its place, since ranks free it at different times.
+    """
 
     def __init__(self) -> None:
         self._places: list[tuple[weakref.ref[ModuleScales], int]] = []  # with its count of GEMMs
@@ -27,7 +30,7 @@ class Roster:
     def largest(
         self, amaxes: Mapping[ModuleScales, Tensor], direction: str, group: ProcessGroup
     ) -> dict[ModuleScales, Tensor]:
-        """Takes the amaxes of the modules that ran here, and gives all modules' over all ranks.
+        """Returns every module's largest amaxes over all ranks, given those that ran here.
 
         Those of a module that ran nowhere are negative.
         """
@@ -76,7 +79,7 @@ class Roster:
         return [by_number[number] for number in sorted(by_number)]
 
     def _extremes(self, value: int, group: ProcessGroup) -> tuple[int, int]:
-        """The least and the most that any rank has given."""
+        """Returns the least and the greatest ``value`` that any rank has given."""
         both = torch.tensor([-value, value], device=self.device)
         dist.all_reduce(both, dist.ReduceOp.MAX, group=group)
         negated, most = both.tolist()
@@ -91,7 +94,7 @@ def roster_of(group: ProcessGroup) -> Roster:
 
 
 def reduced(rows: list[Tensor], group: ProcessGroup, device: torch.device) -> tuple[Tensor, ...]:
-    """Each element's maximum over the ranks, in one collective."""
+    """Returns each element's maximum over the ranks, in one collective."""
     joined = torch.cat([row.to(device) for row in rows])
     dist.all_reduce(joined, dist.ReduceOp.MAX, group=group)
     return joined.split([len(row) for row in rows])

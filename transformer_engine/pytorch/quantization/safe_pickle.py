@@ -30,7 +30,7 @@ _STORAGE_DTYPES = {
 
 
 def loads(data: bytes) -> Any:
-    """Nothing that the pickle names is imported or called: each gets a stand-in.
+    """Unpickles ``data``. Nothing that it names is imported or called: each gets a stand-in.
 
     A recipe may be of any subclass and hold anything. Elsewhere, a stand-in shows that this is not
     FP8 state.
@@ -62,7 +62,7 @@ class _Inert:
 
 
 def _source(value: Any) -> str:
-    """The module that a stand-in's class or maker is from, and "" for any other value."""
+    """Returns the module that a stand-in's class or maker is from, and "" for any other value."""
     return type(value).__module__ if isinstance(value, _Inert) else ""
 
 
@@ -89,7 +89,10 @@ class _StorageUnpickler(pickle.Unpickler):
 
 
 def _tensor(storage: _Inert, offset: int, size: Any, stride: Any) -> Tensor:
-    """The storage stands for a call of torch's loader, or of one that a client put in its place."""
+    """Rebuilds a pickled tensor.
+
+    ``storage`` stands for a call of torch's loader, or of one that a client put in its place.
+    """
     return _storage_values(*storage.arguments).as_strided(size, stride, offset)  # checks bounds
 
 

@@ -1,4 +1,4 @@
-"""Delayed scaling: each module's amax history, and the update of many modules' scales at once."""
+"""Implements delayed scaling: each module's amax history, and the update of many scales at once."""
 
 from collections.abc import Sequence
 
@@ -12,10 +12,11 @@ from .casts import KnownScale
 
 
 class ScaleHistory:
-    """The scales of one module in one direction, ``[slots]``, and their amaxes, ``[steps, slots]``.
+    """Holds one module's scales in one direction, and their amaxes.
 
-    Row 0 of the history collects the current step. An update replaces the tensors, so a cast
-    that holds a scale keeps its value for as long as a replay may need it.
+    The scales are ``[slots]``, and the amaxes are ``[steps, slots]``. Row 0 of the history collects
+    the current step. An update replaces the tensors, so a cast that holds a scale keeps its value
+    for as long as a replay may need it.
     """
 
     def __init__(self, scale: Tensor, amax_history: Tensor) -> None:
@@ -44,7 +45,7 @@ class ScaleHistory:
 
 
 def _inverses(scale: Tensor) -> Tensor:
-    """The reciprocals, 16 bytes apart, so that cuBLASLt can read each one where it lies."""
+    """Returns the reciprocals, 16 bytes apart, so that cuBLASLt can read each one where it lies."""
     return torch.reciprocal(scale.detach(), out=scale.new_empty(len(scale), 4)[:, 0])
 
 

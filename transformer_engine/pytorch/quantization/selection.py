@@ -20,7 +20,7 @@ def choose_casts(
     gathered_over: Sequence[ProcessGroup | None],
     device: torch.device,
 ) -> Casts:
-    """Gives casts for each GEMM. ``gathered_over`` names the group that gathers its FP8 input."""
+    """Returns each GEMM's casts. ``gathered_over`` names the group that gathers its FP8 input."""
     if isinstance(state.recipe, DelayedScaling):
         return _delayed(state, state.recipe, scales, gathered_over, device)
     assert isinstance(state.recipe, Float8CurrentScaling)

@@ -1,4 +1,4 @@
-"""The contexts that turn FP8 on, and the state that they set for this thread."""
+"""Defines the contexts that turn FP8 on, and the state that they set for this thread."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ _DEFAULT_RECIPE = DelayedScaling()
 
 @dataclass(frozen=True)
 class Fp8State:
-    """What the innermost ``fp8_autocast`` asked for."""
+    """Holds what the innermost ``fp8_autocast`` asked for."""
 
     enabled: bool = False
     calibrating: bool = False
@@ -103,7 +103,7 @@ def autocast(
     recipe: Recipe | None = None,
     amax_reduction_group: ProcessGroup | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """:func:`fp8_autocast`, under its newer names."""
+    """Does what :func:`fp8_autocast` does, under its newer names."""
     return fp8_autocast(enabled, calibrating, recipe, amax_reduction_group)
 
 
@@ -113,7 +113,7 @@ def fp8_model_init(
     recipe: Recipe | None = None,
     preserve_high_precision_init_val: bool = False,
 ) -> Iterator[None]:
-    """Modules built inside hold their weights only in FP8, as :class:`Float8Tensor` parameters.
+    """Makes modules built inside hold their weights only in FP8, as :class:`Float8Tensor`.
 
     Args:
         enabled: Whether to do so.
@@ -133,7 +133,7 @@ def fp8_model_init(
 
 
 def check_fp8_support() -> tuple[bool, str]:
-    """Always ``(True, "")``: a device without FP8 hardware gets an emulation."""
+    """Always returns ``(True, "")``, because a device without FP8 hardware gets an emulation."""
     return True, ""
 
 
@@ -142,24 +142,24 @@ def _lacking(recipe: str) -> tuple[bool, str]:
 
 
 def check_mxfp8_support() -> tuple[bool, str]:
-    """``(False, reason)``."""
+    """Returns ``(False, reason)``."""
     return _lacking("MXFP8")
 
 
 def check_fp8_block_scaling_support() -> tuple[bool, str]:
-    """``(False, reason)``."""
+    """Returns ``(False, reason)``."""
     return _lacking("FP8 block scaling")
 
 
 def check_nvfp4_support() -> tuple[bool, str]:
-    """``(False, reason)``."""
+    """Returns ``(False, reason)``."""
     return _lacking("NVFP4")
 
 
 class _WithDepth(type):
     @property
     def AUTOCAST_DEPTH(cls) -> int:
-        """How many contexts are open."""
+        """Returns how many contexts are open."""
         return active.state.depth
 
     FP8_AUTOCAST_DEPTH = AUTOCAST_DEPTH
@@ -175,27 +175,27 @@ class FP8GlobalStateManager(metaclass=_WithDepth):
 
     @staticmethod
     def is_fp8_enabled() -> bool:
-        """Whether GEMMs run in FP8."""
+        """Returns whether GEMMs run in FP8."""
         return active.state.enabled
 
     @staticmethod
     def is_fp8_calibration() -> bool:
-        """Whether scales are being calibrated."""
+        """Returns whether scales are being calibrated."""
         return active.state.calibrating
 
     @staticmethod
     def with_fp8_parameters() -> bool:
-        """Whether new modules get FP8 weights."""
+        """Returns whether new modules get FP8 weights."""
         return active.fp8_parameters
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
-        """The recipe in force, or the default one."""
+        """Returns the recipe in force, or the default one."""
         return active.state.recipe
 
     @staticmethod
     def get_fp8_group() -> ProcessGroup | None:
-        """The ranks that agree on their amaxes."""
+        """Returns the ranks that agree on their amaxes."""
         return active.state.group
 
     @staticmethod

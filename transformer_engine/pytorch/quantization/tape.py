@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 
 class _Tape:
-    """Each module's calls in one checkpoint."""
+    """Records each module's calls in one checkpoint."""
 
     def __init__(self) -> None:
         self.calls: dict[ModuleScales, list[_Call]] = {}
@@ -49,7 +49,7 @@ class _Tape:
 
 
 class _Thread(threading.local):
-    """What a client has said of a checkpoint of its own."""
+    """Holds what a client has said of a checkpoint of its own."""
 
     is_first_run = False
     is_second_run = False
@@ -62,7 +62,10 @@ _marked_calls: weakref.WeakKeyDictionary[ModuleScales, _Queue] = weakref.WeakKey
 
 @contextlib.contextmanager
 def marked(*, is_second_run: bool) -> Iterator[None]:
-    """For checkpoints that cannot be found. A module's second runs keep its first runs' order."""
+    """Marks a run of a checkpoint that cannot be found on the stack.
+
+    A module's second runs must keep the order of its first runs.
+    """
     outer = _marked.is_first_run, _marked.is_second_run
     _marked.is_first_run, _marked.is_second_run = not is_second_run, is_second_run or outer[1]
     try:
@@ -72,7 +75,7 @@ def marked(*, is_second_run: bool) -> Iterator[None]:
 
 
 def may_use_fp8(scales: ModuleScales) -> bool:
-    """Whether the module's next call could, by the open context or by a tape."""
+    """Returns whether the module's next call could use FP8, by the open context or by a tape."""
     if not state.has_been_on:
         return False
     fp8, tape = state.active.state, _tape_of(checkpoint_calls.enclosing().repeated)
@@ -80,7 +83,10 @@ def may_use_fp8(scales: ModuleScales) -> bool:
 
 
 def casts_for(scales: ModuleScales, name: str, choose: Callable[[], Casts]) -> tuple[Casts, bool]:
-    """The casts of a call, which has none without FP8, and whether it repeats an earlier one."""
+    """Returns a call's casts, and whether it repeats an earlier call.
+
+    Without FP8 there are no casts.
+    """
     fp8, around = state.active.state, checkpoint_calls.enclosing()
     is_on, tape = fp8.enabled or fp8.calibrating, _tape_of(around.repeated)
     is_repeat, records = True, False

@@ -25,7 +25,10 @@ class UpdateRule(NamedTuple):
     peers: ProcessGroup | None  # the ranks that share their amaxes, if there are several
 
     def key(self) -> Hashable:
-        """Equal for rules that give equal scales, since clients make recipes anew."""
+        """Returns a key that is equal for rules that give equal scales.
+
+        Identity would not do, since clients make recipes anew.
+        """
         recipe = self.recipe
         if callable(recipe.amax_compute_algo) or recipe.scaling_factor_compute_algo is not None:
             return id(recipe), self.peers
@@ -33,14 +36,14 @@ class UpdateRule(NamedTuple):
         return algorithm, self.dtype, self.peers
 
     def turn(self) -> tuple[float, int, bool, int, str]:
-        """Orders the reductions alike on all ranks, as far as the rules differ."""
+        """Returns a key that orders the reductions alike on all ranks, as far as rules differ."""
         recipe, ranks = self.recipe, 1 if self.peers is None else self.peers.size()
         is_max = recipe.amax_compute_algo == "max"
         return recipe.margin, recipe.amax_history_len, is_max, ranks, str(self.dtype)
 
 
 def rules_of(recipe: DelayedScaling, group: ProcessGroup | None) -> tuple[UpdateRule, UpdateRule]:
-    """For forward and for backward. A group of None is the world."""
+    """Returns the update rules for forward and for backward. A group of None is the world."""
     peers = None
     if recipe.reduce_amax and dist.is_initialized():
         group = dist.group.WORLD if group is None else group
@@ -55,7 +58,7 @@ _Ran = dict[ModuleScales, tuple[ProcessGroup, ...]]
 
 
 class Updates:
-    """The updates that are due in one direction. Modules with equal rules share their kernels."""
+    """Collects the updates due in one direction. Modules with equal rules share their kernels."""
 
     def __init__(self, direction: str) -> None:
         self._direction = direction
@@ -71,7 +74,7 @@ class Updates:
             self.gradient_rules[backward.key()] = backward
 
     def batch(self, rule: UpdateRule) -> _Ran:
-        """Where to note a module."""
+        """Returns the dict in which to note a module that ran under this rule."""
         return self._batches.setdefault(rule.key(), (rule, {}))[1]
 
     def run(self) -> None:
@@ -99,7 +102,10 @@ class Updates:
             advance([histories[scales] for scales in batch], rule.recipe, rule.dtype, shared)
 
     def _of_absent(self, scales: ModuleScales, device: torch.device, length: int) -> ScaleHistory:
-        """The history of a module that did not run here. It keeps every row, for another recipe."""
+        """Returns the history of a module that did not run here.
+
+        It keeps every row, for another recipe.
+        """
         history = scales.history(self._direction)
         device = history.scale.device if history.scale.device.type == device.type else device
         history.adapt(device, max(length, len(history.amax_history)))
@@ -149,5 +155,8 @@ class DelayedGradientCast:
         return history.cast(self.slot, self.rule.dtype, records_amax=True)
 
     def within_this_backward(self) -> "DelayedGradientCast":
-        """A reentrant checkpoint runs a backward of its own, whose end is not the step's."""
+        """Returns a copy whose scale is updated when the running backward ends.
+
+        A reentrant checkpoint runs a backward of its own, whose end is not the step's.
+        """
         return replace(self, outer=self.outer or _after_this_backward())

@@ -1,4 +1,4 @@
-"""Tensors that hold fewer bits than their dtype says."""
+"""Provides tensors that hold fewer bits than their dtype says."""
 
 from ...placeholders.quantizers import MXFP8Quantizer, MXFP8Tensor, Quantizer
 from .float8_tensor import Float8Tensor, QuantizedTensor

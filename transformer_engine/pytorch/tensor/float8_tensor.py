@@ -1,4 +1,4 @@
-"""A tensor that is stored in FP8 and behaves as one of higher precision."""
+"""Defines a tensor that is stored in FP8 and behaves as one of higher precision."""
 
 import copy
 import functools
@@ -25,15 +25,15 @@ Span = tuple[int, int]  # the start and the length of a run of bytes in a storag
 
 
 class QuantizedTensor(Tensor):
-    """The base of tensors whose values are stored in fewer bits than their dtype."""
+    """This is the base of tensors whose values are stored in fewer bits than their dtype."""
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        """An ordinary tensor with the same values."""
+        """Returns an ordinary tensor with the same values."""
         raise NotImplementedError
 
 
 class Float8Tensor(QuantizedTensor):
-    """FP8 bytes and one scale, presented as a tensor of ``dtype``.
+    """Holds FP8 bytes and one scale, and presents them as a tensor of ``dtype``.
 
     Views, clones and moves between devices stay in FP8. In-place operators choose a new scale
     and round their result back. Every other operator, a change of dtype included, gives an
@@ -123,11 +123,11 @@ class Float8Tensor(QuantizedTensor):
         return result
 
     def from_float8(self, dtype: torch.dtype | None = None) -> Tensor:
-        """An ordinary tensor with the same values, of ``dtype`` or else this tensor's own."""
+        """Returns an ordinary tensor with the same values, of ``dtype`` or else this one's own."""
         return _Dequantize.apply(self, dtype or self.dtype)
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        """The same as :meth:`from_float8`."""
+        """Does the same as :meth:`from_float8`."""
         return self.from_float8(dtype)
 
     # What a Parameter can do
@@ -151,7 +151,11 @@ class Float8Tensor(QuantizedTensor):
 
     @property
     def get_high_precision_init_val(self) -> Callable[[], Tensor | None]:
-        """Megatron goes by whether these two exist, which they do if the value was preserved."""
+        """Returns a function that gives the unrounded initial value.
+
+        This and ``clear_high_precision_init_val`` exist only if the value was preserved, and
+        Megatron goes by that.
+        """
         getattr(self, _INITIAL_VALUE)
         return lambda: getattr(self, _INITIAL_VALUE)
 
@@ -169,7 +173,10 @@ class Float8Tensor(QuantizedTensor):
         return self._data.is_shared()
 
     def data_ptr(self) -> int:
-        """Zero, which tells torch to copy the tensors inside. A view would give its offset."""
+        """Returns zero, which tells torch to copy the tensors inside.
+
+        A view would otherwise give its offset.
+        """
         return 0
 
     def tolist(self) -> Any:
@@ -218,11 +225,11 @@ class Float8Tensor(QuantizedTensor):
         return self._data.as_strided((length,), (1,), start)
 
     def _all_values(self) -> Tensor:
-        """Everything that shares the scale, flat and in float32."""
+        """Returns everything that shares the scale, flat and in float32."""
         return self._decoded(self._all_bytes())
 
     def _part_of(self, all_values: Tensor, data: Tensor) -> Tensor:
-        """The view of ``all_values`` that those bytes stand for."""
+        """Returns the view of ``all_values`` that the bytes ``data`` stand for."""
         offset = data.storage_offset() - self._whole_span()[0]
         return all_values.as_strided(data.shape, data.stride(), offset)
 
@@ -270,7 +277,7 @@ class Float8Tensor(QuantizedTensor):
         )
 
     def __deepcopy__(self, memo: Any) -> "Float8Tensor":
-        """The copy has memory of its own, which is on the host if the bytes are offloaded."""
+        """Returns a copy with its own memory, which is on the host if the bytes are offloaded."""
         if not self.is_leaf:
             return super().__deepcopy__(memo)  # which raises
         data = self._data.clone() if type(self._data) is Tensor else copy.deepcopy(self._data)
@@ -289,14 +296,17 @@ class Float8Tensor(QuantizedTensor):
         return _rebuild, (self._data, self._scale_inv, self._fp8_dtype, self.dtype, *flags, state)
 
     def __get_tensor_shard__(self, index: Any) -> "Float8Tensor":
-        """What ``torch.distributed.checkpoint`` reads from, or copies into."""
+        """Returns what ``torch.distributed.checkpoint`` reads from, or copies into."""
         shard = self._view(self._data)
         shard._loads_into = self
         return shard
 
     @property
     def fsdp_pre_all_gather(self) -> Callable[..., Any]:
-        """FSDP2 first looks for this as it shards the weight, and so before any step."""
+        """Returns FSDP2's hook, and starts to watch optimizers.
+
+        FSDP2 first looks for this as it shards the weight, and so before any step.
+        """
         shards.watch_optimizers()
         return functools.partial(shards.before_gather, self)
 
@@ -313,7 +323,7 @@ class Float8Tensor(QuantizedTensor):
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
-    """What others have hung on a tensor of any class."""
+    """Returns the attributes that others have set on a tensor of any class."""
     return {name: value for name, value in vars(tensor).items() if name not in _INTERNAL}
 
 
@@ -326,7 +336,10 @@ def _rebuild(
     is_parameter: bool,
     state: dict[str, Any] | None = None,
 ) -> Any:
-    """Stored checkpoints call this by name, so its path and arguments are fixed."""
+    """Rebuilds a pickled tensor.
+
+    Stored checkpoints call this by name, so its path and arguments are fixed.
+    """
     tensor: Any = Float8Tensor(data=data, fp8_scale_inv=scale_inv, fp8_dtype=fp8_dtype, dtype=dtype)
     if is_parameter:
         tensor = nn.Parameter(tensor, requires_grad)
@@ -346,7 +359,10 @@ def _check_fp8_dtype(dtype: Any) -> None:
 
 
 def _rounded(values: Any, fp8_dtype: torch.dtype) -> Float8Tensor:
-    """Outside autograd, and without a second rounding of values that were FP8 before."""
+    """Rounds ``values`` to FP8, outside autograd.
+
+    Values that were FP8 before are not rounded a second time.
+    """
     if not (isinstance(values, Tensor) and values.is_floating_point() and values.itemsize > 1):
         raise TypeError(
             "A Float8Tensor takes its values from a tensor of float16 or wider, or from another "

@@ -1,4 +1,4 @@
-"""What torch's operators do to a ``Float8Tensor``.
+"""Defines what torch's operators do to a ``Float8Tensor``.
 
 Those with a rule here work on its bytes. Any other runs on its values in high precision, and what
 it writes is rounded back.
@@ -68,7 +68,7 @@ def _copied(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -
 
 
 def _blank(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
-    """An ordinary tensor, fit for sums and optimizer state, unless it is to become a weight."""
+    """Returns an ordinary tensor, fit for sums and optimizer state, unless it is to be a weight."""
     dtype = kwargs.pop("dtype", None) or self.dtype
     if dtype != self.dtype or not callers.is_remaking_weights() or shards.are_refused():
         return operator(self._data, *args, **kwargs, dtype=dtype)
@@ -157,7 +157,10 @@ def _reshapes(cls: type, operator: Any, args: Any) -> bool:
 
 
 def _received(cls: type, operator: Any, args: Any, result: Any) -> list[Any]:
-    """Waits for a collective, and gives what it wrote. Their schemas do not say what that is."""
+    """Waits for a collective, and returns the FP8 tensors that it wrote.
+
+    The schemas of collectives do not say what they write.
+    """
     outputs = private.tree_flatten(args[0])[0] if operator.name().endswith("_") else []
     received = [each for each in outputs if isinstance(each, cls)]
     work = result[-1] if isinstance(result, tuple) else result

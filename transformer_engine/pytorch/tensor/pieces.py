@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 @contextlib.contextmanager
 def collected(view: "Float8Tensor", source: Tensor) -> Iterator[None]:
-    """Surrounds ``view.copy_(source)``."""
+    """Surrounds ``view.copy_(source)``, and rewrites the weight once its last piece has come."""
     weight = view._loads_into
     if weight is None or view.numel() == weight.numel():
         yield

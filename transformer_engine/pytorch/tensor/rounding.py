@@ -13,7 +13,10 @@ _SAMPLES = 1024
 
 
 class Scale(NamedTuple):
-    """Float32 scalars. Each was rounded, so neither can be computed exactly from the other."""
+    """Holds a scale and its inverse, as float32 scalars.
+
+    Each was rounded, so neither can be computed exactly from the other.
+    """
 
     factor: Tensor  # takes values to codes
     inverse: Tensor  # takes codes to values
@@ -28,7 +31,7 @@ class Scale(NamedTuple):
 
 
 def as_rows(values: Tensor) -> Tensor:
-    """The kernels take matrices."""
+    """Returns ``values`` as a matrix, which is what the kernels take."""
     has_rows = values.dim() and values.numel()
     return values.reshape(-1, values.size(-1)) if has_rows else values.reshape(1, -1)
 
@@ -38,13 +41,13 @@ def amax(values: Tensor) -> Tensor:
 
 
 def to_bytes(values: Tensor, scale: Scale, fp8_dtype: torch.dtype) -> Tensor:
-    """The nearest codes, as uint8 in the shape of ``values``."""
+    """Returns the nearest codes, as uint8 in the shape of ``values``."""
     codes, _ = kernels.cast(as_rows(values), kernels.Quantize(fp8_dtype, scale.factor))
     return codes.view(torch.uint8).view(values.shape)
 
 
 def fitted(largest_value: Tensor, fp8_dtype: torch.dtype) -> Scale:
-    """The scale under which that value is the largest code."""
+    """Returns the scale under which ``largest_value`` is the largest code."""
     factor = fitting_scale(largest_value, torch.finfo(fp8_dtype).max, otherwise=1.0)
     return Scale(factor, factor.reciprocal())
 
@@ -52,23 +55,24 @@ def fitted(largest_value: Tensor, fp8_dtype: torch.dtype) -> Scale:
 def refitted(
     present: Scale, largest_value: Tensor, dtype: torch.dtype, fp8_dtype: torch.dtype
 ) -> Scale:
-    """As ``fitted``, but a largest value that has not changed does not move the scale's last bit.
+    """Returns the ``fitted`` scale, or ``present`` if the largest value has not changed.
 
-    Torch's checkpointing creates an optimizer's state by a step that should change nothing.
+    So an unchanged tensor keeps even the last bit of its scale. Torch's checkpointing creates an
+    optimizer's state by a step that should change nothing.
     """
     is_unchanged = _limit(present, fp8_dtype).to(dtype) == largest_value
     return fitted(largest_value, fp8_dtype).unless(is_unchanged, present)
 
 
 def preferred(values: Tensor, inverse: Tensor, fp8_dtype: torch.dtype) -> Scale:
-    """The scale with this inverse, or the fitted one if the values are too large for it."""
+    """Returns the scale with this inverse, or the fitted one if the values are too large for it."""
     largest, given = amax(values), Scale.of_inverse(inverse)
     fits = (given.inverse > 0) & ~(largest > _limit(given, fp8_dtype) * _SLACK)
     return fitted(largest, fp8_dtype).unless(fits, given)
 
 
 def recovered(values: Tensor, fp8_dtype: torch.dtype) -> Scale:
-    """The scale that the values had, if they were FP8 before, and otherwise the fitted one.
+    """Returns the scale that the values had, if they were FP8 before, or else the fitted one.
 
     Full state dicts and collectives carry FP8 weights in high precision. With any other scale
     they would be rounded a second time. Each candidate is tried on a sample.
@@ -91,7 +95,7 @@ def recovered(values: Tensor, fp8_dtype: torch.dtype) -> Scale:
 
 
 def _candidates(largest: Tensor, dtype: torch.dtype, fp8_dtype: torch.dtype) -> Tensor:
-    """The inverse scales under which this value is a code, up to a power of two.
+    """Returns the inverse scales under which ``largest`` is a code, up to a power of two.
 
     First come those that fit some value of ``dtype``, as that of a whole weight does.
     """
@@ -111,7 +115,7 @@ def _with_neighbours(values: Tensor) -> Tensor:
 def after_partial_write(
     present: Scale, own: Scale, written: Tensor, rest: Tensor, fp8_dtype: torch.dtype
 ) -> Scale:
-    """The scale for a tensor of which a part is written.
+    """Returns the scale for a tensor of which a part is written.
 
     ``written`` and ``rest`` are the largest magnitudes of that part and of the others, and ``own``
     is the scale that the part would have alone. The others keep their values unless the part is
@@ -125,7 +129,10 @@ def after_partial_write(
 
 
 def inverse_in_use(data: Tensor, inverse: Tensor) -> Tensor:
-    """Zero if every code is, since such a tensor's scale says nothing about its values."""
+    """Returns ``inverse``, or zero if every code is zero.
+
+    Such a tensor's scale says nothing about its values.
+    """
     return inverse.reshape(()) * (data & 0x7F).bool().any()
 
 

@@ -1,4 +1,4 @@
-"""FP8 weights that FSDP2 has sharded.
+"""Serves FP8 weights that FSDP2 has sharded.
 
 A GEMM takes one scale, so the shards of a weight should have the same. In an optimizer's step,
 which all ranks take together, they choose it together, and end with the bits of a weight that is
@@ -32,18 +32,18 @@ _by_scale: dict[int, Any] = {}  # the same, by the id of the scale that a shard'
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, without the cost of importing that class."""
+    """Returns whether the tensor is a DTensor, without the cost of importing that class."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_part(tensor: Tensor) -> Any:
-    """This rank's shard of a DTensor, outside autograd, or else the tensor itself."""
+    """Returns this rank's shard of a DTensor, outside autograd, or else the tensor itself."""
     return tensor_state.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
 def shard_of(whole: Tensor, like: Any) -> Tensor:
-    """What this rank would hold of it, if it were sharded as that DTensor is."""
+    """Returns what this rank would hold of ``whole``, if it were sharded as ``like`` is."""
     from torch.distributed.tensor import distribute_tensor
 
     spread = distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
@@ -51,7 +51,7 @@ def shard_of(whole: Tensor, like: Any) -> Tensor:
 
 
 def are_refused() -> bool:
-    """Whether FSDP2 is making a shard that it could not gather in FP8. If so, this warns."""
+    """Returns whether FSDP2 is making a shard that it could not gather in FP8, and warns if so."""
     if is_refused := callers.reshards_to_fewer_ranks():
         warnings.warn(
             "FSDP2 cannot keep FP8 weights in FP8 when reshard_after_forward is a number, so they "
@@ -95,7 +95,7 @@ def _stepped_weight(shard: "Float8Tensor") -> Any:
 
 
 def agreed_amax(shard: "Float8Tensor", values: Tensor) -> Tensor | None:
-    """The largest of all ranks' values, if an optimizer is writing them to their shards."""
+    """Returns the largest of all ranks' values, if an optimizer is writing them to their shards."""
     weight = _stepped_weight(shard) if _stepping else None
     if weight is None or shard.numel() != local_part(weight).numel():
         return None
@@ -113,7 +113,7 @@ def agreed_amax(shard: "Float8Tensor", values: Tensor) -> Tensor | None:
 def before_gather(
     shard: "Float8Tensor", mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
 ) -> tuple[tuple[Tensor], Tensor]:
-    """Gives the bytes to send, and the inverse of their scale."""
+    """Returns the bytes to send, and the inverse of their scale."""
     data, inverse = shard._data, shard._scale_inv.reshape(())
     if (ranks := mesh.size()) == 1:
         return (data,), inverse

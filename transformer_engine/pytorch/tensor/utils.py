@@ -1,4 +1,4 @@
-"""FP8 weights under a sharded optimizer, as Megatron's ``fp8_param`` uses them.
+"""Updates FP8 weights under a sharded optimizer, as Megatron's ``fp8_param`` needs.
 
 The caller packs many weights' bytes into one buffer. After a step each rank rounds its shards of
 the high-precision *master* weights into that buffer, and the caller gathers the other ranks' bytes.
@@ -92,7 +92,7 @@ quantize_master_weights = cast_master_weights_to_fp8
 
 
 class _Shard(NamedTuple):
-    """This rank's part of one weight. It may be empty."""
+    """Describes this rank's part of one weight. It may be empty."""
 
     weight: Float8Tensor
     master: Tensor  # flat
@@ -101,7 +101,10 @@ class _Shard(NamedTuple):
 
 
 def _amax(shard: _Shard) -> Tensor:
-    """Of the master in the weight's dtype. Rounding keeps the order, so it can come last."""
+    """Returns the amax of the master in the weight's dtype.
+
+    Rounding keeps the order, so it can come last.
+    """
     amaxes = [kernels.amax(matrix) for matrix in _as_matrices(shard.master)]
     if not amaxes:
         return shard.master.new_zeros((), dtype=torch.float32)
@@ -120,7 +123,7 @@ def _write(shard: _Shard, scale: Tensor) -> None:
 
 
 def _as_matrices(flat: Tensor) -> list[Tensor]:
-    """Views of its full rows, and of what is left over. None is empty."""
+    """Returns views of a vector's full rows, and of what is left over. Neither view is empty."""
     cut = len(flat) - len(flat) % _COLUMNS
     matrices = flat[:cut].view(-1, _COLUMNS), flat[cut:].unsqueeze(0)
     return [matrix for matrix in matrices if matrix.numel()]

@@ -1,4 +1,4 @@
-"""``DotProductAttention``, and what clients import from beside it."""
+"""Provides ``DotProductAttention``, and what clients import from beside it."""
 
 from . import context_parallel
 from .dot_product_attention import DotProductAttention

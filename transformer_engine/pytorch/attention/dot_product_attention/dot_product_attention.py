@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, through PyTorch's fused kernels."""
+"""Implements scaled dot-product attention, through PyTorch's fused kernels."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
 
 
 class DotProductAttention(TransformerEngineBaseModule):
-    """``softmax(q @ k.T * scale + bias) @ v``, with the heads of the result flattened.
+    """Computes ``softmax(q @ k.T * scale + bias) @ v``, with the heads of the result flattened.
 
     Args:
         num_attention_heads: The query heads, over all ranks.
@@ -159,11 +159,17 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.cp_comm_type = cp_comm_type
 
     def _context_groups(self) -> Groups | None:
-        """The ranks that share a sequence now. Clients also assign to the attributes directly."""
+        """Returns the ranks that share a sequence now.
+
+        They are checked each time, because clients also assign to the attributes directly.
+        """
         return Groups.checked(self.cp_group, self.cp_comm_type)
 
     def _add_softmax_offset(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
-        """A module that holds this one calls it again, to say where its parameters are."""
+        """Adds the parameter ``softmax_offset``, if the softmax is learnable.
+
+        A module that holds this one calls it again, to say where its parameters are.
+        """
         if self.softmax_type == "learnable":
             del self.softmax_offset
             spec = ParameterSpec(init_method_constant(0.0), sharded_along(0))
@@ -196,7 +202,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         softcap: float | None = None,
         **other: Any,
     ) -> Tensor:
-        """Attends. An argument that the constructor has too overrides it for this call.
+        """Computes attention. An argument that the constructor has too overrides it for this call.
 
         Args:
             attention_mask: True excludes. For padding it is ``[b, 1, 1, s]``, or a pair of those
@@ -270,7 +276,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         return _flattened(self._scope, layout, out)
 
     def _inputs(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> list[Tensor]:
-        """In the dtype that this call computes in, and with the batch first."""
+        """Returns the checked inputs, with the batch first and in the dtype to compute in."""
         check_choice("qkv_format", layout, FORMATS)
         heads, groups = (
             self.num_attention_heads // self.tp_size,
@@ -348,7 +354,10 @@ def _checked_softcap(softcap: float) -> float:
 
 
 def _flattened(scope: str, layout: str, out: Tensor) -> Tensor:
-    """Back in the caller's layout. That is a view, unless the kernel had another."""
+    """Returns the result in the caller's layout, with its heads flattened.
+
+    That is a view, unless the kernel had another layout.
+    """
     out = out.transpose(0, 1) if layout == "sbhd" else out
     if not out.is_contiguous():
         out = replayable(f"{scope}.flat", Tensor.contiguous, out)

@@ -1,7 +1,8 @@
-"""Trading heads: each rank swaps its shard of all heads for the whole sequence of a few.
+"""Implements Ulysses attention, in which the ranks trade the sequence for heads.
 
-It attends to those as a single process would, so every option works, and swaps the results back.
-Its heads go in two *stages*, so that one travels while the other is computed, in backward too.
+Each rank swaps its shard of all heads for the whole sequence of a few. It attends to those as a
+single process would, so every option works, and swaps the results back. Its heads go in two
+*stages*, so that one travels while the other is computed, in backward too.
 """
 
 from collections.abc import Callable
@@ -63,9 +64,10 @@ def attend(
 
 
 class _Shares(NamedTuple):
-    """How heads are dealt out. A *unit* is one key head, or a copy of one, with its query heads.
+    """Says how heads are dealt out to the ranks.
 
-    Dealt tensors are ``[tokens, ..., ranks, units, heads in a unit, size]``.
+    A *unit* is one key head, or a copy of one, with its query heads. Dealt tensors are ``[tokens,
+    ..., ranks, units, heads in a unit, size]``.
     """
 
     heads: int
@@ -76,7 +78,7 @@ class _Shares(NamedTuple):
 
     @classmethod
     def best(cls, heads: int, groups: int, ranks: int) -> "_Shares":
-        """The deal with the fewest query heads for each rank, and then the fewest copies."""
+        """Returns the deal with the fewest query heads per rank, and then the fewest copies."""
         per_group = heads // groups
         options = [
             cls(heads, ranks, copies, per_group // copies, -(-groups * copies // ranks))
@@ -90,18 +92,24 @@ class _Shares(NamedTuple):
         return self._dealt(x.unflatten(-2, (-1, self.width)))
 
     def of_keys(self, x: Tensor) -> list[Tensor]:
-        """The same, or one part for both stages if a rank has one unit."""
+        """Deals keys as ``of_queries`` does.
+
+        If a rank has one unit, there is one part for both stages.
+        """
         copied = x.unsqueeze(-2).expand(*x.shape[:-1], self.copies, -1).flatten(-3, -2)
         return self._dealt(copied.unsqueeze(-2))
 
     def joined(self, parts: list[Tensor]) -> Tensor:
-        """The reverse of ``of_queries``."""
+        """Undoes ``of_queries``."""
         x = torch.cat(parts, self._staged).flatten(-4, -2)
         return x if x.size(-2) == self.heads else x[..., : self.heads, :]
 
     @property
     def _staged(self) -> int:
-        """The dimension that is cut into stages: the units, or the heads of a rank's only one."""
+        """Returns the dimension that is cut into stages.
+
+        That is the units, or the heads of a rank's only unit.
+        """
         return -3 if self.units > 1 else -2
 
     def _dealt(self, x: Tensor) -> list[Tensor]:
@@ -124,7 +132,7 @@ class _Order(NamedTuple):
 
 
 class _Trip:
-    """One tensor's way between a dealt shard and a rank's heads, and its gradient's way back.
+    """Carries one tensor between a dealt shard and a rank's heads, and its gradient back.
 
     Autograd has a node for each end, so backward overlaps as forward does. Only an empty tensor
     joins the two, and the trip owns what is on its way.
@@ -182,7 +190,7 @@ class _Arrive(torch.autograd.Function):
 
 
 class _Input:
-    """One argument of attention, in a part for each stage or in one for all.
+    """Holds one argument of attention, in a part for each stage or in one for all.
 
     With an order the parts are dealt shards, which have to travel. Without, they are this rank's.
     """
@@ -202,7 +210,10 @@ class _Input:
 
 
 def _term_input(term: Tensor | None, q: Tensor, shares: _Shares, rows: _Order) -> _Input:
-    """This rank's heads of a term. If it has only this rank's rows, it travels as queries do."""
+    """Returns this rank's heads of a term.
+
+    If the term has only this rank's rows, it travels as queries do.
+    """
     if term is None:
         return _Input([None])
     x = term.movedim(2, 0)  # [queries, batch, heads, keys]

@@ -1,9 +1,10 @@
-"""Passing keys: each rank keeps its queries, and gets the other ranks' keys and values in turn.
+"""Implements ring attention, in which the ranks pass keys.
 
-It attends to one rank's while the next one's are on their way, and merges the results by the logs
-of their softmax's denominators. Only its own shard is saved, so backward gets the keys again, and
-sends each rank the gradients of its own. Keys go straight from their owner to each rank that sees
-them, so a window sends only what it covers, and a gradient is not rounded at every rank of a ring.
+Each rank keeps its queries, and gets the other ranks' keys and values in turn. It attends to one
+rank's while the next one's are on their way, and merges the results by the logs of their softmax's
+denominators. Only its own shard is saved, so backward gets the keys again, and sends each rank the
+gradients of its own. Keys go straight from their owner to each rank that sees them, so a window
+sends only what it covers, and a gradient is not rounded at every rank of a ring.
 
 In this file the tokens are the first dimension, and keys and values are joined in the last.
 """
@@ -48,7 +49,7 @@ def attend(
 
 
 class _Call(NamedTuple):
-    """What forward and backward share, besides the saved tensors."""
+    """Holds what forward and backward share, besides the saved tensors."""
 
     group: ProcessGroup
     own: list[Piece]
@@ -58,7 +59,10 @@ class _Call(NamedTuple):
     columns: flash.Sequences
 
     def joined(self, k: Tensor, v: Tensor) -> Tensor:
-        """This rank's keys and values as they travel: a copy, which offloading cannot evict."""
+        """Returns this rank's keys and values as they travel.
+
+        That is a copy, which offloading cannot evict.
+        """
         return self.columns.closed_up(torch.cat((k, v), -1)).contiguous()
 
     def fetch(self, step: Step, kv: Tensor) -> Swap:
@@ -67,7 +71,7 @@ class _Call(NamedTuple):
         return Swap(self.group, sent, step.target, _room_for(step.wanted, kv), step.source)
 
     def give_back(self, step: Step, grad: Tensor | None, kv: Tensor) -> Swap:
-        """Starts to trade their gradients, the other way."""
+        """Starts to trade the gradients of keys and values, in the opposite direction."""
         return Swap(self.group, grad, step.source, _room_for(step.given, kv), step.target)
 
     def visits(
@@ -86,12 +90,12 @@ class _Call(NamedTuple):
 
 
 def _room_for(span: slice | None, like: Tensor) -> Tensor | None:
-    """A buffer to receive so many tokens."""
+    """Returns a buffer to receive the tokens of ``span``."""
     return None if span is None else like.new_empty(span.stop - span.start, *like.shape[1:])
 
 
 def _sums_like(x: Tensor, size: int) -> Tensor:
-    """Zeros in float32 at least, with the batch outermost in memory if it is in ``x``."""
+    """Returns zeros in float32 at least, with the batch outermost in memory if it is in ``x``."""
     order = (1, 0, 2, 3) if x.dim() == 4 and x.stride(1) > x.stride(0) else range(x.dim())
     dtype = torch.promote_types(x.dtype, torch.float32)
     shape = *x.shape[:-1], size
@@ -99,13 +103,16 @@ def _sums_like(x: Tensor, size: int) -> Tensor:
 
 
 def _inputs(piece: Piece, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Views of a piece's queries, keys and values, or of their gradients."""
+    """Returns views of a piece's queries, keys and values, or of their gradients."""
     keys = kv[piece.columns]
     return q[piece.rows], keys[..., : q.size(-1)], keys[..., q.size(-1) :]
 
 
 class _Results:
-    """The attention on the keys so far. A sink counts as a key that came first, with no value."""
+    """Accumulates the attention on the keys so far.
+
+    A sink counts as a key that came first, with no value.
+    """
 
     def __init__(self, q: Tensor, size: int, sinks: Tensor | None) -> None:
         self.out = _sums_like(q, size)
@@ -125,7 +132,7 @@ class _Results:
 
 
 class _Gradients:
-    """The sums of one backward, for this rank's queries, keys and values."""
+    """Accumulates one backward's gradients of this rank's queries, keys and values."""
 
     def __init__(
         self, call: _Call, by_query: Sequence[Tensor], kv: Tensor, random_states: _RandomStates
@@ -174,7 +181,7 @@ class _Gradients:
 
 
 class _PassKeys(torch.autograd.Function):
-    """All of one call's kernels and transfers, as a single node of autograd.
+    """Runs all of one call's kernels and transfers as a single node of autograd.
 
     Offloading sees none of its operators and is offered no replay, so it never repeats a transfer.
     """

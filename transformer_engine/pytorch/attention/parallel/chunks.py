@@ -1,4 +1,4 @@
-"""Which tokens of a sequence each rank holds.
+"""Says which tokens of a sequence each rank holds.
 
 Note [Chunks]
 With ``n`` ranks, each sequence is cut into ``2n`` equal *chunks*. Rank ``r`` holds chunk ``r`` and
@@ -18,18 +18,24 @@ from ..packing import locate
 
 
 def held_by(rank: int, ranks: int) -> tuple[int, int]:
-    """The numbers of a rank's two chunks."""
+    """Returns the numbers of a rank's two chunks."""
     return rank, 2 * ranks - 1 - rank
 
 
 def positions(offsets: Tensor, lengths: Tensor | int, rank: Tensor | int, ranks: int) -> Tensor:
-    """Where tokens lie in their whole sequences, given where they lie in shards of such lengths."""
+    """Returns where tokens lie in their whole sequences, given their ``offsets`` in shards.
+
+    ``lengths`` are those of the shards.
+    """
     size = lengths // 2
     return offsets + torch.where(offsets < size, rank, 2 * ranks - 2 - rank) * size
 
 
 def places(tokens: int, ranks: int, edges: Tensor | None, device: torch.device) -> Tensor:
-    """Where each token lies in the whole, for all ranks' shards of so many tokens, end to end."""
+    """Returns where each token lies in the whole, for all ranks' shards, end to end.
+
+    Each shard has ``tokens`` tokens.
+    """
     rank = torch.arange(ranks, device=device)[:, None]
     if edges is None:
         return positions(torch.arange(tokens, device=device), tokens, rank, ranks).flatten()

@@ -1,4 +1,4 @@
-"""The ranks that share a sequence, from ``cp_group`` and ``cp_comm_type``."""
+"""Finds the ranks that share a sequence, from ``cp_group`` and ``cp_comm_type``."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ _COMM_TYPES = "p2p", "all_gather", "a2a", "a2a+p2p"
 
 
 class Groups(NamedTuple):
-    """Up to two levels of ranks, each of more than one.
+    """Holds up to two levels of ranks, each of more than one.
 
     The ranks of an ``inner`` group are neighbours, and always trade heads. Together they hold one
     rank's shard of the ``outer`` group, whose ranks pass keys if they can.
@@ -27,7 +27,7 @@ class Groups(NamedTuple):
 
     @classmethod
     def checked(cls, given: GivenGroups, comm_type: str | None) -> "Groups | None":
-        """Takes ``cp_group`` and ``cp_comm_type``. Returns None if there is only this rank."""
+        """Returns the groups for ``cp_group`` and ``cp_comm_type``, or None for this rank alone."""
         if given is None:
             return None
         check_choice("cp_comm_type", comm_type or "p2p", _COMM_TYPES)

@@ -1,4 +1,4 @@
-"""A shard of a packed batch, rearranged so that each of its halves is a packed batch of its own.
+"""Rearranges a shard of a packed batch, so that each of its halves is a packed batch of its own.
 
 The real tokens of every sequence's first chunk go end to end in the first half of the rows, and
 those of the second chunks in the second half. A piece is then the same rows as in a dense batch.
@@ -16,7 +16,7 @@ from . import chunks
 
 
 class Halves(NamedTuple):
-    """The arrangement of the queries or the keys. The defaults leave a dense batch as it is."""
+    """Describes the arrangement of queries or keys. The defaults leave a dense batch as it is."""
 
     order: Sequences = Sequences()  # which rearranges this rank's shard, and puts it back
     bounds: Tensor | None = None  # int32 [chunks, sequences + 1], for every rank's halves
@@ -24,7 +24,7 @@ class Halves(NamedTuple):
 
     @classmethod
     def of(cls, whole: Packing, tokens: int, rank: int, ranks: int) -> "Halves":
-        """For shards of so many tokens. The host reads nothing."""
+        """Returns the arrangement for shards of ``tokens`` tokens. The host reads nothing."""
         starts = whole.edges // ranks
         sizes = starts.diff() // 2
         before = torch.arange(2 * ranks, device=starts.device)[:, None] * sizes
@@ -36,7 +36,7 @@ class Halves(NamedTuple):
 
 
 def _order(bounds: Tensor, starts: Tensor, sizes: Tensor, tokens: int) -> Sequences:
-    """Where each token goes, and what comes to each place.
+    """Returns where each token goes, and what comes to each place.
 
     ``bounds`` has a row for each half. ``starts`` and ``sizes`` are where the sequences start in
     the shard, and the lengths of their chunks.

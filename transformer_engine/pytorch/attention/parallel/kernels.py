@@ -1,4 +1,4 @@
-"""The fused kernels that compute one piece, and also give the logs of its softmax's denominators.
+"""Wraps the fused kernels that compute one piece, and the logs of its softmax's denominators.
 
 Their tensors are ``[tokens, batch, heads, size]``, or ``[tokens, heads, size]`` if they are packed.
 The logs lack the last dimension. Given the result and the logs over *all* keys, a kernel's backward
@@ -24,7 +24,7 @@ from .schedule import Piece, has_window
 
 
 def exists_for(q: Tensor, v: Tensor, settings: Settings) -> bool:
-    """Whether a kernel here takes the call, given that it has no mask or bias."""
+    """Returns whether a kernel here takes the call, given that it has no mask or bias."""
     if settings.softcap or settings.dropout == 1:
         return False
     if q.is_cpu:
@@ -58,14 +58,17 @@ class Kernel:
         raise NotImplementedError
 
     def _bounds(self, piece: Piece) -> tuple[Tensor, Tensor] | None:
-        """Where the packed sequences lie in a piece's queries and keys. None for a dense batch."""
+        """Returns where the packed sequences lie in a piece's queries and keys.
+
+        For a dense batch it returns None.
+        """
         if self._rows.bounds is None or self._columns.bounds is None:
             return None
         return self._rows.bounds[piece.query_chunk], self._columns.bounds[piece.key_chunk]
 
 
 class _OnGpu(Kernel):
-    """Flash attention. It leaves unwritten the packed rows that are in no sequence."""
+    """Runs flash attention, which leaves unwritten the packed rows that are in no sequence."""
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         inputs = self._inputs((q, k, v), flash.head_size(q, v))
@@ -100,7 +103,7 @@ class _OnGpu(Kernel):
 
 
 class _OnCpu(Kernel):
-    """Torch's kernel for the CPU, which has no windows. It takes a packed sequence at a time."""
+    """Runs torch's kernel for the CPU, which has no windows, on one packed sequence at a time."""
 
     def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         out = q.new_zeros(*q.shape[:-1], v.size(-1))
@@ -134,7 +137,10 @@ class _OnCpu(Kernel):
         return grads
 
     def _sequences(self, piece: Piece) -> Iterator[tuple[slice, slice]]:
-        """The queries and keys of each sequence that has both. A dense batch counts as one."""
+        """Yields the queries and keys of each sequence that has both.
+
+        A dense batch counts as one.
+        """
         bounds = self._bounds(piece)
         if bounds is None:
             yield slice(None), slice(None)
@@ -145,7 +151,7 @@ class _OnCpu(Kernel):
 
 
 def _heads_first(x: Tensor, size: int) -> Tensor:
-    """As ``[batch, heads, tokens, size]``."""
+    """Returns ``x`` as ``[batch, heads, tokens, size]``."""
     return widened(x if x.dim() == 4 else x[:, None], size).permute(1, 2, 0, 3)
 
 

@@ -1,4 +1,4 @@
-"""What a rank computes and sends when keys are passed. It knows nothing of tensors.
+"""Works out what a rank computes and sends in ring attention. It knows nothing of tensors.
 
 A *piece* is the attention of one chunk of queries on one chunk of keys (see Note [Chunks]), less
 the queries that see none of them and the keys that none sees.
@@ -17,7 +17,10 @@ from . import chunks
 
 
 class Piece(NamedTuple):
-    """One kernel's work. Its slices are of the shards, and its diagonal ends at its last key."""
+    """Describes one kernel's work.
+
+    Its slices are of the shards, and its diagonal ends at its last key.
+    """
 
     query_chunk: int
     key_chunk: int
@@ -32,7 +35,7 @@ class Piece(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An exchange with two other ranks, and the pieces on the keys that come in."""
+    """Describes an exchange with two other ranks, and the pieces on the keys that come in."""
 
     source: int
     wanted: slice | None  # of the source's shard
@@ -48,7 +51,10 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def for_rank(pattern: Pattern, queries: int, keys: int, rank: int, ranks: int) -> Schedule:
-    """For shards of so many tokens. In step ``i`` each rank sends to the one ``i`` places on."""
+    """Returns a rank's schedule, for shards of ``queries`` and ``keys`` tokens.
+
+    In step ``i`` each rank sends to the one ``i`` places on.
+    """
     between = functools.partial(_pieces, pattern.band(queries * ranks, keys * ranks), ranks)
     steps = []
     for distance in range(1, ranks):
@@ -67,7 +73,7 @@ def for_rank(pattern: Pattern, queries: int, keys: int, rank: int, ranks: int) -
 
 
 def _pieces(whole: Band, ranks: int, query_rank: int, key_rank: int) -> list[Piece]:
-    """Those of one rank's queries on another's keys."""
+    """Returns the pieces of one rank's queries on another's keys."""
     queries = whole.queries // (2 * ranks)
     keys = whole.keys // (2 * ranks)
     halves = (enumerate(chunks.held_by(rank, ranks)) for rank in (query_rank, key_rank))
@@ -83,7 +89,7 @@ def _pieces(whole: Band, ranks: int, query_rank: int, key_rank: int) -> list[Pie
 
 
 def _keys_of(pieces: list[Piece]) -> slice | None:
-    """The shortest run of a shard that has all of their keys."""
+    """Returns the shortest run of a shard that has all the keys of these pieces."""
     if not pieces:
         return None
     return slice(min(x.columns.start for x in pieces), max(x.columns.stop for x in pieces))
@@ -94,5 +100,5 @@ def _shifted(span: slice, by: int) -> slice:
 
 
 def has_window(pattern: Pattern) -> bool:
-    """Whether it is anything but unmasked or causal."""
+    """Returns whether the pattern is anything but unmasked or causal."""
     return pattern.left != UNLIMITED or pattern.right not in (UNLIMITED, 0)

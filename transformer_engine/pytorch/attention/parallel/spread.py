@@ -21,7 +21,10 @@ from .schedule import has_window
 def resolve(
     groups: Groups, request: Request, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
 ) -> Resolved:
-    """As ``layouts.resolve``, for shards. Its ``attend`` takes and returns shards too."""
+    """Does for shards what ``layouts.resolve`` does.
+
+    The result's ``attend`` works on shards too.
+    """
     if request.cache is not None:
         raise NotImplementedError(
             "A key-value cache holds whole sequences, so inference_params does not work under "
@@ -61,7 +64,7 @@ def _check_edges(request: Request, q: Tensor, k: Tensor, ranks: int) -> None:
 
 
 def _with_whole_shape(x: Tensor, ranks: int) -> Tensor:
-    """A stand-in for the whole tensor, with its shape, dtype and device but only one element."""
+    """Returns a stand-in with the whole tensor's shape, dtype and device, but only one element."""
     return x.new_empty(()).expand(*x.shape[:-3], x.size(-3) * ranks, *x.shape[-2:])
 
 
@@ -75,7 +78,10 @@ def _attend(
     terms: Terms,
     settings: Settings,
 ) -> Tensor:
-    """Takes and returns shards. The inner ranks' method, if there are any, calls the outer's."""
+    """Computes attention on shards.
+
+    The inner ranks' method, if there are any, calls the outer's.
+    """
     if q.numel() == 0 or k.numel() == 0:
         return routes.zeros(q, k, v, terms)
     inner, outer = groups
@@ -102,7 +108,10 @@ def _can_pass_keys(
     terms: Terms,
     settings: Settings,
 ) -> bool:
-    """Whether ``by_keys`` takes the call. A diagonal needs queries and keys that are cut alike."""
+    """Returns whether ``ring`` takes the call.
+
+    A diagonal needs queries and keys that are cut alike.
+    """
     pattern = settings.pattern
     if whole.is_padded or terms.change_scores or not kernels.exists_for(q, v, settings):
         return False
@@ -114,7 +123,10 @@ def _can_pass_keys(
 
 
 def _are_cut_alike(request: Request) -> bool:
-    """Whether packed queries and keys have equal bounds. The host reads them if they are two."""
+    """Returns whether packed queries and keys have equal bounds.
+
+    The host reads the bounds if they are two tensors.
+    """
     rows, columns = request.queries, request.keys
     if not rows.is_same_as(columns, request.module):
         return False
@@ -128,7 +140,7 @@ def _are_cut_alike(request: Request) -> bool:
 
 
 def _halves(whole: Resolved, queries: int, keys: int, group: ProcessGroup) -> tuple[Halves, Halves]:
-    """Those of the queries and of the keys, for shards of so many tokens."""
+    """Returns the halves of the queries and of the keys, for shards of so many tokens."""
     if whole.packings is None:
         return Halves(), Halves()
     rows, columns = whole.packings
@@ -138,7 +150,7 @@ def _halves(whole: Resolved, queries: int, keys: int, group: ProcessGroup) -> tu
 
 
 def _edges(whole: Resolved, outer_ranks: int) -> tuple[Tensor | None, Tensor | None]:
-    """The edges of the packed queries and keys that one of so many outer ranks holds."""
+    """Returns the edges of the packed queries and keys that one of ``outer_ranks`` ranks holds."""
     if whole.packings is None:
         return None, None
     rows, columns = whole.packings

@@ -17,7 +17,10 @@ from .groups import Groups
 
 
 def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request:
-    """Takes shards of ``[batch, length, heads, size]``. A mask that is whole stays as it is."""
+    """Returns the request with a mask for the whole sequences.
+
+    A whole mask stays as it is. ``q`` and ``k`` are shards of ``[batch, length, heads, size]``.
+    """
     mask, pattern = request.mask, request.pattern
     batch, queries = q.shape[:2]
     keys = k.size(1)
@@ -46,21 +49,24 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
 
 
 def _joined_pair(groups: Groups, first: Tensor, second: Tensor, q: Tensor, k: Tensor) -> masks.Mask:
-    """Joins both, even if they are one tensor here, since another rank may have two."""
+    """Joins both masks of a pair, even if they are one tensor here: another rank may have two."""
     rows, columns = _joined(groups, first, q), _joined(groups, second, k)
     is_one = first is second and q.size(1) == k.size(1)
     return rows, rows if is_one else columns
 
 
 def _joined(groups: Groups, padding: Tensor, x: Tensor) -> Tensor:
-    """The padding mask of the whole sequences, if this one is as long as the shard ``x``."""
+    """Returns the whole sequences' padding mask, if ``padding`` is as long as the shard ``x``."""
     if not isinstance(padding, Tensor) or padding.shape[-1:] != x.shape[1:2]:
         return padding
     return groups.whole(upload(padding, x), -1)
 
 
 def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys: int) -> bool:
-    """Whether any rank's rows of a stray mask hide more than the pattern does, or are in doubt."""
+    """Returns whether any rank's rows of an extra mask hide more than the pattern does.
+
+    Rows whose meaning is in doubt count as hiding more.
+    """
 
     def survey() -> list[float]:
         parts = _parts(mask[(None,) * (4 - mask.dim())], request.pattern, groups, keys)
@@ -77,7 +83,7 @@ def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys:
 
 
 def _parts(mask: Tensor, pattern: Pattern, groups: Groups, keys: int) -> list[tuple[Tensor, Band]]:
-    """This rank's rows, in runs that each have a band of their own."""
+    """Returns this rank's rows of a mask, in runs that each have a band of their own."""
     queries = mask.size(2)
     if mask.size(3) == keys:  # made as if the shard were a sequence
         return [(mask, pattern.band(queries, keys))]

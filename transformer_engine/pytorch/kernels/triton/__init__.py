@@ -1,4 +1,7 @@
-"""Launchers with the signatures of their twins in ``reference``. Importing this imports Triton."""
+"""Provides Triton launchers with the signatures of their twins in ``reference``.
+
+Importing this imports Triton.
+"""
 
 from .activations import activation, activation_backward, activation_backward_and_replay
 from .casts import amax, cast, cast_to_fit, cast_transposed, transpose

@@ -1,4 +1,4 @@
-"""The activations, fused with the cast and, in backward, the bias gradient and their own replay."""
+"""Fuses the activations with the cast and, in backward, the bias gradient and their own replay."""
 
 import torch
 import triton
@@ -64,7 +64,7 @@ def forward_kernel(
 def _add_rows(
     sums: tl.tensor, grad: tl.tensor, width: tl.tensor, first: tl.tensor, columns: tl.tensor
 ) -> None:
-    """Each tile writes its own partial sums: atomic adds would not repeat bit for bit."""
+    """Writes this tile's own partial sums, because atomic adds would not repeat bit for bit."""
     column = tl.program_id(1) * grad.shape[1] + tl.arange(0, grad.shape[1])
     at = tl.program_id(0).to(tl.int64) * width + first + column
     tl.store(sums + at, tl.sum(grad.to(tl.float32), 0), mask=column < columns)

@@ -1,4 +1,4 @@
-"""The casts to FP8, with a given scale or with one that fits, and the amax and transpose alone."""
+"""Casts to FP8, with a given scale or one that fits, and computes the amax or transpose alone."""
 
 import torch
 import triton
@@ -69,7 +69,10 @@ def cast_to_fit_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Every program works out the scale from ``amax``, and the first one writes it down."""
+    """Casts with the scale that fits ``amax``.
+
+    Every program works the scale out, and the first one writes it down.
+    """
     row, column, inside = tile_of(rows, columns, ROWS, COLUMNS)
     values = load(x + row * columns + column, inside)
     factor = fitting_scale(tl.load(amax), out.dtype.element_ty, POWER_OF_TWO)

@@ -1,4 +1,4 @@
-"""The kernels' FP8 arithmetic: the amax, the scale that fits it, and the rounding."""
+"""Holds the kernels' FP8 arithmetic: the amax, the scale that fits it, and the rounding."""
 
 import functools
 
@@ -19,7 +19,10 @@ _TO_E5M2 = tl.constexpr(_CONVERT.format("e5m2"))
 
 @functools.cache
 def rounds_by_ptx(device: int) -> bool:
-    """Whether to bypass Triton's cast. For sm_89, 3.6 and 3.7 truncate to float16 on the way."""
+    """Returns whether to bypass Triton's cast.
+
+    For sm_89, Triton 3.6 and 3.7 truncate to float16 on the way.
+    """
     return device >= 0 and torch.cuda.get_device_capability(device) == (8, 9)
 
 
@@ -36,7 +39,7 @@ def raise_amax(amax: tl.tensor, values: tl.tensor) -> None:
 
 @triton.jit
 def fitting_scale(amax: tl.tensor, DTYPE: tl.constexpr, POWER_OF_TWO: tl.constexpr) -> tl.tensor:
-    """The scale that takes ``amax`` to the largest value, with each rounding of the twin's."""
+    """Returns the scale that takes ``amax`` to the largest value, rounded just as the twin's is."""
     largest = 448.0 if DTYPE.is_fp8e4nv() else 57344.0
     scale = tl.minimum(reciprocal(tl.where(amax > 0, amax, 1.0)) * largest, 2.0**126)
     scale = tl.where((amax > 0) & (scale > 0), scale, 1.0)
@@ -47,13 +50,16 @@ def fitting_scale(amax: tl.tensor, DTYPE: tl.constexpr, POWER_OF_TWO: tl.constex
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Correctly rounded, as torch's is and Triton's ``1 / x`` is not."""
+    """Returns the correctly rounded reciprocal, as torch's is and Triton's ``1 / x`` is not."""
     return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
 
 
 @triton.jit
 def rounded(values: tl.tensor, DTYPE: tl.constexpr, BY_PTX: tl.constexpr) -> tl.tensor:
-    """Float32 ``values`` in FP8: saturated, and rounded once to the nearest. NaN stays NaN."""
+    """Returns float32 ``values`` in FP8, saturated and rounded once to the nearest.
+
+    NaN stays NaN.
+    """
     if BY_PTX:
         convert: tl.constexpr = _TO_E4M3 if DTYPE.is_fp8e4nv() else _TO_E5M2
         codes = tl.inline_asm_elementwise(convert, "=r,f,f,f,f", [values], tl.uint8, True, 4)

@@ -52,10 +52,13 @@ class Launcher:
 
 
 def grid(rows: int, columns: int, tile: tuple[int, int]) -> tuple[int, int]:
-    """One program for each tile. Rows go on the first axis, which alone may exceed 65,535."""
+    """Returns a grid with one program for each tile.
+
+    Rows go on the first axis, which alone may exceed 65,535.
+    """
     return -(-rows // tile[0]), -(-columns // tile[1])
 
 
 def power_of_two_from(size: int) -> int:
-    """The least power of two that is ``size`` or more."""
+    """Returns the least power of two that is ``size`` or more."""
     return 1 << (size - 1).bit_length()

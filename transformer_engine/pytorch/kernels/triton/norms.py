@@ -1,4 +1,4 @@
-"""Both norms with the cast to FP8, which saves writing and reading the result in 16 bits."""
+"""Fuses both norms with the cast to FP8, which saves writing and reading the result in 16 bits."""
 
 import torch
 import triton

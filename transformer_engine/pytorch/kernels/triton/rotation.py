@@ -1,4 +1,4 @@
-"""Rotary position embeddings, forward and backward, read straight from a strided input."""
+"""Applies rotary position embeddings, forward and backward, straight from a strided input."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,7 @@ def rope_kernel(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One token to a program, so that its heads share the sines and cosines."""
+    """Rotates one token in each program, so that its heads share the sines and cosines."""
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]

@@ -1,4 +1,4 @@
-"""Kernels that move whole rows of a matrix, as the permutations of tokens do."""
+"""Holds kernels that move whole rows of a matrix, as the permutations of tokens do."""
 
 import torch
 import triton
@@ -44,7 +44,7 @@ def sum_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Each turn takes the least place that is left, so the empty ones cost no turns."""
+    """Sums each token's rows. Each turn takes the least place left, so empty ones cost no turns."""
     row, column, inside = tile_of(rows, columns, ROWS, COLUMNS)
     choice = tl.arange(0, CHOICES)[None, :]
     left = tl.load(places + row * choices + choice, (row < rows) & (choice < choices), other=-1)

@@ -1,4 +1,4 @@
-"""What the kernels share: tiles of a matrix, and the store that may cast to FP8."""
+"""Holds what the kernels share: tiles of a matrix, and the store that may cast to FP8."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .fp8 import raise_amax, rounded
 
 
 def output(like: Tensor, shape: tuple[int, ...], quantize: Quantize | None) -> tuple[Any, ...]:
-    """A new result, its scale and its amax: the three pointers that ``store`` takes."""
+    """Returns a new result, its scale and its amax: the three pointers that ``store`` takes."""
     if quantize is None:
         return like.new_empty(shape), None, None
     return like.new_empty(shape, dtype=quantize.dtype), quantize.scale, quantize.amax
@@ -21,7 +21,7 @@ def output(like: Tensor, shape: tuple[int, ...], quantize: Quantize | None) -> t
 def tile_of(
     rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    """This program's row and column indices, in 64 bits, and which of them are in bounds."""
+    """Returns this program's row and column indices, in 64 bits, and which are in bounds."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, column, (row < rows) & (column < columns)
