@@ -29,8 +29,8 @@ from tests.support import (
     stack,
     train,
 )
-from transformer_engine.pytorch.attention import stray_masks
-from transformer_engine.pytorch.attention.parallel import by_heads, by_keys, kernels
+from transformer_engine.pytorch.attention import extra_masks
+from transformer_engine.pytorch.attention.parallel import kernels, ring, ulysses
 from transformer_engine.pytorch.distributed import collectives
 from transformer_engine.pytorch.offload.plan.records import Bandwidth
 from transformer_engine.pytorch.offload.profiling import profile
@@ -49,8 +49,8 @@ def methods_used():
         return lambda *args, **options: used.update([name]) or attend(*args, **options)
 
     with (
-        mock.patch.object(by_keys, "attend", counting("keys", by_keys.attend)),
-        mock.patch.object(by_heads, "attend", counting("heads", by_heads.attend)),
+        mock.patch.object(ring, "attend", counting("keys", ring.attend)),
+        mock.patch.object(ulysses, "attend", counting("heads", ulysses.attend)),
     ):
         yield used
 
@@ -109,7 +109,7 @@ def any_number_of_heads_can_be_traded():
 
 
 def windows_send_only_what_they_cover():
-    own, sent, swap = setup("four"), [], by_keys.Swap
+    own, sent, swap = setup("four"), [], ring.Swap
 
     def watched(group, tensor, *rest):
         sent.append(0 if tensor is None else len(tensor))
@@ -117,7 +117,7 @@ def windows_send_only_what_they_cover():
 
     windows = (0, 0), (1, 0), (7, 0), (19, 0), (3, 9), (-1, 2), (5, -1)
     errors = [error_of(own, tokens=48, attn_mask_type="no_mask", window_size=w) for w in windows]
-    with mock.patch.object(by_keys, "Swap", watched):
+    with mock.patch.object(ring, "Swap", watched):
         errors.append(error_of(own, tokens=48, window_size=(2, 0)))
     assert max(errors) < TOLERANCE
     assert max(sent, default=0) == (2 if DEVICE == "cuda" else 0)  # the CPU trades heads
@@ -140,7 +140,7 @@ def a_mask_beside_the_causal_type():
             found = error_of(own, call={"attention_mask": mask}, own_call={"attention_mask": cut})
         assert found < TOLERANCE and list(used) == [method]
     layers, rows = [attention(own) for _ in range(3)], own.shard(future, 2)
-    with mock.patch.object(stray_masks, "hides_more", wraps=stray_masks.hides_more) as read:
+    with mock.patch.object(extra_masks, "hides_more", wraps=extra_masks.hides_more) as read:
         for each in layers:
             each(*inputs(6), rows)
     assert read.call_count == (1 if DEVICE == "cuda" else 3)  # a GPU's is surveyed once for all
@@ -281,7 +281,7 @@ def transfers_are_under_way_during_kernels():
     assert forward == "(xxx)(xx)(xx)xx"
     assert "".join(events) == forward + "(x)(xx()(xx)()xx)(xx)"
 
-    attend = by_heads.attend
+    attend = ulysses.attend
 
     def watched(*args, attend_whole, **options):
         def whole(*args, **options):
@@ -292,7 +292,7 @@ def transfers_are_under_way_during_kernels():
 
         return attend(*args, attend_whole=whole, **options)
 
-    with timeline() as events, mock.patch.object(by_heads, "attend", watched):
+    with timeline() as events, mock.patch.object(ulysses, "attend", watched):
         attention(setup("pair", "a2a"), 4, 4)(*inputs(8, 4, 4)).sum().backward()
     assert "".join(events) == "(((((()))x()))x())" + "(()x((()x((())))))"
 

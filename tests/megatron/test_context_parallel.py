@@ -12,7 +12,7 @@ import transformer_engine_torch as tex
 from tests import ranks
 from tests.megatron.test_gpt import SWIGLU
 from tests.support import MIB, assert_same, live_bytes
-from transformer_engine.pytorch.attention.parallel import by_heads, by_keys
+from transformer_engine.pytorch.attention.parallel import ring, ulysses
 
 pytestmark = pytest.mark.cuda
 SHARED = {"context_parallel_size": 2}
@@ -55,8 +55,8 @@ def it_trains_as_one_process_does():
     expected_losses, expected_grads = run(start())
     assert expected_losses[-1] < expected_losses[0] - 0.3
     with (
-        mock.patch.object(by_keys, "attend", wraps=by_keys.attend) as passed,
-        mock.patch.object(by_heads, "attend", wraps=by_heads.attend) as traded,
+        mock.patch.object(ring, "attend", wraps=ring.attend) as passed,
+        mock.patch.object(ulysses, "attend", wraps=ulysses.attend) as traded,
     ):
         losses, grads = run(start_with_both_methods())
     assert passed.call_count == traded.call_count > 0

@@ -265,7 +265,7 @@ def with_longest(bounds):
 @pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*jit.trace.*deprecated")
 @pytest.mark.parametrize("how", ["export", pytest.param("trace", marks=NEEDS_JIT_TRACE), "meta"])
-@pytest.mark.parametrize("form", ["packed", "lengths", "stray mask"])
+@pytest.mark.parametrize("form", ["packed", "lengths", "extra mask"])
 @torch.no_grad()
 def test_no_value_of_a_mask_or_of_bounds_is_built_into_a_trace(form, how):
     inputs = qkv()

@@ -12,7 +12,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.modules.reference import assert_matches
 from tests.support import DEVICE
-from transformer_engine.pytorch.attention import blockwise, packed_routes
+from transformer_engine.pytorch.attention import blockwise, packed_backend_selection
 
 CASES = int(os.environ.get("TE_ATTENTION_CASES", 400))
 PER_TEST = 50
@@ -169,8 +169,8 @@ def spoilt(x, places):
 def is_in_doubt(scoring, call):
     """Beside a type that asks for no mask, one that hides a whole sequence may be inverted."""
     mask = call.get("attention_mask")
-    is_stray = scoring.mask_type in PLAIN_TYPES and isinstance(mask, torch.Tensor)
-    return is_stray and mask.all(-1).any()
+    is_extra = scoring.mask_type in PLAIN_TYPES and isinstance(mask, torch.Tensor)
+    return is_extra and mask.all(-1).any()
 
 
 def flipped(layout, x):
@@ -357,8 +357,8 @@ def check_decoding(draw):
 def blocks_of(rows):
     """Has every call that builds a mask or scores go in blocks, and short sequences together."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packed_routes, "_SHORT", 3 * rows)
-        patch.setattr(packed_routes, "_MANY", 2)
+        patch.setattr(packed_backend_selection, "_SHORT", 3 * rows)
+        patch.setattr(packed_backend_selection, "_MANY", 2)
         patch.setattr(blockwise, "_may_be_kept", lambda *_: False)
         patch.setattr(blockwise, "_LEAST_ROWS", rows)
         patch.setattr(blockwise, "_MOST_ROWS", rows)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import host_reads, masks, packed_routes, routes
+from . import backend_selection, host_reads, masks, packed_backend_selection
 from .inference import InferenceParams, running_total
 from .masks import Mask
 from .packing import Given, Packing
@@ -45,11 +45,11 @@ def resolve(request: Request, q: Tensor, k: Tensor, v: Tensor, has_bias: bool) -
     """Finds the real tokens of ``[batch, length, heads, size]``, or ``[tokens, heads, size]``."""
     if q.dim() == 4:
         k, v, padding, excluded = _resolve_batch(request, q, k, v)
-        attend = functools.partial(routes.attend_batch, padding=padding)
+        attend = functools.partial(backend_selection.attend_batch, padding=padding)
         shape = q.size(0), q.size(2), q.size(1), k.size(1)
         return Resolved(k, v, attend, shape, excluded, padding.exists, None)
     k, v, rows, columns, excluded = _resolve_packed(request, q, k, v)
-    attend = functools.partial(packed_routes.attend_packed, rows=rows, columns=columns)
+    attend = functools.partial(packed_backend_selection.attend_packed, rows=rows, columns=columns)
     lengths = (rows.longest, columns.longest) if has_bias else (0, 0)
     shape = rows.count, q.size(1), *lengths
     return Resolved(k, v, attend, shape, excluded, False, (rows, columns))

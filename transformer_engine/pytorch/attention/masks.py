@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..uploads import upload
-from . import host_reads, stray_masks
+from . import extra_masks, host_reads
 from .packing import Packing
 from .padding import Padding
 from .pattern import Band, Pattern
@@ -49,8 +49,8 @@ def for_batch(
             return Padding(None, _as_rows(rows, q, size.batch), False), None
     is_ambiguous = is_by_sequence and size.batch == size.queries > 1 and not is_integral(mask)
     if is_for_keys or (is_by_sequence and not is_ambiguous):
-        return Padding(None, _stray_padding(reader, mask, size, q, is_alone), False), None
-    excluded = _stray_exclusion(reader, mask, pattern.band(size.queries, size.keys), size, q)
+        return Padding(None, _extra_padding(reader, mask, size, q, is_alone), False), None
+    excluded = _extra_exclusion(reader, mask, pattern.band(size.queries, size.keys), size, q)
     if excluded is not None and is_ambiguous:
         raise ambiguous(mask)
     return Padding(), excluded
@@ -140,21 +140,21 @@ def _from_pair(
     return Padding(keys if is_one else _as_rows(first, q, size.batch), keys, False)
 
 
-def _stray_padding(
+def _extra_padding(
     reader: nn.Module, mask: Tensor, size: Extent, q: Tensor, is_alone: bool
 ) -> Tensor | None:
     own = _cut_to_keys(mask, size)
     if host_reads.can_read(mask):
-        find = functools.partial(stray_masks.hides_keys, own, mask.dim() == 2, is_alone)
+        find = functools.partial(extra_masks.hides_keys, own, mask.dim() == 2, is_alone)
         if not host_reads.read(reader, ("keys", size, is_alone), find, mask):
             return None
     length = size.new_keys if own.size(-1) == size.new_keys else size.keys
     rows = own if own.dim() == 4 else own[:, None, None]
-    rows = as_term("attention_mask", stray_masks.as_bool(rows), (*size[:3], length), q.device)
+    rows = as_term("attention_mask", extra_masks.as_bool(rows), (*size[:3], length), q.device)
     return _as_rows(rows.expand(size.batch, 1, 1, length), q, size.batch)
 
 
-def _stray_exclusion(
+def _extra_exclusion(
     reader: nn.Module, mask: Tensor, band: Band, size: Extent, q: Tensor
 ) -> Tensor | None:
     def own() -> Tensor:
@@ -165,25 +165,25 @@ def _stray_exclusion(
         return as_term("attention_mask", part, size[:4], mask.device)
 
     def find() -> bool:
-        return not stray_masks.is_placeholder(mask) and stray_masks.hides_more([(own(), band)])
+        return not extra_masks.is_placeholder(mask) and extra_masks.hides_more([(own(), band)])
 
     if host_reads.can_read(mask) and not host_reads.read(reader, (size, band), find, mask):
         return None
-    return stray_masks.as_bool(own()).to(q.device)
+    return extra_masks.as_bool(own()).to(q.device)
 
 
 def _hides_packed_tokens(
     mask: Tensor, pattern: Pattern, spans: tuple[tuple[range, range], ...]
 ) -> bool:
-    if stray_masks.is_placeholder(mask):
+    if extra_masks.is_placeholder(mask):
         return False
     whole = mask[(None,) * (4 - mask.dim())]
     *_, queries, keys = whole.shape
     is_square = queries == keys > 1
     # One that only repeats the pattern adds nothing, whichever tokens its rows were meant for.
-    if is_square and not stray_masks.hides_more([(whole, pattern.band(queries, keys))]):
+    if is_square and not extra_masks.hides_more([(whole, pattern.band(queries, keys))]):
         return False
-    return stray_masks.hides_more(_by_sequence(whole, pattern, spans))
+    return extra_masks.hides_more(_by_sequence(whole, pattern, spans))
 
 
 def _by_sequence(

@@ -77,8 +77,8 @@ def bias_term(bias: Tensor | None, shape: tuple[int, ...], q: Tensor) -> Tensor 
 
 def check_bias(kind: str, values: Tensor | None, slopes: Tensor | None) -> None:
     check_choice("core_attention_bias_type", kind, _BIAS_TYPES)
-    has_stray_slopes = slopes is not None and kind != "alibi"
-    if has_stray_slopes or (values is not None) != kind.endswith("scale_bias"):
+    has_extra_slopes = slopes is not None and kind != "alibi"
+    if has_extra_slopes or (values is not None) != kind.endswith("scale_bias"):
         raise ValueError(
             f"core_attention_bias_type is {kind!r}. Give core_attention_bias exactly when it "
             "is 'pre_scale_bias' or 'post_scale_bias', and alibi_slopes only when it is 'alibi'."

@@ -8,11 +8,11 @@ import functools
 from torch import Tensor
 
 from ...common_types import ProcessGroup
-from .. import flash, host_reads, layouts, routes
+from .. import backend_selection, flash, host_reads, layouts
 from ..layouts import Request, Resolved
 from ..packing import Given
 from ..scores import Settings, Terms
-from . import by_heads, by_keys, chunks, kernels, whole_masks
+from . import chunks, kernels, ring, ulysses, whole_masks
 from .groups import Groups
 from .halves import Halves
 from .schedule import has_window
@@ -83,23 +83,23 @@ def _attend(
     The inner ranks' method, if there are any, calls the outer's.
     """
     if q.numel() == 0 or k.numel() == 0:
-        return routes.zeros(q, k, v, terms)
+        return backend_selection.zeros(q, k, v, terms)
     inner, outer = groups
     attend = whole.attend
-    if outer is not None and _can_pass_keys(request, whole, q, k, v, terms, settings):
+    if outer is not None and _can_use_ring(request, whole, q, k, v, terms, settings):
         spread = 1 if inner is None else inner.size()
         rows, columns = _halves(whole, len(q) * spread, len(k) * spread, outer)
-        attend = functools.partial(by_keys.attend, group=outer, rows=rows, columns=columns)
+        attend = functools.partial(ring.attend, group=outer, rows=rows, columns=columns)
     elif outer is not None:
         edges = _edges(whole, 1)
-        attend = functools.partial(by_heads.attend, group=outer, edges=edges, attend_whole=attend)
+        attend = functools.partial(ulysses.attend, group=outer, edges=edges, attend_whole=attend)
     if inner is not None:
         edges = _edges(whole, groups.size // inner.size())
-        attend = functools.partial(by_heads.attend, group=inner, edges=edges, attend_whole=attend)
+        attend = functools.partial(ulysses.attend, group=inner, edges=edges, attend_whole=attend)
     return attend(q, k, v, terms, settings=settings)
 
 
-def _can_pass_keys(
+def _can_use_ring(
     request: Request,
     whole: Resolved,
     q: Tensor,

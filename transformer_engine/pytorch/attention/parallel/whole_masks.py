@@ -1,6 +1,6 @@
 """Turns an ``attention_mask`` for a shard of a dense batch into one for the whole sequences.
 
-Every rank has to take the same route, so all of them get the same mask, or none. Nothing that came
+Every rank has to select the same backend, so all of them get the same mask, or none. Nothing that came
 from another rank is remembered between calls: that this rank's tensor is the same as before does
 not show that theirs are.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...uploads import upload
-from .. import host_reads, masks, stray_masks
+from .. import extra_masks, host_reads, masks
 from ..layouts import Request
 from ..pattern import Band, Pattern
 from . import chunks
@@ -37,8 +37,8 @@ def for_whole(request: Request, groups: Groups, q: Tensor, k: Tensor) -> Request
         return request._replace(mask=_joined(groups, mask, k))
     if not has_own_rows:
         return request
-    is_stray = not (is_arbitrary or (pattern.is_padded and mask.size(-1) == 1))
-    if is_stray and not _hides_more(request, groups, mask, q, keys):
+    is_extra = not (is_arbitrary or (pattern.is_padded and mask.size(-1) == 1))
+    if is_extra and not _hides_more(request, groups, mask, q, keys):
         return request._replace(mask=None, pattern=pattern._replace(mask_type="no_mask"))
     if mask.size(-1) == keys:
         raise ValueError(
@@ -72,7 +72,7 @@ def _hides_more(request: Request, groups: Groups, mask: Tensor, q: Tensor, keys:
         parts = _parts(mask[(None,) * (4 - mask.dim())], request.pattern, groups, keys)
         least, most = (float(x) for x in torch.aminmax(mask))
         try:
-            return [stray_masks.hides_more(parts), -least, most]
+            return [extra_masks.hides_more(parts), -least, most]
         except ValueError:  # the others would wait for this rank, so all judge the whole mask
             return [True, -least, most]
 

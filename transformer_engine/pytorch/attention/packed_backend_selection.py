@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..uploads import upload
-from . import flash, routes, sdpa
+from . import backend_selection, flash, sdpa
 from .flash import Sequences
 from .packing import Packing
 from .padding import Padding, beyond
@@ -33,13 +33,13 @@ def attend_packed(
 ) -> Tensor:
     """Returns the attention's result. All four tensors are ``[tokens, heads, size]``."""
     if q.numel() == 0 or k.numel() == 0:
-        return routes.zeros(q, k, v, terms)
+        return backend_selection.zeros(q, k, v, terms)
     inputs = q, k, v
     if not (rows.is_readable and columns.is_readable):  # so all are padded to the longest
         sides = (_Rows(*each.on_device(), each.longest) for each in (rows, columns))
         index, out = _attend_gathered(inputs, terms, slice(None), *sides, settings=settings)
         return out.new_zeros(len(q), *out.shape[1:]).index_add(0, index, out)
-    if routes.suits_flash(q, v, terms, settings, rows.count):
+    if backend_selection.suits_flash(q, v, terms, settings, rows.count):
         is_aligned = rows is columns or not settings.pattern.starts_at_first_key
         if is_aligned or list(map(len, rows.spans)) == list(map(len, columns.spans)):
             first = Sequences.of_packing(rows)
@@ -120,7 +120,9 @@ def _attend_runs(
         count = run.batch.stop - run.batch.start
         a, b, c = (x.unflatten(0, (count, len(x) // count)) for x in own)
         part = terms.part(slice(a.size(1)), slice(b.size(1)), run.batch)
-        pieces.append(routes.attend_batch(a, b, c, part, Padding(), settings).flatten(0, 1))
+        pieces.append(
+            backend_selection.attend_batch(a, b, c, part, Padding(), settings).flatten(0, 1)
+        )
         pieces.append(q.new_zeros(len(gap), q.size(1), v.size(2)))
     filled = [piece for index, piece in enumerate(pieces) if index % 2 or len(piece)]
     return filled[0] if len(filled) == 1 else torch.cat(filled)
@@ -161,4 +163,6 @@ def _attend_gathered(
     )
     padding = Padding(beyond(rows.lengths, rows.longest), beyond(columns.lengths, columns.longest))
     part = terms.part(slice(rows.longest), slice(columns.longest), batch)
-    return indices[0], routes.attend_batch(q, k, v, part, padding, settings).flatten(0, 1)
+    return indices[0], backend_selection.attend_batch(q, k, v, part, padding, settings).flatten(
+        0, 1
+    )

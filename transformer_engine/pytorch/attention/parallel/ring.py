@@ -45,7 +45,7 @@ def attend(
     own, steps = schedule.for_rank(settings.pattern, len(q), len(k), group.rank(), group.size())
     kernel = kernels.kernel_for(q, settings, rows, columns)
     call = _Call(group, own, steps, kernel, rows.order, columns.order)
-    return _PassKeys.apply(q, k, v, terms.sinks, call).movedim(0, -3)
+    return _RingAttention.apply(q, k, v, terms.sinks, call).movedim(0, -3)
 
 
 class _Call(NamedTuple):
@@ -180,7 +180,7 @@ class _Gradients:
             self.dkv[returning[0].given].add_(grad)
 
 
-class _PassKeys(torch.autograd.Function):
+class _RingAttention(torch.autograd.Function):
     """Runs all of one call's kernels and transfers as a single node of autograd.
 
     Offloading sees none of its operators and is offered no replay, so it never repeats a transfer.
