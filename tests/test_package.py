@@ -1,6 +1,7 @@
 """The public surface, the direction of imports, and what importing costs."""
 
 import ast
+import collections
 import enum
 import graphlib
 import importlib
@@ -173,6 +174,16 @@ def test_the_files_of_an_engine_folder_import_each_other_in_no_circle():
         if a[:2] == b[:2] == OFFLOAD:
             graph.add(a[2:4], b[2:4])
     assert len(list(graph.static_order())) > 40
+
+
+def test_no_two_classes_share_a_name():
+    files = collections.defaultdict(list)
+    for path in sorted(PACKAGE.rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(path.relative_to(PACKAGE)))
+    assert len(files) > 200
+    assert {name: paths for name, paths in files.items() if len(paths) > 1} == {}
 
 
 def test_the_engine_has_one_bridge_and_needs_little_of_ours():

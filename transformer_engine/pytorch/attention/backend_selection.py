@@ -12,11 +12,11 @@ from . import blockwise, flash, sdpa
 from .flash import Sequences
 from .padding import Padding
 from .pattern import Band
-from .scores import Settings, Terms
+from .scores import AttentionSettings, Terms
 
 
 def attend_batch(
-    q: Tensor, k: Tensor, v: Tensor, terms: Terms, padding: Padding, settings: Settings
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, padding: Padding, settings: AttentionSettings
 ) -> Tensor:
     """Returns the attention's result. All four tensors are ``[batch, length, heads, size]``."""
     queries, keys = q.size(1), k.size(1)
@@ -43,7 +43,9 @@ def attend_batch(
     return replayable(f"{settings.name}.unpadded", _without, out, padding.queries)
 
 
-def suits_flash(q: Tensor, v: Tensor, terms: Terms, settings: Settings, sequences: int) -> bool:
+def suits_flash(
+    q: Tensor, v: Tensor, terms: Terms, settings: AttentionSettings, sequences: int
+) -> bool:
     return (
         not (terms.change_scores or settings.softcap)
         and flash.takes(q, v, settings.dropout)
@@ -53,7 +55,7 @@ def suits_flash(q: Tensor, v: Tensor, terms: Terms, settings: Settings, sequence
 
 
 def _attend_band(
-    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
 ) -> Tensor:
     """Computes attention without the queries that see nothing, and the keys that none sees."""
     if band.queries == band.keys and band.diagonal == 0:  # each query sees its own key
@@ -73,7 +75,7 @@ def _attend_band(
 
 
 def _attend_seen(
-    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
 ) -> Tensor:
     is_plain = band.needs_no_mask and terms.sinks is None and q.size(3) == v.size(3)
     if is_plain and q.itemsize == 2 and q.is_cuda and not (terms.change_scores or settings.softcap):

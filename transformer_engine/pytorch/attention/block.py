@@ -11,10 +11,12 @@ from ..module.function import without_autocast
 from ..module.saved import replayable
 from . import sdpa
 from .pattern import UNLIMITED, Band, Pattern
-from .scores import Settings, Terms
+from .scores import AttentionSettings, Terms
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
+) -> Tensor:
     """Returns the attention's result. All four tensors are ``[batch, length, heads, size]``."""
     if settings.softcap or terms.sinks is not None:
         with without_autocast(q):
@@ -30,7 +32,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: 
 
 
 def _by_formula(
-    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
 ) -> Tensor:
     """Computes attention with plain operators, in float32, as a fused kernel keeps its scores."""
     dtype = torch.promote_types(q.dtype, torch.float32)

@@ -19,7 +19,7 @@ from ..module.function import without_autocast
 from ..module.saved import replayable
 from . import block, flash, sdpa
 from .pattern import Band
-from .scores import Settings, Terms
+from .scores import AttentionSettings, Terms
 
 # In elements of a mask or of scores
 _FEW = 2**18  # these may be kept for backward, whatever the inputs' size
@@ -28,7 +28,9 @@ _MASK_TO_QUERIES = 4  # a fused kernel makes no copies of a block's mask, so it 
 _LEAST_ROWS, _MOST_ROWS = 16, 512
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: Settings) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
+) -> Tensor:
     """Returns the attention's result.
 
     All four tensors are ``[batch, length, heads, size]``. ``band`` must show each query some key.
@@ -65,7 +67,7 @@ def _may_be_kept(elements: int, inputs: Sequence[Tensor | None]) -> bool:
     return elements <= max(_FEW, *(x.numel() for x in inputs if x is not None))
 
 
-def _needs_scores(q: Tensor, terms: Terms, settings: Settings) -> bool:
+def _needs_scores(q: Tensor, terms: Terms, settings: AttentionSettings) -> bool:
     """Returns whether the scores must be built, because no fused kernel helps even with a mask."""
     if settings.softcap or terms.sinks is not None:
         if q.is_cuda:
@@ -91,7 +93,9 @@ def _mask_size(terms: Terms, band: Band) -> tuple[int, int]:
 class _Blocks:
     """Holds one call's blocks, with the state that lets each run of them repeat the first."""
 
-    def __init__(self, band: Band, rows: int, settings: Settings, q: Tensor, v: Tensor) -> None:
+    def __init__(
+        self, band: Band, rows: int, settings: AttentionSettings, q: Tensor, v: Tensor
+    ) -> None:
         self.settings = settings
         self._band = band
         self._rows = rows
@@ -144,7 +148,7 @@ def _part(tensors: Sequence[Any], rows: slice, columns: slice) -> list[Any]:
     return [*(None if x is None else x[:, span] for x, span in own), *terms]
 
 
-def _attend_part(part: Sequence[Any], band: Band, settings: Settings) -> Tensor:
+def _attend_part(part: Sequence[Any], band: Band, settings: AttentionSettings) -> Tensor:
     q, k, v, *terms = part
     with without_autocast(q):
         return block.attend(q, k, v, Terms(*terms), band, settings)

@@ -12,7 +12,7 @@ from .._torch.attention_calls import FlashCall
 from ..module.function import without_autocast
 from .packing import Packing
 from .pattern import Band
-from .scores import Settings
+from .scores import AttentionSettings
 from .sdpa import HEAD_ALIGNMENT, widened
 
 MOST_SEQUENCES = 65535  # each is a row of the launch's grid
@@ -90,7 +90,7 @@ class Sequences(NamedTuple):
 
 
 def attend_rows(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, band: Band, settings: Settings
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, band: Band, settings: AttentionSettings
 ) -> Tensor:
     """Computes attention on ``[batch, length, heads, size]``.
 
@@ -107,7 +107,7 @@ def attend_sequences(
     sinks: Tensor | None,
     sequences: tuple[Sequences, Sequences],
     longest: tuple[int, int],
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Computes attention on ``[tokens, heads, size]``.
 

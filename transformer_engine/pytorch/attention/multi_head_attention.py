@@ -301,7 +301,7 @@ class MultiheadAttention(CompositeModule):
         pair = (rotary, rotary) if isinstance(rotary, Tensor) else rotary
         layout = options.get("qkv_format") or self.qkv_format
         groups = self._context_groups()
-        shard = rope.WHOLE if groups is None else rope.Shard(groups.rank, groups.size)
+        shard = rope.WHOLE if groups is None else rope.SequenceShard(groups.rank, groups.size)
         for x, freqs, which in zip((q, k), pair, ("q", "kv")):
             own_cache = cache if which == "q" or self.attention_type == "self" else None
             starts = None if own_cache is None else own_cache._starts(x)

@@ -16,7 +16,7 @@ from . import backend_selection, flash, sdpa
 from .flash import Sequences
 from .packing import Packing
 from .padding import Padding, beyond
-from .scores import Settings, Terms
+from .scores import AttentionSettings, Terms
 
 # A call for each of many short sequences would cost more than padding them to a like length does.
 _SHORT, _MANY = 256, 8
@@ -29,7 +29,7 @@ def attend_packed(
     terms: Terms,
     rows: Packing,
     columns: Packing,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Returns the attention's result. All four tensors are ``[tokens, heads, size]``."""
     if q.numel() == 0 or k.numel() == 0:
@@ -55,7 +55,7 @@ def _attend_apart(
     terms: Terms,
     rows: list[range],
     columns: list[range],
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     runs = list(_runs(rows, columns))
     if sum(run.is_short for run in runs) < _MANY:
@@ -109,7 +109,10 @@ def _split(x: Tensor, spans: list[range]) -> tuple[Tensor, ...]:
 
 
 def _attend_runs(
-    inputs: tuple[Tensor, Tensor, Tensor], terms: Terms, runs: list[_Run], settings: Settings
+    inputs: tuple[Tensor, Tensor, Tensor],
+    terms: Terms,
+    runs: list[_Run],
+    settings: AttentionSettings,
 ) -> Tensor:
     """Computes attention on each run as a batch. The tokens that are in no run get zeros."""
     q, k, v = inputs
@@ -152,7 +155,7 @@ def _attend_gathered(
     terms: Terms,
     batch: Tensor | slice,
     *sides: _Rows,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> tuple[Tensor, Tensor]:
     """Returns tokens, and what to add to each one's result. Padding adds zero."""
     rows, columns = sides

@@ -138,14 +138,14 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return _Rotate.apply(x, angles, interleaved, False)
 
 
-class Shard(NamedTuple):
+class SequenceShard(NamedTuple):
     """Says whose tokens a tensor holds under context parallelism: see Note [Chunks]."""
 
     rank: int
     ranks: int
 
 
-WHOLE = Shard(0, 1)
+WHOLE = SequenceShard(0, 1)
 
 
 def angles_for(
@@ -154,7 +154,7 @@ def angles_for(
     tensor_format: str,
     starts: Tensor | int | None = None,
     cu_seqlens: Tensor | None = None,
-    shard: Shard = WHOLE,
+    shard: SequenceShard = WHOLE,
 ) -> Tensor:
     """Picks each token's row of ``freqs``. Only the leading dimensions of ``x`` matter."""
     check_choice("tensor_format", tensor_format, ("sbhd", "bshd", "thd"))
@@ -182,7 +182,9 @@ def angles_for(
     return (angles if tensor_format == "sbhd" else angles.transpose(0, 1))[:, :, None]
 
 
-def _dense_angles(table: Tensor, length: int, starts: Tensor | int | None, shard: Shard) -> Tensor:
+def _dense_angles(
+    table: Tensor, length: int, starts: Tensor | int | None, shard: SequenceShard
+) -> Tensor:
     """Returns the angles of a dense batch, as ``[length, batch or 1, width]``."""
     first = starts.to(table.device) if isinstance(starts, Tensor) else starts or 0
     if not isinstance(first, Tensor):
@@ -238,7 +240,7 @@ def apply_rotary_pos_emb(
     """
     if not 0 <= cp_rank < cp_size:
         raise ValueError(f"cp_rank must be from 0 to cp_size - 1: got {cp_rank} of {cp_size}.")
-    shard = Shard(cp_rank, cp_size)
+    shard = SequenceShard(cp_rank, cp_size)
     angles = angles_for(t, freqs, tensor_format, start_positions, cu_seqlens, shard)
     check_width(angles, t.size(-1))
     if torch.compiler.is_compiling():

@@ -13,7 +13,7 @@ _BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
 _ALL = slice(None)
 
 
-class Settings(NamedTuple):
+class AttentionSettings(NamedTuple):
     """Holds everything about one call that is not a tensor."""
 
     name: str  # for offloading's reports

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._torch import attention_calls
 from ..module.saved import replayable
-from .scores import Settings
+from .scores import AttentionSettings
 
 HEAD_ALIGNMENT = 8
 # cuDNN, which is the fastest on Hopper, takes about a second to plan each new shape. So only the
@@ -39,7 +39,12 @@ def without_cudnn(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, settings: Settings
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Computes attention on ``[batch, length, heads, size]``. The mask is added to the scores."""
     size = v.size(3)
@@ -85,7 +90,12 @@ def _may_use_cudnn(shape: Hashable) -> bool:
 
 
 def _call(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, settings: Settings
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Calls SDPA.
 
@@ -98,7 +108,12 @@ def _call(
 
 
 def _call_on_gpu(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, settings: Settings
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    settings: AttentionSettings,
 ) -> Tensor:
     if mask is not None and (mask.stride(3) != 1 or mask.size(3) != k.size(2)):
         mask = mask.expand(-1, -1, -1, k.size(2)).clone(memory_format=torch.contiguous_format)

@@ -10,7 +10,7 @@ from ..quantization.casts import GemmCasts, Operand
 from . import gemm, wgrad
 
 
-class Needs(NamedTuple):
+class NeededGradients(NamedTuple):
     """Says which gradients backward has to compute."""
 
     input: bool
@@ -27,7 +27,7 @@ class LinearOp(NamedTuple):
     dtype: torch.dtype
     layout: Layout
     casts: GemmCasts
-    needs: Needs
+    needs: NeededGradients
     parameters: tuple[Tensor, ...]  # the weight, or the pieces that it is split into
     fuses_wgrad: bool
     is_first_microbatch: bool

@@ -54,7 +54,7 @@ class _Sharded(Layout):
         return reduce(partial, self.group)
 
 
-class Column(_Sharded):
+class ColumnParallel(_Sharded):
     """Gives each rank some of the output features: ``[out / ranks, in]``."""
 
     @property
@@ -72,7 +72,7 @@ class Column(_Sharded):
         return self._sum(dx)
 
 
-class Row(_Sharded):
+class RowParallel(_Sharded):
     """Gives each rank some of the input features: ``[out, in / ranks]``."""
 
     communicates_in_forward = True

@@ -12,7 +12,7 @@ from ...placeholders.ignored import UserBufferQuantizationMode, destroy_ub, init
 from .. import cpu_offload
 from ..common_types import InitMethod, ProcessGroup, TrackerGetter
 from ..compute import wgrad
-from ..compute.linear import LinearOp, Needs
+from ..compute.linear import LinearOp, NeededGradients
 from ..distributed import layouts
 from ..options import check_choice, divide
 from ..quantization import extra_state, load_planner, state, tape
@@ -254,7 +254,7 @@ class TransformerEngineBaseModule(ParameterOwner):
             weight = joined(parts)
             adds_bias = projection.bias_names and not projection.returns_bias
             bias = self._bias(projection, dtype) if adds_bias else None
-            needs = Needs(
+            needs = NeededGradients(
                 input_needs_grad, weight.requires_grad, bias is not None and bias.requires_grad
             )
             op = LinearOp(dtype, layout, casts, needs, parts, fuses, is_first)
@@ -305,7 +305,7 @@ class TransformerEngineBaseModule(ParameterOwner):
                 f"{self._scope} has tp_size={self.tp_size} but no group. Pass tp_group, or call "
                 "set_tensor_parallel_group() before the first forward."
             )
-        kind = layouts.Row if projection.parallel_mode == "row" else layouts.Column
+        kind = layouts.RowParallel if projection.parallel_mode == "row" else layouts.ColumnParallel
         return kind(self.tp_group, self.sequence_parallel)
 
     def _casts(

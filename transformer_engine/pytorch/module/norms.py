@@ -19,7 +19,7 @@ from .normed import norm_gradients
 from .saved import may_offload, recomputable, restore, save, weight
 
 
-class _Norm(torch.autograd.Function):
+class _FusedNorm(torch.autograd.Function):
     @fused_forward
     def forward(
         ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, norm: NormOp, scope: str
@@ -89,7 +89,7 @@ class _NormModule(TransformerEngineBaseModule):
         kind = kernels.Norm(self._is_rms, self.eps, self.zero_centered_gamma)
         if cpu_offload.is_recorded(x):
             return tiled.norm(x, gamma, beta, kind).view(inp.shape)
-        return _Norm.apply(x, gamma, beta, NormOp(kind), self._scope).view(inp.shape)
+        return _FusedNorm.apply(x, gamma, beta, NormOp(kind), self._scope).view(inp.shape)
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}"

@@ -25,10 +25,10 @@ class Declaration(NamedTuple):
     value: Any
     role: Role
     saved: bool  # if not, it is listed only as a source or a result of a replay
-    replay: "Replay | None"
+    replay: "ReplaySpec | None"
 
 
-class Replay(NamedTuple):
+class ReplaySpec(NamedTuple):
     function: Callable[..., Value]
     sources: tuple[str, ...]
     fused_share: float | None
@@ -60,7 +60,7 @@ def recomputable(
     With a ``fused_share``, backward can replay it itself for that share of the cost, and is
     handed ``DROPPED`` when it has to.
     """
-    how = _new(Replay, (replay, sources, fused_share, False, False))
+    how = _new(ReplaySpec, (replay, sources, fused_share, False, False))
     return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
 
 
@@ -74,7 +74,7 @@ def gemm_output(
     """
     if op.layout.communicates_in_forward:
         return may_offload(value, saved=saved)
-    how = _new(Replay, (op.forward, sources, None, dense, False))
+    how = _new(ReplaySpec, (op.forward, sources, None, dense, False))
     return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
 
 
@@ -83,7 +83,7 @@ def grouped_output(value: Tensor, op: GroupedOp, *sources: str) -> Declaration:
 
     To check a replay, one look at it is cheaper than one at each expert's weight.
     """
-    how = Replay(op.forward, sources, None, is_dense_gemm=False, is_grouped_gemm=True)
+    how = ReplaySpec(op.forward, sources, None, is_dense_gemm=False, is_grouped_gemm=True)
     return Declaration(value, _RECOMPUTABLE, False, how)
 
 
@@ -191,7 +191,7 @@ def _declare(
 
 
 def _offer(
-    name: str, replay: Replay, results: Sequence[Tensor], table: dict[str, Declaration]
+    name: str, replay: ReplaySpec, results: Sequence[Tensor], table: dict[str, Declaration]
 ) -> RecomputeCandidate:
     sources: list[Tensor | None] = []
     private: list[int] = []

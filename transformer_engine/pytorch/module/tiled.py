@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def norm(x: Tensor, gamma: Tensor, beta: Tensor | None, kind: kernels.Norm) -> Tensor:
-    return by_rows(lambda *tensors: _Norm.apply(*tensors, NormOp(kind)), x, gamma, beta)
+    return by_rows(lambda *tensors: _TiledNorm.apply(*tensors, NormOp(kind)), x, gamma, beta)
 
 
 def linear_and_activation(
@@ -38,7 +38,7 @@ def linear_and_activation(
     return by_rows(lambda *tensors: _Activation.apply(*tensors, kind), y, fused_bias)
 
 
-class _Norm(torch.autograd.Function):
+class _TiledNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, op: NormOp) -> Tensor:
         with without_autocast(x):

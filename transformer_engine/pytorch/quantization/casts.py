@@ -103,7 +103,7 @@ NO_CAST = Cast()
 
 
 @dataclass(frozen=True)
-class Calibration(Cast):
+class CalibrationCast(Cast):
     """Records the amax, and leaves the operand in high precision."""
 
     amax: Tensor

@@ -16,12 +16,12 @@ Fp8Meta = dict[str, Any]  # empty, or "recipe", "scaling_fwd" and "scaling_bwd"
 _numbers = itertools.count()
 
 
-class _Thread(threading.local):
+class _BuiltModules(threading.local):
     def __init__(self) -> None:
         self.built: WeakValueDictionary[int, ModuleScales] = WeakValueDictionary()
 
 
-_thread = _Thread()
+_thread = _BuiltModules()
 
 
 class ModuleScales:

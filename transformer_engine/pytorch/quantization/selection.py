@@ -6,7 +6,7 @@ import torch
 
 from ...common.recipe import DelayedScaling, Float8CurrentScaling
 from ..common_types import ProcessGroup
-from .casts import FORWARD_DTYPE, NO_CASTS, Calibration, CurrentScale, GemmCasts, gradient_dtype
+from .casts import FORWARD_DTYPE, NO_CASTS, CalibrationCast, CurrentScale, GemmCasts, gradient_dtype
 from .module_scales import SLOTS, ModuleScales
 from .state import Fp8State
 from .updates import DelayedGradientCast, rules_of
@@ -55,7 +55,7 @@ def _delayed(
     def casts(gemm: int) -> GemmCasts:
         slots = SLOTS["fwd"] * gemm, SLOTS["fwd"] * gemm + 1
         if not state.enabled:
-            x, weight = (Calibration(forward.amax_history[0, slot]) for slot in slots)
+            x, weight = (CalibrationCast(forward.amax_history[0, slot]) for slot in slots)
             return GemmCasts(x, weight)
         return GemmCasts(
             forward.cast(slots[0], FORWARD_DTYPE, state.records_amax),

@@ -28,13 +28,13 @@ class Fp8State:
     backward: int | None = None  # the one that it was opened in
 
 
-class _Thread(threading.local):
+class _ActiveContexts(threading.local):
     state = Fp8State()
     fp8_parameters = False
     keeps_initial_values = False
 
 
-active = _Thread()
+active = _ActiveContexts()
 has_been_on = False  # on any thread. Until then, modules need not look for checkpoints.
 
 

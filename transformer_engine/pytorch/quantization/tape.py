@@ -22,7 +22,7 @@ from .updates import DelayedGradientCast
 _ATTRIBUTE = "_transformer_engine_tape"
 
 
-class _Call(NamedTuple):
+class _TapedCall(NamedTuple):
     casts: Casts  # none without FP8
     recorded_amaxes: bool = False
 
@@ -31,31 +31,31 @@ class _Tape:
     """Records each module's calls in one checkpoint."""
 
     def __init__(self) -> None:
-        self.calls: dict[ModuleScales, list[_Call]] = {}
+        self.calls: dict[ModuleScales, list[_TapedCall]] = {}
         self._run: Hashable = None
         self._played: Counter[ModuleScales] = Counter()
 
     def has_fp8(self, scales: ModuleScales) -> bool:
         return any(call.casts for call in self.calls.get(scales, ()))
 
-    def play(self, scales: ModuleScales, run: Hashable, name: str) -> _Call:
+    def play(self, scales: ModuleScales, run: Hashable, name: str) -> _TapedCall:
         if run != self._run:
             self._run, self._played = run, Counter()
         calls, index = self.calls[scales], self._played[scales]
         self._played[scales] += 1
         if index >= len(calls) and self.has_fp8(scales):
             raise _too_often(name)
-        return calls[index] if index < len(calls) else _Call(())
+        return calls[index] if index < len(calls) else _TapedCall(())
 
 
-class _Thread(threading.local):
+class _CheckpointMarks(threading.local):
     """Holds what a client has said of a checkpoint of its own."""
 
     is_first_run = False
     is_second_run = False
 
 
-_marked = _Thread()
+_marked = _CheckpointMarks()
 _Queue = deque[tuple[weakref.ref[Any], Casts]]  # each call counts while its graph lives
 _marked_calls: weakref.WeakKeyDictionary[ModuleScales, _Queue] = weakref.WeakKeyDictionary()
 
@@ -104,11 +104,11 @@ def casts_for(scales: ModuleScales, name: str, choose: Callable[[], Casts]) -> t
         casts = choose() if is_on and not is_foreign else ()
         is_repeat, records = False, fp8.records_amax and fp8.recipe.delayed()
     if around.first_runs or _marked.is_first_run:
-        _record(scales, _Call(tuple(gemm.again() for gemm in casts), records), around)
+        _record(scales, _TapedCall(tuple(gemm.again() for gemm in casts), records), around)
     return casts, is_repeat
 
 
-def _record(scales: ModuleScales, call: _Call, around: checkpoint_calls.Enclosing) -> None:
+def _record(scales: ModuleScales, call: _TapedCall, around: checkpoint_calls.Enclosing) -> None:
     for checkpoint in around.first_runs:
         tape = _tape_of(checkpoint) or vars(checkpoint).setdefault(_ATTRIBUTE, _Tape())
         tape.calls.setdefault(scales, []).append(call)

@@ -26,7 +26,7 @@ from ..packing import Given
 from ..parallel import spread
 from ..parallel.groups import GivenGroups, Groups
 from ..pattern import Pattern
-from ..scores import Settings, Terms
+from ..scores import AttentionSettings, Terms
 
 FORMATS = "sbhd", "bshd", "thd"
 _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
@@ -232,7 +232,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         )
         if cache is not None:  # the new tokens are the last
             pattern = pattern._replace(bottom_right=True)
-        settings = Settings(
+        settings = AttentionSettings(
             self._scope,
             pattern,
             abs(self.softmax_scale) or 1.0,
@@ -336,7 +336,7 @@ class DotProductAttention(TransformerEngineBaseModule):
     def _run(
         self,
         attend: Any,
-        settings: Settings,
+        settings: AttentionSettings,
         q: Tensor,
         k: Tensor,
         v: Tensor,

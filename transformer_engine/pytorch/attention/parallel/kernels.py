@@ -17,13 +17,13 @@ from torch.backends import cuda
 from ..._torch import attention_calls
 from ..._torch.attention_calls import FlashCall
 from .. import flash
-from ..scores import Settings
+from ..scores import AttentionSettings
 from ..sdpa import widened
 from .halves import Halves
-from .schedule import Piece, has_window
+from .schedule import RingPiece, has_window
 
 
-def exists_for(q: Tensor, v: Tensor, settings: Settings) -> bool:
+def exists_for(q: Tensor, v: Tensor, settings: AttentionSettings) -> bool:
     """Returns whether a kernel here takes the call, given that it has no mask or bias."""
     if settings.softcap or settings.dropout == 1:
         return False
@@ -32,19 +32,19 @@ def exists_for(q: Tensor, v: Tensor, settings: Settings) -> bool:
     return flash.takes(q, v, settings.dropout)
 
 
-def kernel_for(q: Tensor, settings: Settings, rows: Halves, columns: Halves) -> "Kernel":
+def kernel_for(q: Tensor, settings: AttentionSettings, rows: Halves, columns: Halves) -> "Kernel":
     return (_OnCpu if q.is_cpu else _OnGpu)(settings, rows, columns)
 
 
 class Kernel:
     """Computes the pieces of one call, forward and backward, on one kind of device."""
 
-    def __init__(self, settings: Settings, rows: Halves, columns: Halves) -> None:
+    def __init__(self, settings: AttentionSettings, rows: Halves, columns: Halves) -> None:
         self._settings = settings
         self._rows = rows
         self._columns = columns
 
-    def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, piece: RingPiece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         """Returns the result, the logs, and any random state.
 
         A query that sees no key gets zeros, and a log of plus infinity.
@@ -52,12 +52,12 @@ class Kernel:
         raise NotImplementedError
 
     def backward(
-        self, piece: Piece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
+        self, piece: RingPiece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
     ) -> list[Tensor]:
         """Takes the result's gradient, the three inputs and the result. Returns three gradients."""
         raise NotImplementedError
 
-    def _bounds(self, piece: Piece) -> tuple[Tensor, Tensor] | None:
+    def _bounds(self, piece: RingPiece) -> tuple[Tensor, Tensor] | None:
         """Returns where the packed sequences lie in a piece's queries and keys.
 
         For a dense batch it returns None.
@@ -70,13 +70,13 @@ class Kernel:
 class _OnGpu(Kernel):
     """Runs flash attention, which leaves unwritten the packed rows that are in no sequence."""
 
-    def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, piece: RingPiece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         inputs = self._inputs((q, k, v), flash.head_size(q, v))
         out, logs, *random_state = attention_calls.flash_attention(inputs, *self._call(piece, q, k))
         return out.movedim(-3, 0)[..., : v.size(-1)], logs.movedim(-1, 0), *random_state
 
     def backward(
-        self, piece: Piece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
+        self, piece: RingPiece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
     ) -> list[Tensor]:
         _, q, k, v, _ = tensors
         grads = attention_calls.flash_attention_backward(
@@ -92,7 +92,7 @@ class _OnGpu(Kernel):
         return [flash.as_input(x.movedim(0, -3), size) for x in tensors]
 
     def _call(
-        self, piece: Piece, q: Tensor, k: Tensor
+        self, piece: RingPiece, q: Tensor, k: Tensor
     ) -> tuple[Tensor | None, Tensor | None, FlashCall]:
         rest = self._settings.dropout, self._settings.scale, piece.left, piece.right
         bounds = self._bounds(piece)
@@ -105,7 +105,7 @@ class _OnGpu(Kernel):
 class _OnCpu(Kernel):
     """Runs torch's kernel for the CPU, which has no windows, on one packed sequence at a time."""
 
-    def forward(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, piece: RingPiece, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
         out = q.new_zeros(*q.shape[:-1], v.size(-1))
         logs = q.new_full(q.shape[:-1], math.inf, dtype=torch.promote_types(q.dtype, torch.float32))
         size = max(q.size(-1), v.size(-1))
@@ -119,7 +119,7 @@ class _OnCpu(Kernel):
         return out, logs
 
     def backward(
-        self, piece: Piece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
+        self, piece: RingPiece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
     ) -> list[Tensor]:
         grad, q, k, v, out = tensors
         grads = [torch.zeros_like(x) for x in (q, k, v)]
@@ -136,7 +136,7 @@ class _OnCpu(Kernel):
                 _write(target[span], each)
         return grads
 
-    def _sequences(self, piece: Piece) -> Iterator[tuple[slice, slice]]:
+    def _sequences(self, piece: RingPiece) -> Iterator[tuple[slice, slice]]:
         """Yields the queries and keys of each sequence that has both.
 
         A dense batch counts as one.

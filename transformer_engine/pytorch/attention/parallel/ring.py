@@ -21,10 +21,10 @@ from ...common_types import ProcessGroup
 from ...distributed.collectives import Swap
 from ...module.function import fused_backward, fused_forward
 from .. import flash
-from ..scores import Settings, Terms
+from ..scores import AttentionSettings, Terms
 from . import kernels, schedule
 from .halves import Halves
-from .schedule import Piece, Step
+from .schedule import RingHop, RingPiece
 
 _RandomStates = Mapping[tuple[int, int], Sequence[Any]]  # by each piece's name
 
@@ -38,22 +38,22 @@ def attend(
     group: ProcessGroup,
     rows: Halves,
     columns: Halves,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Takes and returns shards, ``[batch, length, heads, size]`` or ``[tokens, heads, size]``."""
     q, k, v = (cpu_offload.materialized(x.movedim(-3, 0)) for x in (q, k, v))
-    own, steps = schedule.for_rank(settings.pattern, len(q), len(k), group.rank(), group.size())
+    own, hops = schedule.for_rank(settings.pattern, len(q), len(k), group.rank(), group.size())
     kernel = kernels.kernel_for(q, settings, rows, columns)
-    call = _Call(group, own, steps, kernel, rows.order, columns.order)
+    call = _RingCall(group, own, hops, kernel, rows.order, columns.order)
     return _RingAttention.apply(q, k, v, terms.sinks, call).movedim(0, -3)
 
 
-class _Call(NamedTuple):
+class _RingCall(NamedTuple):
     """Holds what forward and backward share, besides the saved tensors."""
 
     group: ProcessGroup
-    own: list[Piece]
-    steps: list[Step]
+    own: list[RingPiece]
+    hops: list[RingHop]
     kernel: kernels.Kernel
     rows: flash.Sequences
     columns: flash.Sequences
@@ -65,27 +65,27 @@ class _Call(NamedTuple):
         """
         return self.columns.closed_up(torch.cat((k, v), -1)).contiguous()
 
-    def fetch(self, step: Step, kv: Tensor) -> Swap:
+    def fetch(self, hop: RingHop, kv: Tensor) -> Swap:
         """Starts to trade keys and values."""
-        sent = None if step.given is None else kv[step.given]
-        return Swap(self.group, sent, step.target, _room_for(step.wanted, kv), step.source)
+        sent = None if hop.given is None else kv[hop.given]
+        return Swap(self.group, sent, hop.target, _room_for(hop.wanted, kv), hop.source)
 
-    def give_back(self, step: Step, grad: Tensor | None, kv: Tensor) -> Swap:
+    def give_back(self, hop: RingHop, grad: Tensor | None, kv: Tensor) -> Swap:
         """Starts to trade the gradients of keys and values, in the opposite direction."""
-        return Swap(self.group, grad, step.source, _room_for(step.given, kv), step.target)
+        return Swap(self.group, grad, hop.source, _room_for(hop.given, kv), hop.target)
 
     def visits(
-        self, kv: Tensor, own: list[Piece]
-    ) -> Iterator[tuple[Step | None, list[Piece], Tensor | None]]:
-        """Yields each step with its pieces and keys, while the next step's keys are on their way.
+        self, kv: Tensor, own: list[RingPiece]
+    ) -> Iterator[tuple[RingHop | None, list[RingPiece], Tensor | None]]:
+        """Yields each hop with its pieces and keys, while the next hop's keys are on their way.
 
-        First comes None for a step, with the pieces ``own`` and this rank's keys.
+        First comes None for a hop, with the pieces ``own`` and this rank's keys.
         """
-        visit: tuple[Step | None, list[Piece], Tensor | None] = None, own, kv
-        for step in self.steps:
-            coming = self.fetch(step, kv)
+        visit: tuple[RingHop | None, list[RingPiece], Tensor | None] = None, own, kv
+        for hop in self.hops:
+            coming = self.fetch(hop, kv)
             yield visit
-            visit = step, step.pieces, coming.wait()
+            visit = hop, hop.pieces, coming.wait()
         yield visit
 
 
@@ -102,7 +102,7 @@ def _sums_like(x: Tensor, size: int) -> Tensor:
     return torch.empty_permuted(shape, tuple(order), dtype=dtype, device=x.device).zero_()
 
 
-def _inputs(piece: Piece, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _inputs(piece: RingPiece, q: Tensor, kv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns views of a piece's queries, keys and values, or of their gradients."""
     keys = kv[piece.columns]
     return q[piece.rows], keys[..., : q.size(-1)], keys[..., q.size(-1) :]
@@ -135,7 +135,7 @@ class _Gradients:
     """Accumulates one backward's gradients of this rank's queries, keys and values."""
 
     def __init__(
-        self, call: _Call, by_query: Sequence[Tensor], kv: Tensor, random_states: _RandomStates
+        self, call: _RingCall, by_query: Sequence[Tensor], kv: Tensor, random_states: _RandomStates
     ) -> None:
         self._call = call
         self._random_states = random_states
@@ -152,19 +152,19 @@ class _Gradients:
         """
         call = self._call
         early = len(call.own) // 2
-        returning: tuple[Step, Swap] | None = None
-        for step, pieces, kv in call.visits(self._kv, call.own[:early]):
-            if step is None:
+        returning: tuple[RingHop, Swap] | None = None
+        for hop, pieces, kv in call.visits(self._kv, call.own[:early]):
+            if hop is None:
                 self._add(pieces, kv, self.dkv)
                 continue
             dkv = None if kv is None else torch.zeros_like(kv)
             self._add(pieces, kv, dkv)
             self._take(returning)
-            returning = step, call.give_back(step, dkv, self._kv)
+            returning = hop, call.give_back(hop, dkv, self._kv)
         self._add(call.own[early:], self._kv, self.dkv)
         self._take(returning)
 
-    def _add(self, pieces: list[Piece], kv: Tensor | None, dkv: Tensor | None) -> None:
+    def _add(self, pieces: list[RingPiece], kv: Tensor | None, dkv: Tensor | None) -> None:
         for piece in pieces:
             assert kv is not None and dkv is not None
             rows = piece.rows
@@ -174,7 +174,7 @@ class _Gradients:
             for total in _inputs(piece, self.dq, dkv):
                 total.add_(grads.pop(0))
 
-    def _take(self, returning: tuple[Step, Swap] | None) -> None:
+    def _take(self, returning: tuple[RingHop, Swap] | None) -> None:
         """Waits for another rank's gradients of this one's keys and values, and adds them."""
         if returning is not None and (grad := returning[1].wait()) is not None:
             self.dkv[returning[0].given].add_(grad)
@@ -188,7 +188,7 @@ class _RingAttention(torch.autograd.Function):
 
     @fused_forward
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _Call
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: _RingCall
     ) -> Tensor:
         queries = call.rows.closed_up(q)
         results = _Results(queries, v.size(-1), sinks)

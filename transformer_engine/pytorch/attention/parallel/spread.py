@@ -11,7 +11,7 @@ from ...common_types import ProcessGroup
 from .. import backend_selection, flash, host_reads, layouts
 from ..layouts import Request, Resolved
 from ..packing import Given
-from ..scores import Settings, Terms
+from ..scores import AttentionSettings, Terms
 from . import chunks, kernels, ring, ulysses, whole_masks
 from .groups import Groups
 from .halves import Halves
@@ -76,7 +76,7 @@ def _attend(
     k: Tensor,
     v: Tensor,
     terms: Terms,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Computes attention on shards.
 
@@ -106,7 +106,7 @@ def _can_use_ring(
     k: Tensor,
     v: Tensor,
     terms: Terms,
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> bool:
     """Returns whether ``ring`` takes the call.
 

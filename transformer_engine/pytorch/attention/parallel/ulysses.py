@@ -16,7 +16,7 @@ from ... import cpu_offload
 from ...common_types import ProcessGroup
 from ...distributed import collectives
 from ...module.function import fused_backward, fused_forward
-from ..scores import Settings, Terms
+from ..scores import AttentionSettings, Terms
 from . import chunks
 
 _STAGES = 2
@@ -31,7 +31,7 @@ def attend(
     group: ProcessGroup,
     edges: tuple[Tensor | None, Tensor | None],
     attend_whole: Callable[..., Tensor],
-    settings: Settings,
+    settings: AttentionSettings,
 ) -> Tensor:
     """Takes and returns shards, ``[batch, length, heads, size]`` or ``[tokens, heads, size]``.
 
