@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from ...placeholders.quantizers import Float8Quantizer
 from .._torch import checks, private, subclasses
 from ..kernels import Quantize
-from ..quantization.casts import Cast, CurrentScale, KnownScale, Operand
+from ..quantization.casts import Cast, CurrentScale, KnownScale
 from . import operators, rounding, shards
+from .base import Float8Base, QuantizedTensor
 
 __all__ = ["Float8Quantizer", "Float8Tensor", "QuantizedTensor"]
 
@@ -21,32 +22,14 @@ _CONTENTS = "_data", "_scale_inv", "_fp8_dtype", "_span"
 _INTERNAL = {*_CONTENTS, "_loads_into", "_pieces", "_is_param", "_transpose", "_transpose_invalid"}
 _INITIAL_VALUE = "_high_precision_init_val"  # Megatron assigns to it
 
-Span = tuple[int, int]  # the start and the length of a run of bytes in a storage
 
-
-class QuantizedTensor(Tensor):
-    """This is the base of tensors whose values are stored in fewer bits than their dtype."""
-
-    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
-        """Returns an ordinary tensor with the same values."""
-        raise NotImplementedError
-
-
-class Float8Tensor(QuantizedTensor):
+class Float8Tensor(Float8Base):
     """Holds FP8 bytes and one scale, and presents them as a tensor of ``dtype``.
 
     Views, clones and moves between devices stay in FP8. In-place operators choose a new scale
     and round their result back. Every other operator, a change of dtype included, gives an
     ordinary tensor. Make one with :meth:`to_float8`.
     """
-
-    _data: Tensor  # uint8, since few operators accept the FP8 dtypes
-    _scale_inv: Tensor  # shared with views
-    _fp8_dtype: torch.dtype
-    # A view of a part has the span of the whole, all of which depends on the scale. That need not
-    # be the whole storage: Megatron keeps many weights in one buffer.
-    _span: Span | None
-    _loads_into: "Float8Tensor | None" = None  # see pieces.py
 
     def __new__(
         cls,
@@ -185,17 +168,6 @@ class Float8Tensor(QuantizedTensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Float8Tensor({self._fp8_dtype}, {self._values()})"
 
-    # Reading
-
-    def _operand(self) -> Operand:
-        return Operand(self._data.view(self._fp8_dtype), self._scale_inv)
-
-    def _values(self, dtype: torch.dtype | None = None) -> Tensor:
-        return self._decoded(self._data).to(dtype or self.dtype)
-
-    def _decoded(self, data: Tensor) -> Tensor:
-        return data.view(self._fp8_dtype).float().mul_(self._scale_inv.reshape(()))
-
     def _like(
         self, data: Tensor, scale_inv: Tensor, dtype: torch.dtype | None = None
     ) -> "Float8Tensor":
@@ -203,68 +175,13 @@ class Float8Tensor(QuantizedTensor):
             data=data, fp8_scale_inv=scale_inv, fp8_dtype=self._fp8_dtype, dtype=dtype or self.dtype
         )
 
-    def _view(self, data: Tensor) -> "Float8Tensor":
-        # Autograd refuses a view that is an inference tensor if its base is not.
-        with torch.inference_mode(self.is_inference()):
-            view = self._like(data, self._scale_inv)
-        if self._span is not None or data.numel() != self.numel():
-            view._span = self._whole_span()
-        if self._loads_into is not None:
-            view._loads_into = self._loads_into
-        return view
-
-    def _whole_span(self) -> Span:
-        if self._span is not None:
-            return self._span
-        data = self._data
-        last = sum((size - 1) * step for size, step in zip(data.shape, data.stride()))
-        return int(data.storage_offset()), last + 1 if data.numel() else 0
-
-    def _all_bytes(self) -> Tensor:
-        start, length = self._whole_span()
-        return self._data.as_strided((length,), (1,), start)
-
-    def _all_values(self) -> Tensor:
-        """Returns everything that shares the scale, flat and in float32."""
-        return self._decoded(self._all_bytes())
-
-    def _part_of(self, all_values: Tensor, data: Tensor) -> Tensor:
-        """Returns the view of ``all_values`` that the bytes ``data`` stand for."""
-        offset = data.storage_offset() - self._whole_span()[0]
-        return all_values.as_strided(data.shape, data.stride(), offset)
-
-    # Writing
-
-    def _assign(self, values: Tensor, scale: rounding.Scale | None = None) -> None:
-        """Rounds values of this tensor's shape into it, by default with the scale that fits."""
-        data, fp8_dtype = self._data, self._fp8_dtype
-        present = rounding.Scale.of_inverse(self._scale_inv)
-        if scale is None:
-            amax = shards.agreed_amax(self, values)
-            amax = rounding.amax(values) if amax is None else amax
-            scale = rounding.refitted(present, amax, values.dtype, fp8_dtype)
-        if self._span is not None:
-            everything = self._all_values()
-            part = self._part_of(everything, data).zero_()
-            largest = rounding.amax(values), rounding.amax(everything)
-            scale = rounding.after_partial_write(present, scale, *largest, fp8_dtype)
-            part.copy_(values)
-            data, values = self._all_bytes(), everything
-        self._overwrite(data, rounding.to_bytes(values, scale, fp8_dtype), scale.inverse)
-
-    def _overwrite(self, data: Tensor, new_data: Tensor, scale_inv: Tensor) -> None:
-        data.copy_(new_data)
-        self._scale_inv.copy_(scale_inv.reshape(()))
-        # Modules save these inner tensors, and below autograd nobody counts the change.
-        torch.autograd.graph.increment_version((self._data, self._scale_inv))
-
     # Torch's protocols
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return operators.run(Float8Tensor, operator, args, kwargs or {})
+        return operators.run(operator, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["_data", "_scale_inv"], (self._fp8_dtype, self.dtype)
@@ -295,7 +212,7 @@ class Float8Tensor(QuantizedTensor):
         state = attributes_of(self) | {"_span": self._span}
         return _rebuild, (self._data, self._scale_inv, self._fp8_dtype, self.dtype, *flags, state)
 
-    def __get_tensor_shard__(self, index: Any) -> "Float8Tensor":
+    def __get_tensor_shard__(self, index: Any) -> Float8Base:
         """Returns what ``torch.distributed.checkpoint`` reads from, or copies into."""
         shard = self._view(self._data)
         shard._loads_into = self

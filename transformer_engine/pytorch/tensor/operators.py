@@ -5,7 +5,7 @@ it writes is rounded back.
 """
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,35 +13,35 @@ from torch import Tensor
 
 from .._torch import callers, dispatch, private
 from . import pieces, rounding, shards
-
-if TYPE_CHECKING:
-    from .float8_tensor import Float8Tensor
+from .base import Float8Base
 
 aten: Any = torch.ops.aten
 _WIDE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
-def run(cls: "type[Float8Tensor]", operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     result: Any = NotImplemented
     if operator is aten._has_compatible_shallow_copy_type.default:  # in inference mode
-        return isinstance(first, cls) and operator(first._data, getattr(args[1], "_data", args[1]))
+        return isinstance(first, Float8Base) and operator(
+            first._data, getattr(args[1], "_data", args[1])
+        )
     if operator is aten._foreach_copy_.default:
         for target, source in zip(*args[:2], strict=True):
             target.copy_(source, *args[2:], **kwargs)
         return None
-    if isinstance(first, cls):
+    if isinstance(first, Float8Base):
         if operator.is_view or operator is aten._unsafe_view.default:
             result = _view(operator, *args, **kwargs)
         elif rule := _rules().get(operator):
             result = rule(operator, *args, **kwargs)
-    return _in_high_precision(cls, operator, args, kwargs) if result is NotImplemented else result
+    return _in_high_precision(operator, args, kwargs) if result is NotImplemented else result
 
 
 # A rule gives NotImplemented for a call that has to run in high precision after all.
 
 
-def _view(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
+def _view(operator: Any, self: Float8Base, /, *args: Any, **kwargs: Any) -> Any:
     # Inference mode passes on operators such as `to`, which only sometimes give a view.
     result = dispatch.decomposed(operator, self.device.type, (self, *args), kwargs)
     if result is not NotImplemented:
@@ -59,7 +59,7 @@ def _view(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> 
     return private.tree_map_only(Tensor, self._view, views)
 
 
-def _copied(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
+def _copied(operator: Any, self: Float8Base, /, *args: Any, **kwargs: Any) -> Any:
     dtype = kwargs.pop("dtype", None) or self.dtype
     if dtype != self.dtype and not (dtype in _WIDE_DTYPES and callers.is_remaking_weights()):
         return NotImplemented
@@ -67,7 +67,7 @@ def _copied(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -
     return self._like(data, self._scale_inv.to(data.device, copy=True), dtype)
 
 
-def _blank(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
+def _blank(operator: Any, self: Float8Base, /, *args: Any, **kwargs: Any) -> Any:
     """Returns an ordinary tensor, fit for sums and optimizer state, unless it is to be a weight."""
     dtype = kwargs.pop("dtype", None) or self.dtype
     if dtype != self.dtype or not callers.is_remaking_weights() or shards.are_refused():
@@ -76,7 +76,7 @@ def _blank(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) ->
     return self._like(data, data.new_ones((), dtype=torch.float32))
 
 
-def _copy_into(operator: Any, self: "Float8Tensor", source: Any, /, *args: Any, **kw: Any) -> Any:
+def _copy_into(operator: Any, self: Float8Base, source: Any, /, *args: Any, **kw: Any) -> Any:
     is_same_format = getattr(source, "_fp8_dtype", None) == self._fp8_dtype
     is_same_format &= isinstance(source, type(self))
     with pieces.collected(self, source):
@@ -94,12 +94,12 @@ def _copy_into(operator: Any, self: "Float8Tensor", source: Any, /, *args: Any, 
     return self
 
 
-def _record_stream(operator: Any, self: "Float8Tensor", /, stream: Any) -> Any:
+def _record_stream(operator: Any, self: Float8Base, /, stream: Any) -> Any:
     operator(self._data, stream)
     operator(self._scale_inv, stream)
 
 
-def _ask_the_bytes(operator: Any, self: "Float8Tensor", /, *args: Any, **kwargs: Any) -> Any:
+def _ask_the_bytes(operator: Any, self: Float8Base, /, *args: Any, **kwargs: Any) -> Any:
     return operator(self._data, *args, **kwargs)
 
 
@@ -119,50 +119,56 @@ def _rules() -> dict[Any, Any]:
     }
 
 
-def _in_high_precision(
-    cls: "type[Float8Tensor]", operator: Any, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    if torch.Tag.inplace_view in operator.tags and _reshapes(cls, operator, args):
+def _in_high_precision(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.Tag.inplace_view in operator.tags and _reshapes(operator, args):
         raise TypeError(
             f"A Float8Tensor cannot change its shape or share its memory in place ({operator}): "
             "use a view, or assign to .data."
         )
     copies: dict[int, Tensor] = {}
 
-    def plain(tensor: "Float8Tensor") -> Tensor:
+    def plain(tensor: Float8Base) -> Tensor:
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor._values()
         return copies[id(tensor)]
 
-    plain_args, plain_kwargs = private.tree_map_only(cls, plain, (args, kwargs))
+    plain_args, plain_kwargs = private.tree_map_only(Float8Base, plain, (args, kwargs))
     result = operator(*plain_args, **plain_kwargs)
     if operator.namespace == "c10d":
-        for tensor in _received(cls, operator, args, result):
+        for tensor in _received(operator, args, result):
             tensor.copy_(plain(tensor))
         return result
     for tensor in dispatch.written_arguments(operator, args, kwargs):
-        if isinstance(tensor, cls):
+        if isinstance(tensor, Float8Base):
             if plain(tensor).shape != tensor.shape:
                 raise ValueError(
                     f"{operator} gives a result of shape {tuple(plain(tensor).shape)}, and a "
                     f"Float8Tensor of {tuple(tensor.shape)} cannot be resized to take it."
                 )
-            tensor._assign(plain(tensor))
+            _round_back(tensor, plain(tensor))
             result = tensor if result is plain(tensor) else result
     return result
 
 
-def _reshapes(cls: type, operator: Any, args: Any) -> bool:
-    return isinstance(args[0], cls) or operator.overloadpacket is aten.set_
+def _round_back(tensor: Float8Base, values: Tensor) -> None:
+    """Writes an in-place operator's result to its FP8 argument, with the scale that fits."""
+    present = rounding.Scale.of_inverse(tensor._scale_inv)
+    amax = shards.agreed_amax(tensor, values)
+    amax = rounding.amax(values) if amax is None else amax
+    tensor._assign(values, rounding.refitted(present, amax, values.dtype, tensor._fp8_dtype))
 
 
-def _received(cls: type, operator: Any, args: Any, result: Any) -> list[Any]:
+def _reshapes(operator: Any, args: Any) -> bool:
+    return isinstance(args[0], Float8Base) or operator.overloadpacket is aten.set_
+
+
+def _received(operator: Any, args: Any, result: Any) -> list[Any]:
     """Waits for a collective, and returns the FP8 tensors that it wrote.
 
     The schemas of collectives do not say what they write.
     """
     outputs = private.tree_flatten(args[0])[0] if operator.name().endswith("_") else []
-    received = [each for each in outputs if isinstance(each, cls)]
+    received = [each for each in outputs if isinstance(each, Float8Base)]
     work = result[-1] if isinstance(result, tuple) else result
     if received and work is not None and (work := dist.Work.unbox(work)) is not None:
         work.wait()

@@ -7,16 +7,14 @@ the weight is written once more from all of them.
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._torch import tensor_state
 from . import rounding
-
-if TYPE_CHECKING:
-    from .float8_tensor import Float8Tensor
+from .base import Float8Base
 
 
 class Piece(NamedTuple):
@@ -26,7 +24,7 @@ class Piece(NamedTuple):
 
 
 @contextlib.contextmanager
-def collected(view: "Float8Tensor", source: Tensor) -> Iterator[None]:
+def collected(view: Float8Base, source: Tensor) -> Iterator[None]:
     """Surrounds ``view.copy_(source)``, and rewrites the weight once its last piece has come."""
     weight = view._loads_into
     if weight is None or view.numel() == weight.numel():
@@ -43,7 +41,7 @@ def collected(view: "Float8Tensor", source: Tensor) -> Iterator[None]:
         _write_together(weight, pieces)
 
 
-def _write_together(weight: "Float8Tensor", pieces: list[Piece]) -> None:
+def _write_together(weight: Float8Base, pieces: list[Piece]) -> None:
     everything = weight._all_values()
     inverses = []
     for place, source, _ in pieces:

@@ -9,7 +9,7 @@ Gathering rounds such a shard to the largest scale among the ranks.
 import functools
 import sys
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,9 +23,7 @@ from torch.optim.optimizer import (
 from .._torch import callers, checks, tensor_state
 from .._torch.compiler import never_compiled
 from . import rounding
-
-if TYPE_CHECKING:
-    from .float8_tensor import Float8Tensor
+from .base import Float8Base
 
 _stepping: dict[int, list[Any]] = {}  # the sharded FP8 weights of each running optimizer, by its id
 _by_scale: dict[int, Any] = {}  # the same, by the id of the scale that a shard's views share
@@ -84,7 +82,7 @@ def _after_step(optimizer: Optimizer, *call: Any) -> None:
     _by_scale.clear()
 
 
-def _stepped_weight(shard: "Float8Tensor") -> Any:
+def _stepped_weight(shard: Float8Base) -> Any:
     if not callers.inside_optimizer_step():  # it raised, which skips the hook after it
         _stepping.clear()
         _by_scale.clear()
@@ -94,7 +92,7 @@ def _stepped_weight(shard: "Float8Tensor") -> Any:
     return _by_scale.get(id(shard._scale_inv))
 
 
-def agreed_amax(shard: "Float8Tensor", values: Tensor) -> Tensor | None:
+def agreed_amax(shard: Float8Base, values: Tensor) -> Tensor | None:
     """Returns the largest of all ranks' values, if an optimizer is writing them to their shards."""
     weight = _stepped_weight(shard) if _stepping else None
     if weight is None or shard.numel() != local_part(weight).numel():
@@ -111,7 +109,7 @@ def agreed_amax(shard: "Float8Tensor", values: Tensor) -> Tensor | None:
 
 
 def before_gather(
-    shard: "Float8Tensor", mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
+    shard: Float8Base, mesh: Any, shape: torch.Size, stride: Any, module: Any, policy: Any
 ) -> tuple[tuple[Tensor], Tensor]:
     """Returns the bytes to send, and the inverse of their scale."""
     data, inverse = shard._data, shard._scale_inv.reshape(())
@@ -128,13 +126,13 @@ def before_gather(
 
 
 def after_gather(
-    shard: "Float8Tensor",
+    shard: Float8Base,
     gathered: tuple[Tensor],
     inverse: Tensor,
     dtype: torch.dtype,
     *,
     out: Tensor | None = None,
-) -> tuple["Float8Tensor", tuple[()]] | None:
+) -> tuple[Float8Base, tuple[()]] | None:
     """Wraps FSDP2's own buffer, which it frees and fills again in place."""
     if inverse.is_cuda:  # it was made on the stream that prepares gathers
         inverse.record_stream(torch.cuda.current_stream())
