@@ -168,12 +168,35 @@ def test_imports_point_one_way(prefix, order):
     assert [(a, b) for a, b in inside if order.index(a) > order.index(b)] == []
 
 
-def test_the_files_of_an_engine_folder_import_each_other_in_no_circle():
-    graph = graphlib.TopologicalSorter()
-    for a, b in imports():
-        if a[:2] == b[:2] == OFFLOAD:
-            graph.add(a[2:4], b[2:4])
-    assert len(list(graph.static_order())) > 40
+def module_graph(edges):
+    """Maps each module to those that it imports. A package goes by its ``__init__``."""
+    graph = collections.defaultdict(set)
+    for importer, imported in edges:
+        # The last name is a module, a package, or something that the one before it defines.
+        candidates = imported, (*imported, "__init__"), imported[:-1], (*imported[:-1], "__init__")
+        found = next(c for c in candidates if c and (PACKAGE / f"{'/'.join(c)}.py").is_file())
+        graph[".".join(importer)].add(".".join(found))
+    return graph
+
+
+def circle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
+def test_modules_import_each_other_in_no_circle():
+    graph = module_graph(imports())
+    assert len(graph) > 150
+    assert circle_in(graph) is None
+
+
+@pytest.mark.parametrize("back", ["float8_tensor", "float8_tensor.Float8Tensor", "Float8Tensor"])
+def test_a_circle_is_seen_however_it_is_imported(back):
+    edge = ("pytorch", "tensor", "rounding"), ("pytorch", "tensor", *back.split("."))
+    assert "pytorch.tensor.rounding" in circle_in(module_graph([*imports(), edge]))
 
 
 def test_no_two_classes_share_a_name():

@@ -5,7 +5,7 @@ They keep their arguments, and no FP8 context takes them.
 
 from typing import Any, NoReturn
 
-from ..common.recipe import Format, Recipe
+from ..common.recipe_base import Format, Recipe
 
 
 class _BlockScaling(Recipe):
