@@ -1,6 +1,7 @@
 """What clients ask about recipes and devices, and when an unsupported option raises."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -128,3 +129,11 @@ def test_the_device(monkeypatch, capability, has_bf16):
 def test_cudnns_version(monkeypatch, number, version):
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: number)
     assert te.get_cudnn_version() == version
+
+
+def test_recipes_pickle_under_the_paths_that_other_readers_know():
+    """Upstream has no ``recipe_base``, and its readers look for all these in ``recipe``."""
+    stored = [DelayedScaling(), recipes.MXFP8BlockScaling(), recipes.Recipe, Format.HYBRID.value]
+    data = pickle.dumps(stored)
+    assert b"recipe_base" not in data
+    assert list(map(type, pickle.loads(data))) == list(map(type, stored))

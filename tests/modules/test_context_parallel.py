@@ -79,15 +79,15 @@ def test_padding_refuses_a_bad_batch(shape, bounds, factor, message):
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5, 8])
-def test_under_any_window_each_send_meets_a_receive_in_the_same_step(ranks):
+def test_under_any_window_each_send_meets_a_receive_in_the_same_hop(ranks):
     """NCCL would hang, or mix up keys and gradients. Gloo's transfers do not wait in one queue."""
     sides = -1, 0, 1, 3, 4, 7, 3 * ranks
     for window in itertools.product(sides, sides):
         pattern = Pattern.parse("no_mask", window, None)
-        plans = [schedule.for_rank(pattern, 6, 6, rank, ranks).steps for rank in range(ranks)]
-        for steps in zip(*plans, strict=True):
-            for rank, step in enumerate(steps):
-                assert (steps[step.target].source, steps[step.target].wanted) == (rank, step.given)
+        plans = [schedule.for_rank(pattern, 6, 6, rank, ranks).hops for rank in range(ranks)]
+        for hops in zip(*plans, strict=True):
+            for rank, hop in enumerate(hops):
+                assert (hops[hop.target].source, hops[hop.target].wanted) == (rank, hop.given)
 
 
 def test_a_layer_hands_the_settings_to_both_attentions():

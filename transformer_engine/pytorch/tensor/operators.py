@@ -23,9 +23,8 @@ def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     result: Any = NotImplemented
     if operator is aten._has_compatible_shallow_copy_type.default:  # in inference mode
-        return isinstance(first, Float8Base) and operator(
-            first._data, getattr(args[1], "_data", args[1])
-        )
+        is_fp8 = isinstance(first, Float8Base)
+        return is_fp8 and operator(args[0]._data, getattr(args[1], "_data", args[1]))
     if operator is aten._foreach_copy_.default:
         for target, source in zip(*args[:2], strict=True):
             target.copy_(source, *args[2:], **kwargs)

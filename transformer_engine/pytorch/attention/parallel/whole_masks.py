@@ -1,8 +1,8 @@
 """Turns an ``attention_mask`` for a shard of a dense batch into one for the whole sequences.
 
-Every rank has to select the same backend, so all of them get the same mask, or none. Nothing that came
-from another rank is remembered between calls: that this rank's tensor is the same as before does
-not show that theirs are.
+Every rank has to select the same backend, so all of them get the same mask, or none. Nothing that
+came from another rank is remembered between calls: that this rank's tensor is the same as before
+does not show that theirs are.
 """
 
 import torch
