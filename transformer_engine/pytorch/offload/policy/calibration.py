@@ -18,8 +18,6 @@ from ..tensors.roles import Role
 from .planning import PlanBook
 
 _MOST_KEPT = 8
-_FREE_TRIES = 3  # after so many calibrations that served no pass, each next one has to wait longer
-_LONGEST_PROBATION = 64  # passes
 _ALERT_FOR = 8  # passes
 
 
@@ -58,12 +56,6 @@ class FirstActivation(NamedTuple):
     bucket: int  # of its size
 
 
-class _Guess(NamedTuple):
-    batch: Batch | None  # what the last pass with this opening turned out to be
-    streak: int  # of passes that were that
-    probation: int  # the streak from which it is trusted
-
-
 class Calibrator:
     """Owns the calibrations, and what each opening has led to.
 
@@ -76,12 +68,10 @@ class Calibrator:
         self.known: list[Calibration] = []  # the latest first
         self._make_plans = make_plans
         self._largest_scale = largest_scale  # of a batch, to the one that was measured
-        self._guesses: dict[FirstActivation, _Guess] = {}
+        self._guesses: dict[FirstActivation, Batch | None] = {}
         self._measurement: tuple[FirstActivation | None, Measurement] | None = None
         self._measured: tuple[PassLog, Measurement] | None = None
         self._retimed: tuple[PassLog, Calibration, Sequence[float]] | None = None
-        self._futile = 0  # calibrations that were made, less passes that bore one out
-        self._patience = 0  # for so many passes, any calibration that is large enough will do
         self._alert = 0  # for so many passes, since one found out too late that it had to measure
 
     @property
@@ -90,7 +80,6 @@ class Calibrator:
 
     def advance(self) -> None:
         """Reads the passes that were submitted. That is left until now because it waits."""
-        self._patience = max(0, self._patience - 1)
         self._alert = max(0, self._alert - 1)
         if self._retimed is not None:
             log, calibration, ratios = self._retimed
@@ -105,8 +94,6 @@ class Calibrator:
                 if seconds is not None
             )
             new = Calibration(self._make_plans(Profile.of(log)), proven, measurement.needs)
-            self._futile += 1
-            self._patience = 2**self._futile if self._futile > _FREE_TRIES else 0
             self._alert = 0
             known = [new, *self.known[: _MOST_KEPT - 1]]
             self.known, self._measured, self._measurement = known, None, None
@@ -125,9 +112,8 @@ class Calibrator:
         return FirstActivation(layer, saved.name, bucket_of(saved.nbytes))
 
     def guess(self, first_activation: FirstActivation) -> Batch | None:
-        batch, streak, probation = self._guesses.get(first_activation, _Guess(None, 0, 1))
-        is_trusted = batch is not None and streak >= probation and batch.calibration in self.known
-        return batch if is_trusted else None
+        batch = self._guesses.get(first_activation)
+        return batch if batch is not None and batch.calibration in self.known else None
 
     def recognise(self, layer: LayerState) -> Batch | None:
         """Goes by the first layer of a pass that saved something large."""
@@ -136,26 +122,15 @@ class Calibrator:
             profile = calibration.plans.profile
             if profile.first_layer == layer.index:
                 observation = LayerObservation(profile, layer)
-                if observation.scale <= self._largest_scale and (
-                    observation.is_alike or self._patience
-                ):
+                if observation.scale <= self._largest_scale and observation.is_alike:
                     found.append((calibration, observation))
         if not found:
             return None
-        calibration, observation = min(
-            found, key=lambda pair: (not pair[1].is_alike, abs(math.log(pair[1].scale)))
-        )
+        calibration, observation = min(found, key=lambda pair: abs(math.log(pair[1].scale)))
         return Batch(calibration, Forecast(calibration.plans.profile, [observation]))
 
     def record_outcome(self, first_activation: FirstActivation, batch: Batch | None) -> None:
-        """Each wrong guess doubles the number of right ones that it takes to be trusted again."""
-        last, streak, probation = self._guesses.get(first_activation, _Guess(None, 0, 1))
-        if last is not None and batch is not None and _are_alike(last, batch):
-            self._guesses[first_activation] = _Guess(batch, streak + 1, probation)
-            return
-        if self.guess(first_activation) is not None:
-            probation = min(2 * probation, _LONGEST_PROBATION)
-        self._guesses[first_activation] = _Guess(batch, 1, probation)
+        self._guesses[first_activation] = batch
 
     def measurement(self, first_activation: FirstActivation | None, is_late: bool) -> Measurement:
         """Passes that open alike try each replay only once between them."""
@@ -176,18 +151,9 @@ class Calibrator:
         return is_taken
 
     def confirm(self, log: PassLog, batch: Batch, is_timed: bool) -> None:
-        if batch.forecast.observations[0].is_alike:
-            self._futile = max(0, self._futile - 1)
-            self._patience *= self._futile >= _FREE_TRIES
         if is_timed and not batch.calibration.is_retimed and self._retimed is None:
             self._retimed = log, batch.calibration, batch.forecast.ratios
 
     def doubt(self, *calibrations: Calibration) -> None:
         """The model has changed past its first layer, as when later ones are unfrozen."""
-        if not self._patience:
-            self.known = [each for each in self.known if each not in calibrations]
-
-
-def _are_alike(one: Batch, other: Batch) -> bool:
-    apart = one.forecast.key[0].bucket - other.forecast.key[0].bucket
-    return one.calibration is other.calibration and abs(apart) <= 1
+        self.known = [each for each in self.known if each not in calibrations]
