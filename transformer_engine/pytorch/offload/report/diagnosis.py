@@ -1,4 +1,4 @@
-"""Says why, when offloading is on and frees nothing."""
+"""Explains why offloading freed nothing although it was on."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from ..tensors.log import PassLog
 def warn_if_nothing_freed(
     log: PassLog, policys_reason: Callable[[], str | None], notices: Notices
 ) -> None:
-    """Goes by an audited log."""
+    """Warns once, with a reason, if the pass freed no memory. ``log`` must have been audited."""
     if notices.was_given(Topic.NOTHING_FREED):
         return
     storages = log.storages()

@@ -1,4 +1,4 @@
-"""The note on an out-of-memory error: what held the device, and what to try."""
+"""Adds a note to an out-of-memory error, which says what held the memory and what to try."""
 
 from typing import NamedTuple
 
@@ -7,40 +7,25 @@ from ..platform import notices
 from ..platform.device import Usage
 
 _HEADING = "transformer_engine: memory ran out "
-_WORTH_NAMING = 0.05  # of the device
+_FRAGMENTED = 0.05  # the share of the device in unusable pieces from which the note gives advice
 
 
 class Scene(NamedTuple):
-    """The device at the moment of the error."""
+    """Describes the device at the moment of the error."""
 
     where: str
     usage: Usage
     capacity: int
     resident: int  # the layers' saved tensors
-    static: int | None  # what else was there when the pass began, if one had
+    static: int | None  # static memory when the pass began, or None outside a training pass
     is_in_a_layer: bool
     has_memory_budget: bool
 
 
 def add_note(error: BaseException, scene: Scene, remedy: str) -> None:
-    """``remedy`` is the policy's way to hold fewer saved tensors, if it has one."""
+    """Adds the note. ``remedy`` is the policy's advice on holding fewer saved tensors, or ""."""
     if any(_HEADING in text for text in (str(error), *getattr(error, "__notes__", ()))):
-        return  # from the engine of another model
-    notices.add_note(error, _note(scene, remedy))
-
-
-def add_note_on_moving(error: BaseException, has_memory_budget: bool) -> None:
-    """For an error in ``enable_offload`` itself."""
-    advice = (
-        "What lies outside the layers, such as the embedding and the head, has to fit there. Load "
-        "the model in a smaller dtype, or free the device of other tensors and processes."
-        if has_memory_budget
-        else "Give memory_budget='auto', which moves only the weights that fit."
-    )
-    notices.add_note(error, f"{_HEADING}while the model was moved to the device. {advice}")
-
-
-def _note(scene: Scene, remedy: str) -> str:
+        return  # another model's engine has added one
     size = format_bytes
     other = max(0, scene.usage.used - scene.resident)
     static = min(other, scene.static or 0)
@@ -56,11 +41,8 @@ def _note(scene: Scene, remedy: str) -> str:
     left = max(0, scene.capacity - scene.usage.used - scene.usage.stranded)
     parts.append((left, "left for the temporaries of the code that failed, which was too little"))
 
-    def is_large(nbytes: int) -> bool:
-        return nbytes > _WORTH_NAMING * scene.capacity
-
     tries = [remedy] if remedy and scene.static is not None else []
-    if is_large(scene.usage.stranded):
+    if scene.usage.stranded > _FRAGMENTED * scene.capacity:
         tries.append("Start the program with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
     if 2 * static > scene.capacity:
         tries.append("Train fewer parameters, or use an optimizer with less state.")
@@ -75,11 +57,21 @@ def _note(scene: Scene, remedy: str) -> str:
             "reduce them along their last dimension first."
         )
     tries.append("Use fewer tokens in a batch, and accumulate gradients.")
-    return "\n".join(
-        [
-            f"{_HEADING}{scene.where}. Of the {size(scene.capacity)} that this process may use:",
-            *(f"  {size(nbytes):>10}  {what}" for nbytes, what in parts),
-            "To try:",
-            *(f"  - {each}" for each in tries),
-        ]
+    lines = [
+        f"{_HEADING}{scene.where}. Of the {size(scene.capacity)} that this process may use:",
+        *(f"  {size(nbytes):>10}  {what}" for nbytes, what in parts),
+        "To try:",
+        *(f"  - {advice}" for advice in tries),
+    ]
+    notices.add_note(error, "\n".join(lines))
+
+
+def add_note_on_moving(error: BaseException, has_memory_budget: bool) -> None:
+    """Adds a note to an error that ``enable_offload`` raised while it moved the model."""
+    advice = (
+        "What lies outside the layers, such as the embedding and the head, has to fit there. Load "
+        "the model in a smaller dtype, or free the device of other tensors and processes."
+        if has_memory_budget
+        else "Give memory_budget='auto', which moves only the weights that fit."
     )
+    notices.add_note(error, f"{_HEADING}while the model was moved to the device. {advice}")

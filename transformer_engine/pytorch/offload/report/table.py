@@ -1,4 +1,4 @@
-"""A report as text: a table of the tensors, and a summary."""
+"""Formats a report as text: a table of the saved tensors, and a summary."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,7 +9,7 @@ from .figures import Memory, Row, Totals
 
 
 def tensor_lines(rows: Sequence[Row]) -> list[str]:
-    """One line for each tensor name, saying in which layers it met each fate."""
+    """Returns a line for each tensor name, with the layers that kept, moved or recomputed it."""
     tensors: dict[tuple[str, str], list[Row]] = {}
     for row in rows:
         tensors.setdefault((row.name, format_bytes(row.bytes)), []).append(row)
@@ -23,7 +23,7 @@ def tensor_lines(rows: Sequence[Row]) -> list[str]:
 
 
 def layers_text(names: Sequence[str]) -> str:
-    """As in ``encoder.layers.0-11, decoder.layers.0-5``."""
+    """Returns the layers' ``names`` in short, as in ``encoder.layers.0-11, head``."""
     texts = []
     split = [name.rpartition(".") for name in names]
     for (parent, is_numbered), group in groupby(split, lambda s: (s[0] + s[1], s[2].isdecimal())):
@@ -34,9 +34,8 @@ def layers_text(names: Sequence[str]) -> str:
 
 
 def _ranges(layers: Sequence[int]) -> str:
-    runs = [
-        [layer for _, layer in run] for _, run in groupby(enumerate(layers), lambda p: p[1] - p[0])
-    ]
+    consecutive = groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
+    runs = [[layer for _, layer in run] for _, run in consecutive]
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
 
 
@@ -47,12 +46,18 @@ def summary_lines(
         return "unused" if value is None else f"{value / 1e9:.1f} GB/s"
 
     size = format_bytes
-    budget = _against_the_budget(totals, other_holders, is_the_users=memory is None)
+    remark = f", not counting what is kept by {' and '.join(other_holders)}" * bool(other_holders)
+    if totals.budget_bytes is not None and memory is None:  # the user chose this budget
+        limit = size(totals.budget_bytes)
+        if (excess := totals.peak_resident_bytes - totals.budget_bytes) > 0:
+            remark = f", {size(excess)} over the budget of {limit}{remark}"
+        else:  # "within" is true only if no other holder hides bytes
+            remark = f" against a budget of {limit}{remark}" if remark else f", within {limit}"
     lines = [
         f"saved     {size(totals.saved_bytes)}: {size(totals.kept_bytes)} kept, "
         f"{size(totals.offloaded_bytes)} offloaded, {size(totals.recomputed_bytes)} recomputed",
         f"device    {size(totals.freed_bytes)} freed; at most {size(totals.peak_resident_bytes)} "
-        f"resident{budget}",
+        f"resident{remark}",
         f"link      out {rate(totals.send_bytes_per_second)}, "
         f"back {rate(totals.fetch_bytes_per_second)}",
         f"time      {totals.stall_seconds * 1e3:.1f} ms stalled, "
@@ -65,18 +70,16 @@ def summary_lines(
             f"weights   {size(totals.streamed_weight_bytes)} streamed from the host, at most "
             f"{size(visiting_bytes)} on the device"
         )
-    if memory is not None and memory.streamed_gradients_bytes + memory.streamed_optimizer_bytes:
+    if memory is None:
+        return lines
+    if memory.streamed_gradients_bytes + memory.streamed_optimizer_bytes:
         lines.append(
             f"state     {size(memory.streamed_gradients_bytes)} of gradients and "
             f"{size(memory.streamed_optimizer_bytes)} of optimizer state streamed"
         )
-    return lines if memory is None else [*lines, *_step_lines(memory)]
-
-
-def _step_lines(memory: Memory) -> list[str]:
-    size = format_bytes
     tiled = ["the layers"] * memory.tiles_layers + ["the loss"] * memory.tiles_loss
     return [
+        *lines,
         f"step      a budget of {size(memory.budget_bytes)}; in tiles: "
         f"{' and '.join(tiled) or 'nothing'}",
         f"  lasting {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
@@ -85,14 +88,3 @@ def _step_lines(memory: Memory) -> list[str]:
         f"  at most {size(memory.saved_bytes)} saved, {size(memory.working_bytes)} working, "
         f"{size(memory.loss_bytes)} loss",
     ]
-
-
-def _against_the_budget(totals: Totals, other_holders: Sequence[str], is_the_users: bool) -> str:
-    """Says "within" only if the peak was, and is the whole truth."""
-    unseen = f", not counting what is kept by {' and '.join(other_holders)}" * bool(other_holders)
-    if totals.budget_bytes is None or not is_the_users:
-        return unseen
-    budget = format_bytes(totals.budget_bytes)
-    if (excess := totals.peak_resident_bytes - totals.budget_bytes) > 0:
-        return f", {format_bytes(excess)} over the budget of {budget}{unseen}"
-    return f" against a budget of {budget}{unseen}" if unseen else f", within {budget}"

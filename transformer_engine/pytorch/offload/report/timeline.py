@@ -1,6 +1,6 @@
-"""The picture of a step: the device's memory, above what it and the link were doing."""
+"""Draws a step: the device's memory over time, above its compute and its copies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ....common.sizes import GIB, MIB
@@ -23,11 +23,11 @@ _KIND_COLOURS = {
     "working": "#56b4e9",
     "loss": "#e69f00",
 }
-_LINK_COLOUR = "#009e73"
+_COPY_COLOUR = "#009e73"
 
 
 def draw(spans: Sequence[Span], transfers: Sequence[TransferSpan]) -> tuple[Any, Any]:
-    """Returns the figure, and the empty axes for its memory."""
+    """Draws the compute and copy lanes. Returns the figure, and empty axes for the memory."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
@@ -36,7 +36,15 @@ def draw(spans: Sequence[Span], transfers: Sequence[TransferSpan]) -> tuple[Any,
         raise RuntimeError("There is nothing to draw yet. Run a training step with offloading on.")
     figure = Figure(figsize=(9, 4.2), layout="constrained")
     memory, lanes = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    _draw_lanes(lanes, spans, transfers)
+    for activity, colour in _COLOURS.items():
+        if bars := _bars(span for span in spans if span.activity is activity):
+            lanes.broken_barh(bars, (1.6, 0.8), color=colour, label=activity.value, lw=0)
+    for lane, outbound in ((1, True), (0, False)):
+        bars = _bars(transfer for transfer in transfers if transfer.outbound == outbound)
+        lanes.broken_barh(bars, (lane - 0.4, 0.8), color=_COPY_COLOUR, lw=0)
+    lanes.set_yticks([0, 1, 2], ["fetch", "send", "compute"])
+    lanes.set(xlabel="ms")
+    lanes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False)
     for axes in (memory, lanes):
         axes.spines[["top", "right"]].set_visible(False)
     return figure, memory
@@ -57,10 +65,10 @@ def draw_saved(axes: Any, spans: Sequence[Span], totals: Totals) -> None:
 
 
 def draw_kinds(axes: Any, spans: Sequence[Span], memory: Memory, earlier_gradients: int) -> None:
-    """Only the saved tensors are followed through the step. The other kinds are at their most."""
+    """Draws memory by kind. Saved tensors are traced, and the other kinds are at their peaks."""
     layers = 1 + max(span.layer for span in spans)
     new_gradients = memory.gradients_bytes - earlier_gradients
-    columns, done = [], 0.0  # the share of backward
+    columns, done = [], 0.0  # the share of backward that has run
     for span in spans:
         if span.activity is Activity.BACKWARD:
             done = max(done, 1 - max(0, span.layer) / max(1, layers))
@@ -97,16 +105,5 @@ def _edges(spans: Sequence[Span]) -> list[float]:
     return [span.start * 1e3 for span in spans] + [spans[-1].end * 1e3]
 
 
-def _draw_lanes(axes: Any, spans: Sequence[Span], transfers: Sequence[TransferSpan]) -> None:
-    def bars(items: Sequence[Span] | Sequence[TransferSpan]) -> list[tuple[float, float]]:
-        return [(item.start * 1e3, (item.end - item.start) * 1e3) for item in items]
-
-    for activity, colour in _COLOURS.items():
-        if chosen := [span for span in spans if span.activity is activity]:
-            axes.broken_barh(bars(chosen), (1.6, 0.8), color=colour, label=activity.value, lw=0)
-    for lane, outbound in ((1, True), (0, False)):
-        chosen_transfers = [transfer for transfer in transfers if transfer.outbound == outbound]
-        axes.broken_barh(bars(chosen_transfers), (lane - 0.4, 0.8), color=_LINK_COLOUR, lw=0)
-    axes.set_yticks([0, 1, 2], ["fetch", "send", "compute"])
-    axes.set(xlabel="ms")
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, frameon=False)
+def _bars(spans: Iterable[Span | TransferSpan]) -> list[tuple[float, float]]:
+    return [(span.start * 1e3, (span.end - span.start) * 1e3) for span in spans]
