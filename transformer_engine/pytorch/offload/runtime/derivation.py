@@ -1,7 +1,7 @@
 """Records what a backward with ``create_graph=True`` saves, as a pass of its own.
 
 That *derived pass* has a layer for each layer that the backward goes through. It is counted, moved
-and fetched like any other, so a gradient penalty keeps to the budget.
+and prefetched like any other, so a gradient penalty keeps to the budget.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,6 @@ from ..params.known import KnownWeights
 from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..tensors.handle import Handle
 from ..tensors.log import LayerState, SavedStorage
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedWeight, PackedWrapper
 from ..tensors.roles import Role
@@ -24,11 +23,7 @@ from .recorder import LayerRecorder
 
 
 class Derivation:
-    """Owns a derived pass's open layer, and is its pack hook.
-
-    The ``Backward`` that it derives from calls ``record_unpacked`` for each tensor that it hands out,
-    and ``close_layer`` when it leaves a layer.
-    """
+    """Owns a derived pass's open layer, and is its pack hook. Its origin's backward calls it."""
 
     def __init__(self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch) -> None:
         self._pass = pass_
@@ -39,7 +34,7 @@ class Derivation:
     def record_unpacked(
         self, packed: Packed, tensor: Tensor, layer: LayerState, unpack: Callable[[Ticket], Tensor]
     ) -> None:
-        """Installs hooks for the rest of the running node. Autograd takes them off after it."""
+        """Records an unpacked tensor, and installs hooks that autograd removes after this node."""
         if getattr(saved_hooks.active_pack_hook(), "func", None) != self.pack:
             saved_hooks.push_hooks(saved_hooks.PackHook(self.pack), unpack)
         if self._recorder is None:
@@ -55,17 +50,13 @@ class Derivation:
         return packed, self._pass, self._recorder.layer, self._pass.log.position
 
     def close_layer(self) -> None:
-        recorder = self._recorder
-        self._recorder = None
+        recorder, self._recorder = self._recorder, None
         if recorder is not None:
             recorder.close()
 
 
 class _DerivedRecorder(LayerRecorder):
-    """A second derivative often saves what the first has just unpacked, which is counted already.
-
-    This recorder owns a table of those tensors, and has them share their handles.
-    """
+    """Reuses the handles of tensors that were just unpacked, so that none is counted twice."""
 
     def __init__(
         self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
@@ -90,12 +81,10 @@ class _DerivedRecorder(LayerRecorder):
             return PackedInPlace(tensor)
         if isinstance(earlier, PackedWeight):
             return PackedWeight(earlier.holder, tensor)
-        if isinstance(earlier, PackedActivation) and earlier.handle.is_whole:
-            return self._borrow(earlier.handle, tensor, name)
-        return super()._capture(tensor, name, wrapper, need)
-
-    def _borrow(self, handle: Handle, tensor: Tensor, name: str) -> Packed:
-        handle.set_replay(None)  # this pass has kept no room for the replay's sources
+        if not (isinstance(earlier, PackedActivation) and earlier.handle.is_whole):
+            return super()._capture(tensor, name, wrapper, need)
+        handle = earlier.handle
+        handle.set_replay(None)  # this pass has reserved no memory for the replay's sources
         storage = tensor.untyped_storage()
         version = tensor_state.version(tensor)
         if known := self.pass_.records.find(storage):

@@ -12,7 +12,7 @@ from .recorder import LayerRecorder
 
 
 class InstalledHooks:
-    """An engine being on for this thread, with its saved-tensor hooks if it can record.
+    """Turns an engine on for this thread, with its saved-tensor hooks if it can record.
 
     A frontend keeps it, then calls ``install``, and in the end ``remove``. That may be called at
     any point and any number of times, so no interrupt can leave the hooks on.
@@ -33,14 +33,14 @@ class InstalledHooks:
         self.engine.stop_observing()
         if self.records:
             saved_hooks.remove_hooks(self.pack)
-        _thread.installed = tuple(each for each in _thread.installed if each is not self)
+        _thread.installed = tuple(hooks for hooks in _thread.installed if hooks is not self)
 
 
-class _Thread(threading.local):
+class _ThreadHooks(threading.local):
     installed: tuple[InstalledHooks, ...] = ()
 
 
-_thread = _Thread()
+_thread = _ThreadHooks()
 
 
 def is_active() -> bool:
@@ -48,7 +48,7 @@ def is_active() -> bool:
 
 
 def described_by_its_module(function: Callable[..., Any], *args: Any) -> Any:
-    """Calls it without recording its operators, since its module will offer a replay of its own."""
+    """Calls ``function`` without recording its operators, since its module gives its own replay."""
     installed = _thread.installed
     observer = installed[-1].engine.observer if installed else None
     if observer is None or installed[-1].engine.stop_observing_if_needless():
@@ -57,7 +57,7 @@ def described_by_its_module(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
-    """Give a tensor that is about to be saved, since the first on a GPU starts a new recorder."""
+    """Returns the open layer's recorder. A first ``tensor`` to be saved on a GPU starts one."""
     engine = _thread.installed[-1].engine if _thread.installed else None
     if engine is None or engine.recorder is None or private.backward_number() >= 0:
         return None
@@ -67,7 +67,7 @@ def open_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
 
 
 def current_recorder(tensor: Tensor | None = None) -> LayerRecorder | None:
-    """The open layer's, if what is saved now reaches it: inside a checkpoint it does not."""
+    """Returns ``open_recorder`` if a save would reach it now, as one in a checkpoint would not."""
     installed = _thread.installed
     if installed and saved_hooks.active_pack_hook() is installed[-1].pack:
         return open_recorder(tensor)

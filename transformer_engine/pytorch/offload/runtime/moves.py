@@ -1,4 +1,4 @@
-"""Carries out a policy's orders. Each is a call of one handle."""
+"""Carries out a policy's orders, each of which is one call of a handle."""
 
 from ..policy.base import EVICT, PREFETCH, Orders
 from ..tensors.log import LayerState
@@ -7,7 +7,7 @@ from ..tensors.trace import Activity, Trace
 
 
 def carry_out(orders: Orders, timed: Trace | None = None) -> None:
-    """Given the trace of a pass that is being timed, it keeps sends out of the layer's time."""
+    """Carries out ``orders``. In a ``timed`` trace, offloads count as setup, not as the layer."""
     for move, saved in orders:
         handle = saved.handle()
         if handle is None:
@@ -26,7 +26,7 @@ def carry_out(orders: Orders, timed: Trace | None = None) -> None:
 
 
 def tidy(resources: DeviceResources, layer: LayerState) -> None:
-    """On the CPU, memory that was freed leaves the process only when the allocator is told."""
+    """Returns freed memory to the system, which the CPU's allocator does only when told."""
     if resources.trace.has_transfers and not resources.device.is_accelerator:
         with resources.trace.during(Activity.SETUP):
             resources.device.tidy(layer.nbytes)

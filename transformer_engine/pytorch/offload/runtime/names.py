@@ -1,4 +1,4 @@
-"""The names of a layer's tensors and replays, which plans go by, and their titles in reports."""
+"""Names a layer's tensors and replays for the plan, and gives them titles for reports."""
 
 import re
 import weakref
@@ -19,16 +19,16 @@ Titles = dict[tuple[str, int], str]
 
 
 class Label(weakref.ref[torch.UntypedStorage]):
-    """What a module has said of a storage, before or after it was saved."""
+    """Holds the name and role that a module gave a storage, before or after it was saved."""
 
     __slots__ = ("is_declared", "name", "role")
     name: str
     role: Role
-    is_declared: bool  # by a module that has finished writing it
+    is_declared: bool  # the module has finished writing it
 
 
 class Site(NamedTuple):
-    """Where a layer runs: ``enable_offload`` knows its module, and a context who entered it."""
+    """Says where a layer runs: ``enable_offload`` knows its module, and a context its caller."""
 
     layer: nn.Module | None = None
     caller: nn.Module | None = None
@@ -36,37 +36,31 @@ class Site(NamedTuple):
 
 
 class ModulePaths:
-    """Each module's path within its layer. The engine owns it, and keeps no module alive by it.
-
-    It needs no hooks: the running module is found on Python's stack.
-    """
+    """Finds the running module on Python's stack, with no hooks, and keeps no module alive."""
 
     def __init__(self) -> None:
         self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
 
     def running(self, site: Site) -> str:
-        """If the layer is not known, it is the outermost module that the caller has called."""
+        """Returns the path of the running module within its layer."""
         module = module_calls.innermost_module()
         if module is None or module is site.caller:
             return ""
         known = self._paths.get(id(module))
-        if known is None or known[0]() is not module:
-            self._learn(module, site.layer, site.caller)
-        return self._paths[id(module)][1]
-
-    def _learn(self, module: nn.Module, layer: nn.Module | None, caller: nn.Module | None) -> None:
-        """A module that is not part of the layer goes by the path of the one that called it."""
-        running = list(takewhile(lambda each: each is not caller, module_calls.running_modules()))
-        root = running[-1] if layer is None else layer
+        if known is not None and known[0]() is module:
+            return known[1]
+        stack = list(takewhile(lambda m: m is not site.caller, module_calls.running_modules()))
+        root = stack[-1] if site.layer is None else site.layer  # the outermost stands in for it
         found = {
             id(inner): (weakref.ref(inner), path or type(root).__name__)
             for path, inner in root.named_modules()
         }
-        paths = [found[id(each)][1] for each in running if id(each) in found]
+        # A module that is not part of the layer goes by the path of the one that called it.
+        paths = [found[id(caller)][1] for caller in stack if id(caller) in found]
         found[id(module)] = weakref.ref(module), paths[0] if paths else type(module).__name__
-        self._paths = found | {
-            key: each for key, each in self._paths.items() if each[0]() is not None
-        }
+        alive = {key: entry for key, entry in self._paths.items() if entry[0]() is not None}
+        self._paths = found | alive
+        return self._paths[id(module)][1]
 
 
 class Names:
@@ -87,7 +81,7 @@ class Names:
         self._labels: dict[int, Label] = {}  # by the id of the storage
         self.scope = "backward"  # the path of the module whose node is saving, if there are paths
         self._paths = paths
-        self._node_count = 0  # at the latest save
+        self._node_count = 0  # how many autograd nodes had been made at the latest save
         self._scopes: dict[int, str] = {}  # of the nodes that saved something
         self._saves: dict[str, int] = {}
         self._tensors: dict[str, int] = {}
@@ -100,7 +94,7 @@ class Names:
             self._scopes[node_count - 1] = self.scope
 
     def next_save(self) -> str:
-        """Serves if nobody labels the storage."""
+        """Returns a name for the next saved tensor, which is used if its storage has no label."""
         count = self._saves[self.scope] = self._saves.get(self.scope, 0) + 1
         return f"{self.scope}.saved_{count}"
 
@@ -115,7 +109,7 @@ class Names:
     def label(
         self, storage: torch.UntypedStorage, name: str, role: Role, is_declared: bool
     ) -> None:
-        """The first stands, unless a declaration follows a suggestion."""
+        """Labels ``storage``. An earlier label stays, unless only the new one is declared."""
         earlier = self._labels.get(id(storage))
         if earlier is None or earlier() is not storage or (is_declared and not earlier.is_declared):
             label = Label(storage)
@@ -133,7 +127,7 @@ class Names:
         return _titled(self._paths.running(self.site), operator)
 
     def title_of(self, name: str, tensor: Tensor, is_saved: bool) -> str:
-        """Of a tensor that no module has declared."""
+        """Returns the title of a tensor that no module has declared."""
         if self._paths is None:
             return ""
         node = tensor.grad_fn if is_saved else None
@@ -145,13 +139,13 @@ class Names:
         return title
 
     def learn_title(self, name: str, title: str) -> str:
-        """Takes what the observer saw, if anything, in place of a guess."""
+        """Replaces the guessed title of ``name`` with the observer's ``title``, if there is one."""
         if title:
             self._titles[name, self._ages.get(name, 0)] = title
         return title
 
     def _guess_title(self, tensor: Tensor) -> str:
-        """Goes by the graph, which knows only operators that have a gradient."""
+        """Guesses from autograd's graph, which knows only operators that have a gradient."""
         node = tensor_state.view_base(tensor).grad_fn
         if node is not None and node.name() == "UnsafeViewBackward0":
             node = node.next_functions[0][0]

@@ -1,4 +1,4 @@
-"""Sees each operator that a layer runs, and puts it on the layer's tape."""
+"""Observes each operator that a layer runs, and records it on the layer's tape."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -19,19 +19,19 @@ _operators = Operators()
 
 
 class Observer(dispatch.OperatorMode):
-    """A dispatch mode, so it sees the kernels that autocast, autograd and SDPA have settled on.
+    """Sees, as a dispatch mode, the kernels that autocast, autograd and SDPA have settled on.
 
     The engine has one while a layer runs whose plan may replay operators. It sits beneath any other
-    mode. It sees into a custom Function too, where the trials find out any kernel that works
+    mode. It sees into a custom Function too, where verification exposes any kernel that works
     unseen. Compiled code is full of those, so nothing in it becomes a step.
     """
 
     def __init__(self, replays_for: Callable[[Sequence[Any]], LayerReplays | None]) -> None:
-        self._replays_for = replays_for  # an operator's arguments
+        self._replays_for = replays_for  # takes an operator's arguments
         self.is_paused = False
 
     def hide(self, function: Callable[..., _Result], *args: Any) -> _Result:
-        """Runs the engine's own work, or that of a module that describes itself."""
+        """Calls ``function`` unobserved: the engine's own work, or a module with its own replay."""
         was_paused = self.is_paused
         was_on_top = dispatch.pop_mode_if_on_top(self)  # even a paused mode costs time
         try:
@@ -61,17 +61,21 @@ class Observer(dispatch.OperatorMode):
                 return operator.call(*args, **kwargs)
             if operator.reorders_into(args) and replays.tape.is_unfilled(args[0]):
                 operator = operator._replace(is_repeatable=True, is_fill=True)
-        may_repeat = operator.can_repeat(args) and (torch.is_grad_enabled() or _is_ordinary_code())
+        may_repeat = operator.can_repeat(args) and (
+            torch.is_grad_enabled()
+            or not (torch.is_inference_mode_enabled() or compiler.inside_compiled_code())
+        )
         title, name = replays.name_operator(operator.name, may_repeat)
+        verifies = replays.policy.tries_replays
         if name is not None:
             returned = _run_as_step(replays, operator, args, kwargs, title, name)
         else:
             returned = operator.call(*args, **kwargs)
             if operator.leaves_unfilled:
                 replays.tape.record_unfilled(returned, title)
-            if operator.writes or replays.are_tried or not _will_join_the_graph(args, returned):
+            if operator.writes or verifies or not _will_join_the_graph(args, returned):
                 _record_effects(replays.tape, operator, args, kwargs, returned, title)
-        if replays.are_tried and operator.reads_from_device(args, kwargs, returned):
+        if verifies and operator.reads_from_device(args, kwargs, returned):
             replays.record_read_from_device()
         return returned
 
@@ -82,7 +86,11 @@ def _run_as_step(
     tape = replays.tape
     call = Call(operator, tape.device)
     tensors = call.take_arguments(args, kwargs)
-    is_blank = operator.is_fill and _covers_its_storage(args[0])
+    is_blank = (  # it overwrites the whole storage
+        operator.is_fill
+        and has_plain_storage(args[0])
+        and args[0].nbytes == args[0].untyped_storage().nbytes() == View.of(args[0]).extent
+    )
     # What is written in place has to be made afresh for each replay.
     can_start = not operator.is_in_place or is_blank or tape.has_maker(args[0])
     if tensors is None or not (can_start and tape.can_hold(tensors)):
@@ -104,29 +112,18 @@ def _run_as_step(
         return returned
     if len(step.products) < len(candidate.results):
         tape.record_made(candidate.results, title)
-    replays.try_out(step, for_verifying)
+    replays.verify(step, for_verifying)
     return returned
 
 
-def _is_ordinary_code() -> bool:
-    return not (torch.is_inference_mode_enabled() or compiler.inside_compiled_code())
-
-
 def _will_join_the_graph(args: Any, returned: Any) -> bool:
-    """A quick test for the commonest result, whose ``grad_fn`` will show that it was made here."""
+    """Returns whether ``returned`` gets a ``grad_fn``, which shows that this layer made it."""
     return (
         type(returned) is Tensor
         and bool(args)
         and getattr(args[0], "requires_grad", False)
         and returned.dtype.is_floating_point
         and torch.is_grad_enabled()
-    )
-
-
-def _covers_its_storage(tensor: Tensor) -> bool:
-    return (
-        has_plain_storage(tensor)
-        and tensor.nbytes == tensor.untyped_storage().nbytes() == View.of(tensor).extent
     )
 
 

@@ -5,8 +5,7 @@ out afterwards, from the graph: each saved tensor there knows its unpack hook.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -26,32 +25,25 @@ _ADVICE = {
 }
 
 
-class _Findings(NamedTuple):
-    holders: frozenset[str]
-    has_checkpoint: bool
-
-
 class HolderSearch:
-    """Searches a layer's part of the graph, and remembers what it found. The engine owns it.
-
-    A layer is searched again only when it looks different: a new holder takes saves away from us.
-    """
+    """Searches a layer's part of the graph, and remembers what it found. The engine owns it."""
 
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
-        self._found: dict[tuple[int, int, int], _Findings] = {}
+        self._found: dict[tuple[int, int, int], tuple[set[str], bool]] = {}
 
     def check(self, log: PassLog, results: Any, first_node: int, own_hook: Any) -> None:
-        """Notes in the log who holds tensors of its latest layer, whose outputs are in results."""
+        """Records in ``log`` who else holds tensors of its last layer, which gave ``results``."""
         layer = log.layers[-1]
         saves = log.position - layer.first_position
+        # It searches again only if the layer looks different: a new holder takes saves from us.
         look = layer.index, saves, private.dispatch_mode_count()
         if look not in self._found:
             self._found[look] = _search(_reachable(results), first_node, own_hook)
         holders, has_checkpoint = self._found[look]
         log.has_checkpoints |= has_checkpoint
         for holder in holders:
-            _note(log, holder, self._notices)
+            _record(log, holder, self._notices)
 
 
 def is_ours(hook: Any) -> bool:
@@ -60,18 +52,18 @@ def is_ours(hook: Any) -> bool:
 
 
 def record_hook(log: PassLog, hook: Any, notices: Notices) -> None:
-    """For hooks that are found installed. A checkpoint's are there only for its second run."""
+    """Records a foreign ``hook`` that is installed, unless a checkpoint reruns under it."""
     if not saved_hooks.is_checkpoint_hook(hook):
-        _note(log, _name_of(hook), notices)
+        _record(log, _name_of(hook), notices)
 
 
 def record_second_derivative(log: PassLog, notices: Notices) -> None:
-    """What a checkpoint recomputes is then saved again, by nodes that never call our hooks."""
+    """Records that ``create_graph=True`` saves what a checkpoint recomputes past our hooks."""
     if log.has_checkpoints:
-        _note(log, _SECOND_DERIVATIVE, notices)
+        _record(log, _SECOND_DERIVATIVE, notices)
 
 
-def _note(log: PassLog, holder: str, notices: Notices) -> None:
+def _record(log: PassLog, holder: str, notices: Notices) -> None:
     log.other_holders.add(holder)
     advice = _ADVICE.get(holder, "Remove it to have them offloaded.")
     notices.warn(
@@ -82,62 +74,43 @@ def _note(log: PassLog, holder: str, notices: Notices) -> None:
     )
 
 
-def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> _Findings:
-    hooks = {
-        id(hook): hook
-        for node in _nodes(outputs, first_node)
-        for hook in saved_hooks.unpack_hooks_of(node)
-    }
-    checkpoints = [
-        saved_hooks.checkpoint_contents(hook)
-        for hook in hooks.values()
-        if saved_hooks.is_checkpoint_hook(hook)
-    ]
-    holders = {
-        _name_of(hook)
-        for hook in (*hooks.values(), *(hook for each in checkpoints for hook in each.input_hooks))
-        if hook != own_hook and not saved_hooks.is_checkpoint_hook(hook)
-    }
-    if any(each.is_selective for each in checkpoints):
-        holders.add(_SELECTIVE)
-    if any(_is_activation(t) for each in checkpoints for t in tensors_in(each.keyword_inputs)):
-        holders.add(_KEYWORDS)
-    return _Findings(frozenset(holders), bool(checkpoints))
-
-
-def _reachable(results: Any) -> list[Tensor]:
-    """Also looks into objects, such as a dataclass, or a module that keeps an auxiliary loss."""
-    objects = [
-        each
-        for leaf in private.tree_flatten(results)[0]
-        for each in (leaf.modules() if isinstance(leaf, nn.Module) else [leaf])
-        if not isinstance(each, Tensor)
-    ]
-    attributes = [value for each in objects for value in _attributes(each)]
-    return [*tensors_in(results), *(value for value in attributes if isinstance(value, Tensor))]
-
-
-def _attributes(value: Any) -> list[Any]:
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return list(getattr(value, "__dict__", {}).values())
-
-
-def _nodes(outputs: list[Tensor], first_node: int) -> Iterator[Any]:
-    """Those that lead to the outputs, and were made since ``first_node``."""
+def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> tuple[set[str], bool]:
+    """Returns the holders in the graph from ``first_node`` on, and whether it has a checkpoint."""
     pending: list[Any] = [output.grad_fn for output in outputs]
+    found: dict[int, Any] = {}  # the unpack hooks, by id
     seen = set()
     while pending:
         node = pending.pop()
         if node is None or node in seen or autograd_state.node_number(node) < first_node:
             continue
         seen.add(node)
-        yield node
+        found.update((id(hook), hook) for hook in saved_hooks.unpack_hooks_of(node))
         pending += [earlier for earlier, _ in node.next_functions]
+    hooks, holders = list(found.values()), set()
+    checkpoint_hooks = list(filter(saved_hooks.is_checkpoint_hook, hooks))
+    for checkpoint in map(saved_hooks.checkpoint_contents, checkpoint_hooks):
+        hooks += checkpoint.input_hooks
+        if checkpoint.is_selective:
+            holders.add(_SELECTIVE)
+        for tensor in tensors_in(checkpoint.keyword_inputs):
+            if tensor.grad_fn is not None and tensor.numel() * tensor.itemsize >= SMALLEST_MOVED:
+                holders.add(_KEYWORDS)
+    for hook in hooks:
+        if hook != own_hook and not saved_hooks.is_checkpoint_hook(hook):
+            holders.add(_name_of(hook))
+    return holders, bool(checkpoint_hooks)
 
 
-def _is_activation(tensor: Tensor) -> bool:
-    return tensor.grad_fn is not None and tensor.numel() * tensor.itemsize >= SMALLEST_MOVED
+def _reachable(results: Any) -> list[Tensor]:
+    """Returns the tensors in ``results`` and in its objects, such as a module's auxiliary loss."""
+    found: list[Any] = tensors_in(results)
+    for leaf in private.tree_flatten(results)[0]:
+        for owner in leaf.modules() if isinstance(leaf, nn.Module) else [leaf]:
+            if dataclasses.is_dataclass(owner):
+                found += [getattr(owner, field.name, None) for field in dataclasses.fields(owner)]
+            elif not isinstance(owner, Tensor):
+                found += getattr(owner, "__dict__", {}).values()
+    return [value for value in found if isinstance(value, Tensor)]
 
 
 def _name_of(hook: Any) -> str:
