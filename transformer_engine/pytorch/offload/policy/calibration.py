@@ -1,4 +1,4 @@
-"""What a budget has learnt of the model, and when it has to learn it again.
+"""Keeps what a budget has measured of the model, and decides when to measure again.
 
 A *calibration* comes from one measuring pass. It serves later passes that save the same tensors,
 at up to a few times the size. There may be several: for a model that changes back and forth, say.
@@ -18,12 +18,12 @@ from ..tensors.roles import Role
 from .planning import PlanBook
 
 _MOST_KEPT = 8
-_ALERT_FOR = 8  # passes
+_ALERT_FOR = 8  # how many passes expect to measure after one found out too late that it had to
 
 
 @dataclass(eq=False)
 class Measurement:
-    """What the measuring passes in flight share."""
+    """Holds the results that the measuring passes in flight share."""
 
     # By layer: the seconds that each replay took, or None if it gave other bits.
     verified: defaultdict[int, dict[str, float | None]] = field(
@@ -35,21 +35,21 @@ class Measurement:
 
 @dataclass(eq=False)
 class Calibration:
-    plans: PlanBook  # with the profile
-    proven: frozenset[tuple[int, str]]  # the replays that passed their trials, by layer and name
+    plans: PlanBook  # it also holds the profile
+    proven: frozenset[tuple[int, str]]  # the replays that passed verification, by layer and name
     needs: WorkingMemory
-    is_retimed: bool = False  # by a second pass, since the first paid for warming up
+    is_retimed: bool = False  # a second pass has timed it, since the first paid for warming up
 
 
 class Batch(NamedTuple):
-    """What a pass is taken to be."""
+    """Holds the calibration that a pass is taken to match, and the forecast of its sizes."""
 
     calibration: Calibration
     forecast: Forecast
 
 
 class FirstActivation(NamedTuple):
-    """The first activation that a pass saves: all that is known of it while that layer runs."""
+    """Describes a pass's first saved activation, which is all we know while that layer runs."""
 
     layer: int
     name: str
@@ -57,7 +57,7 @@ class FirstActivation(NamedTuple):
 
 
 class Calibrator:
-    """Owns the calibrations, and what each opening has led to.
+    """Owns the calibrations, and the batch that each first activation last turned out to be.
 
     The budget calls ``advance`` before each pass. The pass asks for a ``guess`` at its first
     activation, and has that layer recognised when it ends. If it is not, the pass measures. When
@@ -67,19 +67,19 @@ class Calibrator:
     def __init__(self, make_plans: Callable[[Profile], PlanBook], largest_scale: float) -> None:
         self.known: list[Calibration] = []  # the latest first
         self._make_plans = make_plans
-        self._largest_scale = largest_scale  # of a batch, to the one that was measured
+        self._largest_scale = largest_scale  # how many times the measured size a batch may be
         self._guesses: dict[FirstActivation, Batch | None] = {}
         self._measurement: tuple[FirstActivation | None, Measurement] | None = None
         self._measured: tuple[PassLog, Measurement] | None = None
         self._retimed: tuple[PassLog, Calibration, Sequence[float]] | None = None
-        self._alert = 0  # for so many passes, since one found out too late that it had to measure
+        self._alert = 0  # what is left of _ALERT_FOR
 
     @property
     def expects_to_measure(self) -> bool:
         return not self.known or self._alert > 0
 
     def advance(self) -> None:
-        """Reads the passes that were submitted. That is left until now because it waits."""
+        """Reads the times of the submitted passes, which is left until now because it waits."""
         self._alert = max(0, self._alert - 1)
         if self._retimed is not None:
             log, calibration, ratios = self._retimed
@@ -101,12 +101,12 @@ class Calibrator:
     # While a pass begins
 
     def begins_at(self, layer: int) -> bool:
-        """Whether a pass may be recognised by this layer."""
-        return any(each.plans.profile.first_layer == layer for each in self.known)
+        """Returns whether ``layer`` is the one by which some calibration recognises a pass."""
+        return any(known.plans.profile.first_layer == layer for known in self.known)
 
     def first_activation(self, layer: int, saved: SavedStorage) -> FirstActivation | None:
-        """None for a weight, whose size tells nothing."""
-        is_copy = any((layer, saved.name) in each.plans.profile.weights for each in self.known)
+        """Describes ``saved``, or returns None for a weight, whose size says nothing of a batch."""
+        is_copy = any((layer, saved.name) in known.plans.profile.weights for known in self.known)
         if saved.role is Role.WEIGHT or is_copy:
             return None
         return FirstActivation(layer, saved.name, bucket_of(saved.nbytes))
@@ -116,7 +116,7 @@ class Calibrator:
         return batch if batch is not None and batch.calibration in self.known else None
 
     def recognise(self, layer: LayerState) -> Batch | None:
-        """Goes by the first layer of a pass that saved something large."""
+        """Returns the closest match for ``layer``, the first of its pass to save much, if any."""
         found = []
         for calibration in self.known:
             profile = calibration.plans.profile
@@ -133,7 +133,7 @@ class Calibrator:
         self._guesses[first_activation] = batch
 
     def measurement(self, first_activation: FirstActivation | None, is_late: bool) -> Measurement:
-        """Passes that open alike try each replay only once between them."""
+        """Returns the measurement shared by passes that begin alike, to verify a replay once."""
         if is_late:
             self._alert = _ALERT_FOR
         if self._measurement is None or self._measurement[0] != first_activation:
@@ -143,7 +143,7 @@ class Calibrator:
     # When its backward has ended
 
     def submit(self, log: PassLog, measurement: Measurement) -> bool:
-        """Returns whether the measuring pass is taken. The first of those in flight is."""
+        """Takes the first measuring pass in flight, and returns whether ``log`` is that one."""
         is_taken = self._measured is None and not measurement.is_submitted
         if is_taken:
             self._measured = log, measurement
@@ -155,5 +155,5 @@ class Calibrator:
             self._retimed = log, batch.calibration, batch.forecast.ratios
 
     def doubt(self, *calibrations: Calibration) -> None:
-        """The model has changed past its first layer, as when later ones are unfrozen."""
-        self.known = [each for each in self.known if each not in calibrations]
+        """Forgets ``calibrations``, since the model has changed past its first layer."""
+        self.known = [known for known in self.known if known not in calibrations]

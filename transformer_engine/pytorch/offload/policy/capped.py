@@ -1,4 +1,4 @@
-"""A pass under a cap that it shares with the other passes in flight."""
+"""Keeps a pass's resident bytes under a cap that it shares with the other passes in flight."""
 
 import math
 import weakref
@@ -11,14 +11,14 @@ from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from . import residency
 from .base import OFFLOAD, PREFETCH, Orders, PassPolicy, orders
-from .residency import Pace, Residents
+from .residency import Residents
 
 
 class LivePasses:
-    """The passes of one budget whose graphs are still alive, oldest first. Each adds itself."""
+    """Lists one budget's passes whose graphs are still alive, oldest first. Each adds itself."""
 
     def __init__(self) -> None:
-        self.highest_budget = 0  # of any of them since none was waiting, when the step began
+        self.highest_budget = 0  # of any pass since the last moment when none awaited backward
         self._passes: list[weakref.ref[CappedPass]] = []
         # How many have waited for their backward at once:
         self._in_previous_step = 0
@@ -27,11 +27,11 @@ class LivePasses:
 
     @property
     def in_flight(self) -> int:
-        """A budget is divided among so many."""
+        """Returns the number of passes among which a budget is divided."""
         return max(self._in_previous_step, self._in_this_step, self._just_now)
 
     def record_forward(self) -> int:
-        """Returns how many are waiting, before this one."""
+        """Records that a pass begins, and returns how many others await their backward."""
         waiting = len(self.waiting())
         self._just_now = waiting + 1
         if not waiting:
@@ -43,35 +43,32 @@ class LivePasses:
     def record_backward(self) -> None:
         self._in_this_step = max(self._in_this_step, len(self.waiting()))
 
-    def record_budget(self, nbytes: int) -> None:
-        self.highest_budget = max(self.highest_budget, nbytes)
-
     def add(self, pass_: "CappedPass") -> None:
-        self._passes = [weakref.ref(each) for each in (*self.all(), pass_)]
+        self._passes = [weakref.ref(live) for live in (*self.all(), pass_)]
 
     def waiting(self) -> list["CappedPass"]:
-        return [each for each in self.all() if each.awaits_backward]
+        return [live for live in self.all() if live.awaits_backward]
 
     def residents_besides(self, own: "CappedPass") -> list[Residents]:
         if len(self._passes) == 1:
             return []
-        return [each.residents for each in self.all() if each is not own]
+        return [live.residents for live in self.all() if live is not own]
 
     def all(self) -> list["CappedPass"]:
-        return [each for ref in self._passes if (each := ref()) is not None]
+        return [live for ref in self._passes if (live := ref()) is not None]
 
 
 class CappedPass(PassPolicy):
     """Keeps the resident bytes within ``cap``, and owns that cap and the pass's queues.
 
-    It needs no plan. A subclass says what to send ahead of need and what to drop, which changes
+    It needs no plan. A subclass says what to offload ahead of need and what to drop, which changes
     only how long the evictions have to wait.
     """
 
     awaits_backward = True
     is_measuring = False
     between = math.inf  # the cap while the loss runs
-    shares_the_link = False  # in backward, with weights and gradients
+    shares_the_link = False  # backward also copies weights and gradients over the PCIe link
     allowance = 0  # what it has added to the budget, if it is a derived pass
 
     def __init__(
@@ -85,9 +82,10 @@ class CappedPass(PassPolicy):
         self._live = live
         self._least = 0  # the lowest cap that would have done so far
         self._fixed = 0  # the bytes of closed layers that cannot move
-        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # each from a position down
+        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # with the earliest position
         self._needed: defaultdict[int, list[SavedStorage]] = defaultdict(list)  # by their `last`
-        self._pace: Pace | None = None
+        self._prefetched_bytes = 0  # in this backward
+        self._bytes_per_layer = 0.0  # an even share of what this backward has to prefetch
         live.add(self)
 
     @property
@@ -95,16 +93,16 @@ class CappedPass(PassPolicy):
         return self._log.saved_bytes
 
     def allow(self, nbytes: int) -> None:
-        """Raises the budget."""
+        """Raises the cap and the budget by ``nbytes``."""
         self.cap += nbytes
         if self.budget_bytes is not None:
             self.budget_bytes += nbytes
-            self._live.record_budget(self.budget_bytes)
+            self._live.highest_budget = max(self._live.highest_budget, self.budget_bytes)
 
-    def tighten(self, room: ActivationLimit) -> None:
-        self.cap = min(self.cap, max(room.cap, self._least))
-        self.between = min(self.between, room.between)
-        self.device_room = min(self.device_room, room.cap)
+    def tighten(self, limit: ActivationLimit) -> None:
+        self.cap = min(self.cap, max(limit.cap, self._least))
+        self.between = min(self.between, limit.between)
+        self.device_room = min(self.device_room, limit.cap)
 
     # Forward
 
@@ -134,11 +132,14 @@ class CappedPass(PassPolicy):
     def begin_backward(self) -> None:
         storages = [saved for saved in self._log.storages() if saved.handle() is not None]
         own = sum([saved.resident_bytes for saved in storages])
-        evictable = sum(other.offloaded_bytes() for other in self._live.residents_besides(self))
-        room = self.soft_cap - (self._ledger.resident - own - evictable)
-        self._to_prefetch = residency.prefetch_order(storages, room, self._log.position)
+        others = self._live.residents_besides(self)
+        evictable = sum(saved.resident_bytes for other in others for saved in other.offloaded)
+        available = self.soft_cap - (self._ledger.resident - own - evictable)
+        self._to_prefetch = residency.prefetch_order(storages, available, self._log.position)
         if self.shares_the_link:
-            self._pace = Pace(self._log.layers, sum(saved.nbytes for _, saved in self._to_prefetch))
+            total = sum(saved.nbytes for _, saved in self._to_prefetch)
+            self._bytes_per_layer = total / max(1, len(self._log.layers) - 1)
+        self._prefetched_bytes = 0
         self.residents.begin_backward(storages)
         self._needed.clear()
         for saved in storages:
@@ -146,7 +147,7 @@ class CappedPass(PassPolicy):
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
         self.residents.advance(position)
-        # What this node is about to fetch or replay has the first claim on the room.
+        # What this node is about to prefetch or replay has the first claim on memory.
         needed = self._needed.get(position)
         reserved = sum([saved.nbytes for saved in needed if saved.is_absent]) if needed else 0
         if self._ledger.resident + reserved > self.cap:
@@ -156,7 +157,7 @@ class CappedPass(PassPolicy):
             if saved.is_absent and saved.first <= position:
                 if saved.last == position:
                     reserved -= saved.nbytes
-                elif self._pace is not None and self._pace.is_too_early(saved, layer):
+                elif self.shares_the_link and self._is_too_early(saved, layer):
                     return
                 else:
                     limit = self.soft_cap - reserved - saved.nbytes
@@ -165,10 +166,16 @@ class CappedPass(PassPolicy):
                         if self._ledger.resident > limit:
                             return
                 yield PREFETCH, saved
-                if self._pace is not None:
-                    self._pace.prefetched += saved.nbytes
+                self._prefetched_bytes += saved.nbytes
                 self.residents.prefetched.appendleft(saved)
             self._to_prefetch.popleft()
+
+    def _is_too_early(self, saved: SavedStorage, running: LayerState) -> bool:
+        """Spreads prefetches over the layers, or the next one's weights would queue behind them."""
+        layers = self._log.layers
+        following = layers[max(0, running.index - 1)]
+        due = (len(layers) - running.index) * self._bytes_per_layer
+        return self._prefetched_bytes >= due and saved.last < following.first_position
 
     def derive(self, log: PassLog) -> PassPolicy:
         return _DerivedPass(log, self)
@@ -194,7 +201,7 @@ class CappedPass(PassPolicy):
 
 
 class _DerivedPass(CappedPass):
-    """What a backward saves for a second derivative. It has no plan, and its origin's budget.
+    """Keeps what a backward saves for a second derivative within its origin's budget, unplanned.
 
     Until its own backward, it counts as a pass in flight in its origin's place.
     """
@@ -216,7 +223,7 @@ class _DerivedPass(CappedPass):
         return super().end_layer()
 
     def _to_offload(self, layer: LayerState) -> list[SavedStorage]:
-        """All of it, unless everything would fit if the layers still to come were like this one."""
+        """Returns all of ``layer``, unless the pass would fit if the rest were of its size."""
         origin = self._origin._log
         to_come = (layer.origin or 0) * layer.nbytes
         total = origin.saved_bytes + self._log.saved_bytes + to_come

@@ -1,4 +1,4 @@
-"""What ``"auto"`` knows of a step's gradients, from the allocator's figures alone."""
+"""Estimates the size of a step's gradients for ``"auto"``, from the allocator's figures alone."""
 
 from ..platform.device import Device, Usage
 
@@ -6,22 +6,22 @@ _LARGE_SHARE = 0.01  # of the device
 
 
 class Gradients:
-    """What a backward leaves behind. It is to come if it has been freed since the last one."""
+    """Tracks the bytes that a backward leaves behind. Those freed since then are ``to_come``."""
 
     def __init__(self) -> None:
         self.to_come = 0
-        self.accumulate = False  # some pass has begun with them still there
-        self.known_to_come: int | None = None  # the model's own, if the allocator would mislead
-        self._unknown = 0  # what the last backward left behind besides those
+        self.accumulate = False  # some pass has begun with the last one's gradients still there
+        self.known_to_come: int | None = None  # from the parameters, if the allocator would mislead
+        self._unknown = 0  # what the last backward left behind besides known_to_come
         self._nbytes = 0
-        self._static_before = 0  # when the step began
-        self._static_after = 0  # at the end of the last backward...
-        self._freed = 0  # ...and all that had been freed by then
+        self._static_before = 0  # static memory when the step began
+        self._static_after = 0  # static memory at the end of the last backward
+        self._freed = 0  # all the bytes that had been freed by then
 
     def begin_pass(self, usage: Usage, static: int, waiting: int) -> None:
         if waiting:
             return
-        # Optimizer state may have taken their place, so it is not enough to see less standing.
+        # Optimizer state may have taken their place, so static memory alone does not tell.
         freed = usage.taken - usage.used - self._freed
         self.to_come = max(0, min(self._nbytes, freed), self._static_after - static)
         if self.known_to_come is not None:
@@ -30,12 +30,12 @@ class Gradients:
         self._static_before = static
 
     def kept(self, nbytes: int) -> int:
-        """Of so many bytes of them now, those that were there already when the step began."""
+        """Returns how much of ``nbytes`` of gradients was accumulated by earlier microbatches."""
         return max(0, nbytes - max(0, self._static_after - self._static_before))
 
     def end_backward(self, usage: Usage, static: int, is_repeated: bool) -> None:
         if is_repeated and static < self._static_after:
-            return  # what a retained graph kept of its loss counts with them
+            return  # what a retained graph kept of its loss counts as gradients
         growth = static - self._static_before
         if self.known_to_come is not None:
             self._unknown = max(0, growth - self.known_to_come)
@@ -52,7 +52,7 @@ class LossGuard:
     """
 
     def __init__(self, device: Device, gradients: Gradients) -> None:
-        self.is_loss_tight = False  # it has been what left too little room
+        self.is_loss_tight = False  # the loss has been what left too few bytes available
         self._device = device
         self._gradients = gradients
         self._is_on = False

@@ -1,4 +1,4 @@
-"""The policy of ``num_layers``: the first so many layers leave, whole."""
+"""Implements ``num_layers``, which offloads the first so many layers whole."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -17,11 +17,6 @@ class LayerCount(Policy):
 
     remedy = "Raise num_layers, or give activation_budget='auto' in its place."
 
-    @property
-    def window(self) -> int:
-        """How many layers are held. Two are the least that lets a copy overlap with compute."""
-        return 2 if self.model_layers is None else self.model_layers - self.num_layers
-
     def begin_pass(
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
@@ -29,14 +24,15 @@ class LayerCount(Policy):
 
 
 class _LayerCountPass(PassPolicy):
-    """Evicts a layer when it falls out of the window, and fetches it when it comes back in."""
+    """Evicts a layer when it falls out of the window, and prefetches it when it comes back in."""
 
     def __init__(self, log: PassLog, policy: LayerCount) -> None:
         super().__init__(log)
         self._policy = policy
         self._offloaded = policy.num_layers
-        self._window = policy.window
-        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # each from a layer down
+        # So many layers are held. Two are the least that lets a copy overlap with compute.
+        self._window = 2 if policy.model_layers is None else policy.model_layers - self._offloaded
+        self._to_prefetch: deque[tuple[int, SavedStorage]] = deque()  # with the earliest layer
 
     def begin_layer(self) -> Orders:
         oldest = len(self._log.layers) - 1 - self._window

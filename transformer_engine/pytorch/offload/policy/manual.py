@@ -1,4 +1,4 @@
-"""The policy of ``manual_synchronization``: a layer moves only when the user says so."""
+"""Implements ``manual_synchronization``, under which a layer moves only when the user says so."""
 
 from ..tensors.log import LayerState, PassLog
 from ..tensors.resources import DeviceResources
@@ -6,34 +6,27 @@ from .base import Move, Orders, PassPolicy, Policy, orders
 
 
 class Manual(Policy):
-    """Turns the controller's commands into orders.
-
-    It owns the table of the latest finished layer of each index, and which of them have been sent.
-    """
+    """Turns the controller's commands into orders."""
 
     is_manual = True
 
     def __init__(self) -> None:
-        self._layers: dict[int, LayerState] = {}
-        self._started: set[int] = set()
+        self.layers: dict[int, LayerState] = {}  # the latest finished layer of each index
+        self.started: set[int] = set()  # the indices whose offload has been started
 
     def begin_pass(
         self, log: PassLog, resources: DeviceResources, streamed_bytes: int
     ) -> PassPolicy:
         return _ManualPass(log, self)
 
-    def record_finished(self, layer: LayerState) -> None:
-        self._layers[layer.index] = layer
-        self._started.discard(layer.index)
-
     def start_offload(self, index: int) -> Orders:
         layer = self._finished(index)
-        self._started.add(index)
+        self.started.add(index)
         return orders(Move.OFFLOAD, layer.storages)
 
     def release(self, index: int) -> Orders:
         layer = self._finished(index)
-        if index not in self._started:
+        if index not in self.started:
             raise RuntimeError(f"Call start_offload_layer({index}) before releasing its memory.")
         return orders(Move.EVICT, layer.storages)
 
@@ -42,12 +35,12 @@ class Manual(Policy):
         return orders(Move.PREFETCH, sorted(storages, key=lambda saved: -saved.last))
 
     def _finished(self, index: int) -> LayerState:
-        if index not in self._layers:
+        if index not in self.layers:
             raise ValueError(
                 f"Layer {index!r} has not finished a forward pass with gradients. Those that have "
-                f"are {sorted(self._layers)}."
+                f"are {sorted(self.layers)}."
             )
-        return self._layers[index]
+        return self.layers[index]
 
 
 class _ManualPass(PassPolicy):
@@ -56,5 +49,7 @@ class _ManualPass(PassPolicy):
         self._policy = policy
 
     def end_layer(self) -> Orders:
-        self._policy.record_finished(self._log.layers[-1])
+        layer = self._log.layers[-1]
+        self._policy.layers[layer.index] = layer
+        self._policy.started.discard(layer.index)
         return ()

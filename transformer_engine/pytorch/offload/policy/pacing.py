@@ -1,4 +1,4 @@
-"""Holds a pass's sends back until the plan's next burst. See Note [Windows]."""
+"""Holds a pass's offloads back until the plan's next burst. See Note [Windows]."""
 
 import math
 
@@ -6,21 +6,17 @@ from ..plan.records import Burst
 from ..plan.windows import first_fit
 from ..tensors.log import SavedStorage
 
-_LOOKS_AHEAD = 64  # storages, for those that fill the rest of a burst
+_LOOKS_AHEAD = 64  # how many storages are searched for those that fill the rest of a burst
 
 
 class Pacer:
-    """Owns the storages that are to be sent and have not been, oldest first.
-
-    The pass tells it each layer's burst and how far that layer has come, and offers it whatever it
-    would send. Each method returns the storages to send now.
-    """
+    """Queues storages to offload, oldest first. Its methods return those to offload now."""
 
     def __init__(self) -> None:
         self._waiting: dict[SavedStorage, None] = {}
         self._burst: Burst | None = None  # of the open layer, until it has been started
         self._holds_back = False
-        self._room = 0.0  # that the last burst left
+        self._spare_bytes = 0.0  # what the last burst left unused
 
     def expect(self, burst: Burst | None) -> None:
         self._burst = burst
@@ -33,7 +29,7 @@ class Pacer:
         return []
 
     def after(self, nodes: float) -> list[SavedStorage]:
-        """So many of the layer's nodes have begun, or infinitely many if it has ended."""
+        """Starts the burst if it is due after so many ``nodes``, which is inf once a layer ends."""
         burst = self._burst
         if burst is None or nodes <= (burst.after_nodes or 0):
             return []
@@ -42,11 +38,11 @@ class Pacer:
             self._holds_back = False
             return self.flush()
         is_same_window = burst.after_nodes is None  # no read has come since the last burst
-        self._room = burst.nbytes + (self._room if is_same_window else 0.0)
+        self._spare_bytes = burst.nbytes + (self._spare_bytes if is_same_window else 0.0)
         waiting = [saved for saved in self._waiting if saved.awaits_offload]
         sizes = [saved.nbytes for saved in waiting[:_LOOKS_AHEAD]]
-        chosen = [waiting[place] for place in first_fit(sizes, self._room)]
-        self._room -= sum(saved.nbytes for saved in chosen)
+        chosen = [waiting[place] for place in first_fit(sizes, self._spare_bytes)]
+        self._spare_bytes -= sum(saved.nbytes for saved in chosen)
         self._waiting = dict.fromkeys(saved for saved in waiting if saved not in chosen)
         return chosen
 

@@ -1,25 +1,22 @@
-"""Holds the resident bytes under a cap: evict as late, and fetch as early, as the cap allows.
+"""Holds the resident bytes under a cap: evicts as late, and prefetches as early, as it allows.
 
 This needs no timing and no plan. A plan only decides how much waiting it takes.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
-from ..tensors.handle import DROPPED, OFFLOADED, State
+from ..tensors.handle import DROPPED, OFFLOADED
 from ..tensors.ledger import Ledger
-from ..tensors.log import LayerState, SavedStorage
+from ..tensors.log import SavedStorage
 from .base import EVICT, Orders
 
-_FIRST = attrgetter("first")
+_FIRST, _LAST = attrgetter("first"), attrgetter("last")
 
 
 class Residents:
-    """One pass's storages on the device, in four queues, each in the order in which they should go.
-
-    Its pass's policy fills it. Any pass that needs room takes from it, through ``evictions``.
-    """
+    """Queues one pass's resident storages in the order in which any pass should evict them."""
 
     def __init__(self) -> None:
         self.spent: deque[SavedStorage] = deque()  # backward has passed them; the graph is retained
@@ -30,7 +27,7 @@ class Residents:
         self._running_at: int | None = None  # the position of the node that backward is in
 
     def add(self, storages: Iterable[SavedStorage]) -> int:
-        """Returns the bytes that have to stay."""
+        """Queues the ``storages`` that can be evicted, and returns the bytes that have to stay."""
         staying = 0
         for saved in storages:
             handle = saved.handle()
@@ -42,11 +39,8 @@ class Residents:
                 (self.offloaded if handle.stored or handle.replay else self.kept).append(saved)
         return staying
 
-    def offloaded_bytes(self) -> int:
-        return sum(saved.resident_bytes for saved in self.offloaded)
-
     def begin_backward(self, storages: Sequence[SavedStorage]) -> None:
-        """Sorts them afresh, since an earlier backward may have left them anywhere."""
+        """Queues ``storages`` afresh, since an earlier backward may have left them anywhere."""
         for queue in (self.spent, self.offloaded, self.kept, self.prefetched):
             queue.clear()
         self.add(storages)
@@ -65,7 +59,7 @@ class Residents:
             self._running_at = None
 
     def take(self, queue: deque[SavedStorage], ledger: Ledger, limit: float) -> Orders:
-        """Evicts from the front of one of its queues, sparing what the running node is using."""
+        """Evicts from the front of ``queue`` down to ``limit``, sparing what the node is using."""
         running_at = None if queue is self.spent else self._running_at
         in_use = []
         while queue and ledger.resident > limit:
@@ -77,52 +71,30 @@ class Residents:
         queue.extend(in_use)
 
 
-class Pace:
-    """Spreads a backward's fetches evenly over its layers.
-
-    The link serves copies in the order of asking. Without this, the next layer's weights and
-    gradients would wait behind saved tensors that are not needed until much later.
-    """
-
-    def __init__(self, layers: Sequence[LayerState], nbytes: int) -> None:
-        self.prefetched = 0
-        self._layers = layers
-        self._for_each_layer = nbytes / max(1, len(layers) - 1)
-
-    def is_too_early(self, saved: SavedStorage, running: LayerState) -> bool:
-        following = self._layers[max(0, running.index - 1)]
-        due = (len(self._layers) - running.index) * self._for_each_layer
-        return self.prefetched >= due and saved.last < following.first_position
-
-
 def evictions(
     own: Residents, others: Sequence[Residents], ledger: Ledger, limit: float, is_needed: bool
 ) -> Orders:
-    """Evicts down to the limit, cheapest first. Room for fetching ahead is wanted, not needed."""
-    if not (others or own.spent):  # as usual
-        if is_needed:
-            yield from own.take(own.offloaded, ledger, limit)
-    else:
-        for each in (own, *others):
-            yield from each.take(each.spent, ledger, limit)
-        for each in (*others, own) if is_needed else others:
-            yield from each.take(each.offloaded, ledger, limit)
+    """Evicts down to ``limit``, cheapest first. For an early prefetch, ``is_needed`` is False."""
+    for residents in (own, *others):
+        if residents.spent:
+            yield from residents.take(residents.spent, ledger, limit)
+    for residents in (*others, own) if is_needed else others:
+        yield from residents.take(residents.offloaded, ledger, limit)
     if is_needed and ledger.resident > limit:
-        for each in (*reversed(others), own):
-            yield from each.take(each.kept, ledger, limit)
-        for each in (*others, own):
-            yield from each.take(each.prefetched, ledger, limit)
+        for residents in (*reversed(others), own):
+            yield from residents.take(residents.kept, ledger, limit)
+        for residents in (*others, own):
+            yield from residents.take(residents.prefetched, ledger, limit)
 
 
 def prefetch_order(
-    storages: Sequence[SavedStorage], room: float, end: int
+    storages: Sequence[SavedStorage], available: float, end: int
 ) -> deque[tuple[int, SavedStorage]]:
-    """Pairs each storage that is away with the position from which backward has room for it.
-
-    Backward in reverse is a forward pass, in which fetching early is evicting late.
-    """
+    """Pairs each offloaded storage with the position from which it fits in ``available`` bytes."""
+    # Backward in reverse is a forward pass, in which prefetching early is evicting late.
     arrivals = deque(sorted(storages, key=_FIRST))
-    absent = deque(sorted(_absent(storages), key=lambda pair: pair[0].last))
+    handles = {saved: handle for saved in storages if (handle := saved.handle()) is not None}
+    absent = deque(sorted((s for s in handles if handles[s].storage is None), key=_LAST))
     waiting: deque[SavedStorage] = deque()
     order: deque[tuple[int, SavedStorage]] = deque()
     resident = 0
@@ -130,22 +102,15 @@ def prefetch_order(
         position = arrivals[0].first
         while arrivals and arrivals[0].first == position:
             resident += arrivals.popleft().nbytes
-        while absent and absent[0][0].last < position:
-            saved, state = absent.popleft()
-            if state is DROPPED:
+        while absent and absent[0].last < position:
+            saved = absent.popleft()
+            if handles[saved].state is DROPPED:
                 resident -= saved.nbytes
             else:
                 waiting.append(saved)
-        while waiting and resident > room:
+        while waiting and resident > available:
             resident -= waiting[0].nbytes
             order.appendleft((position - 1, waiting.popleft()))
-    rest = [*waiting, *(saved for saved, state in absent if state is OFFLOADED)]
+    rest = [*waiting, *(saved for saved in absent if handles[saved].state is OFFLOADED)]
     order.extendleft((end, saved) for saved in rest)
     return order
-
-
-def _absent(storages: Sequence[SavedStorage]) -> Iterator[tuple[SavedStorage, State]]:
-    for saved in storages:
-        handle = saved.handle()
-        if handle is not None and handle.storage is None:
-            yield saved, handle.state

@@ -1,15 +1,15 @@
 """Predicts a pass's sizes and times from the profile, and from those of its layers that have run.
 
-A *sighting* sets one finished layer beside its record in the profile, tensor by tensor. So what
-grows with the square of the length is seen to, and what does not grow at all. The layers after it
+An *observation* compares one finished layer with its record in the profile, tensor by tensor, so it
+covers tensors that grow with the square of the length and those that do not grow. Later layers
 are taken to have changed in the same way, until one of them shows otherwise.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..plan.records import LayerRecord, ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
@@ -19,6 +19,7 @@ from .profile import Profile, sizes_of
 
 TOLERATED_SURPRISE = 0.2  # the share of the bytes that the profile may never have seen
 _BUCKET_RATIO = 1.05  # batches within this ratio of each other share a plan
+_Result = TypeVar("_Result")
 
 
 def bucket_of(scale: float) -> int:
@@ -26,15 +27,15 @@ def bucket_of(scale: float) -> int:
 
 
 class Key(NamedTuple):
-    """Sightings with equal keys share a plan."""
+    """Identifies the observations that can share a plan."""
 
     layer: int
-    bucket: int  # of the scale
-    shrunk: frozenset[str]  # the tensors that have, while others grew
+    bucket: int  # the size bucket of the scale
+    shrunk: frozenset[str]  # the tensors that shrank while others grew
 
 
 class LayerObservation:
-    """How one layer of a pass differs from the same layer of the profile. It holds plain data."""
+    """Records, as plain data, how one layer of a pass differs from its record in the profile."""
 
     def __init__(self, profile: Profile, layer: LayerState) -> None:
         self.index = layer.index
@@ -48,12 +49,12 @@ class LayerObservation:
         self._fixed = layer.small_bytes + staying
 
         weights = {tensor.name for tensor in record.tensors if tensor.is_weight}
-        weights.update(each.name for each in layer.storages if each.role is Role.WEIGHT)
+        weights.update(storage.name for storage in layer.storages if storage.role is Role.WEIGHT)
         self._growing = layer.nbytes - sum(saved.get(name, 0) for name in weights)
         self.ratio = _ratio(self._growing, _growing_bytes(record))  # of all its activations
         steady = profile.steady_names(layer.index) - weights
         ratios = {name: saved[name] / known[name] for name in steady if name in saved}
-        # Of the batch. It errs on the large side, and what never changes its size has no say.
+        # The batch's scale errs on the large side, and ignores what never changes its size.
         self.scale = max((r for r in (*ratios.values(), self.ratio) if r > 1), default=0.0) or max(
             (r for r in ratios.values() if r < 1), default=self.ratio
         )
@@ -69,24 +70,24 @@ class LayerObservation:
         self._failed = layer.failed_replays
 
     def is_true_of(self, layer: LayerState) -> bool:
-        """Whether the same layer of another pass has saved just the same."""
+        """Returns whether ``layer``, from another pass, has saved exactly the same sizes."""
         return layer.nbytes == self._nbytes and sizes_of(layer) == self._saved
 
     def bytes_of(self, record: LayerRecord) -> int:
-        """What a layer with this record saves in this pass."""
+        """Returns how many bytes a layer with this ``record`` saves in this pass."""
         same, ratio = self._compare(record)
-        seen = sum(self._now[tensor.name] for tensor in same if not tensor.is_weight)
-        rest = _growing_bytes(record) - sum(t.nbytes for t in same if not t.is_weight)
+        seen = sum(self._now[tensor.name] for tensor in same)
+        rest = _growing_bytes(record) - sum(t.nbytes for t in same)
         weights = sum(t.nbytes for t in record.tensors if t.saved and t.is_weight)
         return round(seen + rest * ratio + weights)
 
     def resized(self, profile: Profile, record: LayerRecord) -> LayerRecord:
-        """One of the profile's records, for the largest batch in this pass's notch."""
+        """Returns the profile's ``record``, scaled to the largest batch in this size bucket."""
         factor = rounded_up(self.scale) / self.scale
         _, ratio = self._compare(record)
         own = profile.layers[self.index].replays  # which may have been retimed since
-        times = [_ratio(self._seconds.get(each.name, 0), each.seconds, 0) for each in own]
-        time_ratio = median([each for each in times if each] or [self.ratio])
+        times = [_ratio(self._seconds.get(old.name, 0), old.seconds, 0) for old in own]
+        time_ratio = median([time for time in times if time] or [self.ratio])
         same = {t.name for t in record.tensors if t.nbytes == self._before.get(t.name)}
 
         def tensor(old: TensorRecord) -> TensorRecord:
@@ -114,62 +115,46 @@ class LayerObservation:
         )
 
     def _compare(self, record: LayerRecord) -> tuple[list[TensorRecord], float]:
-        """Its saved tensors that this layer has too, and the ratio by which the rest grow.
-
-        Routed experts are among the rest. Each one's size is chance, and only their sum tells.
-        """
+        """Returns the activations of ``record`` that this layer has too, and the rest's growth."""
         before, now = self._before, self._now
-        same = [
-            t
-            for t in record.tensors
-            if t.saved and t.name in now and before.get(t.name) == t.nbytes
-        ]
-        growing = [tensor for tensor in same if not tensor.is_weight]
-        rest_before = _growing_bytes(self._record) - sum(tensor.nbytes for tensor in growing)
-        rest_now = self._growing - sum(now[tensor.name] for tensor in growing)
-        rest = _growing_bytes(record) - sum(tensor.nbytes for tensor in growing)
+        activations = [t for t in record.tensors if t.saved and not t.is_weight]
+        same = [t for t in activations if t.name in now and before.get(t.name) == t.nbytes]
+        # Routed experts are among the rest. Each one's size is chance, and only their sum tells.
+        rest_before = _growing_bytes(self._record) - sum(tensor.nbytes for tensor in same)
+        rest_now = self._growing - sum(now[tensor.name] for tensor in same)
+        rest = _growing_bytes(record) - sum(tensor.nbytes for tensor in same)
         # A few small tensors say little about many large ones.
         is_telling = rest_before > 0 and rest <= 2 * rest_before
         return same, max(0, rest_now) / rest_before if is_telling else self.ratio
 
 
 class Forecast:
-    """A whole pass, going by its sightings so far. Each speaks for the layers up to the next."""
+    """Predicts a whole pass. Each of ``observations`` speaks for the layers up to the next one."""
 
     def __init__(self, profile: Profile, observations: Sequence[LayerObservation]) -> None:
         self.observations = tuple(observations)
-        self.key = tuple(each.key for each in observations)
+        self.key = tuple(seen.key for seen in observations)
+        self.scale = max(seen.scale for seen in observations)  # where the batch has grown the most
+        self.last_scale = observations[-1].scale  # in the last layers, whose output the loss takes
         self._by_layer = [
-            next((each for each in reversed(observations) if each.index <= index), observations[0])
+            next((seen for seen in reversed(observations) if seen.index <= index), observations[0])
             for index in range(len(profile.layers))
         ]
-        pairs = [(each, id(layer)) for each, layer in zip(self._by_layer, profile.layers)]
-        distinct = dict(zip(pairs, profile.layers))
-        nbytes = {pair: pair[0].bytes_of(layer) for pair, layer in distinct.items()}
-        self.layer_bytes = [nbytes[pair] for pair in pairs]
-
-    @property
-    def scale(self) -> float:
-        """Of the batch, for whichever layers it has grown the most."""
-        return max(each.scale for each in self.observations)
-
-    @property
-    def last_scale(self) -> float:
-        """The same for the last layers, whose output the loss takes."""
-        return self.observations[-1].scale
-
-    @property
-    def ratios(self) -> list[float]:
-        return [each.ratio for each in self._by_layer]
+        self.ratios = [seen.ratio for seen in self._by_layer]
+        self.layer_bytes = self._map(LayerObservation.bytes_of, profile)
 
     def layers(self, profile: Profile) -> tuple[LayerRecord, ...]:
-        """For the largest batch with this key. Equal layers stay one record, for speed."""
-        pairs = [(each, id(layer)) for each, layer in zip(self._by_layer, profile.layers)]
-        records = {
-            (each, key): each.resized(profile, layer)
-            for (each, key), layer in dict(zip(pairs, profile.layers)).items()
-        }
-        return tuple(records[pair] for pair in pairs)
+        """Returns the profile's records, scaled to the largest batch that has this key."""
+        return tuple(self._map(lambda seen, layer: seen.resized(profile, layer), profile))
+
+    def _map(
+        self, function: Callable[[LayerObservation, LayerRecord], _Result], profile: Profile
+    ) -> list[_Result]:
+        """Returns the result for each layer. Equal layers share one, which speeds up planning."""
+        keys = [(seen, id(layer)) for seen, layer in zip(self._by_layer, profile.layers)]
+        distinct = dict(zip(keys, profile.layers))
+        results = {key: function(key[0], layer) for key, layer in distinct.items()}
+        return [results[key] for key in keys]
 
 
 def rounded_up(scale: float) -> float:

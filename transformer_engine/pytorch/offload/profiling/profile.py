@@ -6,20 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median_low
-from typing import NamedTuple
 
 from ..plan.records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord, Window
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, speed
 
-_UNMEASURED_LINK = 1e9  # only when nothing could be sent over it
+_DEFAULT_SPEED = 1e9  # bytes per second, only if nothing could be copied to measure it
 _BACKWARD_TO_FORWARD = 2  # only for a layer that backward never reached
 
 
 @dataclass(frozen=True)
 class Profile:
-    """What each layer saves, what could replay it, and how long everything takes."""
+    """Records what each layer saves, what could replay it, and how long everything takes."""
 
     layers: tuple[LayerRecord, ...]
     sizes: tuple[Mapping[str, int], ...]  # for each layer, of all its storages, even if they stay
@@ -34,25 +33,27 @@ class Profile:
             window = _window(layer, layer.reads, spans[layer.index])
             records[layer.index] = replace(records[layer.index], window=window)
         sizes = tuple(map(sizes_of, log.layers))
-        return cls(_pooled(records), sizes, _link(log, None))
+        return cls(_pooled(records), sizes, _link(log))
 
     def retimed(self, log: PassLog, ratios: Sequence[float]) -> "Profile":
-        """With the times of a later pass, which paid for no warming up.
-
-        ``ratios`` says how much larger each of its layers was.
-        """
+        """Returns it with the times of a warm pass, whose layers were ``ratios`` times larger."""
         if len(log.layers) != len(self.layers):
             return self
         spans = _by_layer(log)
-        timings: dict[str, _Timing] = {}  # of each replay, in the nearest layer from here on
+        # Each replay's cold and warm seconds, in the nearest retimed layer from here on.
+        timings: dict[str, tuple[float, float]] = {}
         records = []
         for layer, state, ratio in reversed(list(zip(self.layers, log.layers, ratios))):
             if state.index in self.layers_to_retime:
-                timings.update(_timings(layer.replays, state.replays, ratio))
+                cold = {replay.name: replay.seconds for replay in layer.replays}
+                for replay in state.replays:
+                    if replay.name in cold:
+                        warm = replay.seconds / (1 if replay.reads_only_weights else ratio)
+                        timings[replay.name] = cold[replay.name], warm
             forward, backward = _seconds(spans[state.index])
             record = replace(
                 layer,
-                replays=tuple(_warmed(each, timings.get(each.name)) for each in layer.replays),
+                replays=tuple(_warmed(r, *timings.get(r.name, (0, 0))) for r in layer.replays),
                 forward_seconds=forward / ratio,
                 backward_seconds=backward / ratio,
                 window=layer.window
@@ -63,10 +64,8 @@ class Profile:
 
     @functools.cached_property
     def layers_to_retime(self) -> frozenset[int]:
-        """Those whose replays the later pass tries again: the last of each kind.
-
-        A measuring pass waits at every layer, so its trials time the host as much as the device.
-        """
+        """Returns the layers whose replays the warm pass times again: the last of each kind."""
+        # A measuring pass waits at every layer, so it times the host as much as the device.
         chosen, covered = set(), set[str]()
         for index in reversed(range(len(self.layers))):
             names = {replay.name for replay in self.layers[index].replays}
@@ -77,12 +76,12 @@ class Profile:
 
     @functools.cached_property
     def first_layer(self) -> int | None:
-        """That saves something large."""
+        """Returns the index of the first layer that saves something large."""
         return next((index for index, sizes in enumerate(self.sizes) if sizes), None)
 
     @functools.cached_property
     def weights(self) -> frozenset[tuple[int, str]]:
-        """The weights and their copies, by layer and name."""
+        """Returns the weights and their copies, by layer and name."""
         return frozenset(
             (index, tensor.name)
             for index, layer in enumerate(self.layers)
@@ -91,7 +90,7 @@ class Profile:
         )
 
     def steady_names(self, index: int) -> set[str]:
-        """A layer's storages that have the same size in the next two, and so were not routed."""
+        """Returns a layer's storages that are as large in the next two, so were not routed."""
         own, *following = self.sizes[index : index + 3]
         return {
             name
@@ -100,29 +99,11 @@ class Profile:
         }
 
 
-class _Timing(NamedTuple):
-    cold: float
-    warm: float
-
-
-def _timings(
-    first: Sequence[ReplayRecord], later: Sequence[ReplayRecord], ratio: float
-) -> dict[str, _Timing]:
-    cold = {replay.name: replay.seconds for replay in first}
-    return {
-        each.name: _Timing(
-            cold[each.name], each.seconds / (1 if each.reads_only_weights else ratio)
-        )
-        for each in later
-        if each.name in cold
-    }
-
-
-def _warmed(replay: ReplayRecord, timing: _Timing | None) -> ReplayRecord:
-    """In a layer of another size, it gains the lesser of the same time and the same share."""
-    if timing is None or timing.warm >= timing.cold:  # noise only ever adds time
+def _warmed(replay: ReplayRecord, cold: float, warm: float) -> ReplayRecord:
+    """Speeds ``replay`` up as another went from cold to warm: by the lesser of time and share."""
+    if warm >= cold:  # noise only ever adds time
         return replay
-    gain = (timing.cold - timing.warm) * min(1.0, replay.seconds / timing.cold)
+    gain = (cold - warm) * min(1.0, replay.seconds / cold)
     return replace(replay, seconds=replay.seconds - gain)
 
 
@@ -130,14 +111,12 @@ def sizes_of(layer: LayerState) -> dict[str, int]:
     return {saved.name: saved.nbytes for saved in layer.storages if saved.is_saved}
 
 
-def _link(log: PassLog, otherwise: Bandwidth | None) -> Bandwidth:
+def _link(log: PassLog, previous: Bandwidth | None = None) -> Bandwidth:
+    """Returns the measured speeds. An unused direction gets its ``previous``, or the other's."""
     transfers = log.trace.transfers(over_the_link=True)
     offload, prefetch = speed(transfers, outbound=True), speed(transfers, outbound=False)
-    if otherwise is not None:
-        return Bandwidth(offload or otherwise.offload, prefetch or otherwise.prefetch)
-    return Bandwidth(
-        offload or prefetch or _UNMEASURED_LINK, prefetch or offload or _UNMEASURED_LINK
-    )
+    default = previous or Bandwidth(prefetch or _DEFAULT_SPEED, offload or _DEFAULT_SPEED)
+    return Bandwidth(offload or default.offload, prefetch or default.prefetch)
 
 
 def _by_layer(log: PassLog) -> dict[int, list[Span]]:
@@ -156,7 +135,7 @@ def _seconds(spans: Sequence[Span]) -> tuple[float, float]:
 
 
 def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
-    """Without its spans, the layer takes no time."""
+    """Returns the planner's record of ``layer``. Without ``spans``, all its times are zero."""
     forward, backward = _seconds(spans)
     shares: dict[int, float] = {}  # how far through the layer's forward each position comes
     elapsed = 0.0
@@ -201,7 +180,7 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
 def _window(
     layer: LayerState, reads: Sequence[int], spans: Sequence[Span], ratio: float = 1.0
 ) -> Window:
-    """The following layer is taken to be like this one."""
+    """Finds the longest time between two ``reads``, taking the next layer to be like this one."""
     elapsed: dict[int, float] = defaultdict(float)  # by moment
     for span in spans:
         if span.activity is Activity.FORWARD:
@@ -236,14 +215,13 @@ def _pooled(layers: Sequence[LayerRecord]) -> tuple[LayerRecord, ...]:
 
 def _typical(layers: Sequence[LayerRecord]) -> LayerRecord:
     forward = median_low(layer.forward_seconds for layer in layers)
-    middle = next(layer for layer in layers if layer.forward_seconds == forward)
-
-    def typical_replay(alike: Sequence[ReplayRecord]) -> ReplayRecord:
-        return replace(alike[0], seconds=median_low(replay.seconds for replay in alike))
-
+    replays = tuple(
+        replace(alike[0], seconds=median_low(replay.seconds for replay in alike))
+        for alike in zip(*(layer.replays for layer in layers))
+    )
     return replace(
-        middle,
-        replays=tuple(map(typical_replay, zip(*(layer.replays for layer in layers)))),
+        next(layer for layer in layers if layer.forward_seconds == forward),
+        replays=replays,
         backward_seconds=median_low(layer.backward_seconds for layer in layers),
         fixed_bytes=max(layer.fixed_bytes for layer in layers),
     )

@@ -1,7 +1,7 @@
-"""What a step needs on the device besides its saved tensors, and how that is measured.
+"""Measures working memory: what a step allocates on the device besides its saved tensors.
 
 The allocator knows only its highest peak, which may be an old one. Resetting it would spoil the
-user's own measurements. So a ``AllocatorWatch`` reads it often, and bounds what happened in between.
+user's own measurements. So ``AllocatorWatch`` reads it often, and bounds what happened in between.
 """
 
 import math
@@ -17,7 +17,7 @@ _FIRST_LOOKS = 3  # so many passes are watched at each size: one more than is re
 
 
 class Bounds(NamedTuple):
-    """Between which some number of bytes lies."""
+    """Holds a lower and an upper bound on a number of bytes."""
 
     low: float = 0
     high: float = 0
@@ -30,18 +30,15 @@ class Bounds(NamedTuple):
 
 
 class PhaseMemory:
-    """The bytes that one stretch of a step allocates for itself, by the scale of the batch.
-
-    It goes by the higher of the last two measurements, so a passing allocation is forgotten.
-    """
+    """Estimates the working memory of one phase of a step, by the scale of the batch."""
 
     def __init__(self) -> None:
-        self._seen: dict[int, deque[tuple[float, float]]] = {}  # scales and bytes, by their notch
+        self._seen: dict[int, deque[tuple[float, float]]] = {}  # scales and bytes, by size bucket
 
     def at(self, scale: float) -> int:
         if seen := self._seen.get(_bucket(scale)):
             return int(_highest(seen, scale))
-        points = [(each[-1][0], _highest(each, each[-1][0])) for each in self._seen.values()]
+        points = [(seen[-1][0], _highest(seen, seen[-1][0])) for seen in self._seen.values()]
         below = max((point for point in points if point[0] < scale), default=None)
         above = min((point for point in points if point[0] > scale), default=None)
         if below is None:  # some of it may not shrink with the batch
@@ -53,14 +50,14 @@ class PhaseMemory:
 
     @property
     def largest_scale(self) -> float:
-        """That it has been measured at, or 0."""
+        """Returns the largest scale that has been measured, or 0."""
         return max((then for seen in self._seen.values() for then, _ in seen), default=0.0)
 
     def is_known_at(self, scale: float) -> bool:
         return len(self._seen.get(_bucket(scale), ())) == _FIRST_LOOKS
 
-    def note(self, scale: float, bounds: Bounds, may_fall: bool) -> None:
-        """The figure moves only as far as the bounds force it to."""
+    def record(self, scale: float, bounds: Bounds, may_fall: bool) -> None:
+        """Records a measurement. The estimate moves only as far as ``bounds`` force it to."""
         nbytes = bounds.high
         if self._seen:
             nbytes = max(bounds.low, min(self.at(scale), bounds.high if may_fall else math.inf))
@@ -72,28 +69,29 @@ def _bucket(scale: float) -> int:
 
 
 def _highest(seen: deque[tuple[float, float]], scale: float) -> float:
+    """Returns the higher of the last two measurements, so a passing allocation is forgotten."""
     return max(nbytes * scale / then for then, nbytes in list(seen)[1 - _FIRST_LOOKS :])
 
 
 class MemoryObservation(NamedTuple):
-    """What a watched step needed in each stretch, above what stood when its pass began."""
+    """Holds a watched step's working memory in each phase, above its pass's static memory."""
 
-    log: PassLog  # of that pass
+    log: PassLog  # of the watched pass
     forward: Bounds
     loss: Bounds  # from the last layer's forward to its backward
     backward: Bounds  # above the gradients too
-    is_own_backward: bool  # if not, it may have needed less than this pass's own will
+    is_own_backward: bool  # False if another pass's backward was watched, which may need less
     peak: Bounds  # of all that was allocated
 
     def at_worst(self) -> "MemoryObservation":
         forward, loss, backward = (
-            Bounds(each.high, each.high) for each in (self.forward, self.loss, self.backward)
+            Bounds(phase.high, phase.high) for phase in (self.forward, self.loss, self.backward)
         )
         return self._replace(forward=forward, loss=loss, backward=backward)
 
 
 class WorkingMemory:
-    """Those of one calibration."""
+    """Holds the working memory of each phase, for one calibration."""
 
     def __init__(self) -> None:
         self.forward = PhaseMemory()
@@ -101,15 +99,15 @@ class WorkingMemory:
         self.backward = PhaseMemory()
 
     def note(self, seen: MemoryObservation, scale: float, scale_of_loss: float) -> None:
-        self.forward.note(scale, seen.forward, may_fall=True)
-        self.loss.note(scale_of_loss, seen.loss, seen.is_own_backward)
-        self.backward.note(scale, seen.backward, seen.is_own_backward)
+        self.forward.record(scale, seen.forward, may_fall=True)
+        self.loss.record(scale_of_loss, seen.loss, seen.is_own_backward)
+        self.backward.record(scale, seen.backward, seen.is_own_backward)
 
 
 class AllocatorWatch:
     """Follows the allocator from one pass's forward to the end of the next backward.
 
-    It owns the bounds, for each stretch, on the most that was allocated besides the resident bytes.
+    It owns the bounds, for each phase, on the most that was allocated besides the resident bytes.
     The ledger calls ``sample`` whenever those change, and the passes say where the step has got.
     """
 
@@ -127,7 +125,7 @@ class AllocatorWatch:
         self._peak = Bounds()
 
     def sample(self, growth: int = 0) -> None:
-        """The resident bytes have just grown by so much."""
+        """Reads the allocator. The resident bytes have just grown by ``growth``."""
         now, last = self._device.usage(), self._last
         resident = self._ledger.resident
         other = now.used - resident
@@ -146,7 +144,7 @@ class AllocatorWatch:
         self._forward = self._forward.merged(self._take())
 
     def record_loss(self, log: PassLog) -> None:
-        """A second pass's loss would have the first one's gradients beneath it, and is left out."""
+        """Ends the loss phase. Only the first counts, since a later one includes gradients."""
         recent = self._take()
         if self._loss is None:
             self._loss, self._is_own_backward = recent, log is self._log
