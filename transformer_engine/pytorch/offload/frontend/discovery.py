@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 _LISTS = nn.ModuleList, nn.ModuleDict
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _LAZY_SIZE = 256 * 256
 
 
@@ -20,8 +21,8 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
             "or Sequential of like modules. Name them with layers=[...]."
         )
     # A dict of bare modules holds alternatives, such as a head's adapters or its trained copy.
-    dicts = [each for each in model.modules() if isinstance(each, nn.ModuleDict)]
-    bare = {id(each) for members in dicts for each in members.children() if not _is_block(each)}
+    dicts = [module for module in model.modules() if isinstance(module, nn.ModuleDict)]
+    bare = {id(child) for parent in dicts for child in parent.children() if not _is_block(child)}
     stacks = [stack for stack in stacks if not bare.issuperset(map(id, stack))] or stacks
     stacks = [inner for stack in stacks for inner in _stages_in(stack)]
     # Beside the main stacks, short lists of adapters, heads or embeddings are not layers.
@@ -47,7 +48,7 @@ def checked_layers(model: nn.Module, layers: Any) -> list[nn.Module]:
 
 
 def ancestors(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
-    """The modules whose forward may span several layers."""
+    """Returns the modules that contain ``layers``, whose forward may span several of them."""
     chosen = {id(layer) for layer in layers}
     return [
         module
@@ -57,7 +58,7 @@ def ancestors(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
 
 
 def _stacks(module: nn.Module) -> list[list[nn.Module]]:
-    """The outermost containers that are mostly made of like modules."""
+    """Returns the members of the outermost containers that are mostly made of like modules."""
     children = [child for child in module.children() if _size([child])]
     if isinstance(module, nn.Sequential):  # it may hold the embedding and the head as well
         kinds = Counter(map(type, children))
@@ -72,7 +73,7 @@ def _stacks(module: nn.Module) -> list[list[nn.Module]]:
 
 
 def _stages_in(stack: list[nn.Module]) -> list[list[nn.Module]]:
-    """The blocks inside its members, if those are stages: each a stack, and of many sizes."""
+    """Returns the blocks inside ``stack``'s members, if each is a stack and their sizes vary."""
     inner = [[s for s in _stacks(member) if all(map(_is_block, s))] for member in stack]
     sizes = {_size([member]) for member in stack}
     is_staged = len(sizes) >= max(3, len(stack) / 2) and all(
@@ -85,7 +86,7 @@ def _stages_in(stack: list[nn.Module]) -> list[list[nn.Module]]:
 def _with_their_like(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
     """Adds other blocks of the same kinds. An early stage has few weights, but saves the most."""
     chosen = {id(layer) for layer in layers}
-    kinds = {_kind(layer) for layer in layers if _is_block(layer) or _is_convolution(layer)}
+    kinds = {_kind(m) for m in layers if _is_block(m) or isinstance(m, _CONVOLUTIONS)}
     around = {id(module) for module in ancestors(model, layers)}
 
     def within(module: nn.Module) -> list[nn.Module]:
@@ -101,20 +102,16 @@ def _is_block(module: nn.Module) -> bool:
     return any(_size([child]) for child in module.children())
 
 
-def _is_convolution(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d))
-
-
 def _kind(module: nn.Module) -> Any:
-    """Its class. A plain container is known by what it holds."""
+    """Returns the class of ``module``, or for a plain container the kinds of its children."""
     is_plain = type(module) in (nn.Sequential, nn.Module)
     return tuple(map(_kind, module.children())) if is_plain else type(module)
 
 
 def _size(modules: Iterable[nn.Module]) -> int:
-    """Their elements. A lazy parameter has no shape yet, and counts as a small matrix."""
+    """Counts parameter elements. A lazy parameter has no shape, so counts as a small matrix."""
     parameters = (parameter for module in modules for parameter in module.parameters())
-    return sum(_LAZY_SIZE if nn.parameter.is_lazy(each) else each.numel() for each in parameters)
+    return sum(_LAZY_SIZE if nn.parameter.is_lazy(p) else p.numel() for p in parameters)
 
 
 def _distinct(modules: Iterable[nn.Module]) -> list[nn.Module]:

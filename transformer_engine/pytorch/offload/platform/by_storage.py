@@ -1,4 +1,4 @@
-"""A table keyed by storage. Addresses and ids are reused, so a key is valid only while it lives."""
+"""Keys a table by storage. Ids are reused, so a key is valid only while its storage lives."""
 
 import weakref
 from typing import Any, Generic, TypeVar
@@ -10,7 +10,7 @@ _LEAST_WORTH_SWEEPING = 64
 
 
 class ByStorage(dict[int, Any], Generic[_Value]):
-    """Several times faster than a ``WeakKeyDictionary``, which matters on every saved tensor.
+    """Maps storages to values several times faster than a ``WeakKeyDictionary`` does.
 
     The price is that a value may outlive its storage, so a table that lasts must hold no memory.
     """

@@ -1,4 +1,4 @@
-"""Streams, clocks, pinning and memory figures, for the CPU and for CUDA."""
+"""Wraps streams, clocks, pinning and memory figures, for the CPU and for CUDA."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _LEAST_WORTH_TRIMMING = 4 * MIB
 
 
 class Usage(NamedTuple):
-    """What the allocator reports. The CPU's has only the first two to tell."""
+    """Holds the allocator's figures. On the CPU, only ``used`` and ``peak`` are measured."""
 
     used: int
     peak: int
@@ -34,7 +34,7 @@ class Usage(NamedTuple):
 
 
 class Transfer(Protocol):
-    """A copy under way. It holds no tensor, so reports may keep it."""
+    """Stands for a copy under way. It holds no tensor, so reports may keep it."""
 
     def wait(self, stream: Stream) -> None:
         """Orders the stream's later work after the copy. Raises OSError if the copy failed."""
@@ -43,21 +43,18 @@ class Transfer(Protocol):
         """Makes it safe to free the device memory, which this stream uses."""
 
     def span(self) -> tuple[Mark, Mark] | None:
-        """When it began and ended, or None if it did not succeed."""
+        """Returns when the copy began and ended, or None if it did not succeed."""
 
 
 class Device:
-    """The CPU, where work is done by the time its call returns. ``CudaDevice`` overrides it.
-
-    Each engine has one. All it remembers is how small the process was after its last ``tidy``.
-    """
+    """Implements an engine's device for the CPU, where work is done when its call returns."""
 
     is_accelerator = False
     shares_host_memory = True  # so a copy in the host's memory would free nothing
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
-        self._lean_size = 0
+        self._lean_size = 0  # the size of the process after the last `tidy`
 
     def stream(self) -> Stream:
         return None
@@ -69,11 +66,11 @@ class Device:
         return end - start
 
     def on(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
-        """Makes it the current stream."""
+        """Returns a context in which ``stream`` is the current one."""
         return contextlib.nullcontext()
 
     def on_idle_stream(self) -> contextlib.AbstractContextManager[Any]:
-        """Makes one current that has no work queued, so that the host can read without delay."""
+        """Returns a context whose stream has no work queued, so the host can read at once."""
         return contextlib.nullcontext()
 
     def usage(self) -> Usage:
@@ -81,11 +78,11 @@ class Device:
         return Usage(used, max(used, system.peak_resident_bytes()), used)
 
     def capacity(self) -> int:
-        """The most that this process could have allocated, as things stand."""
+        """Returns the most that this process could have allocated, as things stand."""
         return system.resident_bytes() + system.available_bytes()
 
     def total_bytes(self) -> int:
-        """All that it has."""
+        """Returns the size of the device's memory."""
         return system.total_bytes()
 
     def tidy(self, layer_bytes: int) -> None:
@@ -100,11 +97,11 @@ class Device:
         """Gives back the allocator's free blocks. This waits for the device."""
 
     def seconds_per_byte(self, offload_speed: float, prefetch_speed: float) -> float:
-        """Seconds lost for each offloaded byte: the I/O takes a core, and each pass new pages."""
+        """Returns the time lost per offloaded byte: I/O takes a core, and each pass new pages."""
         return 1 / offload_speed + 1 / prefetch_speed + 2 * system.seconds_per_new_byte()
 
     def allocate(self, nbytes: int, stream: Stream) -> Tensor:
-        """An unfilled vector of bytes that belongs to the stream."""
+        """Returns an unfilled vector of ``nbytes`` bytes that belongs to ``stream``."""
         return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
 
     def record_use(self, tensor: Tensor, stream: Stream) -> None:
@@ -133,7 +130,7 @@ class Device:
 
 
 class Lane:
-    """The order of one owner's copies on one stream. Waiting for any is waiting for all before."""
+    """Numbers one owner's copies on one stream, since a wait for one covers all before it."""
 
     def __init__(self) -> None:
         self.copies = 0
@@ -141,7 +138,7 @@ class Lane:
 
 
 class Copy(NamedTuple):
-    """A ``Transfer``: copies that were queued on a side stream."""
+    """Implements ``Transfer`` for copies that were queued on a side stream."""
 
     start: Mark
     end: Mark
@@ -165,7 +162,7 @@ class Copy(NamedTuple):
 
 
 class CudaDevice(Device):
-    """One GPU, where work is queued on streams and timed by events."""
+    """Implements the device for one GPU, where work is queued on streams and timed by events."""
 
     is_accelerator = True
 
@@ -178,7 +175,7 @@ class CudaDevice(Device):
         self.shares_host_memory = bool(getattr(properties, "is_integrated", False))
 
     def stream(self) -> Stream:
-        """Always the same object for one stream, so that ``is`` compares them."""
+        """Returns the current stream, always as the same object, so that ``is`` compares them."""
         try:
             return self._streams[private.cuda_stream_key(self._index)]
         except KeyError:
@@ -195,7 +192,7 @@ class CudaDevice(Device):
         return event
 
     def fence(self, stream: Stream) -> Mark:
-        """A cheaper mark, to be waited for at once. It has no time, and the next one moves it."""
+        """Returns a cheap, untimed mark. Wait for it at once, since the next call moves it."""
         event = self._fences.get(stream.stream_id)
         if event is None:
             event = self._fences[stream.stream_id] = private.cuda_event()
@@ -357,7 +354,7 @@ def _unpin(address: int, where: torch.device, owner: int) -> None:
 
 
 def device_for(where: torch.device) -> Device | None:
-    """None for a device that nothing can be offloaded from."""
+    """Returns the ``Device`` for ``where``, or None if nothing can be offloaded from it."""
     if where.type == "cuda":
         index = torch.cuda.current_device() if where.index is None else where.index
         return CudaDevice(torch.device("cuda", index))
@@ -369,7 +366,7 @@ def is_capturing_a_graph() -> bool:
 
 
 def is_stream(value: Any) -> bool:
-    """A plain ``torch.Stream`` is not enough: it does not wait for CUDA's events."""
+    """Returns whether ``value`` is a CUDA stream: a ``torch.Stream`` ignores CUDA's events."""
     return isinstance(value, torch.cuda.Stream)
 
 

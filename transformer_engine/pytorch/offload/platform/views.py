@@ -1,4 +1,4 @@
-"""A tensor's geometry apart from its storage, and what kind of storage it has."""
+"""Separates a tensor's geometry from its storage, and tells what kind of storage it has."""
 
 import functools
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class View(NamedTuple):
         return tuple.__new__(cls, fields)  # the usual way takes as long as all of the above
 
     def on(self, storage: torch.UntypedStorage, missing_bytes: int = 0) -> Tensor:
-        """The tensor again, on a storage that may lack the first bytes of the original."""
+        """Rebuilds the tensor on ``storage``, whose first ``missing_bytes`` have been cut off."""
         offset = self.offset - missing_bytes // self.dtype.itemsize
         tensor = hollow(self.dtype, storage.device).data
         tensor.set_(storage, offset, self.shape, self.stride)
@@ -36,12 +36,12 @@ class View(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """The length of ``byte_range``."""
+        """Returns the length of ``byte_range``."""
         start, end = self.byte_range()
         return end - start
 
     def byte_range(self) -> tuple[int, int]:
-        """From the first element to the end of the last. The view must not be empty."""
+        """Returns where the first element starts and the last ends. The view must not be empty."""
         last = self.offset
         for size, stride in zip(self.shape, self.stride):
             last += (size - 1) * stride
@@ -49,7 +49,7 @@ class View(NamedTuple):
 
 
 def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
-    """A uint8 vector over the storage, with a version counter of its own."""
+    """Returns a uint8 vector over ``storage``, with a version counter of its own."""
     vector = hollow(torch.uint8, storage.device).data
     if start == 0 and (end is None or end == storage.nbytes()):
         return vector.set_(storage)
@@ -57,7 +57,7 @@ def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
 
 
 def copy_of(tensor: Tensor, view: View) -> Tensor:
-    """A copy with the same strides and alignment, by which a kernel may be chosen."""
+    """Returns a copy with the same strides and alignment, since those may select a kernel."""
     if tensor.numel() == 0 or (view.offset == 0 and tensor.is_contiguous() and tensor.dim() < 2):
         return tensor.detach().clone()
     start, end = view.byte_range()
@@ -66,7 +66,7 @@ def copy_of(tensor: Tensor, view: View) -> Tensor:
 
 
 def witness_of(tensor: Tensor) -> Tensor:
-    """A hollow tensor that shares this one's version counter, but not its memory."""
+    """Returns an empty tensor that shares the version counter of ``tensor``, but not its memory."""
     witness = tensor.detach()
     witness.data = hollow(tensor.dtype, tensor.device)
     return witness
@@ -74,24 +74,24 @@ def witness_of(tensor: Tensor) -> Tensor:
 
 @functools.cache
 def hollow(dtype: torch.dtype, where: torch.device) -> Tensor:
-    """An empty tensor. Its ``data`` is a new tensor with its own version counter, quickly made."""
+    """Returns a cached empty tensor, whose ``data`` is a cheap new one with its own version."""
     with torch.inference_mode(False):
         return unobserved(lambda: torch.empty(0, dtype=dtype, device=where))()
 
 
 def placeholder_for(view: View, where: torch.device) -> Tensor:
-    """NaN in the view's shape, with the memory of one element."""
+    """Returns NaNs in the shape of ``view``, with the memory of one element."""
     all_ones = torch.full((view.dtype.itemsize,), 255, dtype=torch.uint8, device=where)
     return all_ones.view(view.dtype)[0].expand(view.shape)
 
 
 def is_wrapper_type(kind: type[Tensor]) -> bool:
-    """Whether it decides for itself what each operator does."""
+    """Returns whether ``kind`` decides for itself what each operator does."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def has_plain_storage(tensor: Tensor) -> bool:
-    """False for sparse, nested, quantized, fake, batched, lazy and wrapper tensors."""
+    """Returns False for sparse, nested, quantized, fake, batched, lazy and wrapper tensors."""
     kind = type(tensor)
     if kind is not Tensor and (is_wrapper_type(kind) or is_lazy(tensor)):
         return False
@@ -101,14 +101,14 @@ def has_plain_storage(tensor: Tensor) -> bool:
 
 
 def is_emptied(tensor: Tensor | None) -> bool:
-    """Whether its storage was resized to nothing, as FSDP does. Reading it would crash."""
+    """Returns whether the storage was resized to nothing, as by FSDP, so a read would crash."""
     if tensor is None or not has_plain_storage(tensor):
         return False
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
-    """What a wrapper subclass holds, by attribute name, if it says."""
+    """Returns the tensors in a wrapper subclass by attribute name, or None if it does not say."""
     if tensor.is_nested or not hasattr(tensor, "__tensor_flatten__"):
         return None
     inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
@@ -116,10 +116,10 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:
-    """Its parameters and buffers. Megatron's DDP hides the method ``buffers`` behind a list."""
+    """Returns the parameters and buffers, even where Megatron's DDP hides ``buffers()``."""
     return [*module.parameters(), *nn.Module.buffers(module)]
 
 
 def tensors_in(structure: Any) -> list[Tensor]:
-    """Those in any nesting of tuples, lists and dicts."""
+    """Returns the tensors in any nesting of tuples, lists and dicts."""
     return [leaf for leaf in private.tree_flatten(structure)[0] if isinstance(leaf, Tensor)]

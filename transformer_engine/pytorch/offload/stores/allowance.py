@@ -2,7 +2,7 @@
 
 
 class Allowance:
-    """The most that one user may hold of a resource, so that a reserve of it stays free.
+    """Tracks the most that we may hold of a resource, so that ``reserve`` bytes stay free.
 
     The system counts pages and blocks only once they are written, which may be long after we took
     them. So the allowance falls at once with what is free, but rises only as far as that has risen.
@@ -14,6 +14,6 @@ class Allowance:
         self._free = free
 
     def update(self, free: int, held: int) -> None:
-        """Takes what is free at this moment, and what the user holds."""
+        """Updates the allowance, given the bytes that are ``free`` now and those ``held`` by us."""
         risen = max(0, free - self._free)
         self.nbytes, self._free = min(free + held - self.reserve, self.nbytes + risen), free

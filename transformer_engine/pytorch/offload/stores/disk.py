@@ -1,4 +1,4 @@
-"""The spill file as a store, with background threads doing the I/O."""
+"""Stores bytes in a spill file, with background threads doing the I/O."""
 
 import os
 import queue
@@ -17,7 +17,8 @@ from .ranges import Range, Ranges
 from .spill_file import SpillFile
 
 WORKERS = 2
-Piece = tuple[Tensor, int]  # bytes, and their place in the file
+_Piece = tuple[Tensor, int]  # bytes, and their place in the file
+_Times = tuple[Mark, Mark]  # when a transfer began and ended
 
 
 class Mover:
@@ -26,9 +27,7 @@ class Mover:
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def move(
-        self, file: SpillFile, pieces: Iterator[Piece], writes: bool, ready: Mark
-    ) -> tuple[Mark, Mark]:
+    def move(self, file: SpillFile, pieces: Iterator[_Piece], writes: bool, ready: Mark) -> _Times:
         start = self._device.mark()
         for data, offset in pieces:
             (file.write if writes else file.read)(data, offset)
@@ -46,9 +45,7 @@ class StagedMover(Mover):
         for buffer in buffers:
             self._lanes.put((buffer, device.new_stream()))
 
-    def move(
-        self, file: SpillFile, pieces: Iterator[Piece], writes: bool, ready: Mark
-    ) -> tuple[Mark, Mark]:
+    def move(self, file: SpillFile, pieces: Iterator[_Piece], writes: bool, ready: Mark) -> _Times:
         # A new thread starts on GPU 0, where nearly any call makes a context of hundreds of MB.
         torch.accelerator.set_device_index(self._device.where)
         buffer, stream = lane = self._lanes.get()
@@ -71,21 +68,19 @@ class StagedMover(Mover):
 
 
 class DiskTransfer:
-    """A ``Transfer`` that a worker thread makes by calling ``run``.
+    """Implements ``Transfer`` for a job that a worker thread does by calling ``run``."""
 
-    It waits on a bare lock. A future's is handled in Python, and Ctrl-C could leave it held.
-    """
-
-    def __init__(self, job: Callable[[], tuple[Mark, Mark]], what: str) -> None:
+    def __init__(self, job: Callable[[], _Times], what: str) -> None:
         self._jobs = [job]
         self._what = what
         self._process = os.getpid()
-        self._outcome: tuple[Mark, Mark] | str | Exception = "it never ran"
+        self._outcome: _Times | str | Exception = "it never ran"
+        # A future's lock is handled in Python, so Ctrl-C could leave it held. This one is bare.
         self._running = threading.Lock()
         self._running.acquire()
 
     def run(self) -> None:
-        """Drops the job, and so its tensor, before anyone hears that it is done."""
+        """Runs the job, and drops it and its tensor before anyone hears that it is done."""
         try:
             self._outcome = self._jobs.pop()()
         except OSError as error:  # as text, because its traceback would hold the tensor
@@ -95,7 +90,7 @@ class DiskTransfer:
         finally:
             self._running.release()
 
-    def _finished(self) -> tuple[Mark, Mark] | str:
+    def _finished(self) -> _Times | str:
         if os.getpid() != self._process:  # the threads did not come along
             return "it belongs to the process that forked this one"
         with self._running:
@@ -109,28 +104,26 @@ class DiskTransfer:
             raise OSError(f"Could not {self._what}: {outcome}.")
 
     def abandon(self, stream: Stream) -> None:
-        """Nothing to wait for: the job holds the memory and the file range until it is done."""
+        """Does nothing, since the job holds the memory and the file range until it is done."""
 
-    def span(self) -> tuple[Mark, Mark] | None:
+    def span(self) -> _Times | None:
         outcome = self._finished()
         return None if isinstance(outcome, str) else outcome
 
 
 class _Extent:
-    """Ranges of the file, given back once neither stored bytes nor a job has them."""
+    """Holds ranges of the file, which are given back once no stored bytes or job refer to it."""
 
     def __init__(self, space: Ranges, nbytes: int) -> None:
         self.ranges = space.lend(nbytes, self)
 
 
 class DiskStore:
-    """A ``Store`` in a file. It owns the file and the worker threads of one process.
-
-    The file is kept between steps, since overwriting is several times faster than growing.
-    """
+    """Implements ``Store`` with a file, and owns that and the worker threads of one process."""
 
     def __init__(self, device: Device, disk: DiskSpace, mover: Mover) -> None:
         self._device, self._disk, self._mover = device, disk, mover
+        # The file is kept between steps, since overwriting is several times faster than growing.
         self._file = SpillFile(disk.directory)
         self._space = Ranges()
         self._appended: list[_Extent] = []
@@ -146,7 +139,7 @@ class DiskStore:
         return DiskBytes(self, extent, self.start(source, extent, stream, writes=True))
 
     def append(self, nbytes: int) -> _Extent:
-        """Room in one piece, in a store whose extents are never given back."""
+        """Reserves ``nbytes`` for good. They are contiguous if no extent is ever given back."""
         extent = self._extent(nbytes)
         self._appended.append(extent)
         return extent
@@ -158,7 +151,7 @@ class DiskStore:
         return _Extent(self._space, nbytes)
 
     def mapped(self, extent: _Extent, nbytes: int) -> torch.UntypedStorage:
-        """One that was appended and written, as memory."""
+        """Maps an ``extent`` that was appended and written into memory."""
         return self._file.mapped(extent.ranges[0][0], nbytes)
 
     def start(self, data: Tensor, extent: _Extent, stream: Stream, writes: bool) -> DiskTransfer:
@@ -174,7 +167,7 @@ class DiskStore:
         return transfer
 
 
-def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:
+def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[_Piece]:
     done = 0
     for start, end in ranges:
         yield data[done : done + end - start], start
@@ -182,7 +175,7 @@ def _pieces(data: Tensor, ranges: Sequence[Range]) -> Iterator[Piece]:
 
 
 class DiskBytes:
-    """``StoredBytes`` in the file."""
+    """Implements ``StoredBytes`` for an extent of the file."""
 
     def __init__(self, store: DiskStore, extent: _Extent, offloaded: DiskTransfer) -> None:
         self._store, self._extent, self.offloaded = store, extent, offloaded

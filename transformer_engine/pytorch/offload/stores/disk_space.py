@@ -1,6 +1,5 @@
-"""The directory that spill files go in, and the room that they may take on its disk."""
+"""Decides how much of a directory's disk the spill files may take."""
 
-import math
 import resource
 import shutil
 import weakref
@@ -17,7 +16,7 @@ _MOST_RESERVE = 16 * GIB
 
 
 class DiskSpace:
-    """Owns the room of one device's spill files. A full disk would stop the rest of the desktop."""
+    """Limits the size of one device's spill files, since a full disk would stop other programs."""
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
@@ -28,14 +27,14 @@ class DiskSpace:
         self._allowance = Allowance(free, reserve)
 
     def room(self, ranks: int = 1) -> int:
-        """How much the files may hold together, if so many ranks share the space that is left."""
+        """Returns how much the files may hold together, if ``ranks`` share the free space."""
         limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         taken = sum(self._sizes.values())
-        room = taken + max(0, self._allowed_bytes() - taken) // ranks
-        return int(min(room, math.inf if limit == resource.RLIM_INFINITY else limit))
+        allowed = taken + max(0, self._allowed_bytes() - taken) // ranks
+        return allowed if limit == resource.RLIM_INFINITY else min(allowed, limit)
 
     def grow(self, file: SpillFile, nbytes: int) -> None:
-        """Grants the file so much more, or raises OSError."""
+        """Lets ``file`` grow by ``nbytes``, or raises OSError."""
         taken = sum(self._sizes.values())
         if taken + nbytes > self._allowed_bytes():
             raise OSError(

@@ -1,4 +1,4 @@
-"""What the disk would cost a plan."""
+"""Measures the disk's speed, so that a plan can weigh spilling against recomputing."""
 
 import functools
 import time
@@ -19,19 +19,19 @@ class Disk(NamedTuple):
     room: float = 0.0
 
 
-def measure(directory: Path, room: int) -> Disk:
-    """Times a disk that has so much room. A tmpfs is memory, and so counts as having none."""
-    if room < _PROBE_BYTES or system.is_in_memory(directory):
+def measure(directory: Path, available: int) -> Disk:
+    """Times the disk of ``directory``, with ``available`` bytes. A tmpfs counts as having none."""
+    if available < _PROBE_BYTES or system.is_in_memory(directory):
         return Disk()
     try:
-        return Disk(_seconds_per_byte(directory), room)
+        return Disk(_seconds_per_byte(directory), available)
     except OSError:
         return Disk()
 
 
 @functools.cache
 def _seconds_per_byte(directory: Path) -> float:
-    """Past the page cache, for which a host that is short of memory has no room."""
+    """Times a write and a read past the page cache, which a host short of memory cannot use."""
     file = SpillFile(directory)
     data = torch.ones(_PROBE_BYTES, dtype=torch.uint8, device="cpu")
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What the engine asks of a store."""
+"""Defines what the engine asks of a store."""
 
 from typing import Protocol
 
@@ -8,7 +8,7 @@ from ..platform.device import Stream, Transfer
 
 
 class StoredBytes(Protocol):
-    """Bytes in a store. Their space is given back when this dies."""
+    """Stands for bytes in a store, whose space is given back when this object dies."""
 
     @property
     def offloaded(self) -> Transfer: ...
@@ -23,7 +23,7 @@ class StoredBytes(Protocol):
 class Store(Protocol):
     @property
     def size(self) -> int:
-        """The bytes that it has taken from the system, in use or not."""
+        """Returns the bytes that it has taken from the system, in use or not."""
 
     def put(self, source: Tensor, stream: Stream) -> StoredBytes | None:
-        """Starts copying a uint8 vector that ``stream`` fills. None means that there is no room."""
+        """Starts copying a uint8 vector that ``stream`` fills. Returns None if it does not fit."""

@@ -13,7 +13,7 @@ def aligned(nbytes: int, to: int = ALIGNMENT) -> int:
 
 
 class Ranges:
-    """The free and the lent parts of one store's space. Only that store calls it.
+    """Tracks the free and the lent parts of one store's space. Only that store calls it.
 
     A request may be met in pieces, so space is never lost to fragmentation. Ranges come back when
     their owner dies, which may happen on any thread, so its death only queues them.
@@ -27,7 +27,7 @@ class Ranges:
         self._ended: deque[weakref.ref[object]] = deque()
 
     def shortfall(self, nbytes: int) -> int:
-        """How much must be added before ``nbytes`` can be lent."""
+        """Returns how much must be added before ``nbytes`` can be lent."""
         if self._ended:
             self._take_back()
         lacking = nbytes
@@ -42,12 +42,12 @@ class Ranges:
         self._insert(self.size - nbytes, self.size)
 
     def shrink_to(self, size: int) -> None:
-        """Nothing past it may be lent."""
+        """Gives up the space past ``size``, none of which may be lent at the time."""
         free = [(start, min(end, size)) for start, end in self._free if start < size]
         self.size, self._free = size, free
 
     def take_reach(self) -> int:
-        """The end of the highest range that has been out since the previous call."""
+        """Returns the end of the highest range that has been lent since the previous call."""
         self._take_back()
         is_free_at_the_end = self._free and self._free[-1][1] == self.size
         out_now = self._free[-1][0] if is_free_at_the_end else self.size
@@ -55,7 +55,7 @@ class Ranges:
         return reach
 
     def lend(self, nbytes: int, owner: object) -> list[Range]:
-        """The lowest free ranges. Together they may be a little more than was asked for."""
+        """Lends the lowest free ranges, ``nbytes`` or a little more, until ``owner`` dies."""
         wanted = aligned(nbytes)
         lent = self._lent[weakref.ref(owner, self._ended.append)] = []
         while wanted:

@@ -1,4 +1,4 @@
-"""A temporary file that has no name, so nothing outlives the process."""
+"""Reads and writes a temporary file that has no name, so nothing outlives the process."""
 
 import ctypes
 import errno
@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def checked_directory(value: Any) -> Path:
-    """Fails now, not in the middle of a step."""
+    """Returns ``value`` as a path, and raises now, not in a step, if it cannot hold a file."""
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"offload_dir must be a str or a Path: got {value!r}.")
     directory = Path(os.path.expanduser(value)).absolute()
@@ -30,7 +30,7 @@ def checked_directory(value: Any) -> Path:
 
 
 class SpillFile:
-    """Several threads may read and write different ranges at once. Both calls release the GIL."""
+    """Lets several threads read and write different ranges at once, with the GIL released."""
 
     def __init__(self, directory: Path) -> None:
         file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
@@ -60,11 +60,11 @@ class SpillFile:
             rest, offset = rest[count:], offset + count
 
     def written_bytes(self) -> int:
-        """What it takes of the disk so far."""
+        """Returns how much of the disk the file takes so far."""
         return os.fstat(self._descriptor).st_blocks * 512
 
     def mapped(self, offset: int, nbytes: int) -> torch.UntypedStorage:
-        """A range that has been written. Ranges share a mapping, since each takes a descriptor."""
+        """Maps a written range. Ranges share one mapping, since each takes a descriptor."""
         self._check_length()
         mapping = self._mapping()
         if mapping is None or len(mapping) < offset + nbytes:
@@ -79,7 +79,7 @@ class SpillFile:
         os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _check_length(self) -> None:
-        """Writing past a cut would leave a hole, and a hole reads as zeros with no error."""
+        """Raises if the file was truncated, since a later write would leave a hole of zeros."""
         expected = self._written_to  # read first: another thread may be extending the file
         self._was_truncated |= os.fstat(self._descriptor).st_size < expected
         if self._was_truncated:
@@ -87,5 +87,5 @@ class SpillFile:
 
 
 def _memory_of(data: Tensor) -> memoryview:
-    """``numpy()`` would need NumPy, and would forbid resizing the storage for good."""
+    """Returns the bytes of ``data`` without ``numpy()``, which needs NumPy and bars resizing."""
     return memoryview((ctypes.c_char * len(data)).from_address(data.data_ptr()))

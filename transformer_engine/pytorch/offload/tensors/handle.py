@@ -1,10 +1,10 @@
-"""One saved storage, and its way off the device and back.
+"""Owns one saved storage, and moves it off the device and back.
 
 Note [Streams]
-A storage has a *home stream*: the one that saved it. That stream alone waits for its copies and
-replays, and fetched memory is allocated on it. Any other stream that reads the storage first waits
-for the home stream. The allocator is told of each stream that uses the memory, which costs nothing
-for the stream that allocated it.
+A storage's *compute stream* is the one that saved it. That stream alone waits for its copies and
+replays, and prefetched memory is allocated on it. Any other stream that reads the storage first
+waits for the compute stream. The allocator is told of each stream that uses the memory, which costs
+nothing for the stream that allocated it.
 
 Note [Interrupts]
 Ctrl-C can raise in any call, and so can running out of memory. So the engine changes fields that
@@ -44,7 +44,7 @@ RESIDENT, OFFLOADING, OFFLOADED, PREFETCHING, DROPPED = State
 
 
 class Stay(Enum):
-    """Why a storage cannot leave. The values are the report's notes."""
+    """Says why a storage cannot leave the device. The values are the report's notes."""
 
     MARKED = "marked with mark_not_offload"
     ACTIVATIONS_ARE_OFF = "offload_activations=False"
@@ -62,11 +62,11 @@ class Replayable(Protocol):
 
 
 class Handle:
-    """A range of one storage, shared by all its saved views, in one ``State``.
+    """Owns a range of one storage, which all its saved views share, and is in one ``State``.
 
     It owns the device memory, the copy in a store or the replay, and its charge in the ledger.
-    Only its own methods write its fields. The runtime calls ``offload``, ``evict`` and ``prefetch``. A
-    packed tensor calls ``tensor``, which does whatever is still missing.
+    Only its own methods write its fields. The runtime calls ``offload``, ``evict`` and
+    ``prefetch``. A packed tensor calls ``tensor``, which does whatever is still missing.
 
     It lives as long as a saved tensor needs it, and frees everything by dying. The stored copy or
     replay is kept to the end, so that a retained graph can be evicted again.
@@ -78,10 +78,10 @@ class Handle:
     stored: StoredBytes | None = None
     replay: Replayable | None = None
     stays_because: Stay | None = None
-    views: tuple[View, ...] = ()  # of the aliases that have been swapped for hollow ones
+    views: tuple[View, ...] = ()  # the geometry of the aliases that were swapped for empty tensors
     _transfer: Transfer | None = None
-    _missing_bytes = 0  # that the storage lacks in front, if only a range of it was fetched
-    _shown: tuple[View, Tensor] | None = None  # the latest view to be made, which is often reused
+    _missing_bytes = 0  # what the storage lacks in front, if only a range of it was prefetched
+    _last_view: tuple[View, Tensor] | None = None  # kept because it is often asked for again
     _released: Callable[[], torch.UntypedStorage | None] | None = None
 
     def __init__(
@@ -92,36 +92,36 @@ class Handle:
         stream: Stream,
     ) -> None:
         self._resources = resources
-        self.stream = stream  # its home stream
+        self.stream = stream  # its compute stream
         self.storage: torch.UntypedStorage | None = storage
         self.start, self.end = span
         self.nbytes = self.end - self.start
         self.aliases: list[Tensor] = []  # one for each save, which shares its version counter
-        self.charge = resources.ledger.open(self, self.kind)  # and a weak reference to the handle
+        self.charge = resources.ledger.open(self, self.kind)  # also a weak reference to the handle
 
     @property
     def resident_bytes(self) -> int:
-        """What it adds to the ledger."""
+        """Returns the bytes that it adds to the ledger."""
         return self.charge.nbytes
 
     @property
     def is_whole(self) -> bool:
-        """Whether all of the original storage is on the device, and is this handle's."""
+        """Returns whether it covers all of the original storage, and that is on the device."""
         return self.storage is not None and self.start == 0 and self.end == self.storage.nbytes()
 
     @property
     def is_freed(self) -> bool:
-        """Whether the memory is really gone, and not held by someone else."""
+        """Returns whether the memory is really gone, and not held by someone else."""
         return self.storage is None and (self._released is None or self._released() is None)
 
     @property
     def has_other_holders(self) -> bool:
-        """Whether it is on the device, and any tensor but its own shows its storage."""
-        own = len(self.aliases) - len(self.views) + (self._shown is not None)
+        """Returns whether it is on the device, and a tensor besides its own uses its storage."""
+        own = len(self.aliases) - len(self.views) + (self._last_view is not None)
         return self.storage is not None and tensor_state.tensors_sharing(self.storage) > own
 
     def stands_for(self, storage: torch.UntypedStorage) -> bool:
-        """Whether this is its storage, or the one that it let go of."""
+        """Returns whether ``storage`` is its own, or the one that it let go of."""
         return self.storage is storage or (
             self._released is not None and self._released() is storage
         )
@@ -145,7 +145,7 @@ class Handle:
         self.stays_because = reason
 
     def set_replay(self, replay: Replayable | None) -> None:
-        """With a replay, evicting it sends nothing. It must be on the device."""
+        """Sets the replay, with which eviction needs no copy. The storage must be resident."""
         self.replay = replay
 
     # Leaving
@@ -171,7 +171,7 @@ class Handle:
             raise
 
     def evict(self) -> None:
-        """Lets go of the device memory, if need be sending it first and waiting for that."""
+        """Frees the device memory, first offloading it and waiting for that if need be."""
         if self.stored is None:
             self.offload()
         self.finish_transfer()
@@ -183,14 +183,14 @@ class Handle:
             device.record_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
         self._detach_users()
         state = DROPPED if self.replay else OFFLOADED
-        self._shown = None
+        self._last_view = None
         self._released, self.storage, self.state = weakref.ref(self.storage), None, state
         self._uncount()
 
     # Coming back
 
     def prefetch(self) -> None:
-        """Starts the way back."""
+        """Starts the copy back to the device, if the storage is offloaded."""
         if self.state is not OFFLOADED or self._reclaim():
             return
         assert self.stored is not None
@@ -211,15 +211,15 @@ class Handle:
         if self.state is DROPPED:
             storage = result.untyped_storage()
             self._resources.device.hand_back(storage, self.stream)
-            self.storage, self._shown, self.state = storage, (view, result), RESIDENT
+            self.storage, self._last_view, self.state = storage, (view, result), RESIDENT
             self.count()
 
     def replay_needed(self) -> Replayable | None:
-        """Its replay, if that has to run before the storage can be read."""
+        """Returns its replay, if that has to run before the storage can be read."""
         return self.replay if self.state is DROPPED and not self._reclaim() else None
 
     def tensor(self, view: View) -> Tensor:
-        """A view of the storage, which the current stream may read."""
+        """Returns ``view`` of the storage, on the device and ready for the current stream."""
         if self.state is not RESIDENT:
             if self.state is not PREFETCHING:
                 if (replay := self.replay_needed()) is not None:
@@ -233,17 +233,17 @@ class Handle:
                 "A tensor that was saved for backward had its storage freed, and not filled again "
                 "before backward needed it."
             )
-        if self._shown is not None and self._shown[0] == view:
-            tensor = self._shown[1]
+        if self._last_view is not None and self._last_view[0] == view:
+            tensor = self._last_view[1]
         else:
             tensor = view.on(self.storage, self._missing_bytes)
             if self.aliases:  # to a weight, it would look like a foreign owner
-                self._shown = view, tensor
+                self._last_view = view, tensor
         self._resources.device.hand_over(tensor, self.stream)
         return tensor
 
     def finish_transfer(self) -> None:
-        """Makes the home stream wait for the copy under way, if any."""
+        """Makes the compute stream wait for the copy under way, if any."""
         if self._transfer is None:
             return
         try:
@@ -276,14 +276,14 @@ class Handle:
         self._hollow_aliases()
 
     def _hollow_aliases(self) -> None:
-        """Swaps each for one with no memory. It may have been unpacked, so it is not changed."""
+        """Swaps each alias for an empty tensor. It may be unpacked, so it cannot be changed."""
         done = len(self.views)
         solid = self.aliases[done:]
         views = (*self.views, *map(View.of, solid))
         self.aliases[done:], self.views = [*map(witness_of, solid)], views
 
     def _cover_abandonment(self, transfer: Transfer) -> None:
-        """If the graph is dropped during a copy, the memory must not be reused before it ends."""
+        """Keeps the memory from being reused during ``transfer`` if the graph is dropped."""
         if self._resources.device.is_accelerator:
             abandon = functools.partial(_abandon, id(self), transfer, self.stream)
             _under_way[id(self)] = weakref.ref(self, abandon)
@@ -312,10 +312,10 @@ class Handle:
         resizing.watch(self.storage, self)
 
     def before_resizing(self) -> None:
-        """A copy must never read freed memory.
+        """Evicts the storage before its owner resizes it, so that no copy reads freed memory.
 
-        The alternative, ``record_stream`` on the copy's stream, would hold every sent storage for
-        as long as the host runs ahead.
+        The alternative, ``record_stream`` on the copy's stream, would hold every offloaded storage
+        for as long as the host runs ahead.
         """
         self.evict()
 

@@ -1,4 +1,4 @@
-"""What autograd holds in place of a saved tensor. The recorder makes one for each save.
+"""Defines what autograd holds in place of a saved tensor. The recorder makes one for each save.
 
 Hooks turn off autograd's check for in-place changes, so each of these repeats it.
 """
@@ -13,12 +13,12 @@ from ..._torch import tensor_state
 from ..platform.views import View, has_plain_storage, witness_of
 from .handle import DROPPED, Handle
 
-# Unpacked in place of a dropped tensor that its module's backward has offered to make again itself.
+# Unpacked in place of a dropped tensor that its module's backward will recompute itself.
 LEFT_TO_BACKWARD = torch.empty(0, device="cpu")
 
 
 def is_left_to_backward(tensor: Tensor) -> bool:
-    """Goes by the storage, since autograd may wrap what was unpacked in a new tensor."""
+    """Returns whether ``tensor`` is that marker, by storage, since autograd may rewrap it."""
     return (
         tensor.numel() == 0
         and has_plain_storage(tensor)
@@ -28,12 +28,12 @@ def is_left_to_backward(tensor: Tensor) -> bool:
 
 class Packed(Protocol):
     def load(self) -> Tensor:
-        """The saved tensor, ready for the current stream."""
+        """Returns the saved tensor, ready for the current stream."""
 
 
 class WeightHolder(Protocol):
     def tensor(self, view: View) -> Tensor:
-        """A view of the weight, which it brings to the device if need be."""
+        """Returns ``view`` of the weight, which it brings to the device if need be."""
 
 
 def _modified(witness: Tensor, expected: int, view: View | Tensor) -> RuntimeError:
@@ -50,7 +50,7 @@ class SmallTensors:
 
 
 class PackedInPlace:
-    """A tensor that stays where it is."""
+    """Holds a tensor that stays where it is."""
 
     __slots__ = ("_counted_with", "_expected_version", "_tensor")
 
@@ -67,7 +67,7 @@ class PackedInPlace:
 
 
 class PackedActivation:
-    """A view of a handle's storage. Until that leaves, it costs no more than keeping the tensor."""
+    """Holds a view of a handle's storage, as cheaply as the tensor itself until that leaves."""
 
     __slots__ = ("_expected_version", "_slot", "backward_can_replay", "handle")
 
@@ -91,7 +91,7 @@ class PackedActivation:
 
 
 class PackedSource:
-    """A replay's view of a storage that is saved already, whole, and so needs no alias."""
+    """Holds a replay's view of a storage that is saved whole already, so it needs no alias."""
 
     __slots__ = ("_expected_version", "_view", "handle")
 
@@ -108,7 +108,7 @@ class PackedSource:
 
 
 class PackedWeight:
-    """A view of a weight that may be elsewhere. An alias would look like a foreign owner."""
+    """Holds a view of a weight that may be offloaded. An alias would look like another owner."""
 
     def __init__(self, holder: WeightHolder, tensor: Tensor) -> None:
         self.holder = holder
@@ -124,7 +124,7 @@ class PackedWeight:
 
 
 class PackedWrapper:
-    """A wrapper subclass, taken apart into the tensors inside it."""
+    """Holds a wrapper subclass, taken apart into the tensors inside it."""
 
     def __init__(self, tensor: Any, inner: Mapping[str, Packed]) -> None:
         names, self._metadata = tensor.__tensor_flatten__()

@@ -1,4 +1,4 @@
-"""What a saved tensor is, and so what the engine may do with it."""
+"""Says what a saved tensor is, and so what the engine may do with it."""
 
 from enum import Enum
 

@@ -1,4 +1,4 @@
-"""What the device did during one pass, as marks on its clock. Reading them waits for it."""
+"""Records what the device did in one pass, as marks on its clock. Reading them waits for it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Activity(Enum):
     BACKWARD = "backward"
     REPLAY = "recompute"
     STALL = "stall"
-    SETUP = "setup"  # pinning and trials, which later steps do not repeat
+    SETUP = "setup"  # pinning and verification, which later steps do not repeat
     ELSEWHERE = "elsewhere"  # the loss, other microbatches, the optimizer
 
 
@@ -23,7 +23,7 @@ _STALL, _new = Activity.STALL, tuple.__new__
 
 
 class Tick(NamedTuple):
-    """The activity lasts until the next tick."""
+    """Marks the start of an activity, which lasts until the next tick."""
 
     mark: Mark
     activity: Activity
@@ -34,7 +34,7 @@ class Tick(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Times are seconds since the pass began."""
+    """Describes one activity, with its times in seconds since the pass began."""
 
     activity: Activity
     layer: int
@@ -45,7 +45,7 @@ class Span(NamedTuple):
 
 
 class TransferSpan(NamedTuple):
-    """One copy, on the clock of the spans."""
+    """Describes one copy, with its times in seconds since the pass began."""
 
     outbound: bool
     nbytes: int
@@ -54,7 +54,7 @@ class TransferSpan(NamedTuple):
 
 
 class Trace:
-    """The timeline of one pass: a list of ticks, and a list of copies.
+    """Holds the timeline of one pass: a list of ticks, and a list of copies.
 
     The runtime ticks as the pass goes from layer to layer, waits and replays interrupt that with
     ``during``, and ``DeviceResources`` adds the copies. The profile and the report read it.
@@ -72,7 +72,7 @@ class Trace:
 
     @contextlib.contextmanager
     def during(self, activity: Activity) -> Iterator[None]:
-        """Interrupts the current activity."""
+        """Records ``activity`` for the length of the block, and then resumes the current one."""
         if not self._ticks:
             self.tick(Activity.ELSEWHERE)
         _, outer, layer, position, *_ = self._ticks[-1]
@@ -83,7 +83,7 @@ class Trace:
             self.tick(outer, layer, position)
 
     def wait(self, transfer: Transfer, stream: Stream) -> None:
-        """Has the stream wait for the transfer, which counts as a stall."""
+        """Makes ``stream`` wait for ``transfer``, and records that as a stall."""
         if type(transfer) is not Copy or not self._ticks:
             with self.during(Activity.STALL):
                 transfer.wait(stream)
@@ -111,14 +111,15 @@ class Trace:
         self._transfers.append((outbound, nbytes, transfer))
 
     def spans(self) -> list[Span]:
-        times = [self._time_of(tick) for tick in self._ticks]
+        marks = [(tick.mark, tick.not_before) for tick in self._ticks]
+        times = [max(self._since_start(m) for m in pair if m is not None) for pair in marks]
         return [
             Span(tick.activity, tick.layer, tick.position, start, end, following.peak_before)
             for tick, following, start, end in zip(self._ticks, self._ticks[1:], times, times[1:])
         ]
 
     def transfers(self, over_the_link: bool = False) -> list[TransferSpan]:
-        """``over_the_link`` leaves out a GPU's transfers to the disk, which go further."""
+        """Returns the copies. ``over_the_link`` leaves out a GPU's copies to and from the disk."""
         takes_all = not (over_the_link and self._device.is_accelerator)
         return [
             TransferSpan(outbound, nbytes, *map(self._since_start, span))
@@ -126,16 +127,12 @@ class Trace:
             if (takes_all or type(transfer) is Copy) and (span := transfer.span()) is not None
         ]
 
-    def _time_of(self, tick: Tick) -> float:
-        marks = [tick.mark] if tick.not_before is None else [tick.mark, tick.not_before]
-        return max(map(self._since_start, marks))
-
     def _since_start(self, mark: Mark) -> float:
         return self._device.seconds(self._ticks[0].mark, mark)
 
 
 def speed(transfers: list[TransferSpan], outbound: bool) -> float | None:
-    """Bytes per second while the link was busy. Transfers to the disk may overlap."""
+    """Returns the bytes per second while any copy ran, since copies to the disk may overlap."""
     busy = reached = 0.0
     chosen = sorted((s for s in transfers if s.outbound == outbound), key=lambda s: s.start)
     for transfer in chosen:
