@@ -18,6 +18,7 @@ from ..tensors.roles import Role
 from .planning import PlanBook
 
 _MOST_KEPT = 8
+_FREE_TRIES = 3  # after so many calibrations that served no pass, each next one has to wait longer
 _ALERT_FOR = 8  # how many passes expect to measure after one found out too late that it had to
 
 
@@ -72,6 +73,8 @@ class Calibrator:
         self._measurement: tuple[FirstActivation | None, Measurement] | None = None
         self._measured: tuple[PassLog, Measurement] | None = None
         self._retimed: tuple[PassLog, Calibration, Sequence[float]] | None = None
+        self._futile = 0  # calibrations that were made, less passes that bore one out
+        self._patience = 0  # for so many passes, any calibration that is large enough will do
         self._alert = 0  # what is left of _ALERT_FOR
 
     @property
@@ -80,7 +83,7 @@ class Calibrator:
 
     def advance(self) -> None:
         """Reads the times of the submitted passes, which is left until now because it waits."""
-        self._alert = max(0, self._alert - 1)
+        self._alert, self._patience = max(0, self._alert - 1), max(0, self._patience - 1)
         if self._retimed is not None:
             log, calibration, ratios = self._retimed
             calibration.plans.retime(log, ratios)
@@ -94,7 +97,8 @@ class Calibrator:
                 if seconds is not None
             )
             new = Calibration(self._make_plans(Profile.of(log)), proven, measurement.needs)
-            self._alert = 0
+            self._futile += 1
+            self._alert, self._patience = 0, 2**self._futile * (self._futile > _FREE_TRIES)
             known = [new, *self.known[: _MOST_KEPT - 1]]
             self.known, self._measured, self._measurement = known, None, None
 
@@ -122,11 +126,14 @@ class Calibrator:
             profile = calibration.plans.profile
             if profile.first_layer == layer.index:
                 observation = LayerObservation(profile, layer)
-                if observation.scale <= self._largest_scale and observation.is_alike:
+                may_serve = observation.is_alike or self._patience
+                if may_serve and observation.scale <= self._largest_scale:
                     found.append((calibration, observation))
         if not found:
             return None
-        calibration, observation = min(found, key=lambda pair: abs(math.log(pair[1].scale)))
+        calibration, observation = min(
+            found, key=lambda pair: (not pair[1].is_alike, abs(math.log(pair[1].scale)))
+        )
         return Batch(calibration, Forecast(calibration.plans.profile, [observation]))
 
     def record_outcome(self, first_activation: FirstActivation, batch: Batch | None) -> None:
@@ -151,9 +158,13 @@ class Calibrator:
         return is_taken
 
     def confirm(self, log: PassLog, batch: Batch, is_timed: bool) -> None:
+        if batch.forecast.observations[0].is_alike:
+            self._futile = max(0, self._futile - 1)
+            self._patience *= self._futile >= _FREE_TRIES
         if is_timed and not batch.calibration.is_retimed and self._retimed is None:
             self._retimed = log, batch.calibration, batch.forecast.ratios
 
     def doubt(self, *calibrations: Calibration) -> None:
         """Forgets ``calibrations``, since the model has changed past its first layer."""
-        self.known = [known for known in self.known if known not in calibrations]
+        if not self._patience:
+            self.known = [known for known in self.known if known not in calibrations]

@@ -12,7 +12,7 @@ from ..platform.views import bytes_of
 from ..recompute.candidates import Chosen, ReplayChooser, source_name
 from ..recompute.checksums import Expected, ReplayWatch, checksum_under
 from ..recompute.replay import Blank, HeldSource, Replay
-from ..recompute.tape import Read, RecomputeCandidate, TapeStep, Tape
+from ..recompute.tape import Read, RecomputeCandidate, Tape, TapeStep
 from ..recompute.verification import Verifier
 from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
