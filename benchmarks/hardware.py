@@ -37,7 +37,7 @@ def seconds_together(*works: Work) -> list[float]:
 def pinned_block(name: str, nbytes: int, is_shared: bool) -> Block:
     """Pins it as the engine does."""
     clock = simcuda.now if simcuda else time.perf_counter
-    memory = PinnedMemory(device_for(torch.device("cuda")), nbytes, Notices())
+    memory = PinnedMemory(device_for(torch.device("cuda")), Notices())
     start = clock()
     block = memory.allocate(nbytes, is_shared=is_shared)
     records.show(f"pinning {name}", gb_per_second=nbytes / (clock() - start) / 1e9)

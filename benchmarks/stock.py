@@ -156,7 +156,7 @@ RECIPES: dict[str, Callable[[nn.Module], Loss]] = {
     "alst": functools.partial(
         by_hand, checkpoint_every=1, tiled_loss=True, offload=True, tiled_mlp=True
     ),
-    "activation-budget": product,
+    "activation-budget": functools.partial(product, activation_budget="auto"),
     "streamed": functools.partial(product, offload_weights=True),
     "memory-budget": functools.partial(product, memory_budget="auto"),
     "inexact": functools.partial(product, memory_budget="auto", exact=False),

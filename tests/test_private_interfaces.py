@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-import io
+import types
 import weakref
 
 import pytest
@@ -23,6 +23,7 @@ from transformer_engine.pytorch._torch import (
     kernel_calls,
     module_calls,
     optimizer_calls,
+    patches,
     private,
     saved_hooks,
     subclasses,
@@ -595,33 +596,28 @@ def test_a_steps_pre_hook_can_swap_the_optimizer_for_a_twin():
     assert not torch.equal(weight, before) and twin.state is optimizer.state
 
 
-def test_allow_in_foreach():
-    class Other(torch.Tensor):
-        pass
+def test_a_patch_lasts_until_its_last_user_is_released():
+    @patches.Patch
+    def patch():
+        yield from patches.replaced(target, "value", 2)
 
-    tensors = [torch.ones(1).as_subclass(Other)]
-    has_support = torch.utils._foreach_utils._has_foreach_support
-    assert not has_support(tensors, tensors[0].device)
-    subclasses.allow_in_foreach(Other, like=torch.Tensor)
-    assert has_support(tensors, tensors[0].device)
+    target, users = types.SimpleNamespace(value=1), [nn.Identity(), nn.Identity()]
+    for user in users:
+        patch.add_user(user)
+    values = [patches.release(user) or target.value for user in users]
+    assert values == [2, 1]
 
 
-@pytest.mark.anywhere
-def test_a_data_assignment_is_heard_in_time_to_give_a_wrapper_memory():
-    run_python(
-        "-c",
-        """
-import torch
-from transformer_engine.pytorch._torch import subclasses
-class Hollow(torch.Tensor):
-    __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
-values, other = torch.arange(3.0), torch.empty(0)
-give = lambda source: subclasses.lend_storage(source, values)
-subclasses.watch_data_assignments("cpu", give)
-other.data = subclasses.make_hollow(Hollow, (3,), (1,), values.dtype, values.device)
-assert other.data_ptr() == values.data_ptr() and other.tolist() == [0, 1, 2]
-""",
-    )
+def test_a_patch_that_another_library_has_wrapped_stays():
+    @patches.Patch
+    def patch():
+        yield from patches.replaced(target, "value", 2)
+
+    target, user = types.SimpleNamespace(value=1), nn.Identity()
+    patch.add_user(user)
+    target.value = 3
+    patches.release(user)
+    assert target.value == 3
 
 
 def test_references_to():
@@ -629,17 +625,6 @@ def test_references_to():
     assert tensor_state.references_to(x) == 0
     y = randn(2, grad=True) * x
     assert tensor_state.references_to(x) == 1 and y.grad_fn
-
-
-def test_rebuilt_on_loads_with_weights_only():
-    class Away:
-        def __reduce__(self):
-            return subclasses.rebuilt_on(torch.device(DEVICE), torch.ones(2))
-
-    file = io.BytesIO()
-    torch.save(Away(), file)
-    assert torch.load(io.BytesIO(file.getvalue())).device.type == DEVICE
-    assert torch.load(io.BytesIO(file.getvalue()), map_location="cpu").tolist() == [1, 1]
 
 
 def test_watch_conversions_hears_of_a_parents_to():

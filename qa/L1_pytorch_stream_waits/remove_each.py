@@ -33,7 +33,7 @@ WAITS = {
         "torch.cuda.synchronize(where)",
     ],
     "tensors/handle.py": [
-        "self._cover_abandonment(stored.sent)",
+        "self._cover_abandonment(stored.offloaded)",
         "self._cover_abandonment(transfer)",
         "self._wait_for(self._transfer)",
         "self._resources.device.record_use(source, self.stream)",
@@ -47,13 +47,12 @@ WAITS = {
     "runtime/capture.py": [
         ("if not saved.was_saved_whole:", "if False:"),
         "self._resources.device.record_use(tensor, self._stream)",
-        "streamed.share_with(self._current_stream())",
     ],
     "runtime/replays.py": [
         ("with device.on(stream):", "if True:"),
         "device.follow(current)",
     ],
-    "recompute/trials.py": ["device.synchronize()"],
+    "recompute/verification.py": ["device.synchronize()"],
     "recompute/checksums.py": [
         "self._device.hand_over(expected.values, expected.stream)",
         "self._device.wait_for(mark)",
@@ -62,10 +61,11 @@ WAITS = {
         "device.record_use(tensor, stream)",
         "replay._resources.device.hand_over(tensor, stream)",
     ],
-    "stores/host.py": [
+    "stores/pinned_pool.py": [
         ("[self._device.fence(stream), *self._take", "[*self._take"),
         (", *self._take_last_read()]", "]"),
         ("after = [self._device.fence(stream)]", "after = []"),
+        "on.wait_stream(self._offload_stream)",
     ],
     "stores/disk.py": [
         "stream.wait_event(ready)",
@@ -77,27 +77,28 @@ WAITS = {
         "device.follow(caller)",
         "self.host.device.follow(self._stream)",
     ],
-    "tiling/building.py": [
+    "tiling/materializing.py": [
         "self.scope.hand_over(self._real)",
         "self.scope.hand_over(self._values)",
     ],
     "tiling/sources.py": ["device.record_use(tensor, device.stream())"],
-    "state/movable.py": [
-        "self.finish_transfer()",
-        "self._resources.device.hand_over(bytes_of(self.storage), self.stream)",
+    "params/offloaded_param.py": ["handle.share_with(handle.resources.device.stream())"],
+    "params/gradients.py": ["module_calls.run_hook_first(parameter, self._hook)"],
+    "runtime/step_planner.py": ["self._queue.device.synchronize()"],
+    "params/saved_weights.py": [
         "self._device.record_use(owner, self._device.stream())",
         "self._device.follow(filled_on)",
     ],
-    "state/lasting.py": [
+    "params/persistent.py": [
         "device.hand_over(bytes_of(self.storage), self.stream)",
         "device.follow(stream)",
         "self.finish_transfer()  # that copy is still reading it",
-        "self._lease.home.wait()",
+        "self._lease.buffer.wait()",
         "self._resources.device.hand_over(summary, stream)",
     ],
-    "state/clipping.py": ["device.hand_over(factor, made_on)"],
-    "state/visits.py": [("{stream, self._entered_on.get(layer, stream)}", "{stream}")],
-    "stores/homes.py": [
+    "params/clipping.py": ["device.hand_over(factor, made_on)"],
+    "params/prefetcher.py": [("{stream, self._entered_on.get(layer, stream)}", "{stream}")],
+    "stores/host_buffers.py": [
         ("after = [self._device.fence(user)]", "after = []"),
         "after.append(self._latest.end)",
         "self._device.wait_for(self._latest.end)",

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 import warnings
 
 import torch
@@ -63,6 +64,31 @@ def train(model, optimizer, steps=2, microbatches=2, clip=0.1, rows=16):
 def everything(model, optimizer=None):
     state = {} if optimizer is None else optimizer.state_dict()["state"]
     return [[(each, each.grad) for each in model.parameters()], state]
+
+
+@contextlib.contextmanager
+def reading(model, optimizer):
+    """Has another thread read weights, gradients and state meanwhile. Yields what it finds."""
+    seen, stop = [], threading.Event()
+
+    def read():
+        try:
+            while not seen or not stop.wait(0.001):
+                for weight in list(model.parameters()):
+                    state = list(optimizer.state.get(weight, {}).values())
+                    tensors = weight, weight.detach(), weight.data, weight.grad, *state[-1:]
+                    seen.extend(t.norm().item() for t in tensors if t is not None)
+        except Exception as error:
+            seen.append(error)
+
+    thread = threading.Thread(target=torch.no_grad()(read))
+    thread.start()
+    try:
+        yield seen
+    finally:
+        stop.set()
+        thread.join()
+    assert not isinstance(seen[-1], Exception), seen[-1]
 
 
 @contextlib.contextmanager

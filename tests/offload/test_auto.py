@@ -29,7 +29,7 @@ def with_checkpoints(history, **shape):
 
 def offloaded(**shape):
     model = LanguageModel(**shape)
-    return model, te.enable_offload(model)
+    return model, te.enable_offload(model, activation_budget="auto")
 
 
 def figure(handle, name):
@@ -65,6 +65,9 @@ def test_it_fits_where_checkpointing_does(history, shape):
     assert not all(outcomes(LanguageModel(**shape), history)), "it fits with no help"
     gc.collect()
     assert all(outcomes(offloaded(**shape)[0], history))
+    gc.collect()
+    te.enable_offload(model := LanguageModel(**shape))
+    assert all(outcomes(model, history))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TE_RANDOM_HISTORIES", 4))))
@@ -193,7 +196,7 @@ def test_when_everything_fits_it_is_quiet_and_does_nothing(in_flight):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert fits(model, Step(2048, in_flight))
-        assert figure(handle, "pinned_bytes") < GIB / 32, "one tensor times the link"
+        assert figure(handle, "pinned_bytes") == figure(handle, "recomputed_bytes") == 0
         assert all(outcomes(model, [Step(2048, in_flight)] * 2))
     assert figure(handle, "pinned_bytes") == 0
     assert figure(handle, "kept_bytes") == figure(handle, "saved_bytes") > GIB / 2

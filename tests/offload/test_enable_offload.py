@@ -68,9 +68,8 @@ def test_one_line_turns_it_on_and_off(layers):
     model = Model()
     keys, x = list(model.state_dict()), randn()
     expected = model(x)
-    with te.enable_offload(
-        model, layers=model.blocks[1:] if layers == "list" else layers
-    ) as handle:
+    layers = model.blocks[1:] if layers == "list" else layers
+    with te.enable_offload(model, layers=layers, activation_budget="30%") as handle:
         y = model(x)
         assert list(model.state_dict()) == keys and handle.report().to_dict()["freed_bytes"] > 0
         with pytest.raises(RuntimeError, match="already on"):
@@ -113,14 +112,16 @@ def test_a_model_on_the_meta_device_is_told_to_load():
     assert "no device_map" in said_by(caught.value)
 
 
-@pytest.mark.parametrize(("budget", "advice"), [(None, "Give memory_budget"), ("auto", "the head")])
-def test_running_out_of_memory_while_the_model_moves(budget, advice, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "advice"), [({"num_layers": 1}, "Give memory_budget"), ({}, "the head")]
+)
+def test_running_out_of_memory_while_the_model_moves(options, advice, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr("transformer_engine.pytorch._torch.module_calls.convert_tensors", fail)
     with pytest.raises(torch.OutOfMemoryError) as caught:
-        te.enable_offload(Model(), device="cpu", memory_budget=budget)
+        te.enable_offload(Model(), device="cpu", **options)
     assert advice in said_by(caught.value)
 
 
@@ -219,7 +220,7 @@ def test_an_error_in_a_child_leaves_the_next_step_whole(error):
 
     model, x = Model(), randn()
     loss_of(model(x)).backward()
-    expected, handle = gradients(model), te.enable_offload(model)
+    expected, handle = gradients(model), te.enable_offload(model, activation_budget="30%")
     hook = model.blocks[2].mlp[1].register_forward_hook(fail)
     with pytest.raises(error):
         model(x)

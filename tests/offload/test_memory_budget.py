@@ -32,7 +32,11 @@ from transformer_engine.pytorch.offload.platform.device import Device
         ({"memory_budget": -GIB}, ValueError, "memory_budget"),
         ({"memory_budget": True}, TypeError, "memory_budget"),
         ({"exact": "no"}, TypeError, "exact"),
-        ({"memory_budget": None, "exact": False}, ValueError, "only to memory_budget"),
+        (
+            {"memory_budget": None, "num_layers": 1, "exact": False},
+            ValueError,
+            "only to memory_budget",
+        ),
     ],
 )
 def test_bad_arguments_leave_the_model_as_it_was(options, kind, message):
@@ -113,7 +117,7 @@ def test_removing_it_or_copying_the_model_ends_the_deferring():
 
 def test_only_its_reports_have_the_memory_by_kind():
     model = Tiny()
-    with te.enable_offload(model) as handle:
+    with te.enable_offload(model, activation_budget="auto") as handle:
         one_step(model)
         assert "memory" not in handle.report().to_dict()
 
@@ -181,8 +185,8 @@ class TestTheLimit:
         ("gib", "counts", "microbatches", "tiles_layers"),
         [
             (6, [32768] * 4, 1, False),
-            (2.2, [32768] * 4, 1, True),
-            (2.2, [32768] * 3, 2, True),
+            (1.9, [32768] * 4, 1, True),
+            (1.9, [32768] * 3, 2, True),
             (2.4, [32768] * 3, 2, False),
             (2.2, [1024, 1024, 49152, 8192, 4096, 49152], 1, True),
         ],
@@ -225,7 +229,7 @@ class TestTheLimit:
         assert any("attention" in row["name"] and row["freed"] for row in report["tensors"])
 
     @pytest.mark.parametrize("starts_on", ["cpu", "cuda"])
-    @pytest.mark.parametrize(("gib", "streams"), [(6, False), (1.2, True), (0.6, True)])
+    @pytest.mark.parametrize(("gib", "streams"), [(6, False), (1, True), (0.6, True)])
     def test_frozen_weights_stream_if_that_makes_room(self, starts_on, gib, streams):
         budget, model = beside_the_rest(gib), Large(words=4096, depth=48).to(starts_on)
         model.layers.requires_grad_(False)
@@ -280,15 +284,19 @@ class TestTheLimit:
     def test_it_says_when_recompute_false_is_what_stands_in_the_way(self):
         assert "recompute=False" in too_low(Large(), beside_the_rest(1.5), 8192, recompute=False)
 
-    def test_a_layer_that_needs_more_than_its_shapes_suggest_is_tiled_from_then_on(self):
+    @pytest.mark.parametrize("reads_values", [False, True])
+    def test_a_layer_that_needs_more_than_its_shapes_suggest(self, reads_values):
         class Spreading(Layer):
             def forward(self, x):
+                if reads_values:
+                    self.norm.bias[0].item()
                 return x + torch.cat([self.norm(x)] * 48, -1).tanh().chunk(48, -1)[0]
 
         budget, model = beside_the_rest(2), Large(words=256, layer=Spreading)
         te.enable_offload(model, memory_budget=budget)
-        with pytest.warns(UserWarning, match="From now on they run in tiles"):
-            assert peak_of_steps(model, [8192]) > budget
+        if reads_values:  # so fake tensors cannot run it
+            with pytest.warns(UserWarning, match="From now on they run in tiles"):
+                assert peak_of_steps(model, [8192]) > budget
         assert peak_of_steps(model, [8192] * 2) <= budget
 
     def test_the_report_and_its_picture_account_for_the_step(self, tmp_path):

@@ -484,7 +484,7 @@ def test_a_forked_worker_copies_none_of_it(tmp_path):
 
         model = Deep()
         with all_away(model):
-            address = model.state_dict()["layers.2.mlp.0.weight"].data_ptr()
+            address = model.state_dict()["layers.2.mlp.0.weight"].on_host().data_ptr()
             for line in open("/proc/self/maps"):
                 start, end = (int(each, 16) for each in line.split()[0].split("-"))
                 if start <= address and address + {WIDE * WIDE * 4} <= end:

@@ -94,7 +94,7 @@ class TestOnAFullDevice:
     @pytest.mark.parametrize(("tokens", "where"), [(65536, "in forward"), (45056, "in backward")])
     def test_a_loss_that_is_too_large(self, tokens, where):
         model = LanguageModel()
-        te.enable_offload(model)
+        te.enable_offload(model, activation_budget="auto")
         (note,) = notes_of(lambda: model(tokens).backward())
         assert note.startswith(where) and "memory_budget='auto'" in note
         assert self.gib(note, "allocated since") + self.gib(note, "left for") > 6.5

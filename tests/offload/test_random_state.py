@@ -1,5 +1,6 @@
 """Random training programs whose state lives off the device. An untouched copy repeats them."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -9,7 +10,9 @@ import torch
 from torch import nn
 
 import transformer_engine.pytorch as te
-from tests.offload.state import WEIGHT, Deep, batch, everything, on_host
+from tests.offload.state import WEIGHT, Deep, batch, everything, on_host, reading
+from tests.offload.test_offloaded_tensors import SNAPSHOTS
+from tests.offload.test_one_owner import Pair
 from tests.offload.test_optimizers import CLIPS, OPTIMIZERS
 from tests.offload.test_random_programs import run_machine
 from tests.offload.test_streamed_state import LAYERS, USES, weights
@@ -27,7 +30,7 @@ class Run:
     def __init__(self, model, optimizer):
         self.model, self.kind = model, optimizer
         self.optimizer = OPTIMIZERS[optimizer](model)
-        self.checkpoint = None
+        self.checkpoint = self.copy = None
 
 
 class States(stateful.RuleBasedStateMachine):
@@ -38,13 +41,18 @@ class States(stateful.RuleBasedStateMachine):
         optimizer=st.sampled_from(STEPPERS),
         room=st.sampled_from(ROOMS),
         host_budget=st.sampled_from([None, None, 2 * MIB]),
+        models=st.sampled_from([1, 2]),
     )
-    def build(self, layer, optimizer, room, host_budget):
+    def build(self, layer, optimizer, room, host_budget, models):
         gc.collect()
-        self.untouched, self.actions = Deep(LAYERS[layer], DEPTH), []
-        self.budget = live_bytes() + room * WEIGHT if DEVICE == "cuda" else MIB
+        self.untouched = Pair(Deep(LAYERS[layer], DEPTH) for _ in range(models))
+        self.actions = []
+        self.budget = live_bytes() + models * room * WEIGHT if DEVICE == "cuda" else MIB
         model = copy.deepcopy(self.untouched)
-        te.enable_offload(model, device=DEVICE, memory_budget=self.budget, host_budget=host_budget)
+        for each in model:
+            te.enable_offload(
+                each, device=DEVICE, memory_budget=self.budget, host_budget=host_budget
+            )
         self.run = Run(model, optimizer)
         self.backward(2, 1)
 
@@ -80,7 +88,7 @@ class States(stateful.RuleBasedStateMachine):
     @stateful.rule(use=st.sampled_from(sorted(USES)), place=st.integers(0, 9), grad=st.booleans())
     def touch(self, use, place, grad):
         def action(run):
-            weight = weights(run.model)[place]
+            weight = weights(run.model[-1])[place]
             with torch.no_grad():
                 return USES[use](weight.grad if grad else weight)
 
@@ -89,6 +97,44 @@ class States(stateful.RuleBasedStateMachine):
     @stateful.rule(mode=st.sampled_from([torch.no_grad, torch.inference_mode]), rows=ROWS)
     def move_and_evaluate(self, mode, rows):
         self.do(lambda run: mode()(run.model.to(DEVICE))(batch(rows)))
+
+    @stateful.rule()
+    def step_while_a_thread_reads(self):
+        def action(run):
+            is_offloaded = run is self.run
+            with (
+                reading(run.model, run.optimizer)
+                if is_offloaded
+                else contextlib.nullcontext([]) as seen
+            ):
+                run.model(batch(2)).backward()
+                run.optimizer.step()
+            return all(value == value for value in seen)
+
+        self.do(action)
+
+    @stateful.rule(
+        kind=st.sampled_from(["cpu", "clone", "data", "deepcopy", "the model's deepcopy"])
+    )
+    def copy_the_weights(self, kind):
+        self.do(
+            lambda run: (
+                setattr(run, "copy", None) or setattr(run, "copy", SNAPSHOTS[kind](run.model)) or 0
+            )
+        )
+
+    @stateful.precondition(lambda self: self.run.copy)
+    @stateful.rule(loads=st.booleans())
+    def average_with_the_copy(self, loads):
+        def action(run):
+            weights = run.model.state_dict()
+            for name, value in run.copy.items():
+                value.lerp_(weights[name].to(value.device), 0.25)
+            if loads:
+                run.model.load_state_dict(run.copy, strict=False)
+            return dict(run.copy)
+
+        self.do(action)
 
     @stateful.rule()
     def save(self):

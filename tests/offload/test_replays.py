@@ -519,6 +519,6 @@ def test_without_recompute_no_operator_is_observed():
     modes = []
     model = around_linear(lambda x: modes.append(torch._C._len_torch_dispatch_stack()) or x.sin())
     for recompute in (True, False):
-        with te.enable_offload(model, recompute=recompute):
+        with te.enable_offload(model, max_slowdown=0.1, recompute=recompute):
             model(randn())
     assert modes == [1] * 4 + [0] * 4

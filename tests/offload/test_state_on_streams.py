@@ -6,7 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.offload.state import batch, check_state, everything, on_host, train
+import transformer_engine.pytorch as te
+from tests.offload.state import Deep, all_away, batch, check_state, everything, on_host, train
+from tests.offload.test_streamed_state import weights
+from tests.support import DEVICE, MIB, Offloaded, assert_same, loss_of, randn, stack
 
 pytestmark = pytest.mark.cuda
 
@@ -108,3 +111,40 @@ def test_the_factor_of_a_postponed_scaling_outlives_its_use_on_another_stream():
         return [gradient, scribbles]
 
     check_state(program)
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_gradients_hook_may_read_it_on_another_stream(is_earlier):
+    def hook(parameter):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            sums.append(parameter.grad.sum())
+
+    model, side, sums = Deep().to(DEVICE), torch.cuda.Stream(), []
+    hooks = (weight.register_post_accumulate_grad_hook(hook) for weight in weights(model))
+    list(hooks if is_earlier else ())
+    with all_away(model):
+        list(hooks)
+        model(batch()).backward()
+        torch.cuda.synchronize()
+        assert_same(sums[::-1], [weight.grad.sum() for weight in weights(model)])
+
+
+def test_contexts_that_take_turns_on_their_own_streams_share_the_pool():
+    model, x = stack(), randn()
+    expected = torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+    runners = [Offloaded(model, num_layers=3, offload_stream=torch.cuda.Stream()) for _ in range(2)]
+    for runner, other in (runners, runners[::-1]):
+        other(x)  # its graph is dropped while it is still being copied
+        assert_same(torch.autograd.grad(loss_of(runner(x)), list(model.parameters())), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stream_may_still_be_reading_a_weight_when_it_is_first_offloaded():
+    model = Deep().cuda()
+    with aside() as side:
+        total = model.weight().detach().sum()
+    with te.enable_offload(model, memory_budget=MIB):
+        model(batch()).backward()
+        torch.cuda.current_stream().wait_stream(side)
+        assert_same(total, model.weight().sum())

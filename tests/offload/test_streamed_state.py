@@ -151,16 +151,16 @@ def test_a_gradient_may_be_replaced():
     check_state(program)
 
 
-def test_a_change_that_a_stand_in_cannot_make_raises_and_loses_nothing():
+def test_a_change_that_an_offloaded_tensor_cannot_make_raises_and_loses_nothing():
     model = Deep()
     with all_away(model):
         model(batch()).backward()
         gradient = model.weight().grad
         before = on_host(gradient)
-        with pytest.raises(RuntimeError, match="returns a new tensor"):
-            gradient.t_()
+        with pytest.raises(RuntimeError, match=r"Assign to \.data"):
+            gradient.resize_(2 * WIDE, WIDE)
         with pytest.raises(RuntimeError, match=r"Assign to \.grad"):
-            gradient.data = gradient.double()
+            gradient.data = torch.empty(WIDE, WIDE, device="meta")
         assert_same(gradient.cpu(), before)
 
 

@@ -131,14 +131,14 @@ def test_torchs_own_transformer_layer(norm_first):
 def test_tiles_read_weights_that_stream(autocast):
     def program(model):
         loss = step(autocast)(model)
-        places.append(model.state_dict()["layers.1.mlp.0.weight"].device.type)
+        places.append(type(model.state_dict()["layers.1.mlp.0.weight"]) is torch.Tensor)
         return loss
 
     model, places = Tiny(lambda: Block(inner=1024), depth=4), []
     for layer in model.layers:
         layer.mlp.requires_grad_(False)
     assert most_rows(check_tiles(program, model, steps=3), 1024) == 0
-    assert places == ["cuda"] * 3 + ["cpu"] * 3
+    assert places == [True] * 3 + [False] * 3
 
 
 @pytest.mark.cuda

@@ -358,7 +358,7 @@ class TestStreaming:
         weight, handle = model[1].frozen.mlp[0].weight, stream(model)
         assert all(p.is_cuda for p in model.parameters()) and live_bytes() < before + 2 * WEIGHT
         list(fine_tune(model, 1))
-        assert model.state_dict()["1.frozen.mlp.0.weight"].is_pinned()
+        assert handle.report().to_dict()["pinned_bytes"] >= 12 * WEIGHT
         assert handle.report().to_dict()["streamed_weight_bytes"] == 12 * WEIGHT
         assert "streamed from the host" in str(handle.report())
         list(fine_tune(model))

@@ -121,7 +121,8 @@ def get_cpu_offload_context(
         recompute: Whether a plan may drop tensors and compute them again.
         host_budget: The most memory to pin: a size, a share of the host's free memory such as
             ``"80%"``, or ``"auto"`` for half. The rest is recomputed, or goes to ``offload_dir``.
-            The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else ``"auto"``.
+            The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else ``"auto"``. All the contexts and
+            models of a device share one, which is the lowest that any of them has named.
         offload_dir: Where the temporary file goes. The default is the system's temporary directory
             if that is on a disk, and otherwise ``/var/tmp`` or the user's cache folder.
     """
@@ -173,19 +174,21 @@ def enable_offload(
     """Turns offloading on for a whole model, with no change to its forward or its ``state_dict``.
 
     Give at most one of ``memory_budget``, ``activation_budget``, ``max_slowdown`` and
-    ``num_layers``. With none, ``activation_budget`` is ``"auto"``. The arguments that are not
-    listed are :func:`get_cpu_offload_context`'s.
+    ``num_layers``. With none, ``memory_budget`` is ``"auto"``, or with ``offload_weights``,
+    ``activation_budget`` is. The arguments that are not listed are
+    :func:`get_cpu_offload_context`'s.
 
     Args:
         model: Any module.
         layers: Its repeated layers, or their class, if they are not found or you want others.
         device: Moves the model there. With ``memory_budget`` the model may be larger than the
-            device, and with ``offload_weights`` its layers' frozen weights may be.
+            device, and a later ``.to()`` or ``.cuda()`` does as well as this. With another budget
+            and ``offload_weights``, its layers' frozen weights may be larger.
         memory_budget: The most that the process may have allocated on the device at any moment of
             a step: a count of bytes, a string such as ``"20GiB"``, a share of the device such as
             ``"80%"``, or ``"auto"``. Where that takes it, optimizer state, gradients and weights
-            live off the device, and the loss and the parts of layers that treat each token alone
-            run in tiles.
+            are offloaded, and the loss and the parts of layers that treat each token alone run
+            in tiles. If several models share a device, the lowest of their budgets holds.
         exact: Whether ``memory_budget`` keeps every sum whole. If not, it may add up the weights'
             gradients over tiles of tokens, in float32, which takes less memory and time.
     """
@@ -204,23 +207,17 @@ def enable_offload(
         offload_dir=offload_dir,
         host_budget=host_budget,
     )
-    goals: dict[str, Any] = {
-        "activation_budget": activation_budget,
-        "max_slowdown": max_slowdown,
-        "num_layers": num_layers,
-    }
-    arguments.check_switches(exact=exact)
-    if memory_budget is not None:
-        policy = arguments.choose_step_policy(model, memory_budget, goals, recompute, exact)
-    elif not exact:
-        raise ValueError(
-            "exact=False applies only to memory_budget: the other ways are always exact. Give "
-            "memory_budget, such as 'auto', or leave exact out."
-        )
-    else:
-        if all(goal is None for goal in goals.values()):
-            goals["activation_budget"] = "auto"
-        policy = arguments.choose_policy(settings, recompute=recompute, **goals)
+    if memory_budget is activation_budget is max_slowdown is num_layers is None:
+        memory_budget, activation_budget = (None, "auto") if offload_weights else ("auto", None)
+    policy = arguments.choose_policy(
+        settings,
+        memory_budget=memory_budget,
+        activation_budget=activation_budget,
+        max_slowdown=max_slowdown,
+        num_layers=num_layers,
+        recompute=recompute,
+        exact=exact,
+    )
     return attachment.attach(model, found, settings, policy, arguments.checked_device(device))
 
 

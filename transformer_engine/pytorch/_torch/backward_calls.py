@@ -1,24 +1,24 @@
 """Lets the engine hear of each call of ``backward`` and ``grad``, for which torch has no hook.
 
-Both go through one private function of ``torch.autograd``. It is wrapped from the first time that
-something watches, until a call finds that nothing does. The wrapper changes no argument or result.
+Both go through one private function of ``torch.autograd``. It is wrapped while something watches.
+The wrapper changes no argument or result.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from . import autograd_state, autograd_threads, checks, private
+from . import autograd_state, autograd_threads, checks, patches, private
 from .compiler import compiled_only_inline, never_compiled
 
 _MOST_HOOKED = 2048  # nodes
 
 
-class Watcher(Protocol):
+class BackwardWatcher(Protocol):
     @property
     def is_in_backward(self) -> bool:
         """Whether the call has reached it. If so, it is the first to hear of a failure."""
@@ -29,30 +29,32 @@ class Watcher(Protocol):
     def backward_call_failed(self, error: BaseException) -> None: ...
 
 
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 _autograd: Any = torch.autograd
-_wrapped: Any = None
-_is_installed = False
 
 
-def watch(watcher: Watcher) -> None:
-    """For as long as it lives."""
-    global _wrapped, _is_installed
+@patches.Patch
+def _wrapper() -> Iterator[None]:
+    run = functools.partial(_run_backward, _autograd._engine_run_backward)
+    yield from patches.replaced(_autograd, "_engine_run_backward", run)
+
+
+_watchers: Any = _wrapper.users
+
+
+def watch(watcher: BackwardWatcher) -> None:
+    """Tells ``watcher`` of each call, until it dies or is given to ``patches.release``."""
     checks.OFFLOADED_BACKWARD.require()
-    _watchers.add(watcher)
-    present = _autograd._engine_run_backward
-    # Another library may have wrapped ours in turn, or put torch's own back.
-    is_lost = present is private.run_backward
-    if present is not _run_backward and (is_lost or not _is_installed):
-        _wrapped, _is_installed, _autograd._engine_run_backward = present, True, _run_backward
+    if _autograd._engine_run_backward is private.run_backward:  # a library has put torch's back
+        _wrapper.undo()
+    _wrapper.add_user(watcher)
 
 
 @compiled_only_inline
-def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+def _run_backward(wrapped: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     hooks: list[Any] = []
     try:
         _begin(roots, hooks)
-        return _wrapped(roots, *args, **kwargs)
+        return wrapped(roots, *args, **kwargs)
     except BaseException as error:  # Ctrl-C too
         for watcher in sorted(_watchers, key=lambda each: not each.is_in_backward):
             watcher.backward_call_failed(error)
@@ -64,12 +66,8 @@ def _run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
 
 @never_compiled
 def _begin(roots: Sequence[Any], hooks: list[Any]) -> None:
-    global _is_installed
     hooks.append(autograd_threads.ContextLoan())
-    watchers = list(_watchers)
-    if not watchers and _autograd._engine_run_backward is _run_backward:
-        _is_installed, _autograd._engine_run_backward = False, _wrapped
-    for watcher in watchers:
+    for watcher in list(_watchers):
         hooks += watcher.before_backward_call(roots)
 
 
@@ -82,7 +80,7 @@ def around_each_node(
     def hook(*gradients: Any) -> None:
         callback()
 
-    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    pending = [_node_of(root) for root in roots]
     found: set[Any] = set()
     while pending and len(found) < _MOST_HOOKED:
         node = pending.pop()
@@ -95,10 +93,28 @@ def around_each_node(
     return [add(hook) for node in found for add in (node.register_prehook, node.register_hook)]
 
 
+def nodes_behind(roots: Sequence[Any]) -> dict[Any, list[tuple[Any, int]]]:
+    """Maps each node of a graph to those that send it a gradient, with that gradient's place."""
+    pending = [_node_of(root) for root in roots]
+    senders: dict[Any, list[tuple[Any, int]]] = {node: [] for node in pending if node is not None}
+    pending = list(senders)
+    while pending:
+        node = pending.pop()
+        for place, (receiver, _) in enumerate(node.next_functions):
+            if receiver is not None:
+                pending += [receiver] * (receiver not in senders)
+                senders.setdefault(receiver, []).append((node, place))
+    return senders
+
+
+def _node_of(root: Any) -> Any:
+    return root.grad_fn if isinstance(root, Tensor) else root.node
+
+
 # Checks
 
 
-class _Listener:
+class _BackwardListener:
     is_in_backward = False
 
     def __init__(self) -> None:
@@ -114,12 +130,12 @@ class _Listener:
 
 @checks.behaviour("backward and grad go through one function", checks.OFFLOADED_BACKWARD)
 def _check_calls() -> bool:
-    listener, x = _Listener(), checks.tiny(requires_grad=True)
+    listener, x = _BackwardListener(), checks.tiny(requires_grad=True)
     first, second = x.sum(), x.sum()
     try:
         watch(listener)
         first.backward()
         torch.autograd.grad(second, x)
     finally:
-        _watchers.discard(listener)
+        patches.release(listener)
     return {id(first), id(second)} <= set(map(id, listener.roots))

@@ -163,7 +163,7 @@ def _check_moves_and_loads() -> bool:
         seen.append((is_remaking_weights(), is_loading_weights()))
         return argument
 
-    class Asks(module_calls.Probe):
+    class Asks(module_calls.ModuleProbe):
         def register_parameter(self, name: str, param: Any) -> None:
             ask(name)
 

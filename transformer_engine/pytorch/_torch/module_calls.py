@@ -6,6 +6,7 @@ torch has no public way to learn which modules are being called, or that one has
 import contextlib
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch import nn
 
 from . import checks, private
 from .compiler import compiled_only_inline, never_compiled
+
+_HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"  # and those whose names go on from these
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -44,9 +47,11 @@ def convert_tensors(module: nn.Module, convert: Callable[[torch.Tensor], torch.T
     type(module)._apply(module, convert)
 
 
-def add_state_dict_hook(module: nn.Module, hook: Callable[..., None]) -> Any:
-    """The public method would mark the hook, and a pickle would lose the mark."""
-    return module._register_state_dict_hook(hook)
+def run_hook_first(tensor: torch.Tensor, hook: Callable[..., None]) -> None:
+    """Moves a post-accumulate hook ahead of the tensor's others. Torch goes by dict order."""
+    hooks: Any = tensor._post_accumulate_grad_hooks
+    for key in [key for key, other in hooks.items() if other is not hook]:
+        hooks[key] = hooks.pop(key)
 
 
 @never_compiled
@@ -162,10 +167,43 @@ class ConversionWatch:
         return ConversionWatch, (self._module(),)
 
 
+def leave_out_of_copies(module: nn.Module, hook_class: type) -> None:
+    """Has pickles and copies of the module lack this file's watches, and hooks of that class."""
+    vars(module)["__getstate__"] = CleanState(module, hook_class)
+
+
+def restore_copies(module: nn.Module) -> None:
+    if isinstance(vars(module).get("__getstate__"), CleanState):
+        del vars(module)["__getstate__"]
+
+
+class CleanState:
+    """Stands in for one module's ``__getstate__``, which pickle and copy find on the instance."""
+
+    def __init__(self, module: nn.Module, hook_class: type) -> None:
+        self._module = weakref.ref(module)
+        self._hook_class = hook_class
+
+    def __call__(self) -> dict[str, Any]:
+        module: Any = self._module()
+        state: Any = module.__class__.__getstate__(module)
+        ours = FailureWatch, ConversionWatch, CleanState
+        state = {name: value for name, value in state.items() if not isinstance(value, ours)}
+        hooks = module._forward_pre_hooks | module._forward_hooks
+        keys = {key for key, hook in hooks.items() if isinstance(hook, self._hook_class)}
+        for name in [name for name in state if name.startswith(_HOOK_TABLES)]:
+            state[name] = OrderedDict(item for item in state[name].items() if item[0] not in keys)
+        return state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A parametrized module copies its attributes itself, and so this one too."""
+        return CleanState, (self._module(), self._hook_class)
+
+
 # Checks
 
 
-class Probe(nn.Module):
+class ModuleProbe(nn.Module):
     """A module with one weight, whose forward calls its argument. No global hook sees it made."""
 
     def __init__(self) -> None:
@@ -182,7 +220,7 @@ def _unheard() -> contextlib.AbstractContextManager[None]:
 
 @checks.behaviour("the running modules can be found on the stack", checks.OFFLOADING)
 def _check_running_modules() -> bool:
-    outer, inner = Probe(), Probe()
+    outer, inner = ModuleProbe(), ModuleProbe()
     with _unheard():
         found = outer(lambda: inner(lambda: [innermost_module(), *running_modules()]))
     return found == [inner, inner, outer] and not (is_compiled(outer) or forward_hooks(outer))
@@ -190,7 +228,7 @@ def _check_running_modules() -> bool:
 
 @checks.behaviour("a module's call goes through a method that it can replace", checks.OFFLOADING)
 def _check_failures() -> bool:
-    module = Probe()
+    module = ModuleProbe()
     heard: list[nn.Module] = []
     watch_failures(module, heard.append)
     with _unheard(), contextlib.suppress(ZeroDivisionError):
@@ -198,11 +236,10 @@ def _check_failures() -> bool:
     return heard == [module]
 
 
-@checks.behaviour("a module hears when its parent is converted or saved", checks.OFFLOADED_WEIGHTS)
+@checks.behaviour("a module hears when its parent is converted", checks.OFFLOADED_WEIGHTS)
 def _check_conversions() -> bool:
-    parent, child, heard = Probe(), Probe(), []
+    parent, child, heard = ModuleProbe(), ModuleProbe(), []
     parent._modules["child"] = child
     watch_conversions(child, lambda *_: heard.append("converted"))
-    add_state_dict_hook(child, lambda *_: heard.append("saved"))
-    parent.double().state_dict()
-    return heard == ["converted", "saved"] and child.weight.dtype == torch.float32
+    parent.double()
+    return heard == ["converted"] and child.weight.dtype == torch.float32

@@ -2,12 +2,11 @@
 
 torch's hook before a step cannot skip it, but may change its arguments, ``self`` among them. So a
 step that has been done already is left to run on a twin of the optimizer that has no parameters.
-There is no hook for all loads, so ``Optimizer.load_state_dict`` is wrapped once something watches.
+There is no hook for all loads, so ``Optimizer.load_state_dict`` is wrapped while something watches.
 """
 
 import contextlib
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -19,11 +18,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import checks, private
+from . import checks, patches, private
 from .compiler import never_compiled
 
 
-class Watcher(Protocol):
+class OptimizerWatcher(Protocol):
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         """May return a function that does the step. Any closure has run when that is called."""
 
@@ -33,46 +32,67 @@ class Watcher(Protocol):
         """Returns the ``state_dict`` that is to be loaded."""
 
 
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
+@patches.Patch
+def _hooks() -> Iterator[None]:
+    load = Optimizer.load_state_dict
+
+    @functools.wraps(load)
+    def load_state_dict(self: Optimizer, state_dict: Any) -> None:
+        # It comes after the optimizer's own hooks, which must see the state as it was saved.
+        with self.register_load_state_dict_pre_hook(_before_loading):
+            load(self, state_dict)
+
+    before = register_optimizer_step_pre_hook(_before_any_step)
+    after = register_optimizer_step_post_hook(_after_any_step)
+    yield from patches.replaced(Optimizer, "load_state_dict", load_state_dict)
+    before.remove()
+    after.remove()
 
 
-def watch(watcher: Watcher) -> None:
-    """For as long as it lives."""
+_watchers: Any = _hooks.users
+
+
+def watch(watcher: OptimizerWatcher) -> None:
+    """Tells ``watcher`` of each step and load, until it dies or is given to ``patches.release``."""
     checks.OFFLOADED_OPTIMIZERS.require()
-    _install()
-    _watchers.add(watcher)
+    _hooks.add_user(watcher)
 
 
-def unwatch(watcher: Watcher) -> None:
-    _watchers.discard(watcher)
+def step_name(optimizer: Optimizer) -> tuple[str, str]:
+    """Returns the package and the class that define its step, whose own names may be copies."""
+    cls = next(cls for cls in type(optimizer).__mro__ if _has_own_step(cls))
+    return cls.__module__.partition(".")[0], cls.__name__
+
+
+def _has_own_step(cls: Any) -> bool:
+    """Torch gives a subclass a wrapper of the step that it inherits, which does not count."""
+    if "step" not in vars(cls):
+        return False
+    inherited = [_bare(base.step) for base in cls.__mro__[1:] if hasattr(base, "step")]
+    return _bare(cls.step) not in inherited
+
+
+def _bare(step: Any) -> Any:
+    is_torchs_wrapper = getattr(step, "__globals__", {}).get("__name__") == Optimizer.__module__
+    return step.__wrapped__ if is_torchs_wrapper and getattr(step, "hooked", False) else step
 
 
 def bare_step(optimizer: Optimizer) -> Any:
-    """Its class's ``step``, without the wrapper that calls the hooks."""
-    step: Any = type(optimizer).step
-    return step.__wrapped__ if getattr(step, "hooked", False) else step
+    """Returns its class's ``step``, without the wrapper that calls the hooks."""
+    return _bare(type(optimizer).step)
 
 
 def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
-    """It has the same state and settings, and these groups."""
+    """Returns an optimizer with the same state and settings, and these groups."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups)
     return twin
 
 
-@functools.cache
-def _install() -> None:
-    register_optimizer_step_pre_hook(_before_any_step)
-    register_optimizer_step_post_hook(_after_any_step)
-    load = Optimizer.load_state_dict
-
-    @functools.wraps(load)
-    def load_state_dict(self: Optimizer, state_dict: Any) -> None:
-        for watcher in list(_watchers):
-            state_dict = watcher.before_loading(self, state_dict)
-        load(self, state_dict)
-
-    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+def _before_loading(optimizer: Optimizer, saved: Any) -> Any:
+    for watcher in list(_watchers):
+        saved = watcher.before_loading(optimizer, saved)
+    return saved
 
 
 @never_compiled
@@ -103,6 +123,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @never_compiled
 def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
+    optimizer._optimizer_step_pre_hooks.pop(__name__, None)  # type: ignore[call-overload]
     for watcher in list(_watchers):
         watcher.after_step(optimizer)
 
@@ -113,12 +134,12 @@ def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
 def probe(on_step: Callable[[Optimizer], Any]) -> Optimizer:
     """Returns an optimizer of one weight, whose class is new, so that torch wraps its step now."""
 
-    class Probe(Optimizer):
+    class OptimizerProbe(Optimizer):
         def step(self, closure: Any = None) -> Any:
             on_step(self)
             return None if closure is None else closure()
 
-    optimizer = Probe.__new__(Probe)  # as pickle makes one: the constructor imports the compiler
+    optimizer = object.__new__(OptimizerProbe)  # since the constructor imports the compiler
     groups = [{"params": [checks.tiny(requires_grad=True)]}]
     optimizer.__setstate__({"defaults": {}, "state": {}, "param_groups": groups})
     return optimizer
@@ -130,7 +151,7 @@ def unheard() -> contextlib.AbstractContextManager[None]:
     return checks.hidden_from(private.global_step_pre_hooks, private.global_step_hooks, but=ours)
 
 
-class _Listener:
+class _StepListener:
     """Takes over the steps of one optimizer, and lists all that happens to it."""
 
     def __init__(self) -> None:
@@ -154,14 +175,14 @@ class _Listener:
 
 
 @contextlib.contextmanager
-def _listening() -> Iterator[_Listener]:
-    listener = _Listener()
+def _listening() -> Iterator[_StepListener]:
+    listener = _StepListener()
     try:
         watch(listener)
         with unheard():
             yield listener
     finally:
-        unwatch(listener)
+        patches.release(listener)
 
 
 @checks.behaviour(

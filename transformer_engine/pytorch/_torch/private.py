@@ -84,9 +84,12 @@ PATHS: dict[str, dict[str, str]] = {
         "forbid_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
         "make_subclass": "torch:Tensor._make_subclass",
         "make_wrapper": "torch:Tensor._make_wrapper_subclass",
-        "rebuild_on_device": "torch._utils:_rebuild_device_tensor_from_cpu_tensor",
+        "storage_taggers": "torch.serialization:_package_registry",
         "take_storage_of": "torch:_functionalize_unsafe_set",
         "tensor_data": "torch._C:TensorBase.data",  # the descriptor behind Tensor.data
+    },
+    "the pass over fake tensors": {
+        "FakeMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     },
     "FP8 products": {"scaled_mm": "torch:_scaled_mm"},
     "checks of values on the device": {"assert_on_device": "torch:_assert_async"},

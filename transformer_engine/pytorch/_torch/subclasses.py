@@ -1,14 +1,18 @@
-"""The private interfaces of tensor subclasses: wrappers, and assignments to ``.data``."""
+"""The private interfaces of tensor subclasses: wrappers, guards, and the calls that pass both."""
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import operator
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from . import checks, private
+from . import checks, patches, private
+
+_TAG_PRIORITY = 3  # ahead of torch's own taggers, which begin at 10
 
 
 def make_hollow(
@@ -20,32 +24,78 @@ def make_hollow(
     offset: Any = None,
     requires_grad: bool = False,
 ) -> Any:
-    """A tensor of that class and geometry, with no memory of its own."""
+    """Returns a tensor of that class and geometry, with no memory of its own."""
     return private.make_wrapper(
         cls, shape, stride, offset, dtype=dtype, device=where, requires_grad=requires_grad
     )
 
 
-def allow_in_foreach(cls: type, like: type) -> None:
-    """Optimizers and clipping choose their kernels, and so their bits, by a tensor's class."""
-    for allowed in (private.optimizer_types, private.clipping_types):
-        if like in allowed and cls not in allowed:
-            allowed.append(cls)
+class Offloading(Protocol):
+    """What torch has to ask of the engine's tensor classes, at calls that offer no hook."""
+
+    def before_data_assignment(self, source: Tensor) -> None:
+        """Gives ``source`` memory if it needs some, since ``other.data = source`` will copy it."""
+
+    def parameter_on(self, cls: type, data: Any, requires_grad: bool) -> Tensor | None:
+        """Returns ``cls(data)`` if ``data`` is offloaded, and otherwise None."""
 
 
-def rebuilt_on(where: torch.device, values: Tensor) -> tuple[Any, ...]:
-    """The pickle of a tensor on that device, from its values on the host."""
-    return private.rebuild_on_device, (values, values.dtype, str(where), False)
-
-
-_preparations: set[Callable[[Tensor], None]] = set()
+_SAVED_AS = "_te_device"  # on a storage in the host's memory, the device that it stands for
+_foreach_classes: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
 _refused_classes: set[type] = set()
 
 
-def watch_data_assignments(device_type: str, prepare: Callable[[Tensor], None]) -> None:
-    """Calls ``prepare(source)`` before each ``other.data = source`` on such a device."""
-    _preparations.add(prepare)
-    _take_over_data_check(device_type)
+def support_offloading(user: Offloading, device_type: str) -> None:
+    """Makes all the changes to torch that offloaded tensors need. See ``patches.release``."""
+    for patch in (_data_check(device_type), _foreach_lists, _parameter_constructor, _device_tags):
+        patch.add_user(user)
+
+
+def allow_in_foreach(cls: type, like: type) -> None:
+    """Has optimizers and clipping choose the same kernels for ``cls`` as they do for ``like``."""
+    _foreach_classes[cls] = like
+    for allowed in (private.optimizer_types, private.clipping_types):
+        if _foreach_lists.users and like in allowed and cls not in allowed:
+            allowed.append(cls)
+
+
+@patches.Patch
+def _foreach_lists() -> Iterator[None]:
+    for cls, like in list(_foreach_classes.items()):
+        allow_in_foreach(cls, like)
+    yield
+    for allowed in (private.optimizer_types, private.clipping_types):
+        allowed[:] = [cls for cls in allowed if cls not in _foreach_classes]
+
+
+@patches.Patch
+def _parameter_constructor() -> Iterator[None]:
+    original: Any = nn.Parameter.__new__
+
+    @functools.wraps(original)
+    def new(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        users: Any = () if type(data) is Tensor else list(_parameter_constructor.users)
+        for user in users:
+            if (parameter := user.parameter_on(cls, data, requires_grad)) is not None:
+                return parameter
+        return original(cls, data, requires_grad)
+
+    yield from patches.replaced(nn.Parameter, "__new__", staticmethod(new))
+
+
+def save_as_on(where: torch.device, tensor: Tensor) -> None:
+    """Has ``torch.save`` record that this CPU tensor is on ``where``, so that it loads there."""
+    vars(tensor.untyped_storage())[_SAVED_AS] = str(where)
+
+
+@patches.Patch
+def _device_tags() -> Iterator[None]:
+    def tag(storage: Any) -> str | None:
+        return getattr(storage, _SAVED_AS, None)
+
+    torch.serialization.register_package(_TAG_PRIORITY, tag, lambda *_: None)
+    yield
+    private.storage_taggers[:] = [each for each in private.storage_taggers if each[1] is not tag]
 
 
 def refuse_as_data(cls: type, device_type: str) -> None:
@@ -55,29 +105,59 @@ def refuse_as_data(cls: type, device_type: str) -> None:
     """
     _refused_classes.add(cls)
     if device_type in ("cpu", "cuda"):
-        _take_over_data_check(device_type)
+        _data_check(device_type).add_user(cls)
 
 
 @functools.cache
-def _take_over_data_check(device_type: str) -> object:
-    """The only operator in such an assignment is a check of the two tensors, which this replaces.
-
-    The cache keeps the result, without which torch would undo the registration.
-    """
+def _data_check(device_type: str) -> patches.Patch:
+    """Replaces the only operator in ``other.data = source``, which is a check of the two."""
     check = private.check_data_assignment
 
     def kernel(other: Tensor, source: Tensor) -> bool:
         if any(isinstance(source, cls) and not isinstance(other, cls) for cls in _refused_classes):
             return False
-        for prepare in () if source is other else _preparations:
-            prepare(source)
+        users: Any = () if source is other or type(source) is Tensor else list(patch.users)
+        for user in users:
+            if user not in _refused_classes:
+                user.before_data_assignment(source)
         with private.no_torch_function_at_all():
             return check._op_dk(private.COMPOSITE_KEY, other, source)
 
-    library = torch.library.Library("aten", "IMPL")
-    for key in (f"Autograd{device_type.upper()}", device_type.upper()):
-        library.impl(check, kernel, key)
-    return library
+    @patches.Patch
+    def patch() -> Iterator[None]:
+        library = torch.library.Library("aten", "IMPL")
+        for key in (f"Autograd{device_type.upper()}", device_type.upper()):
+            library.impl(check, kernel, key)
+        yield
+        library._destroy()
+
+    return patch
+
+
+@functools.cache
+def guarded_class(cls: type, guard: type, thread: int | None) -> Any:
+    """Returns a subclass of ``cls`` whose calls ``guard`` intercepts, except on one thread.
+
+    That thread must call ``let_this_thread_through`` first. Torch looks for ``__torch_function__``
+    on the object and on its class, and discards any error in that, even Ctrl-C. So both answer from
+    a thread-local object, by a getter that runs no Python.
+    """
+    members: dict[str, Any] = {"__module__": cls.__module__}
+    meta: type = type(cls)
+    if thread is not None:
+        intercept = staticmethod(guard.__torch_function__)  # type: ignore[attr-defined]
+        per_thread = type("PerThread", (threading.local,), {"intercept": intercept})()
+        lookup = {"__torch_function__": property(operator.attrgetter("_per_thread.intercept"))}
+        meta = type(meta.__name__, (meta,), dict(lookup))
+        members |= lookup | {"_per_thread": per_thread}
+    guarded = meta(cls.__name__, (guard, cls), members)
+    allow_in_foreach(guarded, like=cls)
+    return guarded
+
+
+def let_this_thread_through(guarded: Any) -> None:
+    """Has calls on instances of a ``guarded_class`` act as they do on its own class."""
+    guarded._per_thread.intercept = guarded.__bases__[1].__torch_function__
 
 
 def lend_storage(wrapper: Tensor, tensor: Tensor) -> None:
@@ -126,34 +206,41 @@ def _check_wrappers() -> bool:
 def _check_data_assignments() -> bool:
     source, values, other, heard = _wrapper(), checks.tiny(), checks.tiny(), []
 
-    def prepare(tensor: Tensor) -> None:
-        if tensor is source:
-            heard.append(True)
-            lend_storage(source, values)
+    class Assignments:
+        def before_data_assignment(self, tensor: Tensor) -> None:
+            if tensor is source:
+                heard.append(True)
+                lend_storage(source, values)
 
+    listener = Assignments()
     try:
-        watch_data_assignments("cpu", prepare)
+        _data_check("cpu").add_user(listener)
         other.data = source
     finally:
-        _preparations.discard(prepare)
+        patches.release(listener)
     return bool(heard) and other.data_ptr() == values.data_ptr()
+
+
+class _Intercepts:
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, *call: Any) -> Any:
+        return "intercepted"
 
 
 @checks.behaviour(
     "a tensor whose class is swapped has its calls intercepted", checks.OFFLOADED_WEIGHTS
 )
 def _check_class_swaps() -> bool:
-    class Intercepts(nn.Parameter):
-        @classmethod
-        def __torch_function__(cls, *call: Any) -> Any:
-            return "intercepted"
-
     parameter: Any = nn.Parameter(checks.tiny())
     parameter.sin()
-    parameter.__class__ = Intercepts
+    parameter.__class__ = guarded_class(nn.Parameter, _Intercepts, threading.get_ident())
     with private.no_torch_function():
         is_suspended = isinstance(parameter.sin(), Tensor)
-    return is_suspended and checks.tiny() @ parameter == "intercepted"
+    is_intercepted = checks.tiny() @ parameter == parameter.norm() == "intercepted"
+    let_this_thread_through(type(parameter))
+    return is_suspended and is_intercepted and type(parameter.norm()) is Tensor
 
 
 @checks.behaviour(

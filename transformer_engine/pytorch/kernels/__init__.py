@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import fake_calls
 from . import reference
 from .gemm import has_fp8_hardware
 from .reference import fitting_scale, inverse_of, norm_backward
@@ -128,6 +129,7 @@ def uses_triton(x: Tensor) -> bool:
     """Returns whether the kernels for this tensor are Triton's."""
     return (
         x.is_cuda
+        and not fake_calls.is_fake(x)
         and x.numel() > 0
         and x.dtype != torch.float64
         and os.environ.get("NVTE_TRITON", "1") != "0"

@@ -3,23 +3,19 @@
 import functools
 import numbers
 import os
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from ....common import system
 from ....common.sizes import Share, parse_amount
 from ..plan.goals import parse_budget, parse_memory_budget, parse_slowdown
 from ..platform.device import has_gpu, is_stream
 from ..platform.settings import Settings
-from ..policy.base import Policy
+from ..policy.base import PolicyMaker
 from ..policy.budget import Budget
-from ..policy.inventory import Inventory
 from ..policy.layer_count import LayerCount
 from ..policy.manual import Manual
-from ..policy.whole_step import StepBudget
 from ..stores.spill_file import checked_directory
 
 _HOST_BUDGET_VARIABLE = "NVTE_OFFLOAD_HOST_BUDGET"
@@ -54,11 +50,12 @@ def checked_device(value: Any) -> torch.device | None:
     return device
 
 
-def _checked_host_budget(value: Any) -> int | Share:
+def _checked_host_budget(value: Any) -> int | Share | None:
     name = "host_budget"
     if value is None:
         name = _HOST_BUDGET_VARIABLE
-        value = os.environ.get(name, "").strip() or "auto"
+        if not (value := os.environ.get(name, "").strip()):
+            return None
     amount = parse_amount(name, value, "the host's free memory")
     return system.PINNED_SHARE if amount is None else amount
 
@@ -96,19 +93,6 @@ def make_settings(
     )
 
 
-def choose_step_policy(
-    model: nn.Module, memory_budget: Any, others: Mapping[str, Any], recompute: Any, exact: Any
-) -> Callable[[], Policy]:
-    """``others`` has the arguments that it is an alternative to."""
-    check_switches(recompute=recompute)
-    for name in [name for name, value in others.items() if value is not None]:
-        raise ValueError(
-            f"memory_budget and {name} each decide how much to offload. Give only one."
-        )
-    goal = parse_memory_budget(memory_budget)
-    return functools.partial(StepBudget, goal, recompute, exact, Inventory(model))
-
-
 def choose_policy(
     settings: Settings,
     *,
@@ -116,16 +100,26 @@ def choose_policy(
     activation_budget: Any,
     max_slowdown: Any,
     recompute: Any,
+    memory_budget: Any = None,
+    exact: Any = True,
     manual: bool = False,
-) -> Callable[[], Policy]:
-    """None stands for an argument that was left out."""
-    check_switches(recompute=recompute)
-    goals = {"activation_budget": activation_budget, "max_slowdown": max_slowdown}
-    given = [
-        name for name, value in {"num_layers": num_layers, **goals}.items() if value is not None
-    ]
+) -> PolicyMaker:
+    """Returns the maker of the one policy that was asked for. None is an argument left out."""
+    check_switches(recompute=recompute, exact=exact)
+    goals = {
+        "memory_budget": (memory_budget, parse_memory_budget),
+        "num_layers": (num_layers, None),
+        "activation_budget": (activation_budget, parse_budget),
+        "max_slowdown": (max_slowdown, parse_slowdown),
+    }
+    given = [name for name, (value, _) in goals.items() if value is not None]
     if len(given) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how much to offload. Give only one.")
+    if not exact and memory_budget is None:
+        raise ValueError(
+            "exact=False applies only to memory_budget: the other ways are always exact. Give "
+            "memory_budget, such as 'auto', or leave exact out."
+        )
     if manual:
         if given and given != ["num_layers"]:
             raise ValueError(
@@ -133,15 +127,14 @@ def choose_policy(
             )
         if settings.model_layers is None:
             raise ValueError("manual_synchronization needs model_layers, to number the layers.")
-        return Manual
-    if activation_budget is not None:
-        return functools.partial(Budget, parse_budget(activation_budget), recompute)
-    if max_slowdown is not None:
-        return functools.partial(Budget, parse_slowdown(max_slowdown), recompute)
+        return lambda _: Manual()
+    for value, parse in goals.values():
+        if value is not None and parse is not None:
+            return functools.partial(Budget, parse(value), recompute, exact)
     count = 1 if num_layers is None else checked_count("num_layers", num_layers)
     if settings.model_layers is not None and count > settings.model_layers:
         raise ValueError(
             f"num_layers={count} is more than the model's {settings.model_layers} layers "
             "(model_layers). Lower num_layers."
         )
-    return functools.partial(LayerCount, count, settings.model_layers)
+    return lambda _: LayerCount(count, settings.model_layers)

@@ -1,22 +1,18 @@
 """Attaches offloading to a model, and takes it off again."""
 
+import copy
 import dataclasses
-import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._torch import module_calls
-from ..params.host_room import HostWeights
-from ..plan.placement import Placement
+from ..params.offloader import LayeredModel
 from ..platform import notices
 from ..platform.settings import Settings
 from ..platform.views import tensors_of
-from ..policy.base import Policy
-from ..policy.inventory import bytes_on
-from ..policy.whole_step import StepBudget
+from ..policy.base import PolicyMaker
 from ..report import out_of_memory, table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
@@ -30,41 +26,42 @@ _ON_META = (
 
 
 class OffloadHandle:
-    """Offloading that is attached to a model. As a context manager, it removes itself on exit."""
+    """Offloading that is attached to a model. As a context manager, it removes itself on exit.
 
-    def __init__(self, model: nn.Module, driver: Driver) -> None:
-        self._model = model
-        self._driver = driver
-        self._is_removed = False
+    A deep copy of it is a handle that has been removed, and a pickle of it is ``None``.
+    """
+
+    def __init__(self, layers: Any, names: Any, driver: Driver | None) -> None:
+        self._layers, self._names = tuple(layers), names
+        self._driver = driver  # until it is removed
+        self._last_report = OffloadReport(_layers=names)
 
     @property
     def layers(self) -> tuple[nn.Module, ...]:
         """The modules that were taken as layers. The report has their names."""
-        return tuple(self._driver.layers)
+        return self._layers
 
     def __repr__(self) -> str:
-        layers = table.layers_text(self._driver.engine.layer_names)
-        return f"<OffloadHandle{' (removed)' * self._is_removed}: {layers}>"
+        removed = " (removed)" * (self._driver is None)
+        return f"<OffloadHandle{removed}: {table.layers_text(self._names)}>"
 
     def report(self) -> OffloadReport:
-        """What the latest forward pass and its backward did. This waits for the device."""
-        return self._driver.engine.report()
+        """Returns what the latest forward pass and its backward did. This waits for the device."""
+        return self._last_report if self._driver is None else self._driver.engine.report()
 
     def remove(self) -> None:
         """Turns offloading off. Graphs that are already built still give right gradients.
 
-        What lives off the device moves there if it fits, and otherwise the model goes back to the
-        CPU, with its gradients and optimizer state. If it is interrupted, call it again.
+        What is offloaded moves to the device if it fits, and otherwise the model goes back to the
+        CPU, with its gradients and optimizer state. After the last handle, all pinned memory and
+        files are given back. If it is interrupted, call it again.
         """
-        if self._is_removed:
-            return
-        self._driver.detach()
-        weights = self._driver.engine.weights
-        if weights.movable is not None:
-            weights.movable.bring_all_home()
-        if weights.offloader is not None:
-            weights.offloader.end_streaming()
-        self._is_removed = True
+        if self._driver is not None:
+            self._driver.detach()
+            self._driver.engine.release_weights()
+            self._last_report = self._driver.engine.report()
+            self._driver.engine.close()
+            self._driver = None
 
     def __enter__(self) -> "OffloadHandle":
         return self
@@ -72,12 +69,18 @@ class OffloadHandle:
     def __exit__(self, *error: Any) -> None:
         self.remove()
 
+    def __deepcopy__(self, memo: Any) -> "OffloadHandle":
+        return OffloadHandle(copy.deepcopy(self._layers, memo), self._names, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
 
 def attach(
     model: nn.Module,
     layers: list[nn.Module],
     settings: Settings,
-    make_policy: Callable[[], Policy],
+    make_policy: PolicyMaker,
     device: torch.device | None,
 ) -> OffloadHandle:
     hooks = (hook for layer in layers for hook in module_calls.forward_hooks(layer))
@@ -87,55 +90,19 @@ def attach(
         )
     # The hooks end each pass themselves, and a layer may be called more than once in it.
     settings = dataclasses.replace(settings, model_layers=None)
-    names = {id(module): name for name, module in model.named_modules()}
-    engine = Engine(settings, make_policy, [names[id(layer)] for layer in layers])
-    driver = Driver(engine, model, layers, may_copy=device is not None)
+    layered = LayeredModel(model, layers, may_copy=device is not None)
+    engine = Engine(settings, make_policy, layered)
+    driver = Driver(engine, layered)
     try:
-        _place(model, layers, driver, device)
+        driver.placer.arrive(device)
         driver.attach()
-        return OffloadHandle(model, driver)
+        return OffloadHandle(layers, engine.layer_names, driver)
     except BaseException as error:
-        OffloadHandle(model, driver).remove()
+        OffloadHandle(layers, (), driver).remove()
         if isinstance(error, notices.JobTooLargeError):
             raise
         if isinstance(error, torch.OutOfMemoryError):
-            out_of_memory.add_note_on_moving(error, engine.policy.limits_the_step)
-        elif isinstance(error, Exception) and any(each.is_meta for each in tensors_of(model)):
+            out_of_memory.add_note_on_moving(error, engine.policy.has_memory_budget)
+        elif isinstance(error, Exception) and any(tensor.is_meta for tensor in tensors_of(model)):
             notices.add_note(error, _ON_META)
         raise
-
-
-def _place(
-    model: nn.Module, layers: list[nn.Module], driver: Driver, device: torch.device | None
-) -> None:
-    """Moves the model to the device, but for the weights that are to stream."""
-    engine = driver.engine
-    weights = [each for layer in layers for each in layer.parameters()]
-    if device is not None:
-        engine.notice_device(torch.empty(0, device=device))
-    elif engine.policy.limits_the_step and weights and all(each.is_cuda for each in weights):
-        engine.notice_device(weights[0])
-    where, policy = engine.resources.device.where, engine.policy
-    placement = Placement()
-    if isinstance(policy, StepBudget) and (device is not None or where.type != "cpu"):
-        tensors = tensors_of(model)
-        coming = bytes_on(torch.device("cpu"), tensors) if device and where.type != "cpu" else 0
-        if coming and engine.resources.device.shares_host_memory:
-            coming -= min(coming, HostWeights(tensors).nbytes)  # they are in its memory already
-        placement = policy.fitting(engine.resources).place_weights(driver.offloader(), coming)
-    if engine.settings.offload_weights and device is not None and where.type != "cpu":
-        placement = placement._replace(frozen=math.inf)
-    if placement != Placement():
-        driver.offloader().check_room(placement)
-        driver.offloader().place(placement)
-    elif device is not None:
-        module_calls.convert_tensors(model, lambda each: each.to(device))
-    if engine.settings.offload_weights and device is not None:
-        _take_ownership(layers)
-
-
-def _take_ownership(layers: list[nn.Module]) -> None:
-    """Weights that were loaded from a file are its memory, which cannot be given back."""
-    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
-        if type(parameter) is nn.Parameter and not parameter.untyped_storage().resizable():
-            parameter.data = parameter.detach().clone()

@@ -4,8 +4,8 @@ A layer lasts until the next begins, so it also gets what is saved in between, s
 of a checkpoint around the next layer.
 """
 
+import functools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,16 +15,14 @@ from torch.utils.hooks import RemovableHandle
 from ..._torch import autograd_state, module_calls
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
-from ..params.offloader import ParamOffloader
-from ..plan.placement import Placement
+from ..params.offloader import LayeredModel
 from ..platform.views import tensors_in
-from ..policy.activation_limit import spare_bytes
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
 from . import discovery
 from .module_hooks import Hook, PartHook
-from .state_hooks import StateHooks
-from .step_driver import StepDriver
+from .placer import Placer
+from .tile_hooks import TileHooks
 
 
 class Driver:
@@ -35,20 +33,10 @@ class Driver:
     and ``detach``.
     """
 
-    def __init__(
-        self, engine: Engine, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool
-    ) -> None:
-        """``may_copy`` says that the user has let us move the model, by naming a device."""
-        self.engine = engine
-        self.layers = layers
-        self._model = model
-        self._may_copy = may_copy
-        self._state_hooks = StateHooks(engine, layers)
-        self._step = (
-            StepDriver(engine, model, layers, self.offloader)
-            if engine.policy.limits_the_step
-            else None
-        )
+    def __init__(self, engine: Engine, model: LayeredModel) -> None:
+        self.engine, self.placer = engine, Placer(engine, model)
+        self._model, self._layers = model.module, model.layers
+        self._tiles = None if engine.fitting is None else TileHooks(engine, model)
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
         self._running: list[nn.Module] = []
@@ -56,40 +44,42 @@ class Driver:
         self._unobserved: nn.Module | None = None  # the part that is running, if it is
         self._index = -1  # of the latest layer
         self._is_first = False  # the next layer will be the first of the model's forward
-        self._settles_after: int | None = None  # so many backwards
-
-    def offloader(self) -> ParamOffloader:
-        """Called only if something may live off the device."""
-        self._state_hooks.attach()
-        return self.engine.offloader_of(self._model, self.layers, self._may_copy)
 
     def attach(self) -> None:
-        if self._step is not None:
-            self._removables.extend(self._step.attach())
-        for module in discovery.ancestors(self._model, list(self.layers)):
+        if self._tiles is not None:
+            self._removables.extend(self._tiles.attach())
+        for module in discovery.ancestors(self._model, list(self._layers)):
             self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
             self._watch(module)
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate(self._layers):
             self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
             self._watch(layer)
+            if self.engine.policy.has_memory_budget or self.engine.settings.offload_weights:
+                module_calls.watch_conversions(layer, functools.partial(self.placer.convert, index))
             for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
                 self._surround(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
+        for module in self._model.modules():
+            if any(isinstance(hook, Hook) for hook in module_calls.forward_hooks(module)):
+                self._watched.append(module)
+                module_calls.leave_out_of_copies(module, Hook)
 
     def detach(self) -> None:
-        """It may be repeated if it is interrupted."""
+        """Removes all the hooks, and may be called again if it is interrupted."""
         self._running.clear()
-        if self._step is not None:
-            self._step.abandon()
+        if self._tiles is not None:
+            self._tiles.abandon()
         self.engine.stop_observing()
         self._abandon_pass()
         for removable in self._removables:
             removable.remove()
-        self._state_hooks.detach()
         for module in self._watched:
             module_calls.unwatch_failures(module, self._fail)
+            module_calls.unwatch_conversions(module)
+            if not any(isinstance(hook, Hook) for hook in module_calls.forward_hooks(module)):
+                module_calls.restore_copies(module)
 
     def _surround(self, module: nn.Module, before: Hook, after: Hook) -> None:
-        """Inside any other hooks, so that FSDP has gathered the weights that we see."""
+        """Adds hooks inside any others, so that FSDP has gathered the weights that we see."""
         self._removables.append(module.register_forward_pre_hook(before, with_kwargs=True))
         self._removables.append(module.register_forward_hook(after, prepend=True))
 
@@ -107,13 +97,13 @@ class Driver:
     @never_compiled
     def _exit_ancestor(self, module: nn.Module, args: Any, output: Any) -> Any:
         if self._is_innermost(module):
-            if self._step is not None and len(self._running) == 1:
-                output = self._step.end_pass(output)
+            if self._tiles is not None and len(self._running) == 1:
+                output = self._tiles.end_pass(output)
             self._exit(ends_layer=True, ends_pass=True)
         return output
 
     def _is_innermost(self, module: nn.Module) -> bool:
-        """A checkpoint's second run is not on the stack."""
+        """Returns whether it is on top of the stack, which a checkpoint's second run is not."""
         is_forward = autograd_state.backward_id() is None
         return is_forward and bool(self._running) and self._running[-1] is module
 
@@ -124,8 +114,8 @@ class Driver:
             self._hooks.install()
             if starts_pass and self._records:
                 self.engine.end_pass()
-            if starts_pass and (offloader := self.engine.weights.offloader) is not None:
-                self._prepare_streaming(offloader)
+            if starts_pass:
+                self.placer.before_forward()
         self._running.append(module)
 
     def _exit(self, ends_layer: bool, ends_pass: bool) -> None:
@@ -142,9 +132,9 @@ class Driver:
 
     @never_compiled
     def _fail(self, module: nn.Module) -> None:
-        """Something was raised out of this module's call, perhaps from one of the hooks above."""
-        if self._step is not None:
-            self._step.abandon()
+        """Cleans up after an error in this module's call, which may be from the hooks above."""
+        if self._tiles is not None:
+            self._tiles.abandon()
         if autograd_state.backward_id() is None:  # a checkpoint ends its second run by raising
             self.engine.stop_observing()
             self.engine.record_failure(sys.exc_info()[1], self._records)
@@ -178,15 +168,15 @@ class Driver:
         if is_forward:
             self.engine.stop_observing()
             self._unobserved = None
-            if self._step is not None:
-                self._step.leave_outside()
+            if self._tiles is not None:
+                self._tiles.leave_outside()
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
         # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
         is_ours = is_forward and self._records and current_recorder() is not None
         if is_ours and torch.is_grad_enabled() and not module_calls.is_compiled(layer):
             self.engine.observe()
-        if self._step is not None:
-            self._step.enter_layer(layer, index, (args, kwargs))
+        if self._tiles is not None:
+            self._tiles.enter_layer(layer, index, (args, kwargs))
 
     @unobserved
     def _prepare_layer(
@@ -194,9 +184,11 @@ class Driver:
     ) -> None:
         if is_forward:
             starts_pass = index <= self._index or index == 0
-            if self._step is not None and (starts_pass if not self._running else self._is_first):
-                self._step.begin_pass(layer, arguments)
+            is_first = self._is_first if self._running else starts_pass
             self._enter(layer, starts_pass)
+            if self._tiles is not None and is_first:
+                self.placer.before_first_layer(layer, arguments, self._tiles.vocabulary)
+                self._tiles.begin_pass()
             self._index, self._is_first = index, False
             if self._records:
                 self._begin_layer(layer, index, arguments)
@@ -217,25 +209,25 @@ class Driver:
 
     @never_compiled
     def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> Any:
-        if self._step is not None:
-            output = self._step.exit_layer(output)
+        if self._tiles is not None:
+            output = self._tiles.exit_layer(output)
         if self._is_innermost(layer):
             self.engine.stop_observing()
             self._unobserved = None
             if self.engine.recorder is not None and self._records:
                 self.engine.recorder.end_module()
                 self.engine.record_outputs(output, layer)
-            is_last = index == len(self.layers) - 1
+            is_last = index == len(self._layers) - 1
             self._leave_layer(is_last)
-            if self._step is not None and is_last and self._running:
-                self._step.follow_the_layers(output)
+            if self._tiles is not None and is_last and self._running:
+                self._tiles.follow_the_layers(output)
         return output
 
     @unobserved
     def _leave_layer(self, is_last: bool) -> None:
         prefetcher = self.engine.weights.prefetcher
         if prefetcher is not None:
-            prefetcher.record_casts()
+            prefetcher.find_casts()
         self._exit(ends_layer=is_last, ends_pass=is_last)
         if prefetcher is not None:
             prefetcher.leave()
@@ -244,7 +236,7 @@ class Driver:
 
     @never_compiled
     def _enter_part(self, part: nn.Module, name: str, *call: Any) -> None:
-        """A plan often replays nothing in attention, which has most of a layer's operators."""
+        """Stops recording in a part where the plan replays nothing, as is usual in attention."""
         engine = self.engine
         if engine.observer is None or engine.recorder is None:
             return
@@ -259,28 +251,9 @@ class Driver:
             self._unobserved = None
             self.engine.observe()
 
-    # Streamed weights
-
-    @unobserved
-    def _prepare_streaming(self, offloader: ParamOffloader) -> None:
-        """Once a whole step has run with its final plan, its peak says how much room is spare."""
-        offloader.refresh()
-        engine = self.engine
-        if self._step is not None:  # which decides for itself
-            return
-        offloader.place(offloader.placement)  # a weight may have been thawed
-        if self._settles_after is None and engine.policy.is_settled:
-            self._settles_after = engine.finished_backwards
-        elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
-            self._settles_after = sys.maxsize  # only once
-            parameters = (parameter for layer in self.layers for parameter in layer.parameters())
-            trained = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
-            spare = max(0, spare_bytes(engine.resources.device, trained))
-            offloader.place(Placement(frozen=max(0, offloader.weight_bytes - spare)))
-
 
 def _large_parts(layer: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The children that have children. The others run too few operators to pay for two hooks."""
+    """Returns the children that have children. Others run too little to pay for two hooks."""
     if module_calls.is_compiled(layer):
         return []
     return [(name, child) for name, child in layer.named_children() if list(child.children())]

@@ -1,12 +1,12 @@
-"""What outlives a pass, and is not always on the device: weights, gradients and optimizer state.
+"""Offloads what outlives a pass: weights, gradients and optimizer state.
 
-One mechanism keeps all three in homes off the device. A ``lasting`` handle owns each storage, and
-``queue`` moves them. The user sees a ``offloaded_tensor`` for a gradient or for state, and a Parameter
-keeps its identity as a ``streamed`` one, under a ``guard``.
+Note [One rule]
+An offloaded tensor behaves as the device tensor that it stands for. It says that it is on the
+device, any thread may use it, and what is made from it and is as large is offloaded too.
 
-The ``offloader`` carries out the policy's placement with ``weights``, ``gradients`` and
-``optimizers``, and ``prefetcher`` brings each layer what it needs. ``offloadable`` says what may go.
-
-``movable`` lets the plan for saved tensors take a weight away between its forward and its backward.
-``known`` remembers which storages are weights.
+A ``persistent`` handle owns each storage, and the device's ``transfer_queue`` moves them. The user
+holds an ``offloaded_tensor``, or a Parameter that an ``offloaded_param`` guards. The ``offloader``
+carries out a plan with ``weights`` and ``gradients``, as ``optimizers`` does for their state, and
+the ``prefetcher`` brings each layer what it needs. Under ``offload_weights``, ``saved_weights``
+lets the plan for saved tensors move such handles too.
 """

@@ -1,35 +1,33 @@
-"""The 16-bit copies of trained weights that autocast caches until its block ends.
+"""The 16-bit copy of a trained weight, which autocast caches until its block ends.
 
-Together they are half the size of the model. Clearing the cache would change the bits of a weight
-that is used twice, whose gradients add up at its one copy. So each copy keeps its place in the
-cache and in the graph, and only its memory is taken away, and filled again before its next use.
+Together these are half the size of the model. Clearing the cache would change the bits of a weight
+that is used twice, whose gradients add up at its one copy. So the copy keeps its place in the cache
+and in the graph. Only its memory is freed, and it is cast again before the weight's next use.
 """
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._torch import autograd_state, private, tensor_state
 from ..platform.views import View, placeholder_for
 
 
-class Casts:
-    """Owns the list of cached copies. Whoever hollows one must refill it before it is read."""
+class CachedCast:
+    """One weight's copy in that cache, if it has one."""
 
     def __init__(self) -> None:
-        self._copies = WeakIdKeyDictionary()  # by their Parameters
-        self._hollow = WeakIdKeyDictionary()
+        self._copy: Callable[[], Tensor | None] = lambda: None
+        self._is_freed = False
 
-    def look_for(self, parameter: Tensor) -> None:
-        """The cache cannot be read. A product with no rows saves the copy, and so shows it."""
+    def find(self, parameter: Tensor) -> None:
+        """The cache cannot be read, but a product with no rows saves the copy, and so shows it."""
         kind = parameter.device.type
         is_cached = torch.is_autocast_enabled(kind) and torch.is_autocast_cache_enabled()
-        is_cast = (
-            parameter.dtype == torch.float32 and parameter.requires_grad and parameter.dim() > 1
-        )
-        if not (is_cached and is_cast and private.hooks_are_allowed()):
+        is_cast = parameter.dtype == torch.float32 and parameter.requires_grad
+        if not (is_cached and is_cast and parameter.dim() > 1 and private.hooks_are_allowed()):
             return
         saved: list[Tensor] = []
         shape = *parameter.shape[:-2], 0, parameter.size(-2)
@@ -38,28 +36,17 @@ class Casts:
             torch.empty(shape, dtype=dtype, device=parameter.device, requires_grad=True) @ parameter
         for base in map(tensor_state.view_base, saved):
             if autograd_state.parameter_cast_into(base) is parameter:
-                self._copies[parameter] = weakref.ref(base)
+                self._copy = weakref.ref(base)
         saved.clear()
 
-    def can_hollow(self, parameter: Tensor) -> bool:
-        """Only the cache may hold the copy. A graph that did would read the placeholder."""
-        copy = self._copy_of(parameter)
-        return copy is not None and tensor_state.references_to(copy) == 1
-
-    def hollow(self, parameter: Tensor) -> None:
-        if self._copies and self.can_hollow(parameter):
-            copy = self._copy_of(parameter)
-            assert copy is not None
-            self._hollow[copy] = True
+    def free(self) -> None:
+        """Frees its memory, unless a graph holds it too, which would read the placeholder."""
+        if (copy := self._copy()) is not None and tensor_state.references_to(copy) == 1:
+            self._is_freed = True
             copy.data = placeholder_for(View.of(copy), copy.device)
 
     def refill(self, parameter: Tensor) -> None:
-        copy = self._copy_of(parameter) if self._hollow else None
-        if copy is not None and copy in self._hollow:
+        if self._is_freed and (copy := self._copy()) is not None:
             with torch.inference_mode(False):
                 copy.data = parameter.detach().to(copy.dtype)
-            del self._hollow[copy]
-
-    def _copy_of(self, parameter: Tensor) -> Tensor | None:
-        ref = self._copies.get(parameter)
-        return None if ref is None else ref()
+        self._is_freed = False

@@ -1,7 +1,7 @@
 """Two shortcuts by which clipping moves no gradient, and keeps its bits.
 
 It takes each gradient's norm, and then scales them all. Once that has been seen, the same kernel
-takes the norm just before a gradient leaves. The scaling waits until the optimizer fetches it.
+takes the norm just before a gradient is offloaded. The scaling waits until it is prefetched.
 """
 
 import functools
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..._torch import dispatch
-from ..platform.device import Device
 from ..platform.views import View
 from .persistent import PersistentHandle
 
@@ -24,24 +23,19 @@ class NormCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def take_norm_on_leaving(handle: PersistentHandle, geometry: View, call: NormCall) -> None:
+def take_norm_on_offload(handle: PersistentHandle, geometry: View, call: NormCall) -> None:
     def take(memory: Tensor) -> Tensor:
         return call.operator([geometry.on(memory.untyped_storage())], *call.args, **call.kwargs)[0]
 
     handle.summariser = (call, geometry), functools.partial(dispatch.as_kernels, take)
 
 
-def known_norm(handle: PersistentHandle, geometry: View, call: NormCall) -> Tensor | None:
-    return handle.summary_for((call, geometry))
-
-
-def postpone_scaling(
-    handle: PersistentHandle, geometry: View, device: Device, operator: Any, factor: Any
-) -> bool:
-    """Returns whether it could. The factor is a number, or a tensor of one that nobody writes."""
+def postpone_scaling(handle: PersistentHandle, geometry: View, operator: Any, factor: Any) -> bool:
+    """Scales it at its next prefetch, if it can. ``factor`` is a number, or a private tensor."""
     probe = torch.empty(1, dtype=geometry.dtype, device="meta")
     if not (probe.is_floating_point() and torch.result_type(probe, factor) == probe.dtype):
         return False  # it might raise, and that must not wait
+    device = handle.resources.device
     made_on = device.stream()
     takes_a_list = "_foreach_" in operator.name()
 

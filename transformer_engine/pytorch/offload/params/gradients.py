@@ -1,90 +1,119 @@
-"""Gradients that live in homes, and visit the device to be added to."""
+"""Offloads gradients as backward makes them, so that they are on the device only to be added to."""
 
+import functools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from ..._torch import private
-from ..._torch.transforms import unobserved
+from ..._torch import backward_calls, module_calls
+from ..._torch.compiler import never_compiled
+from ..platform.threads import exclusive
 from ..platform.views import has_plain_storage
 from ..tensors.ledger import Kind
+from ..tensors.resources import DeviceResources
 from . import clipping
-from .offloaded_tensor import OffloadedTensor, can_leave, offloaded_tensor_for
+from .offloaded_param import param_of
+from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .persistent import PersistentHandle
 from .transfer_queue import TransferQueue
 
 
 class OffloadedGradients:
-    """Owns the choice of parameters whose gradients leave, and the hooks on each.
+    """Owns the choice of parameters whose gradients are offloaded, and the hooks on each.
 
-    Autograd makes a new gradient as an ordinary tensor, and a hook puts a stand-in in its place.
-    Later backwards add to that stand-in. Setting ``.grad`` to None frees its home for the next.
+    Autograd makes a gradient as an ordinary tensor, and a hook puts an offloaded one in its place.
+    Later backwards add to that. Setting ``.grad`` to None frees its host buffer for the next.
     """
 
-    def __init__(self, queue: TransferQueue) -> None:
+    def __init__(self, queue: TransferQueue, resources: DeviceResources) -> None:
         self.layers: Mapping[int, Sequence[nn.Parameter]] = {}
-        self.slack = 0  # the bytes that may be on their way home while backward goes on
+        self.nbytes = 0  # once a backward has made them all
+        self.slack = 0  # the bytes that may be on their way to the host while backward goes on
         self._queue = queue
-        self._where = queue.resources.device.where
+        self._resources = resources
+        self._hook = _GradientHook(self)
         self._hooks: dict[int, tuple[nn.Parameter, list[RemovableHandle]]] = {}
 
-    @property
-    def nbytes(self) -> int:
-        """Once a backward has made them all."""
-        with private.no_torch_function():
-            return sum(parameter.nbytes for parameter, _ in self._hooks.values())
-
-    def __contains__(self, parameter_id: object) -> bool:
-        return parameter_id in self._hooks
-
-    def handles(self, layer: int | None) -> list[PersistentHandle]:
-        with private.no_torch_function():
-            gradients = [each.grad for each in self.layers.get(layer, ())]  # type: ignore[arg-type]
-        return [each.handle for each in gradients if type(each) is OffloadedTensor]
+    def handles(self, layer: int) -> list[PersistentHandle]:
+        gradients = [parameter.grad for parameter in self.layers.get(layer, ())]
+        return [gradient.handle for gradient in gradients if type(gradient) is OffloadedTensor]
 
     def start(self, layers: Mapping[int, Sequence[nn.Parameter]]) -> None:
         """Takes these in place of the earlier ones, which ``end_others`` then brings back."""
-        self.layers = layers
-        self.slack = max((sum(p.nbytes for p in each) for each in layers.values()), default=0)
-        for parameter in (parameter for each in layers.values() for parameter in each):
+        sizes = [sum(parameter.nbytes for parameter in layer) for layer in layers.values()]
+        self.layers, self.nbytes, self.slack = layers, sum(sizes), max(sizes, default=0)
+        for parameter in (parameter for layer in layers.values() for parameter in layer):
             if id(parameter) not in self._hooks:
                 hooks = [
                     parameter.register_hook(_with_its_own_storage),
-                    parameter.register_post_accumulate_grad_hook(_Hook(self)),
+                    parameter.register_post_accumulate_grad_hook(self._hook),
                 ]
                 self._hooks[id(parameter)] = parameter, hooks
+                # The user's hooks may read it on any stream, which only an offloaded tensor sees.
+                module_calls.run_hook_first(parameter, self._hook)
             self.take(parameter)
 
     def end_others(self, coming_back: Iterable[nn.Parameter]) -> None:
-        """Of the parameters that are no longer chosen, these get ordinary gradients again."""
-        chosen = {id(parameter) for each in self.layers.values() for parameter in each}
-        wanted = set(map(id, coming_back))
+        """Unhooks those that are no longer chosen, and hears of assignments to those that are."""
+        chosen = {id(parameter) for layer in self.layers.values() for parameter in layer}
         for key, (parameter, hooks) in list(self._hooks.items()):
+            if (param := param_of(parameter)) is not None:
+                param.on_gradient = self._hook if key in chosen else None
             if key not in chosen:
-                if key in wanted and type(parameter.grad) is OffloadedTensor:
-                    parameter.grad = parameter.grad.settled()
                 for hook in hooks:
                     hook.remove()
                 del self._hooks[key]
+        for parameter in coming_back:
+            if id(parameter) not in chosen and type(parameter.grad) is OffloadedTensor:
+                parameter.grad = parameter.grad.released()
 
-    @unobserved
+    @exclusive
     def take(self, parameter: nn.Parameter) -> None:
-        """Has its gradient leave, and those before it that nothing holds any longer."""
-        if can_leave(parameter.grad, self._where):
-            assert parameter.grad is not None
-            parameter.grad = offloaded_tensor_for(
-                parameter.grad, Kind.STREAMED_GRADIENT, self._queue
-            )
-        if type(gradient := parameter.grad) is OffloadedTensor:
-            self._queue.release(gradient.handle)
+        """Offloads its gradient, and the earlier ones that nothing holds any longer."""
+        if type(gradient := self._offloaded(parameter.grad)) is OffloadedTensor:
+            parameter.grad = gradient
+            self._queue.drop_wishes_for(gradient.handle)
             if (call := self._queue.norm_call) is not None:
-                clipping.take_norm_on_leaving(gradient.handle, gradient.geometry, call)
+                clipping.take_norm_on_offload(gradient.handle, gradient.geometry, call)
         self._queue.evict_unused(self.slack)
+
+    def _offloaded(self, gradient: Any) -> Any:
+        if not can_be_offloaded(gradient, self._queue.device.where):
+            return gradient
+        return offloaded(gradient, Kind.STREAMED_GRADIENT, self._queue, self._resources)
+
+    def offload_partial_sums(
+        self, roots: Sequence[Any], parameters: Iterable[Tensor]
+    ) -> list[RemovableHandle]:
+        """Hooks the nodes that each make one part of a gradient, as two forwards' nodes do.
+
+        Autograd keeps the first part out of sight until the last arrives, a whole pass later.
+        """
+        # A part of a gradient that stays, and is yet to be made, only takes that one's place.
+        ours = {id(p) for p in parameters if id(p) in self._hooks or p.grad is not None}
+        senders = backward_calls.nodes_behind(roots)
+        pending = [node for node in senders if id(getattr(node, "variable", None)) in ours]
+        hooks = []
+        while pending:
+            parts = senders[pending.pop()]
+            for node, place in parts:
+                if len(parts) > 1:
+                    hooks.append(node.register_hook(functools.partial(self._offload_part, place)))
+                if len(node.next_functions) == 1:  # a view or a cast of the weight
+                    pending.append(node)
+        return hooks
+
+    @exclusive
+    def _offload_part(self, place: int, gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
+        self._queue.evict_unused(self.slack)
+        return *gradients[:place], self._offloaded(gradients[place]), *gradients[place + 1 :]
 
 
 @unserializable_hook
+@never_compiled
 def _with_its_own_storage(gradient: Tensor | None) -> Tensor | None:
     """Autograd would adopt a slice of one buffer, as grouped experts give, and none could leave."""
     is_plain = type(gradient) is Tensor and has_plain_storage(gradient)
@@ -93,7 +122,7 @@ def _with_its_own_storage(gradient: Tensor | None) -> Tensor | None:
     return None
 
 
-class _Hook:
+class _GradientHook:
     """A tensor's hooks are hidden from the garbage collector, so this one holds nothing."""
 
     def __init__(self, owner: OffloadedGradients) -> None:

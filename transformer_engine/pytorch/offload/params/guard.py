@@ -1,117 +1,229 @@
-"""Makes a tensor whose values are away fetch them when anything touches it.
-
-A guard is a temporary subclass, so the tensor keeps its identity. This file has the plain one,
-which brings the values back to stay. A streamed Parameter has its own.
-"""
+"""The classes that a tensor has while an ``OffloadedParam`` guards it. See Note [One rule]."""
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..._torch import private, subclasses
+from ..._torch import private, saved_hooks
+from ..._torch.compiler import never_compiled
+from ..platform.threads import LOCK, exclusive
+from ..platform.views import function_name
+from ..tensors.ledger import Kind
+from . import offloaded_param
+from .offloaded_param import OWNER, Guarded, OffloadedParam, own_class, param_of
+from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, by_queue, offload_results
+from .persistent import PersistentHandle
+from .transfer_queue import TransferQueue
 
-OWNER = "_te_guard"  # the attribute in which a guard keeps whoever has the values
-_VALUE_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag", "_version"}
-_VALUE_PROPERTIES |= {"__cuda_array_interface__"}
+_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "_version", "__cuda_array_interface__"}
 _METADATA_METHODS = {
     *("dim", "ndimension", "numel", "nelement", "size", "__len__", "element_size", "get_device"),
     *("is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "_is_view"),
     *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook", "retain_grad"),
     *("_has_compatible_shallow_copy_type", "_is_zerotensor"),
 }
+# An OffloadedTensor answers these with no values, and its views do too if no graph is being built.
+_NEED_NO_GRAPH = {"detach", "stride", "is_contiguous", "storage_offset", *READ_NO_VALUES}
+_VIEWS = {"t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", "contiguous"}
+_ADDRESSES = {"data_ptr", "untyped_storage"}
 
 
-class Guard:
-    """The base of all guards."""
-
-    __slots__ = ()
-
-
-def name_of(function: Any) -> str:
-    """As torch passes it to ``__torch_function__``. A property goes by its own name."""
-    name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
-        descriptor = function.__self__
-        return getattr(descriptor, "fget", descriptor).__name__
-    return name
+def put_under_guard(
+    tensor: Tensor, handle: PersistentHandle, queue: TransferQueue
+) -> OffloadedParam:
+    """Takes a tensor that shows the handle's storage."""
+    return OffloadedParam(tensor, handle, queue, (_ClosedGuard, _OpenGuard))
 
 
-def needs_no_values(function: Any) -> bool:
-    """Such are the calls of ``zero_grad``, and those of a trainer that counts parameters."""
-    is_property = getattr(function, "__name__", "") in ("__get__", "__set__", "__delete__")
-    name = name_of(function)
-    return name not in _VALUE_PROPERTIES if is_property else name in _METADATA_METHODS
+class _OpenGuard(Guarded):
+    """Intercepts the calls of all threads but the one that it is open to."""
 
-
-class _BringsBack(Guard):
     __slots__ = ()
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not needs_no_values(function):
-            leaves, _ = private.tree_flatten((args, kwargs))
-            guarded = [leaf for leaf in leaves if isinstance(leaf, _BringsBack)]
-            for tensor in guarded:
-                _bring_back(tensor)
-            if guarded:
-                return function(*args, **(kwargs or {}))
+        name, kwargs = function_name(function), kwargs or {}
+        is_property = name != getattr(function, "__name__", "")
+        if name not in _VALUE_PROPERTIES if is_property else name in _METADATA_METHODS:
+            with private.no_torch_function():
+                return function(*args, **kwargs)
+        if function is torch.autograd.grad or function is torch.autograd.backward:
+            return _differentiate(function, args, kwargs)
+        with LOCK:
+            return _call(function, name, args, kwargs)
+
+    # A write through .data counts no version, and a new .data is other memory.
+    @property
+    @exclusive
+    def data(self: Any) -> Tensor:
+        if (param := param_of(self)) is None:  # another thread has just released it
+            return self.data
+        values = param.as_offloaded_tensor(False)
+        is_real = param.open_to == threading.get_ident() or param.queue.may_launch_kernels
+        return values.real_tensor() if is_real else values
+
+    @data.setter
+    def data(self: Any, value: Tensor) -> None:
+        if value is not self:
+            vars(self)[OWNER].rebind(value)
+
+    @property
+    @never_compiled
+    def grad(self: Any) -> Tensor | None:
         with private.no_torch_function():
-            return function(*args, **(kwargs or {}))
+            return Tensor.grad.__get__(self)  # type: ignore[union-attr]
 
-    # These look at the class or the attributes before they touch the values.
+    @grad.setter
+    @never_compiled
+    def grad(self: Any, value: Tensor | None) -> None:
+        with private.no_torch_function():
+            Tensor.grad.__set__(self, value)  # type: ignore[union-attr]
+        if type(value) is Tensor and (on_gradient := vars(self)[OWNER].on_gradient) is not None:
+            on_gradient(self)
 
-    def __deepcopy__(self, memo: Any) -> Any:
-        return _bring_back(self).__deepcopy__(memo)
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _bring_back(self).__reduce_ex__(protocol)
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Registering a parametrization sets a weight to itself, as peft does in each forward."""
+        if self.requires_grad and torch.is_grad_enabled():
+            return Tensor.set_(self, *args, **kwargs)  # which raises
+        if len(args) != 1 or args[0] is not self:
+            args, kwargs = private.tree_map_only(Guarded, lambda t: t.data, (args, kwargs))
+            self.data = torch.empty(0, dtype=self.dtype, device=self.device).set_(*args, **kwargs)
+            torch.autograd.graph.increment_version(self)
+        return self
 
-    def __repr__(self) -> str:
-        return repr(_bring_back(self))
+    @exclusive
+    def __deepcopy__(self: Any, memo: Any) -> Any:
+        param = vars(self)[OWNER]
+        twin = _unguarded_twin(self, param.as_offloaded_tensor().real_tensor(False))
+        copy = twin.__deepcopy__(memo)
+        memo.pop(id(twin), None)  # it is about to die, and its id to be used again
+        if not param.handle.is_released:
+            param.queue.evict_unused()
+            storage = copy.untyped_storage()
+            handle = param.queue.adopt(param.handle.resources, storage, Kind.STREAMED_WEIGHT)
+            put_under_guard(copy, handle, param.queue)
+        return copy
 
+    @exclusive
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        values = vars(self)[OWNER].as_offloaded_tensor().for_saving()
+        return _unguarded_twin(self, values).__reduce_ex__(protocol)
 
-def _bring_back(tensor: Any) -> Any:
-    if isinstance(tensor, _BringsBack):  # an earlier argument may have brought it along
-        vars(tensor)[OWNER]()
-    return tensor
-
-
-@functools.cache
-def _guarded(cls: type, guard: type) -> type:
-    guarded = type(cls)(cls.__name__, (guard, cls), {"__module__": cls.__module__})
-    subclasses.allow_in_foreach(guarded, like=cls)
-    return guarded
-
-
-def own_class(tensor: Tensor) -> type:
-    return type(tensor).__bases__[1] if is_guarded(tensor) else type(tensor)
-
-
-def set_guard(tensor: Tensor, guard: type, owner: object) -> None:
-    """In place of any other."""
-    vars(tensor)[OWNER] = owner
-    tensor.__class__ = _guarded(own_class(tensor), guard)
-
-
-def raise_guard(tensor: Tensor, bring_back: Callable[[], None]) -> None:
-    """The plain one. ``bring_back`` must end by calling ``lower_guard``."""
-    set_guard(tensor, _BringsBack, bring_back)
-
-
-def lower_guard(tensor: Tensor) -> None:
-    """Does nothing to a tensor that has none, and finishes the work if it was interrupted."""
-    tensor.__class__ = own_class(tensor)
-    vars(tensor).pop(OWNER, None)
+    def __repr__(self: Any) -> str:
+        return repr(_unguarded_twin(self, self.detach().real_tensor(False)))
 
 
-def lift_plain_guard(tensor: Tensor) -> None:
-    """Brings back the values of a tensor that has the plain guard."""
-    _bring_back(tensor)
+class _ClosedGuard(_OpenGuard):
+    """Intercepts every call."""
+
+    __slots__ = ()
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A subclass's own form of this would put the placeholder in a new tensor."""
+        probe = torch.empty((2,) * self.dim(), dtype=self.dtype, device=self.device)
+        if probe.to(*args, **kwargs) is probe:
+            return self
+        with LOCK:
+            return _call(own_class(self).to, "to", (self, *args), kwargs)  # type: ignore[attr-defined]
 
 
-def is_guarded(tensor: Tensor) -> bool:
-    return isinstance(tensor, Guard)
+def _unguarded_twin(tensor: Tensor, values: Tensor) -> Any:
+    twin = private.make_subclass(own_class(tensor), values, tensor.requires_grad)
+    vars(twin).update({name: value for name, value in vars(tensor).items() if name != OWNER})
+    return twin
+
+
+def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    leaves = private.tree_flatten((args, kwargs))[0]
+    params = {id(leaf): param for leaf in leaves if (param := param_of(leaf)) is not None}
+    thread = threading.get_ident()
+    closed = [param for param in params.values() if param.open_to != thread]
+    if not closed:
+        if args and isinstance(args[0], Tensor) and not params:  # another thread has released it
+            return function(*args, **kwargs)
+        raise TypeError(f"Give {name}() its offloaded weights in a list or a tuple.")
+    if name == "_version":
+        return closed[0].version()
+    if name in _ADDRESSES:
+        return getattr(closed[0].as_offloaded_tensor(), name)()
+    has_graph = torch.is_grad_enabled() and any(
+        leaf.requires_grad for leaf in leaves if id(leaf) in params
+    )
+    if name in _NEED_NO_GRAPH or (not has_graph and (name in _VIEWS or name.startswith(ON_LISTS))):
+        args, kwargs = private.tree_map_only(
+            Guarded, lambda tensor: params[id(tensor)].as_offloaded_tensor(), (args, kwargs)
+        )
+        return function(*args, **kwargs)
+    # A collective counts no version, and neither does a write through an address.
+    is_collective = (getattr(function, "__module__", "") or "").startswith("torch.distributed")
+    is_unseen = is_collective or name in ("storage", "__cuda_array_interface__")
+    is_bare = saved_hooks.active_hooks() is None and private.hooks_are_allowed()
+    call = functools.partial(function, *args, **kwargs)
+    if is_bare and torch.is_grad_enabled():  # or its graph would keep the weights on the device
+        call = functools.partial(_with_own_hooks, call)
+    result = call_with_values(closed, call, may_write=is_unseen)
+    return offload_results(result, [param.as_offloaded_tensor() for param in closed], leaves)
+
+
+def _with_own_hooks(call: Callable[[], Any]) -> Any:
+    with torch.autograd.graph.saved_tensors_hooks(offloaded_param.pack, lambda saved: saved.load()):
+        return call()
+
+
+def call_with_values(
+    params: Sequence[OffloadedParam], call: Callable[[], Any], may_write: bool
+) -> Any:
+    """Opens the guards for one call. ``may_write`` covers writes that count no version."""
+    before = [param.open_to for param in params]
+    try:
+        _open(call, params, may_write)
+        return call()
+    finally:
+        _close(call, params, before)
+
+
+@exclusive
+def _open(who: object, params: Sequence[OffloadedParam], may_write: bool) -> None:
+    for queue, handles in by_queue(params).items():
+        queue.prefetch_now(who, handles)
+    for param in params:
+        param.open()
+        if may_write:
+            param.handle.record_write()
+
+
+@exclusive
+def _close(who: object, params: Sequence[OffloadedParam], before: Sequence[int | None]) -> None:
+    for param, open_to in zip(params, before):
+        param.set_guard(open_to)
+    for queue, handles in by_queue(params).items():
+        queue.forget(who)
+        queue.end_use(handles)
+
+
+def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Asking for a weight's gradient needs only its place in the graph."""
+
+    def edges(inputs: Sequence[Any]) -> tuple[Any, ...]:
+        with private.no_torch_function():
+            find: Any = torch.autograd.graph.get_gradient_edge
+            return tuple(find(each) if isinstance(each, Guarded) else each for each in inputs)
+
+    if "inputs" in kwargs:  # of backward
+        return function(*args, **kwargs | {"inputs": edges(kwargs["inputs"])})
+    outputs, inputs = args
+    found = function(outputs, edges(inputs), **kwargs | {"materialize_grads": False})
+    if not kwargs.get("materialize_grads"):
+        return found
+    return tuple(torch.zeros_like(x) if each is None else each for each, x in zip(found, inputs))

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from ....common.sizes import format_bytes
 from ..._torch import private
 from ..platform.notices import JobTooLargeError
 from ..platform.views import has_plain_storage, inner_tensors
-from ..stores.tiers import Stores
-from . import guard
-from .offloadable import nbytes_of
+from ..tensors.resources import DeviceResources
+from .offloaded_param import own_class, param_of
+from .weights import nbytes_of
 
 
 class HostWeights:
-    """The RAM that some weights take now, and give up when they move to the device.
+    """Counts the RAM that some weights take now, and give up when they move to the device.
 
     A weight that is mapped from a file takes none: the system counts its pages as free already.
     """
@@ -33,57 +33,59 @@ class HostWeights:
         self.nbytes = sum(nbytes for _, nbytes in self._sizes)
 
     def freed_bytes(self) -> int:
-        """What they have really given up, since the user may hold a ``state_dict`` of them."""
+        """Returns what they have really given up, since the user may hold a ``state_dict``."""
         return sum(nbytes for storage, nbytes in self._sizes if storage() is None)
 
 
 def _cpu_storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     if has_plain_storage(tensor):
-        return [tensor.untyped_storage()] if tensor.is_cpu else []
+        return [tensor.untyped_storage()] if tensor.is_cpu and not param_of(tensor) else []
     return [each for part in (inner_tensors(tensor) or {}).values() for each in _cpu_storages(part)]
 
 
-def least_bytes(weight: Tensor) -> int:
-    """The least that it may take once it has moved, since bitsandbytes quantises on the way."""
+def _least_bytes(weight: Tensor) -> int:
+    """Returns the least that it may take once moved, since bitsandbytes quantises on the way."""
     with private.no_torch_function():
-        moves_itself = guard.own_class(weight).to is not Tensor.to  # type: ignore[attr-defined]
+        moves_itself = own_class(weight).to is not Tensor.to  # type: ignore[attr-defined]
         may_shrink = moves_itself and weight.is_cpu and weight.is_floating_point()
         return weight.numel() // 2 if may_shrink else nbytes_of(weight)
 
 
 def check(
-    stores: Stores, nbytes: float, weights: Iterable[Tensor], unsure_bytes: Callable[[], int]
+    resources: DeviceResources,
+    weights: Sequence[Tensor],
+    other_bytes: float = 0,
+    unsure_bytes: Callable[[], int] = int,
 ) -> None:
-    """Raises unless RAM and the disk can hold ``nbytes``, of which some are these weights.
+    """Raises unless RAM and the disk can hold these weights and ``other_bytes`` besides.
 
     It errs towards passing. Other ranks may have written their part already, so it takes the disk's
     room for this rank's alone. It asks for ``unsure_bytes``, which is slow, only if they matter.
     """
-    leaving = HostWeights(weights).nbytes
-    in_ram = _room_in_ram(stores, leaving)
+    if not (nbytes := sum(map(_least_bytes, weights)) + other_bytes):
+        return
+    stores, leaving = resources.stores, HostWeights(weights).nbytes
+    in_ram = stores.ram_bytes
+    if stores.pinned is not None and stores.uses_ram and stores.pinned.follows_the_host:
+        in_ram += leaving
     if nbytes <= in_ram:
         return
-    on_disk = stores.disk_space.room()
-    if system.is_in_memory(stores.disk_space.directory):  # it gets the RAM that is not pinned
-        ours = stores.pinned_bytes + stores.disk_bytes + leaving
+    on_disk = stores.disk_space(resources.directory).room()
+    if system.is_in_memory(resources.directory):  # it gets the RAM that is not pinned
+        ours = stores.pinned_bytes + stores.disk_bytes() + leaving
         on_disk = min(on_disk, max(0, system.available_bytes() + ours - in_ram))
     if nbytes > in_ram + on_disk and (nbytes := nbytes - unsure_bytes()) > in_ram + on_disk:
-        raise _too_large(stores, nbytes, in_ram, on_disk)
+        raise _too_large(resources, nbytes, in_ram, on_disk)
 
 
-def _room_in_ram(stores: Stores, leaving_the_host: int) -> int:
-    if stores.pinned is None or not stores.uses_ram:
-        return 0
-    freed = leaving_the_host if stores.pinned.follows_the_host else 0
-    return int(stores.host_buffers.host_bytes + stores.host_room + freed)
-
-
-def _too_large(stores: Stores, nbytes: float, in_ram: int, on_disk: int) -> JobTooLargeError:
+def _too_large(
+    resources: DeviceResources, nbytes: float, in_ram: int, on_disk: int
+) -> JobTooLargeError:
     free = f"{format_bytes(system.available_bytes())} is free"
     if (ranks := system.ranks_on_host()) > 1:
         free += f" for each of {ranks} ranks (LOCAL_WORLD_SIZE gives their number)"
     fixes = "free some of either, give an offload_dir on a larger disk"
-    if stores.uses_ram:
+    if resources.stores.uses_ram:
         ram = f"{format_bytes(in_ram)} in RAM, of which {free}"
         fixes += ", raise host_budget, as to '80%'"
     else:
@@ -91,7 +93,7 @@ def _too_large(stores: Stores, nbytes: float, in_ram: int, on_disk: int) -> JobT
     return JobTooLargeError(
         f"This job does not fit on this machine. At least {format_bytes(nbytes)} is to leave the "
         f"device. There is room for {ram}, and for {format_bytes(on_disk)} on the disk of "
-        f"{stores.disk_space.directory}. The model is as it was. To make the job fit, {fixes}, or "
+        f"{resources.directory}. The model is as it was. To make the job fit, {fixes}, or "
         "make it smaller: weights in fewer bits, adapters, or fewer tokens in a batch. If the "
         "device has room for more, give memory_budget='auto' and no offload_weights."
     )

@@ -1,4 +1,4 @@
-"""Which of a model's parameters may leave the device, and which belong to another system."""
+"""Finds which of a model's parameters may be offloaded, and which belong to another system."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,41 +8,45 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import module_calls, private
+from ..plan.placement import OffloadableBytes
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import has_plain_storage, inner_tensors
-from . import guard, offloaded_param
-from .offloaded_tensor import OffloadedTensor, can_leave, fills_its_storage
+from ..platform.views import has_plain_storage
+from .offloaded_param import own_class, param_of
+from .offloaded_tensor import can_be_offloaded, fills_its_storage
+from .weights import handles_of, large_parts, nbytes_of
 
 
 class OffloadableParams(NamedTuple):
-    """The first three have a list for each layer."""
+    """The parameters of which something may be offloaded. The first three have a list per layer."""
 
-    frozen: list[list[nn.Parameter]]  # that may stream
+    frozen: list[list[nn.Parameter]]
     trained: list[list[nn.Parameter]]
-    with_gradients: list[list[nn.Parameter]]  # whose gradients may
-    stepped: list[nn.Parameter]  # in or outside the layers, whose optimizer state may
+    with_gradients: list[list[nn.Parameter]]
+    stepped: list[nn.Parameter]  # in or outside the layers, whose optimizer state may be offloaded
+
+    def sizes(self) -> OffloadableBytes:
+        frozen, trained, gradients = (
+            [sum(map(nbytes_of, layer)) for layer in kind] for kind in self[:3]
+        )
+        return OffloadableBytes(frozen, trained, gradients, 0, sum(map(nbytes_of, self.stepped)))
 
 
 def find(
     model: nn.Module, layers: Sequence[nn.Module], where: torch.device, may_copy: bool
 ) -> OffloadableParams:
-    """With ``may_copy``, a weight in memory that cannot be freed, as a file's, may be moved out."""
+    """Takes weights whose memory cannot be freed, such as a file's, only if it ``may_copy``."""
     owners = other_owners(model)
     everywhere = _uses(model)
     found = OffloadableParams([], [], [], [])
     with private.no_torch_function():
         for layer in layers:
             here = _uses(layer)
-            own = [
-                p
-                for p in layer.parameters()
-                if here[id(p)] == everywhere[id(p)] and id(p) not in owners
-            ]
-            weights = [each for each in own if _can_stream(each, where, may_copy)]
-            trained = [each for each in own if _is_trained(each)]
-            found.frozen.append([each for each in weights if not each.requires_grad])
-            found.trained.append([each for each in weights if _is_trained(each)])
-            found.with_gradients.append(trained)
+            own = [p for p in layer.parameters() if here[id(p)] == everywhere[id(p)]]
+            own = [p for p in own if id(p) not in owners]
+            weights = [p for p in own if _can_move(p, where, may_copy)]
+            found.frozen.append([p for p in weights if not p.requires_grad])
+            found.trained.append([p for p in weights if _is_trained(p)])
+            found.with_gradients.append([p for p in own if _is_trained(p)])
         found.stepped.extend(
             p for p in model.parameters() if _is_trained(p) and id(p) not in owners
         )
@@ -50,13 +54,13 @@ def find(
 
 
 def other_owners(model: nn.Module) -> dict[int, str]:
-    """The name of the system that manages each parameter, for those that have one, by their ids."""
+    """Returns the name of the system that manages each parameter that has one, by its id."""
     owners: dict[int, str] = {}
     for module in model.modules():
         if module_calls.is_fully_sharded(module):
             owners |= dict.fromkeys(map(id, module.parameters()), "FSDP")
         elif type(module).__module__.startswith("megatron."):
-            trained = [each for each in module.parameters() if each.requires_grad]
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
             owners |= dict.fromkeys(map(id, trained), "Megatron")
     for parameter in model.parameters():
         if hasattr(parameter, "device_mesh"):
@@ -64,55 +68,33 @@ def other_owners(model: nn.Module) -> dict[int, str]:
     return owners
 
 
-def nbytes_of(parameter: Tensor) -> int:
-    """That would leave the device with it."""
-    with private.no_torch_function():
-        parts = _large_parts(parameter)
-        return sum(each.nbytes for each in parts.values()) if parts else parameter.nbytes
-
-
-def parts_of(parameter: Tensor, where: torch.device) -> dict[str, Tensor]:
-    """The tensors inside a quantised weight that are away or could be, by attribute name."""
-    parts = _large_parts(parameter).items()
-    return {
-        name: each
-        for name, each in parts
-        if type(each) is OffloadedTensor or can_leave(each, where)
-    }
-
-
-def _large_parts(parameter: Tensor) -> dict[str, Tensor]:
-    parts = (inner_tensors(parameter) or {}).items()
-    return {name: each for name, each in parts if each.nbytes >= SMALLEST_MOVED}
-
-
 def _uses(module: nn.Module) -> Counter[int]:
-    return Counter(id(each) for _, each in module.named_parameters(remove_duplicate=False))
+    return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
 
 def _is_trained(parameter: Tensor) -> bool:
-    """And large, and contiguous: a gradient that arrives at a placeholder is made so."""
+    """Returns whether its gradient can be offloaded, which a placeholder would make contiguous."""
     return (
         parameter.requires_grad
-        and guard.own_class(parameter) is nn.Parameter
+        and own_class(parameter) is nn.Parameter
         and has_plain_storage(parameter)
         and parameter.nbytes >= SMALLEST_MOVED
-        and (guard.is_guarded(parameter) or parameter.is_contiguous())
+        and (param_of(parameter) is not None or parameter.is_contiguous())
     )
 
 
-def _can_stream(parameter: Tensor, where: torch.device, may_copy: bool) -> bool:
-    if offloaded_param.handle_of(parameter) is not None:
+def _can_move(parameter: Tensor, where: torch.device, may_copy: bool) -> bool:
+    if handles_of(parameter):
         return True
-    is_coming = parameter.is_cpu and where.type != "cpu"
-    if not (is_coming or parameter.device == where):
+    is_arriving = parameter.is_cpu and where.type != "cpu"
+    if not (is_arriving or parameter.device == where):
         return False
     if not has_plain_storage(parameter):
-        return bool(_large_parts(parameter) if is_coming else parts_of(parameter, where))
-    if is_coming or parameter.nbytes < SMALLEST_MOVED:
+        return any(
+            is_arriving or can_be_offloaded(t, where) for t in large_parts(parameter).values()
+        )
+    if is_arriving or parameter.nbytes < SMALLEST_MOVED:
         return parameter.nbytes >= SMALLEST_MOVED
-    if guard.is_guarded(parameter):  # it is away for one pass, and so has memory of its own
-        return True
     storage = parameter.untyped_storage()
     if not storage.resizable():
         return may_copy and where.type == "cpu"

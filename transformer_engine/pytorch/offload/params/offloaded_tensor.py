@@ -1,41 +1,51 @@
-"""A tensor that says it is on the device, while its values live in a home.
+"""A tensor that says that it is on the device, while its values may be in a host buffer.
 
-It stands in for a gradient, for optimizer state, and for a view of a streamed weight. It sees every
-operator, even those that autograd and DDP call from C++, and brings the values for each.
+It stands for a gradient, for optimizer state, for a view of an offloaded weight, or for something
+made from those. It sees every operator, even those that autograd and DDP call from C++, and brings
+the values for each. See Note [One rule].
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch import dispatch, private, subclasses
+from ..._torch import dispatch, private, subclasses, tensor_state
 from ..._torch.compiler import never_compiled
-from ..._torch.transforms import unobserved
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, has_plain_storage
+from ..platform.threads import exclusive
+from ..platform.views import View, bytes_of, has_plain_storage, tensors_in
 from ..tensors.ledger import Kind
+from ..tensors.resources import DeviceResources
 from . import clipping
 from .persistent import PersistentHandle
 from .transfer_queue import TransferQueue
 
-_ON_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")  # they treat each place in their lists alone
-_READ_NO_VALUES = {
+READ_NO_VALUES = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
 }
+ON_LISTS = "_foreach_", "_fused_", "_amp_foreach_"  # they treat each place in their lists alone
 _SCALINGS = {"mul_", "div_", "_foreach_mul_", "_foreach_div_"}
 
 
-class OffloadedTensor(Tensor):
-    """One view of a lasting handle, which it keeps alive. A view of it is another stand-in."""
+class _Fields(Tensor):
+    """Keeps these out of ``__dict__`` and ``__slots__``, both of which checkpointers copy."""
 
+    __slots__ = ("_addressed", "geometry", "handle", "on_write", "queue")
+
+
+class OffloadedTensor(_Fields):
+    """One view of a persistent handle, which it keeps alive. Its views are such tensors too."""
+
+    __slots__ = ()
     handle: PersistentHandle
     geometry: View
     queue: TransferQueue
-    on_write: Callable[[], None] | None  # counts a version for the tensor that it is a view of
+    on_write: Callable[[], None] | None  # counts a version for the Parameter that it is a view of
 
     def __new__(
         cls,
@@ -44,18 +54,9 @@ class OffloadedTensor(Tensor):
         geometry: View,
         on_write: Callable[[], None] | None = None,
     ) -> "OffloadedTensor":
-        where = queue.resources.device.where
-        with torch.inference_mode(False):
-            self = subclasses.make_hollow(
-                cls, geometry.shape, geometry.stride, geometry.dtype, where, geometry.offset
-            )
-        private.forbid_data_pointer(self)
-        self.queue, self.handle, self.geometry, self.on_write = (
-            queue,
-            handle,
-            geometry,
-            on_write,
-        )
+        self = _hollow(geometry, queue.device.where)
+        self.queue, self.handle, self.geometry, self.on_write = queue, handle, geometry, on_write
+        handle.users.add(self)
         return self
 
     @classmethod
@@ -65,103 +66,149 @@ class OffloadedTensor(Tensor):
     ) -> Any:
         return _dispatch(operator, args, kwargs or {})
 
-    @unobserved
-    def real_tensor(self) -> Tensor:
-        """An ordinary tensor on the device. The values stay there for as long as it lives."""
-        self.queue.touch([self.handle])
-        tensor = self.handle.tensor(self.geometry)
-        self.handle.record_write()
+    @exclusive
+    def real_tensor(self, may_write: bool = True) -> Tensor:
+        """Returns an ordinary tensor. The values stay on the device for as long as it lives."""
+        try:
+            self.queue.prefetch_now(id(self), [self.handle])
+            tensor = self.handle.tensor(self.geometry)
+        finally:
+            self.queue.forget(id(self))
+        if may_write:
+            self.handle.record_write()
         return tensor
 
-    @unobserved
+    @exclusive
     def on_host(self) -> Tensor:
-        """An ordinary tensor on its home, or on the device if it cannot leave."""
+        """Returns an ordinary tensor on its host buffer, or on the device if it has to stay."""
         self.queue.record_present(self.handle)
-        tensor = self.handle.on_host(self.geometry)
+        tensor = None if self.queue.is_wanted(self.handle) else self.handle.on_host(self.geometry)
         return self.real_tensor() if tensor is None else tensor
 
-    @unobserved
-    def settled(self) -> Tensor:
-        """An ordinary tensor on the device, where the values now stay for good."""
-        self.handle.settle()
+    @exclusive
+    def released(self) -> Tensor:
+        """Returns an ordinary tensor on the device, where the values now stay for good."""
+        self.handle.release()
         return self.handle.tensor(self.geometry)
 
-    def take_memory(self) -> None:
-        """For C++ code that copies a tensor's storage. The values stay for as long as it lives."""
-        subclasses.lend_storage(self, self.real_tensor())
+    # As a StorageUser
 
-    def _exposed(self) -> Tensor:
-        tensor = self.real_tensor()
-        self.handle.is_exposed = True
-        return tensor
+    def hold_on(self, storage: torch.UntypedStorage) -> float:
+        return 0
+
+    def hide(self) -> None:
+        pass
+
+    def release(self) -> None:
+        """Takes real memory, for C++ code that copies a tensor's storage without asking."""
+        subclasses.lend_storage(self, self.real_tensor())
 
     # These need memory, and never reach the dispatcher.
 
     @property
     def data(self) -> Tensor:
-        return self.real_tensor()
+        if self.queue.may_launch_kernels or self.handle.is_released:
+            return self.real_tensor()
+        return self._alias(self.handle)
 
     @data.setter
+    @exclusive
     def data(self, value: Tensor) -> None:
-        if value is self:
-            return
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+        if value.device != self.device:
             raise RuntimeError(
-                "A gradient or optimizer state that is kept off the device cannot take another "
-                "shape, dtype or device through .data. Assign to .grad or to the state's key, or "
-                "convert the whole model, or call remove() on its handle first."
+                "An offloaded gradient or optimizer state cannot move to another device through "
+                ".data. Assign to .grad or to the state's key, or move the whole model."
             )
-        if not self._shows_the_same_as(value):
-            with torch.no_grad():
-                copy = torch.empty_like(self).copy_(value)
-            self.handle = PersistentHandle(
-                self.queue.resources, copy.untyped_storage(), self.handle.kind
-            )
-            self.geometry = View.of(copy)
-            self.queue.add(self.handle)
+        values = value.data
+        values = values.real_tensor() if type(values) is OffloadedTensor else values
+        values = values if has_plain_storage(values) else torch.empty_like(self).copy_(values)
+        handle = self.queue.adopt(self.handle.resources, values.untyped_storage(), self.handle.kind)
+        if handle.nbytes < SMALLEST_MOVED:
+            handle.keep_on_device(True)
+        self._become(handle, View.of(values))
 
-    def _shows_the_same_as(self, other: Tensor) -> bool:
-        is_same_memory = has_plain_storage(other) and other.untyped_storage() is self.handle.storage
-        return is_same_memory and View.of(other) == self.geometry
+    def _become(self, handle: PersistentHandle, geometry: View) -> None:
+        with private.no_torch_dispatch():
+            private.tensor_data.__set__(self, _hollow(geometry, self.device))
+        self.handle.users.remove(self)
+        self.handle, self.geometry = handle, geometry
+        handle.users.add(self)
+
+    @exclusive
+    def _alias(self, handle: PersistentHandle) -> "OffloadedTensor":
+        return OffloadedTensor(self.queue, handle, self.geometry)
+
+    @exclusive
+    def _addressable(self) -> Tensor:
+        """Returns a tensor whose address stays true until the running layer or step ends.
+
+        safetensors and transformers take every address of a ``state_dict``, to find tied tensors.
+        So once the device is full, and if no kernel needs it, the address is the host buffer's.
+        """
+        queue, handle = self.queue, self.handle
+        has_room = handle.storage is not None or queue.has_room_for(handle.nbytes)
+        is_real = queue.may_launch_kernels or (has_room and not handle.is_lent)
+        tensor = self.real_tensor() if is_real else self.on_host()
+        queue.addressed.append(tensor)
+        if not (queue.may_launch_kernels or threading.current_thread() is threading.main_thread()):
+            self._addressed = tensor  # a writer in the background outlasts the step
+        return tensor
 
     def data_ptr(self) -> int:
-        return self._exposed().data_ptr()
+        return self._addressable().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self._exposed().untyped_storage()
+        return self._addressable().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.real_tensor().numpy(force=force)
 
     def tolist(self) -> Any:
-        return self.real_tensor().tolist()
+        return self.real_tensor(False).tolist()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.real_tensor().__dlpack__(**options)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.real_tensor())
+        return repr(self.real_tensor(False))
 
-    # A copy or a pickle of all the state would not fit on the device.
-
+    @exclusive
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.on_host().clone()
+        """Copies the whole storage once, as torch does, so that the copies of ties are tied."""
+        real = self.real_tensor(False)
+        if self.handle.is_released:
+            return real.__deepcopy__(memo)
+        if self.handle not in memo:
+            storage = bytes_of(real.untyped_storage()).clone().untyped_storage()
+            copy = memo[self.handle] = _adopt_result(self, storage)
+            copy.is_in_a_wrapper = self.handle.is_in_a_wrapper
+        return self._alias(memo[self.handle]).requires_grad_(self.requires_grad)
 
+    @exclusive
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.handle.kind is Kind.STREAMED_WEIGHT:  # it has to match the tensor that wraps it
-            return subclasses.rebuilt_on(self.device, self.on_host())
-        return self.on_host().__reduce_ex__(protocol)
+        return self.for_saving().__reduce_ex__(protocol)
+
+    def for_saving(self) -> Tensor:
+        """Returns a tensor that loads on the device, unless what is offloaded could never fit."""
+        tensor, queue = self.on_host(), self.queue
+        if tensor.device != self.device:
+            fits = self.handle.is_in_a_wrapper or queue.would_fit(queue.handles())
+            subclasses.save_as_on(self.device if fits else tensor.device, tensor)
+        return tensor
 
 
-def can_leave(tensor: Any, where: torch.device) -> bool:
-    """Whether it is a large, ordinary tensor on this device, with a storage to itself."""
-    return (
-        type(tensor) is Tensor
-        and not tensor.requires_grad
-        and tensor.device == where
-        and has_plain_storage(tensor)
-        and fills_its_storage(tensor)
-    )
+def _hollow(geometry: View, where: torch.device) -> Any:
+    dtype, shape, stride, offset, *_ = geometry
+    with torch.inference_mode(False):
+        tensor = subclasses.make_hollow(OffloadedTensor, shape, stride, dtype, where, offset)
+    private.forbid_data_pointer(tensor)
+    return tensor
+
+
+def can_be_offloaded(tensor: Any, where: torch.device) -> bool:
+    """Returns whether it is a large, ordinary tensor on this device, with a storage to itself."""
+    is_plain = type(tensor) is Tensor and not tensor.requires_grad and tensor.device == where
+    return is_plain and has_plain_storage(tensor) and fills_its_storage(tensor)
 
 
 def fills_its_storage(tensor: Tensor) -> bool:
@@ -169,39 +216,81 @@ def fills_its_storage(tensor: Tensor) -> bool:
     return is_plain and tensor.untyped_storage().nbytes() == tensor.nbytes >= SMALLEST_MOVED
 
 
-def offloaded_tensor_for(tensor: Tensor, kind: Kind, queue: TransferQueue) -> OffloadedTensor:
-    """The tensor's values go home at the first sweep after it has died."""
-    handle = PersistentHandle(queue.resources, tensor.untyped_storage(), kind)
-    queue.add(handle)
+def offloaded(
+    tensor: Tensor, kind: Kind, queue: TransferQueue, resources: DeviceResources
+) -> OffloadedTensor:
+    """Returns a tensor to use in this one's place. Its values can be evicted once this has died."""
+    if type(tensor) is OffloadedTensor:
+        return tensor
+    handle = queue.adopt(resources, tensor.untyped_storage(), kind)
     return OffloadedTensor(queue, handle, View.of(tensor))
+
+
+@exclusive
+def offload_results(results: Any, operands: Sequence[OffloadedTensor], arguments: Any) -> Any:
+    """Replaces each new tensor that has an operand's shape with an offloaded one.
+
+    A layer's kernels and an optimizer's slice need their results at once, so those stay as they
+    are. Only the sum of two gradients does not, since backward may keep it for long.
+    """
+    thread = threading.get_ident()
+    by_shape = {
+        operand.shape: operand
+        for operand in operands
+        if not operand.handle.is_released
+        and (operand.queue.scheduled_thread != thread or _is_summed_in_backward(operand))
+    }
+    given = tensors_in(arguments) if by_shape else ()
+    if not by_shape or (torch.is_grad_enabled() and any(each.requires_grad for each in given)):
+        return results
+
+    def replace(result: Tensor) -> Tensor:
+        like = by_shape.get(result.shape) if type(result) is Tensor else None
+        if like is None or not can_be_offloaded(result, like.device):
+            return result
+        storage = result.untyped_storage()
+        if any(result is each for each in given) or tensor_state.tensors_sharing(storage) > 1:
+            return result
+        return OffloadedTensor(like.queue, _adopt_result(like, storage), View.of(result))
+
+    return private.tree_map_only(Tensor, replace, results)
+
+
+def _is_summed_in_backward(operand: OffloadedTensor) -> bool:
+    return operand.handle.kind is Kind.STREAMED_GRADIENT and private.backward_number() >= 0
+
+
+def _adopt_result(like: OffloadedTensor, storage: torch.UntypedStorage) -> PersistentHandle:
+    if not like.queue.has_room_for(storage.nbytes()):
+        like.queue.evict_unused()
+    return like.queue.adopt(like.handle.resources, storage, like.handle.kind)
 
 
 # Operators
 
 
-@unobserved
+@exclusive
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     schema = dispatch.schema_of(operator)
     assert schema is not None
     first = args[0] if args else None
-    if torch.Tag.inplace_view in operator.tags and isinstance(first, OffloadedTensor):
-        raise RuntimeError(
-            f"{schema.name}() cannot change the shape or the memory of a tensor that is kept off "
-            "the device. Use the form of it that returns a new tensor."
-        )
-    if schema.name == "_has_compatible_shallow_copy_type" and isinstance(args[1], OffloadedTensor):
-        args[1].take_memory()  # see assignments.py, which hears of it outside inference mode
-    if schema.is_view and isinstance(first, OffloadedTensor):
-        result = dispatch.decomposed(operator, first.device.type, args, kwargs)
-        return _view(operator, first, args[1:], kwargs) if result is NotImplemented else result
-    if schema.name in _READ_NO_VALUES and isinstance(first, OffloadedTensor):
-        where = kwargs.get("device") or first.device
-        return operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
+    if schema.name == "_has_compatible_shallow_copy_type" and type(args[1]) is OffloadedTensor:
+        args[1].release()  # outside inference mode, torch_support.py hears of it first
+    if type(first) is OffloadedTensor:
+        if torch.Tag.inplace_view in operator.tags:
+            return _change_geometry(operator, schema.name, first, args[1:], kwargs)
+        if schema.is_view:
+            result = dispatch.decomposed(operator, first.device.type, args, kwargs)
+            return _view(operator, first, args[1:], kwargs) if result is NotImplemented else result
+        if schema.name in READ_NO_VALUES:
+            where = kwargs.get("device") or first.device
+            result = operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
+            return offload_results(result, [first], ())
     if schema.name in _SCALINGS and not kwargs:
         return _scale(operator, schema.name, *args)
     if schema.name == "_foreach_norm" and "out" not in kwargs:
         return _norms(operator, args, kwargs)
-    if schema.name.startswith(_ON_LISTS) and isinstance(first, list):
+    if schema.name.startswith(ON_LISTS) and isinstance(first, list):
         return _run_in_slices(operator, args, kwargs)
     return _run(operator, args, kwargs)
 
@@ -211,43 +300,62 @@ def _on_meta(tensor: OffloadedTensor) -> Tensor:
 
 
 def _view(operator: Any, base: OffloadedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    results = operator(_on_meta(base), *args, **kwargs)
-    return private.tree_map_only(
-        Tensor,
-        lambda each: OffloadedTensor(base.queue, base.handle, View.of(each), base.on_write),
-        results,
-    )
+    def view(result: Tensor) -> OffloadedTensor:
+        return OffloadedTensor(base.queue, base.handle, View.of(result), base.on_write)
+
+    return private.tree_map_only(Tensor, view, operator(_on_meta(base), *args, **kwargs))
+
+
+def _change_geometry(
+    operator: Any, name: str, tensor: OffloadedTensor, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
+    changed = None if name == "set_" else operator(_on_meta(tensor), *args, **kwargs)
+    if changed is None or changed.untyped_storage().nbytes() > tensor.handle.nbytes:
+        raise RuntimeError(
+            f"{name}() cannot give an offloaded tensor more memory. Assign to .data."
+        )
+    tensor._become(tensor.handle, View.of(changed))
+    return tensor
 
 
 def _offloaded_in(structure: Any) -> list[OffloadedTensor]:
-    return [each for each in private.tree_flatten(structure)[0] if type(each) is OffloadedTensor]
+    return [leaf for leaf in private.tree_flatten(structure)[0] if type(leaf) is OffloadedTensor]
+
+
+def by_queue(users: Sequence[Any]) -> dict[TransferQueue, list[PersistentHandle]]:
+    """Groups the handles of some tensors or guards, which may be on several devices."""
+    handles: dict[TransferQueue, list[PersistentHandle]] = {}
+    for user in users:
+        handles.setdefault(user.queue, []).append(user.handle)
+    return handles
 
 
 def _run(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = _offloaded_in((args, kwargs))
-    handles: dict[TransferQueue, list[PersistentHandle]] = {}
-    for tensor in tensors:
-        handles.setdefault(tensor.queue, []).append(tensor.handle)
-    for queue, own in handles.items():
-        queue.touch(own, in_operator=True)
-    result = _run_on_the_device(operator, args, kwargs, tensors)
-    for queue, own in handles.items():
-        queue.end_touch(own)
-    return result
+    queues, call = by_queue(tensors), object()
+    try:
+        for queue, handles in queues.items():
+            queue.prefetch_now(call, handles)
+        result = _run_on_the_device(operator, args, kwargs, tensors)
+    finally:
+        for queue in queues:
+            queue.forget(call)
+    for queue, handles in queues.items():
+        queue.end_use(handles)
+    return offload_results(result, tensors, (args, kwargs))
 
 
 def _run_on_the_device(
     operator: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[OffloadedTensor]
 ) -> Any:
-    real = {id(each): each.handle.tensor(each.geometry) for each in tensors}
+    real = {id(tensor): tensor.handle.tensor(tensor.geometry) for tensor in tensors}
     for tensor in _written(operator, args, kwargs):
         tensor.handle.record_write()
         if tensor.on_write is not None:
             tensor.on_write()
     args, kwargs = private.tree_map_only(OffloadedTensor, lambda t: real[id(t)], (args, kwargs))
-    given = {id(real[id(each)]): each for each in tensors}
-    result = operator(*args, **kwargs)
-    return private.tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
+    given = {id(real[id(tensor)]): tensor for tensor in tensors}
+    return private.tree_map_only(Tensor, lambda t: given.get(id(t), t), operator(*args, **kwargs))
 
 
 def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
@@ -255,29 +363,28 @@ def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     if "c10d" in operator.namespace or operator.name().startswith("aten::set_"):
         return _offloaded_in((args, kwargs))
     written = _offloaded_in(dispatch.written_arguments(operator, args, kwargs))
-    if (
-        "_fused_" in operator.name()
-        and isinstance(args[0], list)
-        and kwargs.get("grad_scale") is None
-    ):
-        gradients = set(map(id, args[1]))  # which a fused optimizer writes only to unscale them
-        return [each for each in written if id(each) not in gradients]
+    is_fused_step = "_fused_" in operator.name() and isinstance(args[0], list)
+    if is_fused_step and kwargs.get("grad_scale") is None:
+        gradients = set(map(id, args[1]))  # which it writes only to unscale them
+        return [tensor for tensor in written if id(tensor) not in gradients]
     return written
 
 
 def _run_in_slices(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors = _offloaded_in((args, kwargs))
-    lists = [each for each in args if isinstance(each, list) and each]
+    is_prefetched = all(tensor.queue.is_wanted(tensor.handle) for tensor in tensors)
     # One form takes a number for each place in a tensor, which is not to be sliced like a list.
     has_numbers = any(isinstance(each, Tensor) and each.numel() > 1 for each in args)
-    if has_numbers or "out" in kwargs or all(each.handle.storage is not None for each in tensors):
+    if has_numbers or "out" in kwargs or is_prefetched:
         return _run(operator, args, kwargs)
-    items = []
-    for place, members in enumerate(zip(*lists)):
-        handles = [each.handle for each in members if type(each) is OffloadedTensor]
-        items.append((place, handles, sum(each.nbytes for each in handles)))
+    queue, items = tensors[0].queue, []
+    for place, members in enumerate(
+        zip(*(each for each in args if isinstance(each, list) and each))
+    ):
+        handles = [tensor.handle for tensor in _offloaded_in(members) if tensor.queue is queue]
+        items.append((place, handles, sum(handle.nbytes for handle in handles)))
     results: list[Tensor] = []
-    with contextlib.closing(tensors[0].queue.in_slices(items, in_operator=True)) as slices:
+    with contextlib.closing(queue.in_slices(items)) as slices:
         for places in slices:
             span = slice(places[0], places[-1] + 1)
             part = [each[span] if isinstance(each, list) else each for each in args]
@@ -295,7 +402,7 @@ def _scale(operator: Any, name: str, target: Any, factor: Any) -> Any:
     if isinstance(factor, Tensor):
         factor = factor.clone()
     targets = target if is_list else [target]
-    left = [each for each in targets if not _postpone_scaling(operator, each, factor)]
+    left = [tensor for tensor in targets if not _postpone_scaling(operator, tensor, factor)]
     if is_list:
         return _run_in_slices(operator, (left, factor), {}) if left else None
     return _run(operator, (target, factor), {}) if left else target
@@ -304,17 +411,16 @@ def _scale(operator: Any, name: str, target: Any, factor: Any) -> Any:
 def _postpone_scaling(operator: Any, tensor: Tensor, factor: Any) -> bool:
     if type(tensor) is not OffloadedTensor or tensor.on_write is not None:
         return False
-    device = tensor.queue.resources.device
-    return clipping.postpone_scaling(tensor.handle, tensor.geometry, device, operator, factor)
+    return clipping.postpone_scaling(tensor.handle, tensor.geometry, operator, factor)
 
 
 def _norms(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     call = clipping.NormCall(operator, tuple(args[1:]), kwargs)
     known: list[Any] = [None] * len(args[0])
-    for place, each in enumerate(args[0]):
-        if type(each) is OffloadedTensor and each.handle.kind is Kind.STREAMED_GRADIENT:
-            each.queue.norm_call = call
-            known[place] = clipping.known_norm(each.handle, each.geometry, call)
-    left = [each for each, norm in zip(args[0], known) if norm is None]
+    for place, tensor in enumerate(args[0]):
+        if type(tensor) is OffloadedTensor and tensor.handle.kind is Kind.STREAMED_GRADIENT:
+            tensor.queue.norm_call = call
+            known[place] = tensor.handle.summary_for((call, tensor.geometry))
+    left = [tensor for tensor, norm in zip(args[0], known) if norm is None]
     found = iter(_run_in_slices(operator, (left, *args[1:]), kwargs) if left else ())
     return [next(found) if norm is None else norm for norm in known]

@@ -1,288 +1,222 @@
-"""Puts a model's weights, gradients and optimizer state where the policy wants them."""
+"""Puts one model's weights and gradients where a plan wants them."""
 
-import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ....common import system
-from ..._torch import module_calls, optimizer_calls, private, subclasses
-from ..._torch.transforms import unobserved
-from ..plan.placement import OffloadableBytes, Placement, spread
+from ..._torch import module_calls, private
+from ..plan.placement import OffloadableBytes, Placement
+from ..platform.threads import exclusive
 from ..platform.views import tensors_of
-from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
-from . import guard, host_room, offloadable, weights
-from .casts import Casts
+from . import offloadable, weights
 from .gradients import OffloadedGradients
 from .host_room import HostWeights
-from .offloadable import OffloadableParams, nbytes_of
+from .offloadable import OffloadableParams
 from .offloaded_tensor import OffloadedTensor
-from .optimizers import OptimizerState
+from .persistent import PersistentHandle
 from .prefetcher import LayerPrefetcher
 from .transfer_queue import TransferQueue
 
 _ByLayer = dict[int, list[nn.Parameter]]
 
 
+class LayeredModel(NamedTuple):
+    """A model that was given to ``enable_offload``."""
+
+    module: nn.Module
+    layers: Sequence[nn.Module]
+    may_copy: bool  # the user has let us move all of it, by naming a device
+
+
 class ParamOffloader:
     """Owns one model's ``Placement``, and what is known of its parameters.
 
-    The frontend calls ``place``, and ``refresh`` before each pass, since the user may have added,
-    replaced, frozen or thawed parameters. ``prefetcher`` does the rest during a pass.
+    The device's manager calls ``offload`` and then ``bring_back`` for a new plan. The driver calls
+    ``refresh`` before each pass, since the user may have added, replaced or frozen parameters.
+    Once anything is offloaded, the weights that stay are guarded too. That lets their cached casts
+    be freed, and their copies be offloaded. The ``prefetcher`` does the rest during a pass.
     """
 
     def __init__(
-        self,
-        resources: DeviceResources,
-        model: nn.Module,
-        layers: Sequence[nn.Module],
-        free_bytes: Callable[[], float],
-        may_copy: bool,
+        self, model: LayeredModel, queue: TransferQueue, resources: DeviceResources
     ) -> None:
-        """See ``belongings.find`` for ``may_copy``."""
-        subclasses.allow_in_foreach(OffloadedTensor, like=Tensor)
+        self.model, self.resources = model, resources
         self.placement = Placement()
-        self.queue = TransferQueue(resources, free_bytes)
-        self._resources = resources
+        self.gradients = OffloadedGradients(queue, resources)
+        self.prefetcher = LayerPrefetcher(queue, resources, self.gradients)
+        self.tensors: list[Tensor] = []  # the model's parameters and buffers, as of the last look
+        self.found = OffloadableParams([], [], [], [])
+        self.sizes = OffloadableBytes()
+        self.moved_away: set[int] = set()  # the layers that the user has taken off the device
+        self._queue = queue
         self._where = resources.device.where
-        self._model = model
-        self._layers = layers
-        self._may_copy = may_copy
-        self._casts = Casts()
-        self.gradients = OffloadedGradients(self.queue)
-        self.prefetcher = LayerPrefetcher(self.queue, self.gradients, self._casts)
-        self.optimizers = OptimizerState(
-            self.queue, lambda: self._belongings().stepped, self._names
-        )
-        self._found: tuple[list[Any], list[nn.Parameter], OffloadableParams] | None = None
-        self._placed: OffloadableParams | None = None  # as they were at the latest complete placing
-        self._accumulates = False  # some pass has begun with gradients at home
-        self._moved_away: set[int] = set()  # the layers that the user has taken off the device
+        self._looks: list[Any] | None = None
+        self._placed: OffloadableParams | None = None  # as they were at the last complete placing
+        self._accumulates = False  # some pass has begun with offloaded gradients
 
     @property
-    def has_turns(self) -> bool:
-        """Whether any layer needs a visit."""
-        return bool(self.prefetcher.streamed or self.prefetcher.trained or self.gradients.layers)
+    def is_active(self) -> bool:
+        return bool(self.prefetcher.guarded or self.gradients.layers)
 
-    @property
-    def weight_bytes(self) -> int:
-        """That live off the device."""
-        return self.queue.homed_bytes(Kind.STREAMED_WEIGHT)
+    def handles(self) -> list[PersistentHandle]:
+        """Returns those of its weights and gradients."""
+        tensors = [*self.tensors, *(tensor.grad for tensor in self.tensors if tensor.is_leaf)]
+        return [handle for t in tensors if t is not None for handle in weights.handles_of(t)]
 
-    @property
-    def state_bytes(self) -> int:
-        """Of the optimizers', that live off the device."""
-        return self.queue.homed_bytes(Kind.STREAMED_STATE)
+    def offloaded_weight_bytes(self) -> int:
+        layers = self.prefetcher.offloaded.values()
+        handles = {h for layer in layers for weight in layer for h in weights.handles_of(weight)}
+        wanted = self._queue.is_wanted
+        return sum(handle.nbytes for handle in handles if handle.storage is None or wanted(handle))
 
     def backward_bytes(self) -> int:
-        """That a backward fetches. The first of a step fetches less, but one plan serves all."""
-        self._accumulates |= self.queue.homed_bytes(Kind.STREAMED_GRADIENT) > 0
-        return self.weight_bytes + self.gradients.nbytes * self._accumulates
+        """Returns what a backward prefetches. A step's first needs less, but has the same plan."""
+        self._accumulates |= any(map(self.gradients.handles, self.gradients.layers))
+        return self.offloaded_weight_bytes() + self.gradients.nbytes * self._accumulates
 
-    def _names(self) -> dict[int, str]:
-        return {id(parameter): name for name, parameter in self._model.named_parameters()}
+    def other_owners(self) -> list[str]:
+        """Returns the systems whose state was left alone, if a plan has looked at the model."""
+        owners = offloadable.other_owners(self.model.module) if self._looks is not None else {}
+        return sorted(set(owners.values()))
 
-    def _belongings(self) -> OffloadableParams:
-        parameters = list(self._model.parameters())
+    def look(self) -> None:
+        """Brings ``tensors``, ``found`` and ``sizes`` up to date."""
+        module, layers, may_copy = self.model
         with private.no_torch_function():
-            looks = [(id(each), each.requires_grad, each.is_cpu, each.dtype) for each in parameters]
-        if self._found is None or self._found[0] != looks:
-            found = offloadable.find(self._model, self._layers, self._where, self._may_copy)
-            self._found = looks, parameters, found
-        return self._found[2]
+            looks = [
+                (id(p), p.requires_grad, p.is_cpu, p.dtype, type(p) is nn.Parameter)
+                for p in module.parameters()
+            ]
+        if looks != self._looks:
+            self.found = offloadable.find(module, layers, self._where, may_copy)
+            self.tensors, self.sizes, self._looks = tensors_of(module), self.found.sizes(), looks
 
-    def sizes(self) -> OffloadableBytes:
-        found = self._belongings()
-        frozen, trained, gradients = (
-            tuple(sum(map(nbytes_of, parameters)) for parameters in kind) for kind in found[:3]
-        )
-        return OffloadableBytes(
-            frozen, trained, gradients, self.optimizers.nbytes(), sum(map(nbytes_of, found.stepped))
-        )
-
-    def others(self) -> list[str]:
-        """The systems whose state is left alone."""
-        return sorted(set(offloadable.other_owners(self._model).values()))
+    def chosen(self, placement: Placement) -> tuple[_ByLayer, _ByLayer]:
+        """Returns the parameters whose weights it offloads, and those whose gradients it does."""
+        frozen, trained, with_gradients, _ = self.found
+        leaving = {
+            index: frozen[index] * (index in placement.frozen)
+            + trained[index] * (index in placement.trained)
+            for index in sorted(placement.frozen | placement.trained)
+        }
+        return leaving, {index: with_gradients[index] for index in sorted(placement.gradients)}
 
     # Placing
 
-    def check_room(
-        self, placement: Placement, saved_bytes: int = 0, unsure_bytes: Callable[[], int] = int
-    ) -> None:
-        """Raises unless RAM and the disk can hold the placement and so many saved tensors.
-
-        ``unsure_bytes`` says how much of its state may never be made.
-        """
-        if placement == Placement() and not saved_bytes:
-            return
-        streamed, with_gradients = _chosen(placement, self._belongings(), self.sizes())
-        leaving = [parameter for layer in streamed.values() for parameter in layer]
-        nbytes = sum(map(host_room.least_bytes, leaving)) + _bytes_in(with_gradients) + saved_bytes
-        host_room.check(self._resources.stores, nbytes + placement.state, leaving, unsure_bytes)
-
-    @unobserved
+    @exclusive
     def refresh(self) -> None:
-        """Has the layers that stream do so with their present weights. Nothing comes back."""
+        """Offloads the new weights of the layers that are offloaded. Nothing comes back."""
         self.prefetcher.finish()
-        if self._placed is None or self._moved_away:
-            return
-        self._resources.stores.host_buffers.record_pass()
-        if (found := self._belongings()) is not self._placed:
-            self.prefetcher.streamed = {
-                i: found.frozen[i] + found.trained[i] for i in self.prefetcher.streamed
-            }
-            with torch.inference_mode(False):
-                for index in self.prefetcher.streamed:
-                    self._offload_layer(index)
-                self._move_the_rest()
+        self.resources.stores.host_buffers.record_pass()
+        self.look()
+        if self.found is not self._placed and not self.moved_away:
+            layers = frozenset(self.prefetcher.offloaded)
+            self.offload(self.placement._replace(frozen=layers, trained=layers))
+            self._move_the_rest()
 
-    @unobserved
-    def place(self, placement: Placement) -> None:
-        """What leaves goes first, to make room for what comes. It may be repeated."""
+    def is_placed(self, placement: Placement) -> bool:
+        is_the_same = placement == self.placement and self.found is self._placed
+        return is_the_same or bool(self.moved_away)
+
+    @exclusive
+    def offload(self, placement: Placement) -> None:
+        """Carries out the part of a placement that frees memory."""
         self.prefetcher.finish()
-        is_idle = placement == self.placement == Placement() and self._placed is None
-        if is_idle or self._moved_away:
-            return
-        found = self._belongings()
-        if placement == self.placement and found is self._placed:
-            return
-        self.placement, self._placed = placement, found._replace()  # a copy, so not yet complete
-        with torch.inference_mode(False):
-            self._place(found, self.sizes())
-        self._placed = self._belongings()
-
-    def _place(self, found: OffloadableParams, sizes: OffloadableBytes) -> None:
-        placement = self.placement
-        streamed, with_gradients = _chosen(placement, found, sizes)
-        self._reserve(streamed, with_gradients)
-        self.optimizers.keep(placement.kept_state)
+        leaving, with_gradients = self.chosen(placement)
+        guarded = dict(leaving)
+        # With offload_weights, the plan for saved tensors takes the weights that stay.
+        if placement != Placement() and not self.resources.settings.offload_weights:
+            guarded = dict(enumerate(map(list.__add__, self.found.frozen, self.found.trained)))
+        self.placement, self._placed = placement, None
+        self.prefetcher.guarded, self.prefetcher.offloaded = guarded, leaving
         self.gradients.start(with_gradients)
-        self.prefetcher.streamed = streamed
-        for index in sorted(streamed):
-            self._offload_layer(index)
-        self.queue.evict_unused()
+        for index in leaving:
+            self._take_layer(index)
 
-        chosen = {id(each) for parameters in streamed.values() for each in parameters}
-        for parameter in self._model.parameters():
+    @exclusive
+    def bring_back(self) -> None:
+        """Carries out the rest of the placement."""
+        guarded = self.prefetcher.guarded
+        chosen = {id(parameter) for layer in guarded.values() for parameter in layer}
+        for parameter in self.model.module.parameters():
             if id(parameter) not in chosen:
-                weights.end(parameter, self._where)
-        self._move_the_rest()
-        self.gradients.end_others(self._model.parameters())
-        self.optimizers.fetch_what_fits()
-        self._resources.stores.host_buffers.trim()
-        self._reserve(streamed, with_gradients)
-        # With offload_weights the plan takes the casts of those that stay.
-        with_casts = (
-            streamed if self._resources.settings.offload_weights else dict(enumerate(found.trained))
-        )
-        self.prefetcher.hollow_casts_of(
-            with_casts if placement != Placement() and any(found.trained) else {}
-        )
+                weights.end(parameter)
+        for index in guarded.keys() - self.prefetcher.offloaded.keys():
+            self._take_layer(index)
+        if self.placement != Placement():
+            self._move_the_rest()
+        self.gradients.end_others(self.model.module.parameters())
+        self.look()
+        self._placed = self.found
 
-    def _reserve(self, streamed: _ByLayer, with_gradients: _ByLayer) -> None:
-        """Gradients and state get their homes late, when saved tensors could have taken all."""
-        nbytes = _bytes_in(streamed) + _bytes_in(with_gradients)
-        self._resources.stores.host_buffers.reserve(nbytes + self.placement.state)
-
-    def _offload_layer(self, index: int) -> None:
+    def _take_layer(self, index: int) -> None:
         """A layer from the host goes by way of the device, where some weights are quantised."""
-        parameters = self.prefetcher.streamed.get(index, ())
-        pinned = self._resources.stores.pinned
-        in_ram = HostWeights(() if pinned is None else parameters)
-        self._move(self._layers[index])
-        if pinned is not None and (freed := in_ram.freed_bytes()):
-            system.return_freed_memory()
-            pinned.record_freed(min(freed, sum(map(nbytes_of, parameters))))
-        for parameter in parameters:
-            weights.start(parameter, self.queue, self._casts)
-        self.queue.evict_unused()
+        parameters, stores = self.prefetcher.guarded.get(index, ()), self.resources.stores
+        leaving = set(map(id, self.prefetcher.offloaded.get(index, ())))
+        in_ram = HostWeights(() if stores.pinned is None else parameters)
+        with torch.inference_mode(False):
+            self._move([self.model.layers[index]])
+            if stores.pinned is not None and (freed := in_ram.freed_bytes()):
+                system.return_freed_memory()
+                stores.pinned.record_freed(min(freed, sum(map(weights.nbytes_of, parameters))))
+            for weight in parameters:
+                weights.start(weight, self._queue, self.resources, stays=id(weight) not in leaving)
+        for parameter in self.gradients.layers.get(index, ()):
+            self.gradients.take(parameter)
+        self._queue.evict_unused()
 
     def _move_the_rest(self) -> None:
-        for module in [self._model] if self._may_copy else self._layers:
-            self._move(module)
+        module, layers, may_copy = self.model
+        with torch.inference_mode(False):
+            self._move([module] if may_copy else layers)
 
-    def _move(self, module: nn.Module) -> None:
-        """New parameters may have been made on the host, beside weights that seemed to be there."""
-        with private.no_torch_function():
-            has_strays = any(each.is_cpu for each in tensors_of(module))
-        if has_strays and self._where.type != "cpu":
-            module_calls.convert_tensors(module, lambda each: each.to(self._where))
+    def _move(self, modules: Iterable[nn.Module]) -> None:
+        """Moves those that have tensors on the host, as a new adapter may."""
+        for module in modules if self._where.type != "cpu" else ():
+            if any(tensor.is_cpu for tensor in tensors_of(module)):
+                module_calls.convert_tensors(module, lambda tensor: tensor.to(self._where))
 
     # What the user does to a layer
 
     def convert(
         self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
     ) -> None:
-        """``run`` converts the layer, as ``to()`` does. What streamed before still does then."""
-        if self._placed is None:
-            run()
-            return
-        for parameter in self.gradients.layers.get(index, ()):
-            if (
-                type(parameter.grad) is OffloadedTensor
-            ):  # which could not take another dtype or device
-                probe = parameter.grad.new_empty((2,) * parameter.dim())
-                if convert(probe) is not probe:
-                    parameter.grad = parameter.grad.real_tensor()
+        """Calls ``run``, which converts the layer as ``to()`` does, and offloads it again."""
+        layer = self.model.layers[index]
+        for parameter in layer.parameters():
+            gradient = parameter.grad
+            probe = gradient.new_empty(0) if type(gradient) is OffloadedTensor else None
+            if probe is not None and convert(probe).device != self._where:  # which it cannot take
+                with private.no_torch_function():
+                    Tensor.grad.__set__(parameter, gradient.real_tensor())  # type: ignore[union-attr]
         run()
-        with private.no_torch_function():
-            is_here = all(each.device == self._where for each in self._layers[index].parameters())
-        if not is_here:
-            self._moved_away.add(index)
-            return
-        self._moved_away.discard(index)
-        if index in self.prefetcher.streamed:
-            self._offload_layer(index)
-        for parameter in self.gradients.layers.get(index, ()):
-            self.gradients.take(parameter)
+        if self.is_active:
+            self._place_again(index)
 
-    def end_streaming(self) -> None:
-        """All moves to the device if it fits there, and otherwise the model goes to the host."""
-        optimizer_calls.unwatch(self.optimizers)
-        if self._placed is None:
+    @exclusive
+    def _place_again(self, index: int) -> None:
+        if any(p.device != self._where for p in self.model.layers[index].parameters()):
+            self.moved_away.add(index)
             return
-        self.prefetcher.finish()
-        device = self._resources.device
-        fits = self.queue.away_bytes() <= device.capacity() - device.usage().used
-        if (fits or not device.is_accelerator) and not self._moved_away:
-            with contextlib.suppress(torch.OutOfMemoryError):
-                self.place(Placement())
-                for parameter in self._model.parameters():
-                    guard.lift_plain_guard(parameter)
-                return
-        self._move_to_the_host()
+        self.moved_away.discard(index)
+        self._placed = None
+        self._take_layer(index)
 
-    def _move_to_the_host(self) -> None:
-        self._moved_away = set(range(len(self._layers)))
-        self.prefetcher.streamed = {}
-        self.prefetcher.hollow_casts_of({})
+    @exclusive
+    def move_to_the_host(self) -> None:
+        """Ends the offloading of a model that the device cannot hold."""
+        self.moved_away = set(range(len(self.model.layers)))
+        self.prefetcher.guarded = self.prefetcher.offloaded = {}
         self.gradients.start({})
         self.gradients.end_others(())
-        for parameter in self._model.parameters():
+        for parameter in self.model.module.parameters():
             gradient = parameter.grad
             weights.end_on_the_host(parameter)
             if type(gradient) is OffloadedTensor:
                 parameter.data = parameter.data.cpu()
                 parameter.grad = gradient.on_host().cpu()
-        self._model.to("cpu")
-        self.optimizers.move_to_the_host()
-
-
-def _chosen(
-    placement: Placement, found: OffloadableParams, sizes: OffloadableBytes
-) -> tuple[_ByLayer, _ByLayer]:
-    """The parameters whose weights leave the device, and those whose gradients do."""
-    streamed = {
-        index: list(found.frozen[index]) for index in spread(sizes.frozen, placement.frozen)
-    }
-    for index in spread(sizes.trained, placement.trained):
-        streamed[index] = [*streamed.get(index, ()), *found.trained[index]]
-    indices = spread(sizes.gradients, placement.gradients)
-    return streamed, {index: found.with_gradients[index] for index in indices}
-
-
-def _bytes_in(layers: _ByLayer) -> int:
-    return sum(nbytes_of(parameter) for layer in layers.values() for parameter in layer)
+        self.model.module.to("cpu")

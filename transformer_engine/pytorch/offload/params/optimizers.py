@@ -1,4 +1,4 @@
-"""Optimizer state that lives in homes, and the steps that bring it a slice at a time.
+"""Offloads optimizer state, and runs steps that prefetch it a slice at a time.
 
 The user's own optimizer does all the arithmetic, on the device. One that is known to treat each
 parameter alone is called once for each slice of them. Any other is called once, as usual, and each
@@ -6,138 +6,186 @@ of its operators brings the tensors that it touches.
 """
 
 import contextlib
+import functools
 import math
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from ..._torch import optimizer_calls, private
 from ..platform.notices import add_note
+from ..platform.threads import LOCK, exclusive
 from ..tensors.ledger import Kind
-from . import offloaded_param, watched_state
-from .offloaded_tensor import OffloadedTensor, can_leave, offloaded_tensor_for
-from .persistent import PersistentHandle
+from . import guard, watched_state
+from .offloaded_param import handle_of, param_of
+from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
+from .offloader import ParamOffloader
+from .persistent import PersistentHandle, WeakList
 from .transfer_queue import TransferQueue
 
-_TORCHS = ("Adadelta", "Adafactor", "Adagrad", "Adam", "Adamax", "ASGD", "Muon", "NAdam", "RAdam")
-_SLICEABLE = {("torch", f"{name}.step") for name in (*_TORCHS, "RMSprop", "Rprop", "SGD")}
-_SLICEABLE |= {("transformers", "Adafactor.step")}
+MOMENTS = 2  # that an optimizer is taken to keep for each weight, until it has stepped
+_TORCHS = "Adadelta Adafactor Adagrad Adam Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
+_SLICEABLE = {("transformers", "Adafactor"), *(("torch", name) for name in _TORCHS.split())}
 _TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
-_MOMENTS = 2
 _TEMPORARIES = 2  # of the weights' size, that a step may make
-_OPERANDS = 3  # that a step which is not in slices fetches, beside its own temporaries
+_OPERANDS = 3  # that a step which is not in slices prefetches, beside its own temporaries
 
 _Slot = tuple[dict[Any, Any], Any]  # a parameter's state, and a key in it
 
 
-class OptimizerState:
-    """Owns the list of a model's optimizers, and decides which of their tensors stay.
+class TrainedModel(Protocol):
+    """A model under ``memory_budget``."""
 
-    ``optimizer_calls`` tells it of every optimizer's step and of every load, and so it finds even
-    those that a trainer builds. The keeper says how many bytes may stay.
+    offloader: ParamOffloader
+
+    def after_step(self) -> None:
+        """Called when an optimizer has stepped some of its parameters."""
+
+
+class OptimizerState:
+    """Owns the list of a device's optimizers, and decides which of their tensors stay.
+
+    ``optimizer_calls`` tells it of every step and every load, and so it finds even the optimizers
+    that a trainer builds. The plan says how many bytes may stay.
     """
 
-    def __init__(
-        self,
-        queue: TransferQueue,
-        stepped: Callable[[], Sequence[nn.Parameter]],
-        names: Callable[[], dict[int, str]],
-    ) -> None:
-        """``stepped`` finds the parameters whose state may leave, and ``names`` all, by id."""
+    def __init__(self, queue: TransferQueue) -> None:
+        self.models: WeakList[TrainedModel] = WeakList()
+        self.operand_bytes = 0  # that a step which is not in slices needs, once state is offloaded
         self._queue = queue
-        self._where = queue.resources.device.where
-        self._stepped = stepped
-        self._names = names
+        self._where = queue.device.where
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._ours: set[int] = set()  # the ids of those parameters
+        self._stepped: set[int] = set()  # the ids of the parameters whose state may be offloaded
         self._kept = math.inf  # the most bytes that stay
         self._room = math.inf  # for tensors that are yet to be made
-        self._has_overflowed = False  # that room
         self._is_sorted = True  # each tensor is where it belongs
-        self.operand_bytes = 0  # that a step which is not in slices needs, once state leaves
 
-    def nbytes(self) -> int:
-        """That could leave, or has."""
-        return sum(state[key].nbytes for state, key in self._slots())
+    def states_of(self, parameters: Iterable[Tensor]) -> list[Any]:
+        """Returns all that the optimizers keep for these."""
+        wanted = set(map(id, parameters))
+        states = (item for optimizer in self._optimizers for item in optimizer.state.items())
+        own = (state for key, state in states if id(key) in wanted and hasattr(state, "values"))
+        return [value for state in own for value in state.values()]
 
-    def record_spare(self, nbytes: float) -> None:
-        """While all the state stays, so much more would fit."""
-        if self._kept == math.inf:
-            if self._has_overflowed:  # the policy has now counted that too
-                self.fetch_what_fits()
-            self._room, self._has_overflowed = nbytes, False
+    def nbytes(self, only_offloaded: bool = False) -> int:
+        """Returns the bytes that could be offloaded, or that are."""
+        tensors = (state[key] for state, key in self._slots())
+        return sum(t.nbytes for t in tensors if not only_offloaded or _is_offloaded(t))
+
+    def _models_of(self, optimizer: Optimizer) -> list[TrainedModel]:
+        trained = set(map(id, parameters_of(optimizer)))
+        return [
+            m for m in self.models.alive() if not trained.isdisjoint(map(id, m.offloader.tensors))
+        ]
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer not in self._optimizers:
-            self._ours = set(map(id, self._stepped()))
-            if any(id(each) in self._ours for each in _parameters_of(optimizer)):
+            for model in self.models.alive():
+                model.offloader.look()
+            if self._models_of(optimizer):
                 self._optimizers.add(optimizer)
+                self._find_stepped()
                 self._is_sorted = False
         return optimizer in self._optimizers
 
-    def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
-        return self._kept == math.inf and self._room >= _MOMENTS * sum(_sizes_of(optimizer))
+    def _find_stepped(self) -> None:
+        offloaders = [model.offloader for model in self.models.alive()]
+        self._stepped = {id(p) for offloader in offloaders for p in offloader.found.stepped}
 
-    def _slots(self) -> Iterator[_Slot]:
+    def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
+        return self._kept == math.inf and self._room >= MOMENTS * sum(_sizes_of(optimizer))
+
+    def _slots(self, parameters: Iterable[Tensor] | None = None) -> Iterator[_Slot]:
+        wanted = self._stepped if parameters is None else set(map(id, parameters))
         for optimizer in list(self._optimizers):
             for parameter, state in list(optimizer.state.items()):
-                if id(parameter) in self._ours and isinstance(state, dict):
+                if id(parameter) in wanted and isinstance(state, dict):
                     yield from ((state, key) for key in list(state) if self._can_move(state[key]))
 
     def _can_move(self, value: Any) -> bool:
-        return type(value) is OffloadedTensor or can_leave(value, self._where)
+        return type(value) is OffloadedTensor or can_be_offloaded(value, self._where)
 
     # What stays
 
-    def keep(self, nbytes: float) -> None:
-        """The first tensors stay, as far as so many bytes go. The others leave."""
-        self._ours = set(map(id, self._stepped()))
-        self._kept = nbytes
-        if nbytes == math.inf:
-            return
-        self._room = nbytes
-        for state, key in self._slots():
-            state[key] = self._placed(state[key])
-            self._queue.evict_unused(state[key].nbytes)
+    @exclusive
+    def offload(self, kept: float) -> None:
+        """Offloads all but the first tensors, as far as ``kept`` bytes go."""
+        self._find_stepped()
+        self._kept = room = kept
+        for state, key in self._slots() if kept < math.inf else ():
+            room -= state[key].nbytes
+            if room < 0:
+                state[key] = self._offloaded(state[key])
+                self._queue.evict_unused(state[key].nbytes)
+        self._room = room if kept < math.inf else self._room
 
-    def fetch_what_fits(self) -> None:
+    @exclusive
+    def bring_back(self) -> None:
+        """Brings those first tensors to the device."""
         room = self._kept
         for state, key in self._slots():
             room -= state[key].nbytes
-            if room >= 0 and type(state[key]) is OffloadedTensor:
-                state[key] = state[key].settled()
+            if room >= 0:
+                state[key] = self._staying(state[key])
+        self._is_sorted = True
 
-    def move_to_the_host(self) -> None:
+    def allow_new_state(self, nbytes: float) -> None:
+        """While all the state stays, takes how much more of it would fit."""
+        if self._kept == math.inf:
+            if self._room < 0:  # the plan has now counted what did not fit
+                self.bring_back()
+            self._room = max(0, nbytes)
+
+    def handles_for(self, parameters: Iterable[Tensor]) -> list[PersistentHandle]:
+        tensors = (state[key] for state, key in self._slots(parameters))
+        return [tensor.handle for tensor in tensors if type(tensor) is OffloadedTensor]
+
+    @exclusive
+    def release(self, parameters: Sequence[Tensor], to_the_host: bool) -> None:
+        """Gives these parameters ordinary state, on the device or on the host."""
         for optimizer in self._optimizers:
-            for state in (each for each in optimizer.state.values() if isinstance(each, dict)):
-                for key, value in list(state.items()):
-                    if isinstance(value, Tensor):
-                        state[key] = (
-                            value.on_host() if type(value) is OffloadedTensor else value
-                        ).cpu()
+            watched_state.unwatch(optimizer)
+            for state in [optimizer.state[p] for p in parameters if p in optimizer.state]:
+                for key, value in list(state.items()) if isinstance(state, dict) else ():
+                    if type(value) is OffloadedTensor:
+                        value = state[key] = value.on_host() if to_the_host else value.released()
+                    if to_the_host and isinstance(value, Tensor):
+                        state[key] = value.cpu()
+
+    def _offloaded(self, value: Tensor, stays: bool = False) -> OffloadedTensor:
+        resources = self.models.alive()[0].offloader.resources
+        tensor = offloaded(value, Kind.STREAMED_STATE, self._queue, resources)
+        tensor.handle.keep_on_device(stays)
+        self._queue.record_present(tensor.handle)
+        return tensor
+
+    def _staying(self, value: Tensor) -> Tensor:
+        """Once some state is offloaded the rest is watched too, so that its copies can be."""
+        if self._kept < math.inf:
+            return self._offloaded(value, stays=True)
+        return value.released() if type(value) is OffloadedTensor else value
 
     def _placed(self, value: Tensor) -> Tensor:
         self._room -= value.nbytes
-        if self._room >= 0 or type(value) is OffloadedTensor:
-            return value
-        self._has_overflowed = True
-        return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue)
+        return self._staying(value) if self._room >= 0 else self._offloaded(value)
 
     # Loading
 
+    @exclusive
     def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
-        """Returns the ``state_dict`` to load. torch would put all its tensors on the device."""
+        """Returns the ``state_dict`` to load. Torch would put all its tensors on the device."""
         if not self._is_ours(optimizer) or self._has_room_for_moments(optimizer):
             return saved
         self._is_sorted = False
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         states = dict(saved["state"])
         for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
-            if id(parameter) in self._ours and isinstance(states.get(key), dict):
+            if id(parameter) in self._stepped and isinstance(states.get(key), dict):
                 states[key] = {k: self._loaded(v, parameter) for k, v in states[key].items()}
         self._queue.evict_unused()
         return {**saved, "state": states}
@@ -147,131 +195,125 @@ class OptimizerState:
             return value
         self._queue.evict_unused(value.nbytes)
         value = value.to(parameter.device, parameter.dtype, copy=True)
-        is_large = can_leave(value, self._where)
-        return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue) if is_large else value
+        return self._offloaded(value) if self._can_move(value) else value
 
     # Stepping
 
+    @exclusive
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         """Returns a function that does the whole step, if it is to be done in slices."""
         if not self._is_ours(optimizer):
             return None
         watched_state.unwatch(optimizer)  # in case the latest step failed
-        step = optimizer_calls.bare_step(optimizer)
-        is_known = (step.__module__.partition(".")[0], step.__qualname__) in _SLICEABLE
+        is_known = optimizer_calls.step_name(optimizer) in _SLICEABLE
         is_sliceable = is_known and not optimizer.defaults.get("differentiable")
-        if not is_sliceable:
-            self._make_room_for_operands(optimizer)
-        if not self._is_sorted:
-            self.keep(self._kept)
-            self.fetch_what_fits()
-            self._is_sorted = True
-        if not is_sliceable:
-            for handle in map(offloaded_param.handle_of, _parameters_of(optimizer)):
-                if handle is not None and handle.is_shown:  # so its guard will not see the step
-                    handle.record_write()
-            if not self._has_room_for_moments(optimizer):
-                watched_state.watch(optimizer, self._take_new)
-            return None
-        if self._fits_whole(optimizer):
-            return None
-        return lambda: self._step_in_slices(optimizer, step)
-
-    def _make_room_for_operands(self, optimizer: Optimizer) -> None:
-        """The policy allows for them from the next pass on. Until then, less state stays."""
-        nbytes = _OPERANDS * max(_sizes_of(optimizer), default=0)
-        if nbytes > self.operand_bytes:
+        nbytes = 0 if is_sliceable else _OPERANDS * max(_sizes_of(optimizer), default=0)
+        if nbytes > self.operand_bytes:  # the plan allows for it from the next pass on
             self._kept = max(0, self._kept - nbytes + self.operand_bytes)
             self.operand_bytes, self._is_sorted = nbytes, False
+        if not self._is_sorted:
+            self.offload(self._kept)
+            self.bring_back()
+        if is_sliceable:
+            return None if self._fits_whole(optimizer) else lambda: self._step_in_slices(optimizer)
+        self._queue.stepping_thread = threading.get_ident()
+        for param in map(param_of, parameters_of(optimizer)):
+            if param is not None and param.open_to is not None:  # so it will not see the step
+                param.handle.record_write()
+        if not self._has_room_for_moments(optimizer) and self._stepped:
+            watched_state.watch(optimizer, self._take_new)
+        return None
 
     def _fits_whole(self, optimizer: Optimizer) -> bool:
         if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
             return False
-        with private.no_torch_function():
-            if any(_needs(optimizer, each) for each in _parameters_of(optimizer)):
-                return False
-        copies = _TEMPORARIES + _MOMENTS * (not optimizer.state)
-        return copies * sum(_sizes_of(optimizer)) < self._queue.free_bytes()
+        if any(not h.stays for p in parameters_of(optimizer) for h in _needs(optimizer, p)):
+            return False
+        copies = _TEMPORARIES + MOMENTS * (not optimizer.state)
+        return copies * sum(_sizes_of(optimizer)) < self._queue.available()
 
+    @exclusive
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
             self._queue.end_step()
+            for model in self._models_of(optimizer):
+                model.after_step()
 
+    @exclusive
     def _take_new(self, value: Any, replaced: Any) -> Any:
-        if not can_leave(value, self._where):
+        if value is replaced or not self._can_move(value):
             return value
         self._queue.evict_unused(recent=_TENSORS_FOR_A_PARAMETER)
-        if type(replaced) is OffloadedTensor:
-            return offloaded_tensor_for(value, Kind.STREAMED_STATE, self._queue)
-        return value if self._can_move(replaced) else self._placed(value)
+        if not self._can_move(replaced):
+            return self._placed(value)
+        return self._offloaded(value) if _is_offloaded(replaced) else self._staying(value)
 
-    def _step_in_slices(self, optimizer: Optimizer, step: Callable[[Optimizer], Any]) -> None:
+    def _step_in_slices(self, optimizer: Optimizer) -> None:
         items = []
-        with private.no_torch_function():
-            for group in optimizer.param_groups:
-                for parameter in (each for each in group["params"] if each.grad is not None):
-                    nbytes = _TENSORS_FOR_A_PARAMETER * parameter.nbytes
-                    items.append(((group, parameter), _needs(optimizer, parameter), nbytes))
+        for group in optimizer.param_groups:
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                nbytes = _TENSORS_FOR_A_PARAMETER * parameter.nbytes
+                items.append(((group, parameter), _needs(optimizer, parameter), nbytes))
         unmade = sum(p.nbytes for (_, p), *_ in items if not optimizer.state.get(p))
-        to_come = min(_MOMENTS * unmade, max(0, self._room))
-        done = begun = 0
+        to_come = min(MOMENTS * unmade, max(0, self._room))
+        queue, step, done, begun = self._queue, optimizer_calls.bare_step(optimizer), 0, 0
+        outer_thread = queue.scheduled_thread  # it may be stepping inside backward
         try:
-            with contextlib.closing(self._queue.in_slices(items, to_come)) as slices:
+            with LOCK, contextlib.closing(queue.in_slices(items, to_come)) as slices:
+                queue.scheduled_thread = threading.get_ident()
                 for members in slices:
-                    self._prepare(optimizer, [parameter for _, parameter in members])
-                    known = self._tensor_ids(optimizer, members)
+                    parameters = [parameter for _, parameter in members]
+                    for handle in (h for p in parameters for h in _needs(optimizer, p)):
+                        handle.share_with(queue.device.stream())  # a failed read raises here
+                    known = {(id(p), key) for p in parameters for key in optimizer.state.get(p, ())}
                     begun = done + len(members)
-                    step(optimizer_calls.twin_of(optimizer, _groups(members)))
+                    twin = optimizer_calls.twin_of(optimizer, _groups(members))
+                    params = list(filter(None, map(param_of, parameters)))
+                    # A fused step counts no version.
+                    guard.call_with_values(params, functools.partial(step, twin), may_write=True)
                     done = begun
-                    self._place_new(optimizer, members, known)
+                    self._place_new(optimizer, parameters, known)
         except BaseException as error:
-            names = self._names()
-            listed = [names.get(id(each), f"number {n}") for n, ((_, each), *_) in enumerate(items)]
+            modules = [model.offloader.model.module for model in self.models.alive()]
+            names = {id(p): name for module in modules for name, p in module.named_parameters()}
+            listed = [names.get(id(p), f"number {n}") for n, ((_, p), *_) in enumerate(items)]
             add_note(error, _progress(listed, done, begun))
             raise
-
-    def _prepare(self, optimizer: Optimizer, parameters: Sequence[nn.Parameter]) -> None:
-        """A read that fails does so here. A fused step counts no version, so all is written."""
-        for parameter in parameters:
-            for each in _needs(optimizer, parameter):
-                each.share_with(self._queue.resources.device.stream())
-            if (handle := offloaded_param.handle_of(parameter)) is not None:
-                handle.show()
-                handle.record_write()
-
-    def _tensor_ids(self, optimizer: Optimizer, members: Sequence[Any]) -> set[tuple[int, Any]]:
-        return {(id(p), key) for _, p in members for key in optimizer.state.get(p, ())}
+        finally:
+            queue.scheduled_thread = outer_thread
 
     def _place_new(
-        self, optimizer: Optimizer, members: Sequence[Any], known: set[tuple[int, Any]]
+        self, optimizer: Optimizer, parameters: Sequence[Tensor], known: set[tuple[int, Any]]
     ) -> None:
-        for _, parameter in members:
-            state = optimizer.state.get(parameter, {}) if id(parameter) in self._ours else {}
+        for parameter in parameters:
+            state = optimizer.state.get(parameter, {}) if id(parameter) in self._stepped else {}
             for key in list(state):
-                if (id(parameter), key) not in known and can_leave(state[key], self._where):
+                if (id(parameter), key) not in known and self._can_move(state[key]):
                     state[key] = self._placed(state[key])
 
 
-def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
-    return [each for group in optimizer.param_groups for each in group["params"]]
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [p for group in vars(optimizer).get("param_groups", ()) for p in group["params"]]
+
+
+def _is_offloaded(tensor: Tensor) -> bool:
+    return type(tensor) is OffloadedTensor and not tensor.handle.stays
 
 
 def _sizes_of(optimizer: Optimizer) -> list[int]:
-    """The bytes of each weight that it trains."""
+    """Returns the bytes of each weight that it trains."""
     with private.no_torch_function():
-        return [each.nbytes for each in _parameters_of(optimizer) if each.requires_grad]
+        return [p.nbytes for p in parameters_of(optimizer) if p.requires_grad]
 
 
 def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[PersistentHandle]:
-    tensors = [parameter.grad, *optimizer.state.get(parameter, {}).values()]
-    handles = [each.handle for each in tensors if type(each) is OffloadedTensor]
-    weight = offloaded_param.handle_of(parameter)
-    return handles if weight is None else [weight, *handles]
+    tensors = [parameter, parameter.grad, *optimizer.state.get(parameter, {}).values()]
+    return [handle for handle in map(handle_of, tensors) if handle is not None]
 
 
 def _groups(members: Sequence[tuple[dict[str, Any], nn.Parameter]]) -> list[dict[str, Any]]:
-    """Copies of the optimizer's groups, with only these parameters."""
+    """Returns copies of the optimizer's groups, with only these parameters."""
     groups: dict[int, dict[str, Any]] = {}
     for group, parameter in members:
         groups.setdefault(id(group), group | {"params": []})["params"].append(parameter)

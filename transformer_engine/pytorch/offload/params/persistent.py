@@ -1,20 +1,21 @@
-"""A storage that outlives passes, lives off the device, and visits it when it is needed.
+"""The handle of a storage that outlives passes, and is prefetched whenever it is needed.
 
-Note [Homes]
-Such a storage has a *home* in pinned memory or on the disk. It is *clean* if the home has its
-values, and then it leaves the device at no cost. A write makes it *dirty*, and it is copied home
-before it leaves. It never leaves while any tensor but our own shows its memory, so whoever has
-such a tensor reads and writes the true values.
+Such a storage has a *host buffer* in pinned memory or on the disk. It is *clean* if the buffer has
+its values, and is then evicted at no cost. A write makes it *dirty*, so that it is copied back
+first. It is never evicted while any tensor but our own shows its memory, so whoever has such a
+tensor reads and writes the true values. Callers hold ``LOCK``.
 """
 
 import contextlib
+import threading
+import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state
+from ..._torch import autograd_state, tensor_state
 from ..platform.device import Stream, Transfer
 from ..platform.views import View, bytes_of
 from ..stores.host_buffers import BufferLease, HostBuffer
@@ -24,12 +25,42 @@ from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 
+_Item = TypeVar("_Item")
 _MOST_POSTPONED = 4
+_HANDLE = "_te_handle"  # the attribute of the device's copy of the storage that leads here
+
+
+class WeakList(Generic[_Item]):
+    """Acts like a ``WeakSet``, but goes by identity and has no finalizer. See Note [Interrupts]."""
+
+    def __init__(self) -> None:
+        self._refs: list[weakref.ref[_Item]] = []
+
+    def add(self, item: _Item) -> None:
+        others = [other for other in self.alive() if other is not item]
+        self._refs = [weakref.ref(each) for each in (*others, item)]
+
+    def remove(self, item: _Item) -> None:
+        self._refs = [weakref.ref(other) for other in self.alive() if other is not item]
+
+    def alive(self) -> list[_Item]:
+        return [item for ref in self._refs if (item := ref()) is not None]
+
+
+class StorageUser(Protocol):
+    """One of our own tensors on a handle: a guarded Parameter, or an ``OffloadedTensor``."""
+
+    def hold_on(self, storage: torch.UntypedStorage) -> float:
+        """Returns how many holders of the storage it is, or infinity if it must not let go."""
+
+    def hide(self) -> None:
+        """Lets go of the storage."""
+
+    def release(self) -> None:
+        """Takes the storage for good."""
 
 
 class _InHostBuffer(NamedTuple):
-    """``StoredBytes`` in a home."""
-
     buffer: HostBuffer
     offloaded: Transfer
 
@@ -38,14 +69,15 @@ class _InHostBuffer(NamedTuple):
 
 
 class PersistentHandle(Handle):
-    """See Note [Homes]. It starts on the device, dirty. ``TransferQueue`` decides when it moves.
+    """A handle that also owns a host buffer, and the changes that wait for its next prefetch.
 
-    Besides what any handle has, it owns its home, and the changes that wait for its next visit.
+    It starts on the device, dirty. The ``TransferQueue`` decides when it moves.
     """
 
-    is_exposed = False  # someone has taken its address, and may still use it
-    is_settled = False  # it is on the device for good
-    # A name for some small result of its bytes, and the function that gives it as it leaves:
+    stays = False  # the plan keeps it on the device
+    is_released = False  # it stays, and its tensors are ordinary again
+    is_in_a_wrapper = False  # as the bytes of a quantised weight are
+    # A name for some small result of its bytes, and the function that gives it as it is offloaded:
     summariser: tuple[object, Callable[[Tensor], Tensor]] | None = None
     _summary: tuple[object, Tensor, Stream] | None = None
     _lease: BufferLease | None = None
@@ -55,26 +87,22 @@ class PersistentHandle(Handle):
     def __init__(
         self, resources: DeviceResources, storage: torch.UntypedStorage, kind: Kind
     ) -> None:
-        self.kind = kind
+        self.kind, self.resources = kind, resources
         super().__init__(resources, storage, (0, storage.nbytes()), resources.device.stream())
-        self._users: set[Stream] = {self.stream}  # that may use the device's copy
-        self.count()
-
-    @property
-    def is_shown(self) -> bool:
-        """Whether a Parameter is on the device's copy, with no guard to hear of its use."""
-        return False
+        self.users: WeakList[StorageUser] = WeakList()
+        self._readers: set[Stream] = {self.stream}  # the streams that may use the device's copy
+        vars(storage)[_HANDLE] = weakref.ref(self)
 
     @property
     def is_lent(self) -> bool:
-        """Whether the user has a tensor on its home."""
+        """Tells whether the user has a tensor on its host buffer."""
         return self._lease is not None and self._lease.buffer.is_lent
 
     # On the device
 
     def prefetch(self) -> None:
         if self.state is State.OFFLOADED:
-            self.stream, self._users, self._applied = self._resources.device.stream(), set(), 0
+            self.stream, self._readers, self._applied = self._resources.device.stream(), set(), 0
             with torch.inference_mode(False):  # or the disk's threads could not fill it
                 super().prefetch()
 
@@ -84,50 +112,69 @@ class PersistentHandle(Handle):
         return view.on(self.storage)
 
     def share_with(self, stream: Stream) -> None:
-        """Has it on the device, where this stream may use it."""
-        self._finish_fetching_ahead()
+        """Brings it to the device, and lets ``stream`` use it there."""
+        self._finish_early_prefetch()
         self.prefetch()
         if self.state is State.PREFETCHING:
             self.finish_transfer()
+        assert self.storage is not None
         if self._applied < len(self._postponed):
             self._catch_up()
-        if stream not in self._users:
-            assert self.storage is not None
+        if stream not in self._readers:
+            vars(self.storage)[_HANDLE] = weakref.ref(self)
             device = self._resources.device
             with device.on(stream):
                 device.hand_over(bytes_of(self.storage), self.stream)
-            self._users.add(stream)
+            self._readers.add(stream)
 
     def record_write(self) -> None:
-        """Called while it is on the device, before the current stream writes it or afterwards."""
+        """Makes it dirty, just before or after the current stream writes it."""
         if self.stored is not None:
             if self.state is State.OFFLOADING:
                 self.finish_transfer()  # that copy is still reading it
-                self._users = set()
+                self._readers = set()
             self.share_with(self._resources.device.stream())
             self.stored, self._postponed = None, ()
 
-    def settle(self) -> None:
-        """Leaves it on the device for good, and gives up its home."""
-        self.share_with(self._resources.device.stream())
-        self.record_write()
-        self.is_settled, self._lease = True, None
-        self._uncount()
+    def keep_on_device(self, stays: bool) -> None:
+        """Brings it to stay and gives up its host buffer, or else lets it be offloaded again."""
+        if stays:
+            self.share_with(self._resources.device.stream())
+            self.record_write()
+            self.stays, self._lease = True, None
+            self._uncount()
+        elif self.stays or self.is_released:
+            self.stays = self.is_released = False
+            self.count()
+
+    def release(self) -> None:
+        """Ends its offloading, and turns its users into ordinary tensors."""
+        self.is_released = True
+        self.keep_on_device(True)
+        for user in self.users.alive():
+            user.release()
 
     # Leaving
 
     def let_go(self) -> bool:
-        """Has our own tensors give up its memory. Returns whether it may now leave."""
+        """Has our own tensors give up its memory, if it may be evicted. Returns whether it may."""
+        if self.stays or self.stays_because or self.storage is None:
+            return self.storage is None
+        users = self.users.alive()
+        own = sum(user.hold_on(self.storage) for user in users)
         # A copy under way may hold it, and nobody else can have come by it since that began.
-        if self.state is State.RESIDENT and (self.is_exposed or self.has_other_holders):
-            self.record_write()
+        if self.state is State.RESIDENT and tensor_state.tensors_sharing(self.storage) != own:
+            if not own:  # or else a write through another holder counts the Parameter's version
+                self.record_write()
             return False
-        return not (self.is_settled or self.stays_because)
+        for user in users:
+            user.hide()
+        return True
 
     def offload(self) -> None:
         if self.stored is None and self.storage is not None:
             device = self._resources.device
-            for stream in self._users - {self.stream}:
+            for stream in self._readers - {self.stream}:
                 with device.on(self.stream):
                     device.follow(stream)
             self._summary = None
@@ -138,15 +185,15 @@ class PersistentHandle(Handle):
             super().offload()
 
     def evict(self) -> None:
-        self._finish_fetching_ahead()
+        self._finish_early_prefetch()
         super().evict()
         if self._lease is not None and self.is_lent:  # the user may look at any moment
             self._lease.buffer.wait()
 
-    # At home
+    # On the host
 
     def postpone(self, change: Callable[[Tensor], object]) -> bool:
-        """Takes a change to its bytes, to make when it next comes. Returns whether it can."""
+        """Takes a change to its bytes, to make when it is next prefetched, if it can."""
         can = self.state is State.OFFLOADED and len(self._postponed) < _MOST_POSTPONED
         if can and not self.is_lent:
             self._postponed = (*self._postponed, change)
@@ -154,7 +201,7 @@ class PersistentHandle(Handle):
         return False
 
     def summary_for(self, name: object) -> Tensor | None:
-        """What the ``summariser`` of this name gave, if that still holds."""
+        """Returns what the ``summariser`` of this name gave, if that still holds."""
         if self._summary is None or self.stored is None or self._postponed:
             return None
         known, summary, stream = self._summary
@@ -164,7 +211,7 @@ class PersistentHandle(Handle):
         return summary.clone()
 
     def on_host(self, view: View) -> Tensor | None:
-        """A CPU tensor on its home, or None if it cannot leave the device."""
+        """Returns a CPU tensor on its host buffer, or None if it cannot be evicted."""
         if self._postponed:
             self.share_with(self._resources.device.stream())
             self.record_write()
@@ -177,14 +224,14 @@ class PersistentHandle(Handle):
 
     # Parts of the above
 
-    def _finish_fetching_ahead(self) -> None:
-        """If that read failed, it is away again, and whoever needs it tries for itself."""
+    def _finish_early_prefetch(self) -> None:
+        """If that read failed, it is offloaded again, and whoever needs it tries for itself."""
         if self.state is State.PREFETCHING:
             with contextlib.suppress(OSError):
                 self.finish_transfer()
 
     def _catch_up(self) -> None:
-        """The home and the postponed changes stay the truth, so a failure loses only this copy."""
+        """Applies the postponed changes. A failure loses only this copy, and not the buffer."""
         assert self.storage is not None
         try:
             with self._resources.device.on(self.stream):
@@ -201,11 +248,11 @@ class PersistentHandle(Handle):
         if self._lease is None:
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
-                self._lease = resources.stores.host_buffers.take(self.nbytes)
-        offloaded = self._lease.buffer.write(source, self.stream)
+                self._lease = resources.take_host_buffer(self.nbytes)
+        transfer = self._lease.buffer.write(source, self.stream)
         if self._is_traced():
-            resources.trace.add_transfer(offloaded, self.nbytes, outbound=True)
-        return _InHostBuffer(self._lease.buffer, offloaded)
+            resources.trace.add_transfer(transfer, self.nbytes, outbound=True)
+        return _InHostBuffer(self._lease.buffer, transfer)
 
     def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
         if self._is_traced():
@@ -219,13 +266,21 @@ class PersistentHandle(Handle):
             transfer.wait(self.stream)
 
     def _reclaim(self) -> bool:
-        """Its old memory could have missed a postponed change, or have had one already."""
-        return False
+        return False  # its old memory could have missed a postponed change, or have had one
 
     def _watch_for_resizing(self) -> None:
-        """Whoever could resize it holds it, and then it is not sent."""
+        """Does nothing, since it is not offloaded while anyone could resize it."""
 
     def _is_traced(self) -> bool:
-        """Evaluation and the optimizer's step have no trace."""
+        """Evaluation, the optimizer's step and other threads' reads have no trace."""
+        resources = self._resources
         is_training = torch.is_grad_enabled() or autograd_state.backward_id() is not None
-        return is_training and self._resources.trace.is_in_a_layer
+        is_ours = resources.tracing_thread == threading.get_ident()
+        return is_training and is_ours and resources.trace.is_in_a_layer
+
+
+def handle_in(storage: torch.UntypedStorage) -> PersistentHandle | None:
+    """Returns the handle whose copy on the device this is, even if it has been released."""
+    ref = vars(storage).get(_HANDLE)
+    handle = None if ref is None else ref()
+    return handle if handle is not None and handle.storage is storage else None

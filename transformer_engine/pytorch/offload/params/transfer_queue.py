@@ -1,143 +1,148 @@
-"""Moves lasting storages to the device ahead of their use, and home again after it.
+"""Prefetches a device's persistent storages ahead of their use, and evicts them after it."""
 
-Note [In an operator]
-A stand-in fetches its values from inside an operator, whose other arguments have passed their
-guards by then. If a weight among them left now, the operator's write to it would be lost. So with
-``in_operator``, weights that are shown stay until a later sweep.
-"""
-
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+import torch
+
 from ....common.sizes import MIB
+from ..platform.device import Device
+from ..platform.threads import LOCK
 from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from .clipping import NormCall
-from .persistent import PersistentHandle
+from .persistent import PersistentHandle, handle_in
 
 _Item = TypeVar("_Item")
-
-_RECENT = 4  # a weight, its gradient and two moments
-_COPIES_FOR_A_TOUCH = 6  # of a tensor: the operands that are to come, and the caller's temporaries
+_RECENT = 7  # a weight, its gradient, two moments, and some temporaries made from them
+_SPARE_COPIES = 6  # of a tensor: the operands that are to come, and the caller's temporaries
 _LARGEST_SLICE = 256 * MIB  # larger ones would only delay the first
-_SLICES_IN_THE_ROOM = 8
+_SLICES_IN_MEMORY = 8
 _COPIES_FOR_A_STEP = 2  # of a slice: itself, and the temporaries of what is done to it
 
 
 class TransferQueue:
-    """Owns the list of lasting handles, and knows which of them are on the device, and why.
+    """Owns the list of persistent handles, and knows which of them are on the device, and why.
 
-    A handle is there because something *wants* it, such as the running layer, or because it has
-    just been touched. ``evict_unused`` sends the others home. It keeps no handle alive.
+    A handle is there because it is *wanted*, as by the running layer, or because it has just been
+    used. ``evict_unused`` offloads the others. It keeps no handle alive. Callers hold ``LOCK``.
     """
 
-    def __init__(self, resources: DeviceResources, free_bytes: Callable[[], float]) -> None:
-        self.resources = resources
+    def __init__(
+        self, device: Device, available: Callable[[], int], patch_torch: Callable[[], None]
+    ) -> None:
+        self.device = device
+        self.available = available  # the bytes that may still be allocated
         self.norm_call: NormCall | None = None  # the latest that was made on gradients
-        self._free_bytes = free_bytes
+        self.scheduled_thread: int | None = None  # that runs a layer, or a slice of a step
+        self.stepping_thread: int | None = None  # that runs an optimizer's whole step
+        self.end_last_turn: Callable[[], None] | None = None  # of any model, in this backward
+        self.addressed: list[object] = []  # memory whose address a kernel may have, until it ends
+        self._patch_torch = patch_torch
         self._all: list[weakref.ref[PersistentHandle]] = []
         self._present: dict[int, weakref.ref[PersistentHandle]] = {}  # the latest to be used last
         self._wanted: dict[object, Sequence[PersistentHandle]] = {}  # by who wants them
 
-    def handles(self) -> list[PersistentHandle]:
-        """Those that live off the device."""
-        alive = [each for ref in self._all if (each := ref()) is not None and not each.is_settled]
-        self._all = [weakref.ref(each) for each in alive]
-        return alive
-
-    def homed_bytes(self, *kinds: Kind) -> int:
-        """Of these kinds, that are at home or only visiting, and not held on the device."""
-        homed = [each for each in self.handles() if each.storage is None or self._is_wanted(each)]
-        return sum(each.nbytes for each in homed if each.kind in kinds)
-
-    def away_bytes(self) -> int:
-        """That are not on the device at this moment."""
-        return sum(each.nbytes for each in self.handles() if each.storage is None)
-
-    def free_bytes(self) -> float:
-        return self._free_bytes()
+    def adopt(
+        self, resources: DeviceResources, storage: torch.UntypedStorage, kind: Kind
+    ) -> PersistentHandle:
+        """Returns the storage's one handle, so that tensors which share it go on doing so."""
+        handle = handle_in(storage)
+        if handle is None or handle.is_released:
+            handle = PersistentHandle(resources, storage, kind)
+            handle.count()
+            self.add(handle)
+        self.record_present(handle)
+        return handle
 
     def add(self, handle: PersistentHandle) -> None:
+        self._patch_torch()
         self._all.append(weakref.ref(handle))
-        self.record_present(handle)
 
-    # Coming
+    def handles(self) -> list[PersistentHandle]:
+        alive = [handle for ref in self._all if (handle := ref()) is not None]
+        self._all = [weakref.ref(handle) for handle in alive]
+        return alive
 
-    def prefetch(
-        self,
-        who: object,
-        handles: Sequence[PersistentHandle],
-        slack: float = 0,
-        in_operator: bool = False,
-    ) -> None:
-        """Starts fetching these, in place of what it wanted before. See ``evict_unused`` for the rest."""
+    def would_fit(self, handles: Iterable[PersistentHandle]) -> bool:
+        """Returns whether the device, with no budget, could hold all of these now."""
+        nbytes = sum(handle.nbytes for handle in handles if handle.storage is None)
+        device = self.device
+        return not device.is_accelerator or nbytes <= device.capacity() - device.usage().used
+
+    def has_room_for(self, nbytes: int) -> bool:
+        return self.available() >= _SPARE_COPIES * nbytes
+
+    @property
+    def may_launch_kernels(self) -> bool:
+        """Tells whether this thread runs a layer or an optimizer, which may need real memory."""
+        return threading.get_ident() in (self.scheduled_thread, self.stepping_thread)
+
+    # Prefetching
+
+    def prefetch(self, who: object, handles: Sequence[PersistentHandle], slack: float = 0) -> None:
+        """Starts on these, in place of what ``who`` wanted before. See ``evict_unused``."""
         self._wanted[who] = handles
-        self.evict_unused(slack, in_operator=in_operator)
-        self._fetch(handles)
+        self.evict_unused(slack)
+        self._prefetch(handles)
 
     def forget(self, who: object) -> None:
         self._wanted.pop(who, None)
 
-    def release(self, handle: PersistentHandle) -> None:
-        """Nobody wants it any longer."""
+    def drop_wishes_for(self, handle: PersistentHandle) -> None:
         for who, handles in self._wanted.items():
-            self._wanted[who] = [each for each in handles if each is not handle]
+            self._wanted[who] = [other for other in handles if other is not handle]
 
-    def touch(self, handles: Sequence[PersistentHandle], in_operator: bool = False) -> None:
-        """They are about to be used by code that did not say so ahead."""
-        if all(each.storage is not None for each in handles):
-            self._fetch(handles)
-            return
-        try:
-            self._wanted[self] = handles
-            self.evict_unused(recent=_RECENT - 1, in_operator=in_operator)
-            self._fetch(handles)
-        finally:
-            self.forget(self)
+    def prefetch_now(self, who: object, handles: Sequence[PersistentHandle]) -> None:
+        """Brings these for code that did not ask ahead. They are wanted until ``forget``."""
+        self._wanted[who] = handles
+        if any(handle.storage is None for handle in handles):
+            self.evict_unused(recent=_RECENT)
+        self._prefetch(handles)
 
-    def end_touch(self, handles: Sequence[PersistentHandle]) -> None:
+    def end_use(self, handles: Sequence[PersistentHandle]) -> None:
+        """Hides these again, and at once updates any host buffer that the user can see."""
         for handle in handles:
-            may_leave = not (self._is_wanted(handle) or handle.is_shown) and handle.let_go()
-            if may_leave and handle.is_lent:
+            if not self.is_wanted(handle) and handle.let_go() and handle.is_lent:
                 handle.evict()
 
-    def _fetch(self, handles: Sequence[PersistentHandle]) -> None:
+    def _prefetch(self, handles: Sequence[PersistentHandle]) -> None:
         for handle in handles:
             self.record_present(handle)
             handle.prefetch()
 
     def record_present(self, handle: PersistentHandle) -> None:
         self._present.pop(id(handle), None)
-        self._present[id(handle)] = weakref.ref(handle)
+        if handle.kind is not Kind.WEIGHT:  # which the plan for saved tensors evicts
+            self._present[id(handle)] = weakref.ref(handle)
 
-    def _is_wanted(self, handle: PersistentHandle) -> bool:
+    def is_wanted(self, handle: PersistentHandle) -> bool:
         return any(handle in handles for handles in self._wanted.values())
 
-    # Going
+    # Evicting
 
-    def evict_unused(self, slack: float = 0, recent: int = 0, in_operator: bool = False) -> None:
-        """Sends home all that nobody wants, but for so many of the latest to be used, if they fit.
+    def evict_unused(self, slack: float = 0, recent: int = 0) -> None:
+        """Offloads all that nobody wants, but for the ``recent`` latest to be used, if they fit.
 
-        The device waits for a copy before it reuses the memory. So ``slack`` bytes that are on
-        their way stay until a later sweep, by when they have arrived. See too
-        Note [In an operator].
+        The device waits for a copy before it reuses the memory. So ``slack`` bytes that are being
+        copied stay until a later call, by when they have arrived.
         """
         idle = []
         for key, ref in list(self._present.items()):
             handle = ref()
-            if handle is None or handle.storage is None or handle.is_settled:
+            if handle is None or handle.storage is None or handle.stays:
                 del self._present[key]
-            elif not (self._is_wanted(handle) or (in_operator and handle.is_shown)):
+            elif not self.is_wanted(handle):
                 idle.append(handle)
-        if recent and idle:
-            fits = self.free_bytes() >= _COPIES_FOR_A_TOUCH * max(each.nbytes for each in idle)
-            recent = recent if fits else 0
-        leaving = [each for each in idle[: max(0, len(idle) - recent)] if each.let_go()]
+        if recent and idle and self.has_room_for(max(handle.nbytes for handle in idle)):
+            idle = idle[:-recent]
+        leaving = [handle for handle in idle if handle.let_go()]
         for handle in leaving:
             handle.offload()
-        under_way = sum(each.nbytes for each in leaving if each.state is State.OFFLOADING)
+        under_way = sum(handle.nbytes for handle in leaving if handle.state is State.OFFLOADING)
         for handle in leaving:
             if handle.state is not State.OFFLOADING:
                 handle.evict()
@@ -145,36 +150,35 @@ class TransferQueue:
                 under_way -= handle.nbytes
                 handle.evict()
         if leaving:
-            self.resources.device.tidy(max(each.nbytes for each in leaving))
+            self.device.tidy(max(handle.nbytes for handle in leaving))
 
     def end_step(self) -> None:
-        """A pass or a step is over: no address is in use, and a full disk may have room again."""
+        """Evicts all that it can after a pass or a step. A full disk may have room again by now."""
+        self.stepping_thread, self.end_last_turn, self.addressed = None, None, []
         for ref in self._present.values():
             if (handle := ref()) is not None:
-                handle.is_exposed = False
                 handle.stay(None)
         self.evict_unused()
         for ref in self._present.values():
-            if (handle := ref()) is not None and handle.storage is not None:
+            handle = ref()
+            if handle is not None and handle.storage is not None and not self.is_wanted(handle):
                 handle.record_write()  # whoever holds it may now do anything
+        self.handles()
 
     # A list at a time
 
     def in_slices(
-        self,
-        items: Iterable[tuple[_Item, Sequence[PersistentHandle], int]],
-        to_come: float = 0,
-        in_operator: bool = False,
+        self, items: Iterable[tuple[_Item, Sequence[PersistentHandle], int]], to_come: float = 0
     ) -> Generator[list[_Item], None, None]:
         """Takes items with the handles and the bytes that each needs, and yields a few at a time.
 
-        While one slice is in use, earlier ones leave and later ones come, as far as they fit. So
-        that the link need not rest, that is as far as the largest slice. The caller must close it.
-        The work will leave ``to_come`` bytes more on the device.
+        While one slice is in use, earlier ones are offloaded and later ones prefetched, as far as
+        they fit. So that the PCIe link need not rest, that is as far as the largest slice. The work
+        will leave ``to_come`` bytes more on the device. The caller must close the generator.
         """
-        self.evict_unused(in_operator=in_operator)
-        room = self.free_bytes() - to_come
-        slices = list(_sliced(items, min(_LARGEST_SLICE, room / _SLICES_IN_THE_ROOM)))
+        self.evict_unused()
+        room = self.available() - to_come
+        slices = list(_sliced(items, min(_LARGEST_SLICE, room / _SLICES_IN_MEMORY)))
         largest = max((nbytes for _, _, nbytes in slices), default=0)
         who = object()
         try:
@@ -184,11 +188,12 @@ class TransferQueue:
                     if ahead >= largest or ahead + coming_bytes > spare:
                         break
                     handles, ahead = [*handles, *coming], ahead + coming_bytes
-                self.prefetch(who, handles, min(largest, spare - ahead), in_operator)
+                self.prefetch(who, handles, min(largest, spare - ahead))
                 yield members
         finally:
-            self.forget(who)
-        self.evict_unused(in_operator=in_operator)
+            with LOCK:
+                self.forget(who)
+        self.evict_unused()
 
 
 def _sliced(

@@ -27,7 +27,7 @@ class _Watched(UserDict[Any, Any]):
         return OrderedDict, (), None, None, iter(self.data.items())
 
 
-class _Factory:
+class _WatchedFactory:
     def __init__(self, take: Take) -> None:
         self._take = take
 
@@ -41,13 +41,13 @@ class _Factory:
 def watch(optimizer: Optimizer, take: Take) -> None:
     states: Any = optimizer.state
     if isinstance(states, defaultdict) and states.default_factory is dict:
-        states.default_factory = _Factory(take)
+        states.default_factory = _WatchedFactory(take)
         states.update({k: _Watched(v, take) for k, v in states.items() if type(v) is dict})
 
 
 def unwatch(optimizer: Optimizer) -> None:
-    """It may be repeated."""
+    """Gives the optimizer its own dicts back, if it was watched."""
     states: Any = optimizer.state
-    if isinstance(getattr(states, "default_factory", None), _Factory):
+    if isinstance(getattr(states, "default_factory", None), _WatchedFactory):
         states.update({k: v.data for k, v in states.items() if type(v) is _Watched})
         states.default_factory = dict

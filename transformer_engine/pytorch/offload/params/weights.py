@@ -1,57 +1,72 @@
-"""Starts and ends the streaming of one weight, whatever its kind.
+"""Starts and ends the offloading of one weight, whatever its kind.
 
-An ordinary Parameter becomes a ``OffloadedParam``. A quantised one that wraps other tensors
-stays as it is, and the large ones among those become stand-ins.
+An ordinary Parameter is put under a guard. A quantised one that wraps other tensors stays as it is,
+and the large ones among those are replaced with offloaded tensors.
 """
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..platform.views import has_plain_storage
+from ..._torch import private
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import has_plain_storage, inner_tensors
 from ..tensors.ledger import Kind
-from . import guard, offloaded_param
-from .casts import Casts
-from .offloadable import parts_of
-from .offloaded_tensor import OffloadedTensor, fills_its_storage, offloaded_tensor_for
+from ..tensors.resources import DeviceResources
+from . import guard
+from .offloaded_param import handle_of, own_class, param_of
+from .offloaded_tensor import OffloadedTensor, can_be_offloaded, fills_its_storage, offloaded
 from .persistent import PersistentHandle
 from .transfer_queue import TransferQueue
 
 
-def handles_of(parameter: nn.Parameter, where: torch.device) -> list[PersistentHandle]:
-    if (handle := offloaded_param.handle_of(parameter)) is not None:
-        return [handle]
-    return [
-        each.handle for each in parts_of(parameter, where).values() if type(each) is OffloadedTensor
-    ]
+def large_parts(weight: Tensor) -> dict[str, Tensor]:
+    """Returns the tensors inside a quantised weight that are worth moving, by attribute name."""
+    with private.no_torch_function():
+        parts = (inner_tensors(weight) or {}).items()
+        return {name: part for name, part in parts if part.nbytes >= SMALLEST_MOVED}
 
 
-def start(parameter: nn.Parameter, queue: TransferQueue, casts: Casts) -> None:
-    """It is on the device, and leaves at the next sweep. It may be streaming already."""
-    where = queue.resources.device.where
-    if offloaded_param.handle_of(parameter) is not None or parameter.device != where:
-        return
-    guard.lift_plain_guard(parameter)
-    if has_plain_storage(parameter):
-        if not parameter.untyped_storage().resizable():  # a file's memory cannot be given back
-            parameter.data = parameter.detach().clone()
-        if fills_its_storage(parameter):
-            offloaded_param.OffloadedParam(parameter, queue, casts)
-    for name, part in parts_of(parameter, where).items():
-        if type(part) is not OffloadedTensor:
-            setattr(parameter, name, offloaded_tensor_for(part, Kind.STREAMED_WEIGHT, queue))
+def nbytes_of(weight: Tensor) -> int:
+    """Returns the bytes that offloading it would free."""
+    with private.no_torch_function():
+        return sum(part.nbytes for part in large_parts(weight).values()) or weight.nbytes
 
 
-def end(parameter: nn.Parameter, where: torch.device) -> None:
-    """It comes to the device for good, if it was streaming."""
-    if (handle := offloaded_param.handle_of(parameter)) is not None:
-        handle.settle()
-    for name, part in parts_of(parameter, where).items():
+def handles_of(weight: Tensor) -> list[PersistentHandle]:
+    found = map(handle_of, [weight] if handle_of(weight) else large_parts(weight).values())
+    return [handle for handle in found if handle is not None]
+
+
+def start(weight: Tensor, queue: TransferQueue, resources: DeviceResources, stays: bool) -> None:
+    """Takes over a weight that is on the device, or that it has taken over before."""
+    where = queue.device.where
+    for handle in handles_of(weight):
+        if handle.kind is Kind.WEIGHT:  # a pass's plan has it
+            handle.release()
+    if param_of(weight) is None and weight.device == where and has_plain_storage(weight):
+        if not weight.untyped_storage().resizable():  # a file's memory cannot be given back
+            weight.data = weight.detach().clone()
+        if fills_its_storage(weight):
+            handle = queue.adopt(resources, weight.untyped_storage(), Kind.STREAMED_WEIGHT)
+            guard.put_under_guard(weight, handle, queue)
+    for name, part in large_parts(weight).items():
+        if can_be_offloaded(part, where):
+            setattr(weight, name, offloaded(part, Kind.STREAMED_WEIGHT, queue, resources))
+            getattr(weight, name).handle.is_in_a_wrapper = True
+    for handle in handles_of(weight):
+        handle.keep_on_device(stays)
+        queue.record_present(handle)
+
+
+def end(weight: Tensor) -> None:
+    """Makes it an ordinary tensor on the device, if it was offloaded."""
+    if (param := param_of(weight)) is not None:
+        param.handle.release()
+    for name, part in large_parts(weight).items():
         if type(part) is OffloadedTensor:
-            setattr(parameter, name, part.settled())
+            setattr(weight, name, part.released())
 
 
-def end_on_the_host(parameter: nn.Parameter) -> None:
-    """An ordinary one takes over its home, which spares the host a second copy."""
-    handle = offloaded_param.handle_of(parameter)
-    if handle is not None and guard.own_class(parameter) is nn.Parameter:
-        handle.rebind(handle.offloaded_tensor().on_host(), False)
+def end_on_the_host(weight: Tensor) -> None:
+    """Has an ordinary Parameter take over its host buffer, which spares the host a second copy."""
+    if (param := param_of(weight)) is not None and own_class(weight) is nn.Parameter:
+        param.rebind(param.as_offloaded_tensor().on_host(), False)

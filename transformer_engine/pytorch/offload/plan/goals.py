@@ -17,6 +17,11 @@ class Goal:
     remedy = "Lower activation_budget, or make it 'auto'."  # for running out of memory
     limits_memory = True
     follows_the_device = False  # whether the room on the device has to be measured
+    limits_the_step = False  # and not only its saved tensors, so state may be offloaded
+
+    def limit(self, device_bytes: int) -> float:
+        """Returns the most that the process may have on a device of this size."""
+        return math.inf
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
         """The most resident bytes, or None if that is left to the plan or is not known yet.
@@ -79,6 +84,7 @@ class AutoBudget(Goal):
 class MemoryBudget(AutoBudget):
     """Whatever there is room for, under a limit on all that the process has on the device."""
 
+    limits_the_step = True
     nbytes: float = math.inf
     share: float | None = None  # of the device
 

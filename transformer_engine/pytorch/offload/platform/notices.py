@@ -1,9 +1,12 @@
-"""What the engine tells the user: errors, notes, and warnings that are given only once."""
+"""What the engine tells the user: errors, notes, the log, and warnings that are given only once."""
 
+import logging
 import warnings
 from enum import Enum, auto
 
 import torch
+
+log = logging.getLogger("transformer_engine.offload")
 
 
 class JobTooLargeError(torch.OutOfMemoryError):
@@ -45,7 +48,7 @@ class Notices:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """It is printed after the error's own message."""
+    """Adds a note, which is printed after the error's own message."""
     if hasattr(error, "add_note"):
         error.add_note(note)
     else:  # Python 3.10

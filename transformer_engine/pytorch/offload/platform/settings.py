@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ....common import system
 from ....common.sizes import KIB, Share
 from .device import Stream
 
@@ -16,6 +15,6 @@ class Settings:
     offload_weights: bool = False
     model_layers: int | None = None
     offload_dir: Path | None = None
-    host_budget: int | Share = system.PINNED_SHARE
+    host_budget: int | Share | None = None  # None unless the user has named one
     offload_stream: Stream = None
     keeps_pool: bool = False  # even when plans no longer use it

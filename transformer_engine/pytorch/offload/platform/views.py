@@ -85,6 +85,14 @@ def placeholder_for(view: View, where: torch.device) -> Tensor:
     return all_ones.view(view.dtype)[0].expand(view.shape)
 
 
+def function_name(function: Any) -> str:
+    """Returns the name of what torch gives ``__torch_function__``. A property goes by its own."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return getattr(function.__self__, "fget", function.__self__).__name__
+    return name
+
+
 def is_wrapper_type(kind: type[Tensor]) -> bool:
     """Returns whether ``kind`` decides for itself what each operator does."""
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -118,6 +126,13 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
 def tensors_of(module: nn.Module) -> list[Tensor]:
     """Returns the parameters and buffers, even where Megatron's DDP hides ``buffers()``."""
     return [*module.parameters(), *nn.Module.buffers(module)]
+
+
+def first_hidden_state(structure: Any) -> Tensor | None:
+    """Returns the first floating-point tensor in it, which as a rule is the hidden state."""
+    with private.no_torch_function():
+        tensors = (tensor for tensor in tensors_in(structure) if has_plain_storage(tensor))
+        return next((t for t in tensors if t.is_floating_point() and t.dim()), None)
 
 
 def tensors_in(structure: Any) -> list[Tensor]:

@@ -3,9 +3,13 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
+from typing import NamedTuple
 
+from ..params.offloader import ParamOffloader
+from ..params.optimizers import OptimizerState
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.resources import DeviceResources
+from .memory import MemoryModel
 
 
 class Move(Enum):
@@ -139,12 +143,21 @@ class PassPolicy:
         return None
 
 
+class Surroundings(NamedTuple):
+    """What an engine gives its policy to read."""
+
+    resources: DeviceResources
+    memory: MemoryModel
+    optimizers: OptimizerState
+    offloader: ParamOffloader | None  # None for a context, which is never told its model
+
+
 class Policy:
     """One way of offloading. The engine has one, and asks it for a ``PassPolicy`` for each pass."""
 
     is_manual = False  # the user gives the orders, and numbers layers across microbatches
     recompute = False  # its plans may drop tensors
-    limits_the_step = False  # and not only its saved tensors
+    has_memory_budget = False
     remedy = ""  # what the user could change, to hold fewer saved tensors
 
     @property
@@ -152,15 +165,9 @@ class Policy:
         """Whether later steps will be like the next one."""
         return True
 
-    def begin_pass(
-        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
-    ) -> PassPolicy:
-        """Its backward will fetch ``streamed_bytes`` of weights and gradients."""
+    def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
+        """Takes a new pass, whose backward will prefetch so much of weights and gradients."""
         raise NotImplementedError
-
-    def free_bytes(self, resources: DeviceResources) -> float:
-        """How much more may be allocated at this moment."""
-        return resources.device.capacity() - resources.device.usage().used
 
     def probe(self) -> Callable[[], None] | None:
         """What to call after each node of the loss's backward, if that is being measured."""
@@ -169,3 +176,6 @@ class Policy:
     def record_out_of_memory(self) -> str:
         """Returns the ``remedy``, if it would help."""
         return self.remedy
+
+
+PolicyMaker = Callable[[Surroundings], Policy]

@@ -1,16 +1,16 @@
-"""The policy of ``activation_budget`` and ``max_slowdown``: measure, plan, and follow the plan."""
+"""The policy of every budget and of ``max_slowdown``: measure, plan, and follow the plan."""
 
 import functools
 from collections.abc import Callable
 
 from ..plan.goals import Goal
 from ..tensors.log import PassLog
-from ..tensors.resources import DeviceResources
 from .activation_limit import ActivationLimiter
-from .base import PassPolicy, Policy
+from .base import Orders, PassPolicy, Policy, Surroundings
 from .calibration import Calibrator
 from .capped import LivePasses
-from .planned import PlannedPass, Review, Shared
+from .fitting import Fitting
+from .planned import PlannedPass, Shared
 from .planning import PlanBook
 
 # A batch that is so many times larger than any that was measured is measured too.
@@ -19,28 +19,45 @@ _LARGEST_SCALE_FOR_AUTO = 2
 
 
 class Budget(Policy):
-    """Owns what the passes of one goal share. The engine calls ``begin_pass``."""
+    """Owns what the passes of one goal share.
 
-    def __init__(self, goal: Goal, recompute: bool) -> None:
-        self.recompute = recompute
-        self.remedy = goal.remedy
-        self._goal = goal
-        self._shared: Shared | None = None  # from the first pass on
+    A goal that goes by the device's memory has an ``ActivationLimiter``, and if its model is known
+    also a ``Fitting``, which joins the plan for the whole step.
+    """
+
+    def __init__(self, goal: Goal, recompute: bool, is_exact: bool, around: Surroundings) -> None:
+        self.recompute, self.remedy = recompute, goal.remedy
+        self.has_memory_budget = goal.limits_the_step
+        if self.has_memory_budget and is_exact and recompute:
+            self.remedy += " If that is not enough, exact=False needs less for trained weights."
+        live, limiter, self.fitting = LivePasses(), None, None
+        if goal.follows_the_device:
+            limiter = ActivationLimiter(around.resources, around.memory)
+            if around.offloader is not None:
+                self.fitting = Fitting(goal, recompute, is_exact, around, limiter, live)
+        calibrator = Calibrator(
+            functools.partial(PlanBook, goal, around.resources),
+            _LARGEST_SCALE if limiter is None else _LARGEST_SCALE_FOR_AUTO,
+        )
+        self._limiter = limiter
+        self._shared = Shared(goal, around.resources, live, calibrator, limiter, self.fitting)
 
     @property
     def is_settled(self) -> bool:
-        known = [] if self._shared is None else self._shared.calibrator.known
-        return bool(known) and known[0].is_retimed
+        known = self._shared.calibrator.known
+        keeps_everything = self.fitting is not None and self.fitting.plan.keeps_everything
+        return keeps_everything or (bool(known) and known[0].is_retimed)
 
-    def begin_pass(
-        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
-    ) -> PassPolicy:
-        shared = self._shared_on(resources)
-        waiting = shared.live.record_forward()
-        shared.calibrator.advance()
-        if shared.limiter is not None:
-            shared.limiter.begin_pass(waiting)
-        return PlannedPass(log, shared, self.recompute, streamed_bytes)
+    def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
+        waiting = self._shared.live.record_forward()
+        self._shared.calibrator.advance()
+        if self._limiter is not None:
+            self._limiter.begin_pass(waiting)
+        return PlannedPass(log, self._shared, self.recompute, streamed_bytes)
+
+    def make_room(self, most_resident: int) -> Orders:
+        passes = self._shared.live.all()
+        return passes[-1].evict_down_to(most_resident) if passes else ()
 
     def probe(self) -> Callable[[], None] | None:
         watch = None if self._limiter is None else self._limiter.watch
@@ -49,31 +66,9 @@ class Budget(Policy):
     def record_out_of_memory(self) -> str:
         if self._limiter is None:
             return self.remedy
-        self._limiter.record_out_of_memory()
+        passes = self._shared.live.all()
+        held_little = self._limiter.is_cautious or not passes or passes[-1].is_measuring
+        if self.fitting is not None and held_little:
+            self.fitting.give_up_whole_layers()
+        self._limiter.has_run_out = True
         return "" if self._limiter.is_cautious else self.remedy
-
-    def trim(self) -> None:
-        if self._limiter is not None:
-            self._limiter.trim()
-
-    def _shared_on(self, resources: DeviceResources) -> Shared:
-        if self._shared is None:
-            limiter = self._make_limiter(resources) if self._goal.follows_the_device else None
-            calibrator = Calibrator(
-                functools.partial(PlanBook, self._goal, resources),
-                _LARGEST_SCALE if limiter is None else _LARGEST_SCALE_FOR_AUTO,
-            )
-            self._shared = Shared(
-                self._goal, resources, LivePasses(), calibrator, limiter, self._reviewer()
-            )
-        return self._shared
-
-    def _make_limiter(self, resources: DeviceResources) -> ActivationLimiter:
-        return ActivationLimiter(resources)
-
-    def _reviewer(self) -> Review | None:
-        return None
-
-    @property
-    def _limiter(self) -> ActivationLimiter | None:
-        return None if self._shared is None else self._shared.limiter

@@ -1,203 +1,210 @@
-"""Decides how a step is made to fit ``memory_budget``, before the plan decides what it saves.
-
-In turn, and only as far as it has to: optimizer state, gradients and weights go to the host, the
-layers run in tiles, and the disk takes what the host cannot. The loss runs in tiles unless it fits
-beside all that the layers save, since no other way of freeing as much costs so little. None of this
-goes by a clock, so two runs decide alike.
-"""
+"""One model's side of the plan for a step: what it tells the planner, and what it learns."""
 
 import math
-import os
 from typing import NamedTuple
 
-from ....common.sizes import GIB
-from ..params.offloader import ParamOffloader
-from ..plan.placement import OffloadableBytes, Placement, place
-from ..profiling.layer_memory import LayerMemory
-from ..tensors.resources import DeviceResources
+from ..plan import step
+from ..plan.goals import Goal
+from ..plan.placement import OffloadableBytes
+from ..plan.records import ActivationLimit
+from ..plan.step import StepPlan, StepProfile
+from ..platform.notices import log as logger
+from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
+from ..tensors.ledger import Kind
+from ..tensors.log import PassLog, StepMemory
 from ..tiling.host import TileRequest, TileSize
-from ..tiling.program import ALIGNMENT
+from . import tile_sizes
 from .activation_limit import ActivationLimiter
-from .inventory import MOMENTS, Inventory
+from .base import Surroundings
+from .capped import LivePasses
+from .inventory import Inventory
+from .overruns import Overruns
 
-_ROOM_TO_START = 0.1  # of the room: the first batch has to get as far as the first layer
-_SAFETY = 1.15  # on a layer's peak, which a plan needs some room beside
-# Once state leaves anyway, more leaves to make room for so many more layers' saved tensors. With
-# none, each layer waits for the link and recomputes nearly all.
-_COMFORT = 2
-_COPIES_OF_A_WEIGHT = 4  # of the largest, that its new gradient or its optimizer's step works in
-_TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
 _BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
-_TILE_SHARE = 1 / 8  # of the free memory
-_GATHER_SHARE = 1 / 2
-_LARGEST_TILE = 4 * GIB  # more would save no time
-_LARGEST_INEXACT_TILE = 2 * GIB
-INEXACT_TILE_SHARE = 1 / 16  # of the limit
-_LEAST_INEXACT_TILES = 32
-_FITTING_SHARE = 0.9  # of what is left at that moment
 
 
-class Batch(NamedTuple):
-    """The input of a pass's first layer."""
+class FirstInput(NamedTuple):
+    """The hidden state that enters a pass's first layer."""
 
-    nbytes: int
-    guessed_copies: float  # see LayerPeaks.at
+    nbytes: int = 0
+    width: int = 1
+    tokens: int = 0
+    vocabulary: int = 0  # a guess at the width of the logits, if the model has a head
+
+
+class PassOutcome(NamedTuple):
+    """How a pass went, once its backward has ended."""
+
+    was_measuring: bool
+    kept_everything: bool
+    growth: float  # of its largest layer over the forecast's, if that was too much, or else 1
+    was_cramped: bool  # the tensors that cannot move overfilled its limit
 
 
 class Fitting:
-    """Owns those decisions, and what is known of a layer's peak. The step's driver asks it."""
+    """Owns a model's latest ``StepPlan``, and the figures that the next one will go by."""
 
     def __init__(
         self,
-        resources: DeviceResources,
-        limiter: ActivationLimiter,
-        inventory: Inventory,
+        goal: Goal,
+        recompute: bool,
         is_exact: bool,
+        around: Surroundings,
+        limiter: ActivationLimiter,
+        live: LivePasses,
     ) -> None:
-        self.is_exact = is_exact
-        self.peaks = LayerMemory(resources.device.is_accelerator)
-        self.batch = Batch(1, 0)
-        self.tiles_layers = False
-        self.tiles_loss = False
+        assert around.offloader is not None
+        self.offloader, self.live, self.is_exact = around.offloader, live, is_exact
+        self.may_offload_state = goal.limits_the_step
+        self.may_tile = goal.limits_the_step and recompute
+        device, model = around.resources.device, around.offloader.model
+        self.limit = goal.limit(device.total_bytes())
+        self.inventory = Inventory(around.offloader, around.optimizers)
+        self.layers = LayerMemory(model.layers, device.where)
+        self.input, self.plan, self.profile = FirstInput(), StepPlan(), StepProfile()
+        self.tiles_loss = self._tiled_the_last_loss = False
         self.spared_bytes = 0  # the most that tiles have spared one of the latest pass's layers
         self.streamed = 0, 0  # the bytes of gradients and of optimizer state, in the latest pass
-        self.highest_peak = 0  # of any run of tiles
-        self.highest_inexact_peak = 0  # that any would have had with running sums, less its tile
-        self._resources = resources
-        self._limiter = limiter
-        self._inventory = inventory
-        self._free = 0  # when the step began, less what is still to come
-        self._unplaced = 0  # all that the placement leaves free
-        self._spare = 0.0  # for state that is yet to be made, if all else stays
-        self._lacked: tuple[float, object] = 0, None  # the most for any batch, by what is known
-        self._failed_at = math.inf  # the smallest batch that ran out of memory
+        self.lacked: tuple[float, object] = 0, None  # the most for any batch, by what was known
+        self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
+        self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
+        self._failed_at = math.inf  # the smallest input for which whole layers did not fit
 
-    def place_weights(self, offloader: ParamOffloader, coming: int) -> Placement:
-        """Before any batch is known. So many bytes of the model are still on the host.
+    # Before a pass
 
-        The weights that fit stay until a batch needs their room. A trainer may yet freeze some.
+    @property
+    def is_idle(self) -> bool:
+        return not (self.offloader.prefetcher.is_in_a_layer or self.live.waiting())
+
+    def offloadable(self) -> OffloadableBytes:
+        sizes = self.offloader.sizes
+        no_gradients = sizes._replace(gradients=[0] * len(sizes.gradients), stepped=0)
+        return sizes if self.inventory.is_trained else no_gradients
+
+    def figures(self, other_bytes: int = 0) -> LayerFigures:
+        """Returns what the layers need for the latest input, with all the passes in flight.
+
+        If the model has no head, its loss may use one among the device's ``other_bytes``.
         """
-        sizes = offloader.sizes()
-        free = self._limiter.usable() - self._resources.device.usage().used - coming
-        lacking = _ROOM_TO_START * max(0, free + sum(sizes.frozen) + sum(sizes.trained)) - free
-        if lacking > 0 and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
-        offloader.optimizers.record_spare(free - sizes.stepped)
-        return place(sizes._replace(gradients=(), state=0), lacking)[0]
+        if not self.input.nbytes:
+            return LayerFigures(Evidence.SHAPES, 0, 0, 0)
+        source, peak, saved, loss = self.layers.at(self.input.nbytes, self.input.width)
+        passes = max(self.live.in_flight, len(self.live.waiting()) + 1)
+        if loss is None:
+            nbytes, _, tokens, vocabulary = self.input
+            words = vocabulary or max(0, other_bytes - nbytes) * tokens / nbytes
+            loss = _BYTES_FOR_A_LOGIT * tokens * words
+        if self.input.nbytes >= self._failed_at:
+            source, peak = Evidence.FAILURE, math.inf
+        return LayerFigures(source, peak, saved * passes, loss * passes)
 
-    def begin_pass(self, batch: Batch, offloader: ParamOffloader, may_tile: bool) -> Placement:
-        """Decides on tiles in the layers, and returns what is to live off the device."""
-        inventory = self._inventory
-        free, unmade_state = self._free_if_all_stayed(offloader)
-        whole = _SAFETY * self.peaks.at(*batch) if batch.nbytes < self._failed_at else math.inf
-        least = _COPIES_OF_A_WEIGHT * inventory.largest_trained()
-        knowledge = self.peaks.revision, inventory.expects_state
-        lacking = self._lacked[0] if self._lacked[1] == knowledge else 0
-        placement, freed, tiles = Placement(), 0, False
-        if max(whole, least) > free or lacking:
-            sizes = offloader.sizes()
-            if inventory.expects_state:
-                sizes = sizes._replace(state=max(sizes.state, MOMENTS * sizes.stepped))
-            tiles, wanted = self._choose(batch, whole, free, sizes, may_tile)
-            lacking = max(lacking, wanted, least - free)
-            if lacking > 0:
-                lacking = max(lacking, least + offloader.optimizers.operand_bytes - free)
-            placement, freed = place(sizes, lacking)
-        # An optimizer's step that is not in slices works in twice as much.
-        needed = max(_TILED_COPIES * batch.nbytes if tiles else whole, 2 * least)
-        self._spare = unmade_state + free + freed - needed
-        if placement.kept_state == math.inf and free + freed >= least:  # it has been allowed for
-            self._spare = max(self._spare, unmade_state)
-        self._lacked, self._unplaced = (lacking, knowledge), free + freed
-        # The loss's tiles must not grow with the placement, since their needs have been measured.
-        self._free = int(min(free + freed, math.inf if tiles else max(free, _COMFORT * whole)))
-        self.batch, self.tiles_layers, self.tiles_loss = batch, tiles, False
-        self.spared_bytes = 0
-        return placement
+    def adopt(self, plan: StepPlan, profile: StepProfile, knowledge: object) -> None:
+        self.plan, self.profile, self.tiles_loss, self.spared_bytes = plan, profile, False, 0
+        self.lacked = max(plan.lacking, self.lacked[0] * (self.lacked[1] == knowledge)), knowledge
 
-    def surplus(self, saved_bytes: int) -> int:
-        """How much of ``saved_bytes`` the device cannot hold, with the latest placement."""
-        return max(0, saved_bytes - max(0, self._unplaced))
+    def record_placed(self, offloaded_state: int) -> None:
+        """To the allocator, what a placement has moved would look like gradients."""
+        leaving, gradients = self.offloader.gradients, self._limiter.gradients
+        self.streamed = leaving.nbytes, offloaded_state
+        if self.offloader.is_active or gradients.known_to_come is not None:
+            # A step's first backward is the one that is measured, and it prefetches no gradients.
+            gradients.known_to_come = self.inventory.gradients_to_come() + 2 * leaving.slack
 
-    def unsure_state_bytes(self, offloader: ParamOffloader) -> int:
-        """The optimizer state that a placement allows for, though it may never be made."""
-        if not self._inventory.expects_state:
-            return 0
-        sizes = offloader.sizes()
-        return max(
-            0, MOMENTS * sizes.stepped - max(sizes.state, self._inventory.adam_state_bytes())
-        )
+    def limit_for_keeping(self) -> ActivationLimit | None:
+        """Returns the limit on saved tensors if the plan keeps them all, and otherwise None."""
+        if not self.plan.keeps_everything or self._limiter.is_cautious:
+            return None
+        available, profile = self.plan.available, self.profile
+        return ActivationLimit(int(available - profile.layer_peak), int(available - profile.loss))
 
-    def _free_if_all_stayed(self, offloader: ParamOffloader) -> tuple[int, int]:
-        """Once the gradients and the optimizer's state are there. With the state still to come."""
-        resources, where = self._resources, self._resources.device.where
-        self._limiter.trim()
-        static = resources.device.usage().used - resources.ledger.resident
-        static += offloader.queue.away_bytes() + self._inventory.missing_gradients(where)
-        if unmade_state := self._inventory.missing_state(where):
-            unmade_state = max(0, unmade_state - offloader.optimizers.nbytes())
-        return self._limiter.usable() - static - unmade_state, unmade_state
+    def give_up_whole_layers(self) -> None:
+        """Has inputs as large as the latest run in tiles from now on."""
+        self._failed_at = min(self._failed_at, self.input.nbytes)
 
-    def _choose(
-        self, batch: Batch, whole: float, free: int, sizes: OffloadableBytes, may_tile: bool
-    ) -> tuple[bool, float]:
-        """Whether the layers run in tiles, and how much has to be freed. The disk comes last."""
-        stores, tiled = self._resources.stores, _TILED_COPIES * batch.nbytes
-        in_memory = stores.host_buffers.host_bytes + stores.host_room if stores.pinned else 0
-        affordable = min(sizes.worth_freeing, in_memory)
-        if whole <= free + affordable:
-            is_full_training = sizes.stepped > sum(sizes.frozen)
-            comfort = _COMFORT * whole if is_full_training and whole > free else 0
-            return False, min(whole + comfort - free, affordable)
-        tiles = may_tile and (tiled <= free + affordable or whole > free + sizes.most_freed)
-        return tiles, max((tiled if tiles else whole) - free, affordable)
+    # During it
 
-    def record_placed(self, offloader: ParamOffloader) -> None:
-        """The keeper has done its part. To the allocator, what it moves looks like gradients."""
-        offloader.optimizers.record_spare(self._spare)
-        self.streamed = offloader.gradients.nbytes, offloader.state_bytes
-        gradients = self._limiter.gradients
-        if offloader.placement != Placement() or gradients.known_to_come is not None:
-            where = self._resources.device.where
-            gradients.known_to_come = self._inventory.missing_gradients(where, offloader.gradients)
-            # A step's first backward is the one that is measured, and it fetches no gradients.
-            gradients.known_to_come += 2 * offloader.gradients.slack
-
-    def decide_on_the_loss(self, logits: int, saved_bytes: int) -> bool:
-        """Whether so many logits are deferred, after layers that saved so much."""
-        need = _BYTES_FOR_A_LOGIT * logits
-        # The layers' own working memory is free by then.
-        is_slight = 2 * need < min(self.peaks.at(*self.batch), self._free)
-        is_tight = need + saved_bytes > self._free and not is_slight
-        self.tiles_loss |= is_tight or self.tiles_layers or self.batch.nbytes >= self._failed_at
+    def decide_on_the_loss(self, logits: int) -> bool:
+        """Returns whether a loss over so many logits runs in tiles."""
+        waiting, loss = self.live.waiting(), _BYTES_FOR_A_LOGIT * logits
+        saved = waiting[-1].saved_bytes * self.live.in_flight if waiting else 0
+        self.tiles_loss |= step.tiles_the_loss(self.plan, self.profile, loss, saved)
+        if self.tiles_loss != self._tiled_the_last_loss:
+            self._tiled_the_last_loss = self.tiles_loss
+            logger.info(step.describe_loss(self.plan, self.tiles_loss, loss, saved))
         return self.tiles_loss
 
-    def record_out_of_memory(self) -> None:
-        self._failed_at = min(self._failed_at, self.batch.nbytes)
-
     def size_tiles(self, request: TileRequest, staying: int) -> tuple[TileSize, int]:
-        """With the most resident bytes that leave room for it. So many of those cannot leave."""
-        resources = self._resources
-        self._limiter.trim()
-        other = resources.device.usage().used - resources.ledger.resident
-        room = self._limiter.usable() - other - request.whole_bytes
-        left = _FITTING_SHARE * (room - staying)
-        tile_rows = 1 << int(max(ALIGNMENT, self._most_rows(request, left))).bit_length() - 1
-        tile_bytes = min(tile_rows, request.rows) * request.row_bytes
-        wanted = min(request.gathered_bytes, _GATHER_SHARE * self._free, left - tile_bytes)
-        gathered = max(int(wanted), request.least_gathered_bytes)
-        fixed = other + staying + request.whole_bytes
-        self.highest_peak = max(self.highest_peak, fixed + tile_bytes + gathered)
-        inexact = fixed + min(request.summed_bytes, request.gathered_bytes)
-        self.highest_inexact_peak = max(self.highest_inexact_peak, inexact)
-        return TileSize(tile_rows, gathered), room - tile_bytes - gathered
+        """Returns a tile size, and the saved bytes that may stay on the device meanwhile.
 
-    def _most_rows(self, request: TileRequest, left: float) -> float:
-        """Inexact sums depend on the tiles, so those depend only on the shapes and the limit."""
-        if not self.is_exact:
-            limit = min(self._limiter.limit, self._resources.device.total_bytes())
-            nbytes = min(INEXACT_TILE_SHARE * limit, _LARGEST_INEXACT_TILE)
-            return min(nbytes / request.row_bytes, request.rows / _LEAST_INEXACT_TILES)
-        nbytes = min(_TILE_SHARE * self._free, _LARGEST_TILE, left - request.least_gathered_bytes)
-        # Smaller tiles would save next to nothing, and cost the host a great deal of time.
-        return max(nbytes, self.batch.nbytes) / request.row_bytes
+        ``staying`` is the part of the saved bytes that cannot be evicted.
+        """
+        memory, budget = self._memory, self.plan.tile_budget
+        memory.trim()
+        other = self._resources.device.usage().used - self._resources.ledger.resident
+        available = memory.usable() - other - request.whole_bytes
+        if self.is_exact:
+            size = tile_sizes.exact_size(request, available - staying, budget, self.input.nbytes)
+        else:
+            limit = min(memory.limit, self._resources.device.total_bytes())
+            size = tile_sizes.inexact_size(request, available - staying, budget, limit)
+        nbytes = min(size.tile_rows, request.rows) * request.row_bytes + size.gathered_bytes
+        summed = min(request.summed_bytes, request.gathered_bytes)
+        self._overruns.record_tiles(other + staying + request.whole_bytes, nbytes, summed)
+        return size, available - nbytes
+
+    # After it
+
+    def review(self, log: PassLog, outcome: PassOutcome) -> None:
+        """Learns from a pass whose backward has ended, and holds it against the limit."""
+        limiter, layer = self._limiter, max((each.nbytes for each in log.layers), default=0)
+        self.inventory.has_had_gradients = True
+        forward, loss, backward = limiter.latest_needs
+        working, is_seen = max(forward, backward), limiter.observed is not None
+        if self.plan.tiles_layers:
+            if outcome.was_measuring:
+                self.layers.record_tiled(self.input.nbytes, layer + self.spared_bytes)
+        elif outcome.growth > 1 or (is_seen and (outcome.was_measuring or outcome.kept_everything)):
+            peak = layer + working * (1 if is_seen else outcome.growth)
+            logits = self.input.tokens * self.input.vocabulary
+            whole_loss = loss + _BYTES_FOR_A_LOGIT * logits * self.tiles_loss
+            figures = LayerFigures(Evidence.MEASURED, peak, log.saved_bytes, whole_loss)
+            self.layers.record(self.input.nbytes, figures)
+        if not self.may_offload_state:
+            return
+        log.step = self._step_memory(working, loss)
+        if outcome.growth > 1 or outcome.kept_everything:
+            is_over = self._overruns.record_surprise(limiter.known_peak(), outcome.growth > 1)
+            is_over &= outcome.growth > 1
+        else:
+            is_full = (
+                outcome.was_measuring or outcome.was_cramped or (log.budget_bytes or 0) <= layer
+            )
+            seen = limiter.observed if is_full else None
+            is_over = self._overruns.record_pass(seen, log.step, self.plan.tiles_layers)
+        if is_over:
+            self.give_up_whole_layers()
+
+    def after_step(self) -> None:
+        self.inventory.expects_state = False
+        self._overruns.record_optimizer_step()
+
+    def _step_memory(self, working: int, loss: int) -> StepMemory:
+        weights, gradients, optimizer = self.inventory.census().resident
+        earlier_gradients = self._limiter.gradients.accumulated_bytes(gradients)
+        ledger = self._resources.ledger
+        return StepMemory(
+            budget_bytes=int(min(self._memory.limit, self._resources.device.capacity())),
+            weights_bytes=weights,
+            gradients_bytes=gradients,
+            earlier_gradients_bytes=earlier_gradients,
+            optimizer_bytes=optimizer,
+            other_bytes=max(0, self._limiter.static - weights - optimizer - earlier_gradients),
+            working_bytes=working,
+            loss_bytes=loss,
+            tiles_layers=self.plan.tiles_layers,
+            tiles_loss=self.tiles_loss,
+            visiting_weights_bytes=ledger.peak_of(Kind.STREAMED_WEIGHT),
+            visiting_gradients_bytes=ledger.peak_of(Kind.STREAMED_GRADIENT),
+            streamed_gradients_bytes=self.streamed[0],
+            streamed_optimizer_bytes=self.streamed[1],
+        )

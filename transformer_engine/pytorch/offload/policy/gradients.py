@@ -29,7 +29,7 @@ class Gradients:
         self.accumulate |= 2 * self.to_come < self._nbytes
         self._static_before = static
 
-    def kept(self, nbytes: int) -> int:
+    def accumulated_bytes(self, nbytes: int) -> int:
         """Returns how much of ``nbytes`` of gradients was accumulated by earlier microbatches."""
         return max(0, nbytes - max(0, self._static_after - self._static_before))
 

@@ -1,149 +1,108 @@
-"""What a model keeps on a device between passes: weights, gradients and optimizer state."""
+"""Counts a model's weights, gradients and optimizer state, from its parameters."""
 
-import functools
 import gc
-import weakref
-from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim import Adam, AdamW, Optimizer
 
 from ..._torch import private
-from ..._torch.compiler import never_compiled
 from ..params import offloaded_param
-from ..platform.views import has_plain_storage, inner_tensors, tensors_in, tensors_of
+from ..params.offloader import ParamOffloader
+from ..params.optimizers import MOMENTS, OptimizerState, parameters_of
+from ..platform.views import has_plain_storage, inner_tensors, tensors_in
 
-MOMENTS = 2  # that an optimizer is taken to keep for each weight, until one has been seen
 
-
-class Holdings(NamedTuple):
-    """Bytes on one device."""
+class StaticBytes(NamedTuple):
+    """The bytes of what outlives a pass."""
 
     weights: int
     gradients: int
     optimizer: int
 
 
+class Census(NamedTuple):
+    """One model's tensors at one moment."""
+
+    whole: StaticBytes  # wherever they are, and with those that are still to come
+    resident: StaticBytes  # on the device
+    unmade_state: int  # the part of the whole that no optimizer has made yet
+    largest_trained: int
+
+
 class Inventory:
-    """Owns the list of a model's optimizers, each of which it finds when that first steps."""
+    """Takes a model's census, and owns what is expected of its gradients and optimizer state."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.after_step: Callable[[], None] = lambda: None
-        self._model = weakref.ref(model)
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._strangers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._has_had_gradients = False
-        self.expects_state = True
-        _listen(self)
+    def __init__(self, offloader: ParamOffloader, optimizers: OptimizerState) -> None:
+        self.is_trained = True  # as it is taken to be, unless it has run only without gradients
+        self._has_trained = self.has_had_gradients = False
+        self.expects_state = True  # until an optimizer has stepped, two moments are expected
+        self._offloader = offloader
+        self._where = offloader.resources.device.where
+        self._optimizers = optimizers
 
-    def holdings(self, where: torch.device) -> Holdings:
-        model = self._model() or nn.Module()
+    def record_pass(self, trains: bool) -> None:
+        self._has_trained |= trains
+        self.is_trained = self._has_trained
+
+    @property
+    def expectations(self) -> tuple[bool, bool]:
+        return self.is_trained, self.expects_state
+
+    def gradients_to_come(self) -> int:
+        """Returns the bytes of gradients that the next backward will leave on the device."""
+        leaving = {id(p) for layer in self._offloader.gradients.layers.values() for p in layer}
         with private.no_torch_function():
-            gradients = [each.grad for each in model.parameters() if each.grad is not None]
-            return Holdings(
-                bytes_on(where, tensors_of(model)),
-                bytes_on(where, gradients),
-                bytes_on(where, tensors_in([[*each.state.values()] for each in self._optimizers])),
-            )
+            trained = [t for t in self._offloader.tensors if t.requires_grad and t.is_leaf]
+            return self._count(
+                [p for p in trained if p.grad is None and id(p) not in leaving], False
+            )[0]
 
-    def missing_gradients(self, where: torch.device, leaving: Container[int] = ()) -> int:
-        """That a backward will add, but for those of the parameters with these ids."""
+    def census(self, is_arriving: bool = False) -> Census:
+        """Counts what is on the CPU too, if the model ``is_arriving`` from there."""
         with private.no_torch_function():
-            trained = [each for each in self._parameters() if each.requires_grad]
-            missing = [each for each in trained if each.grad is None]
-            if len(missing) < len(trained):
-                self._has_had_gradients = True
-            elif self._has_had_gradients:  # they have been used, by whatever means
+            tensors = self._offloader.tensors
+            trained = [tensor for tensor in tensors if tensor.requires_grad]
+            made = [parameter.grad for parameter in trained if parameter.is_leaf]
+            made = [gradient for gradient in made if gradient is not None]
+            if self.has_had_gradients and not made:  # they have been used, by whatever means
                 self.expects_state = False
-            return _bytes_of(where, [each for each in missing if id(each) not in leaving])
+            self.has_had_gradients |= bool(made)
+            state = tensors_in(self._optimizers.states_of(trained))
+            whole, resident = zip(
+                *(self._count(kind, is_arriving) for kind in (tensors, made, state))
+            )
+            to_come = self._count(trained, is_arriving)[0] * self.is_trained
+            unmade = max(0, MOMENTS * to_come - whole[2]) * self.expects_state
+            sizes = [weight.nbytes for weight in trained if has_plain_storage(weight)]
+        expected = StaticBytes(whole[0], max(whole[1], to_come), whole[2] + unmade)
+        return Census(expected, StaticBytes(*resident), unmade, max(sizes, default=0))
 
-    def missing_state(self, where: torch.device) -> int:
-        """That an optimizer has yet to make, unless it has loaded some."""
-        if not self.expects_state:
-            return 0
-        with private.no_torch_function():
-            trained = [each for each in self._parameters() if each.requires_grad]
-            return MOMENTS * _bytes_of(where, trained)
+    def _count(self, tensors: Any, is_arriving: bool) -> tuple[int, int]:
+        """Returns the bytes that belong on the device, and those of them that are there."""
+        whole = resident = 0
+        for tensor in tensors:
+            if (handle := offloaded_param.handle_of(tensor)) is not None:
+                whole += tensor.nbytes
+                resident += 0 if handle.storage is None else tensor.nbytes
+            elif has_plain_storage(tensor):
+                is_here = tensor.device == self._where
+                whole += tensor.nbytes if is_here or (is_arriving and tensor.is_cpu) else 0
+                resident += tensor.nbytes if is_here else 0
+            elif not nn.parameter.is_lazy(tensor):
+                inner = self._count((inner_tensors(tensor) or {}).values(), is_arriving)
+                whole, resident = whole + inner[0], resident + inner[1]
+        return whole, resident
 
-    def largest_trained(self) -> int:
-        with private.no_torch_function():
-            trained = [each for each in self._parameters() if each.requires_grad]
-            return max((each.nbytes for each in trained if has_plain_storage(each)), default=0)
-
-    def record_backward(self) -> None:
-        self._has_had_gradients = True
-
-    def awaits_an_optimizer(self) -> bool:
-        """Whether one has been made for the model, and has yet to step. This takes a while."""
-        return not self._optimizers and bool(self._find_optimizers())
+    def find_optimizers(self) -> list[Optimizer]:
+        """Searches the heap, which takes a while, for those that may not have stepped yet."""
+        found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
+        own = set(map(id, self._offloader.tensors))
+        return [each for each in found if not own.isdisjoint(map(id, parameters_of(each)))]
 
     def adam_state_bytes(self) -> int:
-        """The moments that torch's own Adam optimizers are sure to make. This takes a while."""
-        adams = [each for each in self._find_optimizers() if type(each) in (Adam, AdamW)]
-        weights = (p for each in adams for group in each.param_groups for p in group["params"])
+        """Returns the moments that torch's own Adam optimizers are sure to make."""
+        adams = [each for each in self.find_optimizers() if type(each) in (Adam, AdamW)]
+        weights: list[Tensor] = [weight for adam in adams for weight in parameters_of(adam)]
         with private.no_torch_function():
-            return MOMENTS * sum(each.nbytes for each in weights if each.requires_grad)
-
-    def _find_optimizers(self) -> list[Optimizer]:
-        found = [each for each in gc.get_objects() if issubclass(type(each), Optimizer)]
-        return list(filter(self._trains_the_model, found))
-
-    def record_step(self, optimizer: Optimizer) -> None:
-        if optimizer not in self._optimizers:
-            if optimizer in self._strangers or not self._trains_the_model(optimizer):
-                self._strangers.add(optimizer)
-                return
-            self._optimizers.add(optimizer)
-        self.expects_state = False
-        self.after_step()
-
-    def _parameters(self) -> list[nn.Parameter]:
-        model = self._model()
-        return [] if model is None else list(model.parameters())
-
-    def _trains_the_model(self, optimizer: Optimizer) -> bool:
-        own = set(map(id, self._parameters()))
-        groups = vars(optimizer).get("param_groups", ())
-        return any(id(each) in own for group in groups for each in group["params"])
-
-
-def _bytes_of(where: torch.device, parameters: Sequence[Tensor]) -> int:
-    """Counting those that stream, or that are on their way from the host."""
-    plain = [each for each in parameters if has_plain_storage(each)]
-    others = [each for each in parameters if not has_plain_storage(each)]
-    return sum(each.nbytes for each in plain) + bytes_on(where, others)
-
-
-def bytes_on(where: torch.device, tensors: Iterable[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        if offloaded_param.handle_of(tensor) is not None:
-            continue
-        if has_plain_storage(tensor):
-            total += tensor.nbytes if tensor.device == where else 0
-        elif not nn.parameter.is_lazy(tensor):
-            total += bytes_on(where, (inner_tensors(tensor) or {}).values())
-    return total
-
-
-_inventories: weakref.WeakSet[Inventory] = weakref.WeakSet()
-
-
-def _listen(inventory: Inventory) -> None:
-    """For as long as it lives."""
-    _register_hook()
-    _inventories.add(inventory)
-
-
-@functools.cache
-def _register_hook() -> None:
-    register_optimizer_step_post_hook(_after_any_step)
-
-
-@never_compiled
-def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
-    for inventory in list(_inventories):
-        inventory.record_step(optimizer)
+            return MOMENTS * sum(weight.nbytes for weight in weights if weight.requires_grad)

@@ -4,7 +4,6 @@ from collections import deque
 from dataclasses import dataclass
 
 from ..tensors.log import LayerState, PassLog, SavedStorage
-from ..tensors.resources import DeviceResources
 from .base import Move, Orders, PassPolicy, Policy, orders
 
 
@@ -17,9 +16,7 @@ class LayerCount(Policy):
 
     remedy = "Raise num_layers, or give activation_budget='auto' in its place."
 
-    def begin_pass(
-        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
-    ) -> PassPolicy:
+    def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         return _LayerCountPass(log, self)
 
 

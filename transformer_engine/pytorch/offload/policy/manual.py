@@ -1,7 +1,6 @@
 """Implements ``manual_synchronization``, under which a layer moves only when the user says so."""
 
 from ..tensors.log import LayerState, PassLog
-from ..tensors.resources import DeviceResources
 from .base import Move, Orders, PassPolicy, Policy, orders
 
 
@@ -14,9 +13,7 @@ class Manual(Policy):
         self.layers: dict[int, LayerState] = {}  # the latest finished layer of each index
         self.started: set[int] = set()  # the indices whose offload has been started
 
-    def begin_pass(
-        self, log: PassLog, resources: DeviceResources, streamed_bytes: int
-    ) -> PassPolicy:
+    def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         return _ManualPass(log, self)
 
     def start_offload(self, index: int) -> Orders:

@@ -1,13 +1,14 @@
-"""The one warning for a ``memory_budget`` that cannot be met, with the least that can."""
+"""Warns when a step passes ``memory_budget``, and names the least budget that can be met."""
 
 import math
 
 from ....common.sizes import MIB, format_bytes
 from ..platform.notices import Topic
-from ..profiling.working_memory import Bounds
-from ..tensors.resources import DeviceResources
-from .fitting import INEXACT_TILE_SHARE, Fitting
+from ..profiling.working_memory import MemoryObservation
+from ..tensors.log import StepMemory
+from .base import Surroundings
 from .inventory import Inventory
+from .tile_sizes import INEXACT_TILE_SHARE
 
 _ALLOWANCE = 1.05  # for what differs from one run to the next
 _WORTH_SAYING = 0.06  # of the least budget
@@ -21,71 +22,73 @@ class Overruns:
     """
 
     def __init__(
-        self,
-        resources: DeviceResources,
-        limit: float,
-        fitting: Fitting,
-        inventory: Inventory,
-        may_tile: bool,
+        self, around: Surroundings, inventory: Inventory, is_exact: bool, may_tile: bool
     ) -> None:
-        self._resources = resources
-        self._limit = limit
-        self._fitting = fitting
-        self._inventory = inventory
-        self._may_tile = may_tile
+        self._device, self._notices = around.resources.device, around.resources.notices
+        self._memory, self._inventory = around.memory, inventory
+        self._is_exact, self._may_tile = is_exact, may_tile
         self._least = 0.0  # without the optimizer's state
         self._is_over = False
         self._peak_after_backward = math.inf  # the allocator's, which may be an old one
+        self._tiles_peak = 0  # the highest of any run of tiles
+        self._inexact_peak = 0  # that any would have had with running sums, less its tile
 
-    def record_pass(self, peak: Bounds, optimizer_bytes: int, had_no_room: bool) -> None:
-        fitting = self._fitting
-        self._peak_after_backward = self._resources.device.usage().peak
-        if not had_no_room:
-            return
-        if peak.low > self._limit and self._may_tile and not fitting.tiles_layers:
-            self._resources.notices.warn(
-                Topic.STEP_OVER_BUDGET,
-                f"A step took {format_bytes(peak.low)}, which is more than memory_budget "
-                f"({format_bytes(self._limit)}), because its layers or its loss needed more than "
-                "their weights' shapes suggest. From now on they run in tiles.",
-            )
-            fitting.record_out_of_memory()
-            return
-        self._least = max(self._least, peak.high - optimizer_bytes)
-        if peak.low > self._limit and not self._is_over:
+    def record_tiles(self, fixed: int, tile_bytes: int, summed_bytes: int) -> None:
+        self._tiles_peak = max(self._tiles_peak, fixed + tile_bytes)
+        self._inexact_peak = max(self._inexact_peak, fixed + summed_bytes)
+
+    def record_pass(self, seen: MemoryObservation | None, step: StepMemory, tiled: bool) -> bool:
+        """Takes what was ``seen`` of a pass that held little. Returns whether tiles would help."""
+        self._peak_after_backward = self._device.usage().peak
+        if seen is None:
+            return False
+        is_over = seen.peak.low > self._memory.limit
+        if is_over and self._may_tile and not tiled:
+            why = "its layers or its loss needed more than was foreseen"
+            self._warn_of_a_step(seen.peak.low, f"{why}. From now on they run in tiles")
+            return True
+        self._least = max(self._least, seen.peak.high - step.optimizer_bytes)
+        if is_over and not self._is_over:
             self._is_over = True
-            if not self._inventory.awaits_an_optimizer():
-                self._warn(self._least + optimizer_bytes)
+            if not (self._inventory.expects_state and self._inventory.find_optimizers()):
+                self._warn(self._least + step.optimizer_bytes)
+        return False
 
-    def record_surprise(self, peak: float) -> None:
-        """In place of ``record_pass``, since such a pass does not show what is the least."""
-        self._peak_after_backward = self._resources.device.usage().peak
-        if peak > self._limit:
-            self._resources.notices.warn(
-                Topic.STEP_OVER_BUDGET,
-                f"A step took {format_bytes(peak)}, which is more than memory_budget "
-                f"({format_bytes(self._limit)}), because a layer saved far more than before, as "
-                "when its experts get more tokens. Later steps allow for that.",
-            )
-            self._fitting.record_out_of_memory()
+    def record_surprise(self, peak: float, has_grown: bool) -> bool:
+        """Takes a pass that does not show what is the least. Returns whether it was over."""
+        self._peak_after_backward = self._device.usage().peak
+        if peak > self._memory.limit:
+            why = "it needed more than was foreseen"
+            if has_grown:
+                why = "a layer saved far more than before, as when its experts get more tokens"
+            self._warn_of_a_step(peak, f"{why}. Later steps allow for that")
+        return peak > self._memory.limit
 
     def record_optimizer_step(self) -> None:
-        device = self._resources.device
-        if self._limit == math.inf or self._resources.notices.was_given(Topic.BUDGET_TOO_LOW):
+        limit = self._memory.limit
+        if limit == math.inf or self._notices.was_given(Topic.BUDGET_TOO_LOW):
             return
-        usage = device.usage()
+        usage = self._device.usage()
         in_the_step = usage.peak if usage.peak > self._peak_after_backward else usage.used
         self._peak_after_backward = math.inf
-        if self._is_over or in_the_step > self._limit:
-            in_a_pass = self._least + self._inventory.holdings(device.where).optimizer
+        if self._is_over or in_the_step > limit:
+            in_a_pass = self._least + self._inventory.census().resident.optimizer
             self._warn(max(in_a_pass, in_the_step), in_the_step > _ALLOWANCE * in_a_pass)
 
+    def _warn_of_a_step(self, peak: float, why: str) -> None:
+        self._notices.warn(
+            Topic.STEP_OVER_BUDGET,
+            f"A step took {format_bytes(peak)}, which is more than memory_budget "
+            f"({format_bytes(self._memory.limit)}), because {why}.",
+        )
+
     def _warn(self, least: float, is_the_optimizers: bool = False) -> None:
-        if not (self._fitting.is_exact or is_the_optimizers):  # the tiles grow with the budget
-            least += INEXACT_TILE_SHARE * max(0, least - self._limit)
-        self._resources.notices.warn(
+        limit = self._memory.limit
+        if not (self._is_exact or is_the_optimizers):  # the tiles grow with the budget
+            least += INEXACT_TILE_SHARE * max(0, least - limit)
+        self._notices.warn(
             Topic.BUDGET_TOO_LOW,
-            f"memory_budget ({format_bytes(self._limit)}) is less than a step needs. The least "
+            f"memory_budget ({format_bytes(limit)}) is less than a step needs. The least "
             f"budget that can be met is '{math.ceil(_ALLOWANCE * least / MIB)}MiB', and steps take "
             f"as little as they can. {self._advice(least, is_the_optimizers)}".rstrip(),
         )
@@ -93,13 +96,12 @@ class Overruns:
     def _advice(self, least: float, is_the_optimizers: bool) -> str:
         if not self._may_tile:
             return "With recompute=False nothing runs in tiles, so leaving that out would help."
-        if not self._fitting.is_exact:
+        if not self._is_exact:
             return ""
         if is_the_optimizers:
             return "exact=False would not help, since the optimizer's step needs the most."
-        peak = self._fitting.highest_peak
-        cost = peak - (1 + INEXACT_TILE_SHARE) * self._fitting.highest_inexact_peak
-        is_at_the_peak = peak > self._least - max(cost, _WORTH_SAYING * least)
+        cost = self._tiles_peak - (1 + INEXACT_TILE_SHARE) * self._inexact_peak
+        is_at_the_peak = self._tiles_peak > self._least - max(cost, _WORTH_SAYING * least)
         if cost > _WORTH_SAYING * least and is_at_the_peak:
             return f"exact=False would help, by up to {format_bytes(int(cost))}."
         return "exact=False would not help."

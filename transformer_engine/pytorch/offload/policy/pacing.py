@@ -22,7 +22,7 @@ class Pacer:
         self._burst = burst
         self._holds_back = burst is not None
 
-    def add_candidate(self, storages: list[SavedStorage]) -> list[SavedStorage]:
+    def schedule(self, storages: list[SavedStorage]) -> list[SavedStorage]:
         if not self._holds_back:
             return self.flush() + storages
         self._waiting |= dict.fromkeys(storages)

@@ -1,8 +1,9 @@
-"""One pass under a budget: it finds out what it is, and then follows a plan or measures."""
+"""One pass under a budget, which finds out what it is, and then follows a plan or measures."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..plan import replay_sets
@@ -17,10 +18,12 @@ from .activation_limit import ActivationLimiter
 from .base import OFFLOAD, Orders, orders
 from .calibration import Batch, Calibrator, FirstActivation, Measurement
 from .capped import CappedPass, LivePasses
+from .fitting import Fitting, PassOutcome
 from .pacing import Pacer
 from .planning import Decision
 
 _UNPLANNED = LayerPlan({}, {})
+_KEEP_ALL = LayerPlan({}, {}, otherwise=Action.KEEP)
 _OFFLOAD_ACTION = Action.OFFLOAD  # looking up an enum's member is slow
 _TOLERATED_ERROR = 0.1  # of the forecast for a layer
 _TOLERATED_GROWTH = 1.25  # of a layer over the largest in the forecast, which the room allows for
@@ -35,23 +38,24 @@ class Shared(NamedTuple):
     live: LivePasses
     calibrator: Calibrator
     limiter: ActivationLimiter | None  # only for "auto"
-    review: "Review | None"  # only for memory_budget
+    fitting: Fitting | None  # only for that, and only if the model is known
 
 
-# Takes each pass after its backward, whether that was measuring, and how many times larger than any
-# was expected to be its largest layer was, if that was too much, or else 1. Last comes whether
-# the tensors that cannot move overfilled its room.
-Review = Callable[[Shared, PassLog, bool, float, bool], None]
+class Phase(Enum):
+    """What a pass is doing about its plan."""
+
+    KEEPING = auto()  # the whole step fits, so it records and moves nothing
+    GUESSING = auto()  # it goes by its first activation, until that layer ends
+    PROBING = auto()  # it has no guess, so that layer records and verifies every replay
+    MEASURING = auto()  # no calibration knows it: each layer does so, and drops all that it can
+    PLANNED = auto()  # its first layer has been recognised
+
+
+_KEEPING, _GUESSING, _PROBING, _MEASURING, _PLANNED = Phase
 
 
 class PlannedPass(CappedPass):
-    """Owns what the pass is taken to be, and the ``Decision`` for that.
-
-    Its first activation gives a guess, which the end of that layer bears out or corrects. With no
-    guess, the layer *explores*: it records every operator and tries every replay, so that it can go
-    either way. If no calibration knows the layer, the pass *measures*: each layer does the same,
-    and then drops all that it can.
-    """
+    """Owns the pass's ``Phase``, what it is taken to be, and the ``Decision`` for that."""
 
     def __init__(self, log: PassLog, shared: Shared, recompute: bool, streamed_bytes: int) -> None:
         # Until there is a decision, what is already resident sets the limit.
@@ -67,21 +71,22 @@ class PlannedPass(CappedPass):
         self._streamed_bytes = streamed_bytes
         self.shares_the_link = streamed_bytes > 0
         self._first_activation: FirstActivation | None = None
-        self._explores = False  # in the open layer
+        self._phase = _GUESSING
         self._batch: Batch | None = None
-        self._is_recognised = False  # so the batch is no guess
         self._decision: Decision | None = None
         self._plan = _UNPLANNED  # of the open layer
         self._pacer = Pacer()
         self._measurement: Measurement | None = None
         self._is_measured_whole = False
         self._unknown_bytes = 0  # that it saved, and the profile never did
-        self._growth = 1.0  # see Review
+        self._growth = 1.0  # see PassOutcome
         self._shortfall = 0  # by which its room has been lowered
         self._has_had_backward = False  # to its end
         self._backward_layer: LayerState | None = None
-        if shared.calibrator.expects_to_measure:
-            self._explore()
+        if shared.fitting is not None and (limit := shared.fitting.limit_for_keeping()):
+            self._keep_everything(shared.fitting, limit)
+        elif shared.calibrator.expects_to_measure:
+            self._probe()
 
     # What the pass is
 
@@ -90,23 +95,32 @@ class PlannedPass(CappedPass):
         if self._first_activation is None:
             return
         self.awaits_size = False
-        guess = None if self._explores else self._calibrator.guess(self._first_activation)
+        guess = None if self._phase is _PROBING else self._calibrator.guess(self._first_activation)
         if guess is None:
-            self._explore()
+            self._probe()
         else:
             self._decide(guess)
 
     def review_layer(self) -> None:
         layer = self._log.layers[-1]
-        if self._measurement is not None:
-            return
-        if self._is_recognised:
+        if self._phase is _PLANNED:
             self._check_forecast(layer)
-        elif layer.storages:
+        elif layer.storages and self._phase in (_GUESSING, _PROBING):
             self._recognise(layer)
 
-    def _explore(self) -> None:
-        self._explores = self.is_timed = True
+    def _keep_everything(self, fitting: Fitting, limit: ActivationLimit) -> None:
+        """Leaves the pass alone. Its cap still holds, in case the estimate was wrong."""
+        assert self._limiter is not None
+        self._phase, self._plan, self.budget_bytes = _KEEPING, _KEEP_ALL, limit.cap
+        self.recomputes = self.awaits_size = False
+        self._set_limit(limit)
+        self._limiter.expect(self._limiter.memory.usable() - limit.cap)
+        if self._limiter.is_watch_due or not fitting.layers.has_measured(fitting.input.nbytes):
+            self._limiter.start_watching(self._log)
+        self.is_timed = self._watch is not None
+
+    def _probe(self) -> None:
+        self._phase, self.is_timed = _PROBING, True
         self.tries_replays = self.recomputes
         if self._limiter is not None:
             self._limiter.start_watching(self._log)
@@ -121,7 +135,7 @@ class PlannedPass(CappedPass):
         if batch is None:
             self._measure()
             return
-        self._is_recognised, self._explores, self.tries_replays = True, False, False
+        self._phase, self.tries_replays = _PLANNED, False
         if batch is not self._batch:
             self._decide(batch)
 
@@ -154,15 +168,16 @@ class PlannedPass(CappedPass):
         waiting = self._live.waiting()
         room = None
         if (limiter := self._limiter) is not None:
-            room = limiter.room(calibration.needs, forecast, passes, passes - len(waiting))
+            room = limiter.limit(calibration.needs, forecast, passes, passes - len(waiting))
             if len(forecast.observations) == 1 and (
-                limiter.wants_watch(calibration.needs, forecast)
+                limiter.is_watch_due
+                or not calibration.needs.forward.is_known_at(forecast.scale)
                 or any(each.is_measuring for each in waiting)
             ):
                 limiter.start_watching(self._log)
         decision = calibration.plans.decide(forecast, passes, room, self._streamed_bytes)
         self._batch, self._decision, self._shortfall = batch, decision, 0
-        self._set_room(decision.room)
+        self._set_limit(decision.room)
         self.budget_bytes = decision.room.cap
         self.allow(sum(each.allowance for each in waiting))
         is_watched = limiter is not None and limiter.watch is not None
@@ -170,23 +185,24 @@ class PlannedPass(CappedPass):
         self._look_up_plan()
 
     def _measure(self) -> None:
-        """From the end of the open layer on."""
+        """Measures from the end of the open layer on."""
         calibrator = self._calibrator
         was_observed = calibrator.expects_to_measure or calibrator.begins_at(self._layer_index)
-        self._is_measured_whole = self._explores and was_observed
+        self._is_measured_whole = self._phase is _PROBING and was_observed
         measurement = calibrator.measurement(
             self._first_activation, is_late=not self._is_measured_whole
         )
         measurement.verified[self._layer_index].update(self.verified)
         self._measurement, self._batch, self._decision = measurement, None, None
         self._plan, self.budget_bytes, self.is_measuring = _UNPLANNED, None, True
-        self._explore()
+        self._probe()
+        self._phase = _MEASURING
         if self._limiter is None:
-            self._set_room(ActivationLimit(self._goal.budget(None, None) or 0))
+            self._set_limit(ActivationLimit(self._goal.budget(None, None) or 0))
         else:
-            self._set_room(self._limiter.unmeasured_room())
+            self._set_limit(self._limiter.unmeasured_limit())
 
-    def _set_room(self, room: ActivationLimit) -> None:
+    def _set_limit(self, room: ActivationLimit) -> None:
         self.cap, self.between = room
         if self._limiter is not None:  # the latest pass knows best what the device has
             self.device_room = room.cap
@@ -199,7 +215,7 @@ class PlannedPass(CappedPass):
         self._look_up_plan()
         measurement = self._measurement
         self.verified = {} if measurement is None else measurement.verified[self._layer_index]
-        if self._is_recognised:
+        if self._phase is _PLANNED:
             self.tries_replays = self.recomputes and self._is_to_be_retimed()
         if (watch := self._watch) is not None:
             watch.record_forward()
@@ -209,14 +225,14 @@ class PlannedPass(CappedPass):
     def begin_node(self) -> Orders:
         # On the CPU, the freed memory that piles up in one layer differs from pass to pass.
         if self._limiter is not None:
-            self._limiter.trim()
+            self._limiter.memory.trim()
         if self._plan.burst is None:
             return ()
         nodes = self._log.position + 1 - self._log.layers[-1].first_position
         return orders(OFFLOAD, self._starting(self._pacer.after(nodes)))
 
     def _starting(self, storages: list[SavedStorage]) -> list[SavedStorage]:
-        """Those of earlier layers were listed as kept. Now they are the first to make room."""
+        """Lists those of earlier layers, which were kept, as the first to be evicted."""
         first = self._log.layers[-1].first_position
         self.residents.offloaded += [saved for saved in storages if saved.saved_first < first]
         return storages
@@ -233,7 +249,7 @@ class PlannedPass(CappedPass):
     def offload_early(self, filled: list[SavedStorage]) -> Orders:
         action = self._plan.actions.get
         chosen = [saved for saved in filled if action(saved.name) is _OFFLOAD_ACTION]
-        return orders(OFFLOAD, self._starting(self._pacer.add_candidate(chosen))) if chosen else ()
+        return orders(OFFLOAD, self._starting(self._pacer.schedule(chosen))) if chosen else ()
 
     def wants_operators(self, part: str | None = None) -> bool:
         if self.tries_replays:
@@ -259,7 +275,7 @@ class PlannedPass(CappedPass):
         return (self._layer_index, name) in self._batch.calibration.proven
 
     def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
-        """Measuring leaves as little as a checkpoint would, so that it has little to pin."""
+        """A measuring pass leaves as little as a checkpoint would, so that it has little to pin."""
         if self._measurement is None:
             return self._plan.replays
         layer = self._log.layers[-1]
@@ -274,7 +290,7 @@ class PlannedPass(CappedPass):
     def end_layer(self) -> Orders:
         yield from super().end_layer()
         if self._limiter is not None:
-            self._limiter.trim()
+            self._limiter.memory.trim()
         if (watch := self._watch) is not None:
             watch.record_forward()
         if self._is_cautious and self.budget_bytes is not None:
@@ -290,12 +306,14 @@ class PlannedPass(CappedPass):
         yield from super().leave_layers()
 
     def _to_offload(self, layer: LayerState) -> list[SavedStorage]:
-        """With a plan, that includes what a failed replay was to drop."""
+        """Returns what is to go, which includes what a failed replay was to drop."""
         if self._decision is not None:
             action, otherwise = self._plan.actions.get, self._plan.otherwise
             keep = Action.KEEP  # looking up an enum's member is slow
             chosen = [each for each in layer.storages if action(each.name, otherwise) is not keep]
-            return self._starting(self._pacer.add_candidate(chosen) + self._pacer.after(math.inf))
+            return self._starting(self._pacer.schedule(chosen) + self._pacer.after(math.inf))
+        if self._phase is _KEEPING:
+            return []
         if self._ledger.resident + layer.nbytes > self.soft_cap:
             return layer.storages
         if self._log.trace.has_transfers:
@@ -316,7 +334,7 @@ class PlannedPass(CappedPass):
                 self.between = max(0, self.between - self._limiter.gradients.to_come)
 
     def may_keep_everything(self) -> bool:
-        """With "auto", that is success. So is doing little, if the room is unknown or near."""
+        """Counts it as success under "auto", as it does a small excess or an unknown limit."""
         if self._limiter is None:
             return False
         if self._decision is None:
@@ -334,7 +352,7 @@ class PlannedPass(CappedPass):
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
         if self._limiter is not None:
-            self._limiter.trim()
+            self._limiter.memory.trim()
             if self._limiter.watch is not None:
                 self._limiter.watch.record_backward()
             if layer is not self._backward_layer:
@@ -358,15 +376,17 @@ class PlannedPass(CappedPass):
                 self._calibrator.doubt(self._batch.calibration)
             else:
                 self._calibrator.confirm(log, self._batch, self.is_timed)
-            if not self._live.waiting():
-                self._resources.stores.trim()
-        if self._shared.review is not None:
-            was_measuring, was_cramped = self._measurement is not None, False
-            if self._decision is not None:
-                room = self._decision.room
-                was_cramped = self._least > room.cap or self._fixed > room.between
-            self._shared.review(self._shared, log, was_measuring, self._growth, was_cramped)
-            return None
+        if self._measurement is None and not self._live.waiting():
+            self._resources.trim_pool()
+        if (fitting := self._shared.fitting) is not None:
+            room = None if self._decision is None else self._decision.room
+            was_cramped = room is not None and (
+                self._least > room.cap or self._fixed > room.between
+            )
+            phases = self._phase is _MEASURING, self._phase is _KEEPING
+            fitting.review(log, PassOutcome(*phases, self._growth, was_cramped))
+            if fitting.may_offload_state:  # which has warnings of its own
+                return None
         if self._is_cautious or log.derived:  # those need more, and will say how much
             return None
         # It goes by what the pass really saved, and not by the forecast.
@@ -392,15 +412,11 @@ class PlannedPass(CappedPass):
             if self._layer_index < len(plan.layers):
                 self._plan = plan.layers[self._layer_index]
             else:
-                self._plan = (
-                    LayerPlan({}, {}, otherwise=Action.KEEP)
-                    if plan.keeps_everything
-                    else _UNPLANNED
-                )
+                self._plan = _KEEP_ALL if plan.keeps_everything else _UNPLANNED
             self._pacer.expect(self._plan.burst)
 
     def _allow_for_shortfall(self) -> None:
-        if self._limiter is None or self._decision is None:
+        if self._limiter is None or (self._decision is None and self._phase is not _KEEPING):
             return
         if (more := self._limiter.shortfall() - self._shortfall) > 0:
             self._shortfall += more

@@ -1,4 +1,4 @@
-"""Gets from a goal and a forecast to the plan and the room for one pass."""
+"""Gets from a goal and a forecast to the plan and the limit for one pass."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ..plan import planner
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit, Bandwidth, LayerRecord, Plan
+from ..plan.step import size_text
+from ..platform.notices import log
 from ..profiling.prediction import Forecast, Key
 from ..profiling.profile import Profile
 from ..tensors.log import PassLog
@@ -35,13 +37,13 @@ class PlanBook:
         self._layers: dict[_Key, Sequence[LayerRecord]] = {}
         self._plans: dict[tuple[_Key, ActivationLimit | None, int, int], Plan] = {}
 
-    def retime(self, log: PassLog, ratios: Sequence[float]) -> None:
-        self.profile, self._layers, self._plans = self.profile.retimed(log, ratios), {}, {}
+    def retime(self, timed: PassLog, ratios: Sequence[float]) -> None:
+        self.profile, self._layers, self._plans = self.profile.retimed(timed, ratios), {}, {}
 
     def decide(
         self, forecast: Forecast, passes: int, room: ActivationLimit | None, streamed_bytes: int
     ) -> Decision:
-        """With so many passes in flight. ``room`` is the device's, if the goal needs it."""
+        """Returns the decision for so many ``passes`` in flight. ``room`` is the device's limit."""
         layers = self._layers_for(forecast)
         saved = sum(forecast.layer_bytes)
         planned = sum(layer.saved_bytes for layer in layers)
@@ -54,6 +56,7 @@ class PlanBook:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
             self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
+            _log_plan(self._plans[key], planned, own)
         plan = self._plans[key]
         by_the_plan = ActivationLimit(int(plan.peak_bytes * saved / max(1, planned)) * passes)
         return Decision(plan, self._room(saved * passes, room) or by_the_plan)
@@ -81,7 +84,7 @@ class PlanBook:
         passes: int,
         streamed_bytes: int,
     ) -> Plan:
-        """The disk is timed only if the plan would want more than the host has."""
+        """Makes a plan, and times the disk only if that wants more than the host has."""
         link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
         cost = self._resources.device.seconds_per_byte(link.offload, link.prefetch)
         if room is not None and self._goal.follows_the_device:
@@ -90,11 +93,10 @@ class PlanBook:
             cost += unhidden * (1 / link.offload + 1 / link.prefetch)
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
-        stores = self._resources.stores
-        host_bytes = _HOST_SHARE * stores.host_room / passes
+        host_bytes = _HOST_SHARE * self._resources.stores.pool_room / passes
         if plan.offloaded_bytes <= host_bytes:
             return plan
-        disk = stores.measure_disk()
+        disk = self._resources.measure_disk()
         link = link._replace(
             host_bytes=host_bytes,
             disk_seconds_per_byte=disk.seconds_per_byte,
@@ -103,7 +105,7 @@ class PlanBook:
         return self._goal.plan(layers, link, room)
 
     def _link_left(self, streamed_bytes: int, backward_seconds: float) -> Bandwidth:
-        """Backward fetches streamed weights over the same link as the activations."""
+        """Returns the bandwidth that prefetching weights and gradients leaves in backward."""
         link = self.profile.link
         if not (streamed_bytes and backward_seconds):
             return link
@@ -113,8 +115,18 @@ class PlanBook:
         )
 
 
+def _log_plan(plan: Plan, saved: int, limit: ActivationLimit | None) -> None:
+    within = "with no limit" if limit is None else f"within {size_text(limit.cap)}"
+    replays = sum(len(layer.replays) for layer in plan.layers)
+    log.info(
+        f"Plan for {size_text(saved)} of saved tensors, {within}: offload "
+        f"{size_text(plan.offloaded_bytes)} and run {replays} replays, for a peak of "
+        f"{size_text(plan.peak_bytes)} and {plan.extra_seconds:.3f} s more."
+    )
+
+
 def _share_of(room: ActivationLimit, passes: int, layers: Sequence[LayerRecord]) -> ActivationLimit:
-    """One pass's. With less than a layer for each, those that wait make way for the next."""
+    """Returns one pass's part. If each has less than a layer, those that wait make way."""
     if passes == 1:
         return room
     left = max(0, room.cap - planner.least_bytes(layers)) // (passes - 1)

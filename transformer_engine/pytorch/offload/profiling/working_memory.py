@@ -98,7 +98,7 @@ class WorkingMemory:
         self.loss = PhaseMemory()
         self.backward = PhaseMemory()
 
-    def note(self, seen: MemoryObservation, scale: float, scale_of_loss: float) -> None:
+    def record(self, seen: MemoryObservation, scale: float, scale_of_loss: float) -> None:
         self.forward.record(scale, seen.forward, may_fall=True)
         self.loss.record(scale_of_loss, seen.loss, seen.is_own_backward)
         self.backward.record(scale, seen.backward, seen.is_own_backward)

@@ -91,7 +91,9 @@ def totals_of(
     timeline: tuple[Sequence[Span], list[TransferSpan]],
     resources: DeviceResources,
     offloader: ParamOffloader | None,
+    share: float,
 ) -> Totals:
+    stores = resources.stores
     spans, transfers = timeline
     by_action: Counter[str] = Counter()
     for row in rows:
@@ -103,12 +105,12 @@ def totals_of(
         offloaded_bytes=by_action[Action.OFFLOAD.value],
         recomputed_bytes=by_action[Action.RECOMPUTE.value],
         freed_bytes=sum(row.bytes for row in rows if row.freed),
-        streamed_weight_bytes=0 if offloader is None else offloader.weight_bytes,
+        streamed_weight_bytes=0 if offloader is None else offloader.offloaded_weight_bytes(),
         peak_resident_bytes=resources.ledger.peak,
         budget_bytes=max(budgets, default=None),
-        host_bytes=resources.stores.host_bytes,
-        pinned_bytes=resources.stores.pinned_bytes,
-        disk_bytes=resources.stores.disk_bytes,
+        host_bytes=0 if stores.pool is None else int(share * stores.pool.size),
+        pinned_bytes=int(share * stores.pinned_bytes),
+        disk_bytes=int(share * stores.disk_bytes()),
         send_bytes_per_second=speed(transfers, outbound=True),
         fetch_bytes_per_second=speed(transfers, outbound=False),
         stall_seconds=_seconds(spans, Activity.STALL),

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..params.offloader import ParamOffloader
+from ..platform.notices import Notices
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
@@ -77,16 +78,18 @@ def make_report(
     resources: DeviceResources,
     offloader: ParamOffloader | None,
     layers: Sequence[str],
+    share: float,
+    shared: Notices,
 ) -> OffloadReport:
-    """Goes by an audited log. Reading its trace waits for the device."""
+    """Reads an audited log, which waits for the device. Its ``share`` is of the device's stores."""
     rows = figures.rows_of(log)
     spans = log.trace.spans()
     transfers = log.trace.transfers()
     return OffloadReport(
         str(resources.device.where),
         rows,
-        figures.totals_of(log, rows, (spans, transfers), resources, offloader),
-        resources.notices.messages,
+        figures.totals_of(log, rows, (spans, transfers), resources, offloader, share),
+        shared.messages + resources.notices.messages,
         spans,
         transfers,
         sorted({holder for each in log.with_derived() for holder in each.other_holders}),
@@ -94,5 +97,5 @@ def make_report(
         layers,
         None if log.step is None else figures.memory_of(log.step, resources.ledger),
         0 if log.step is None else log.step.earlier_gradients_bytes,
-        () if offloader is None else offloader.others(),
+        () if offloader is None else offloader.other_owners(),
     )

@@ -96,7 +96,7 @@ class Backward:
         if not self.is_nested:  # a graph that was retained may come back through its loss
             carry_out(self._policy.leave_layers())
         if self._own_weights is not None:
-            self._own_weights.bring_home(0, self._top_layer)
+            self._own_weights.release(0, self._top_layer)
             self._own_weights.make_readable()
         self._derivation = None
         if not self.is_nested and (prefetcher := self._weights.prefetcher) is not None:
@@ -122,7 +122,7 @@ class Backward:
             carry_out(self._policy.before_node(layer, position))
         if self._own_weights is not None:
             if is_new_layer:
-                self._own_weights.bring_home(layer.index, self._top_layer)
+                self._own_weights.release(layer.index, self._top_layer)
             self._own_weights.make_readable()
 
     def _derive(self) -> Derivation | None:

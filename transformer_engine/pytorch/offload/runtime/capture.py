@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, tensor_state
-from ..params.known import KnownWeights
-from ..params.movable import WeightHandle
-from ..params.offloaded_param import Unpacker, handle_of
+from ..params import offloaded_param
+from ..params.known import KnownWeights, is_offloaded_weight
+from ..params.saved_weights import SavedWeightHandle
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors
@@ -222,7 +222,11 @@ class LayerCapture:
 
     def claim_parameter(self, name: str, parameter: Tensor) -> None:
         """Lets a weight leave even if autograd saves only a cast of it, or nothing."""
-        if self.pass_.weights is None or nn.parameter.is_lazy(parameter) or handle_of(parameter):
+        if (
+            self.pass_.weights is None
+            or nn.parameter.is_lazy(parameter)
+            or offloaded_param.param_of(parameter)
+        ):
             return
         self._classifier.record_parameter(parameter)
         inner = None if has_plain_storage(parameter) else inner_tensors(parameter)
@@ -233,10 +237,11 @@ class LayerCapture:
     def _capture_weight(
         self, tensor: Tensor, storage: torch.UntypedStorage, name: str, wrapper: Tensor | None
     ) -> Packed:
-        if streamed := self._weights.streamed_in(storage):
-            streamed.share_with(self._current_stream())  # perhaps another than the layer's
-            return PackedWeight(Unpacker(streamed), tensor)
-        if self.pass_.weights is None or (wrapper is None and self._weights.is_hidden(storage)):
+        if is_offloaded_weight(storage):
+            return offloaded_param.pack(tensor)
+        if self.pass_.weights is None or (
+            wrapper is None and self._weights.is_out_of_reach(storage)
+        ):
             return PackedInPlace(tensor)
         base = tensor_state.view_base(tensor)
         parameter = autograd_state.parameter_cast_into(base)
@@ -246,15 +251,16 @@ class LayerCapture:
         if handle is None:
             return PackedInPlace(tensor)
         if source is not None:
-            source.add_cast(handle)
+            source.casts.add(handle)
+            handle.cast_of = source
         return PackedWeight(handle, tensor)
 
-    def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> WeightHandle | None:
+    def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> SavedWeightHandle | None:
         assert self.pass_.weights is not None
         if owner.nbytes < SMALLEST_MOVED:
             return None
         storage = owner.untyped_storage()
-        if self._weights.streamed_in(storage):
+        if is_offloaded_weight(storage):
             return None
         handle, is_new = self.pass_.weights.claim(owner, wrapper, self.layer.index)
         if is_new:

@@ -1,6 +1,7 @@
-"""The engine: it divides a run into passes and layers, and is autograd's pair of hooks."""
+"""The engine, which divides a run into passes and layers, and is autograd's pair of hooks."""
 
 import functools
+import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,32 +18,33 @@ from ..._torch import (
     compiler,
     dispatch,
     module_calls,
-    optimizer_calls,
+    patches,
     private,
     saved_hooks,
     transforms,
 )
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
-from ..params import assignments
 from ..params.known import KnownWeights
-from ..params.movable import PassWeights, WeightIndex
-from ..params.offloader import ParamOffloader
+from ..params.offloader import LayeredModel, ParamOffloader
+from ..params.saved_weights import PassWeights, WeightIndex
+from ..plan.records import Action
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from ..platform.views import has_plain_storage, inner_tensors
-from ..policy.base import Policy
+from ..policy.base import PolicyMaker, Surroundings
+from ..policy.budget import Budget
 from ..recompute.checksums import ReplayWatch
 from ..report.diagnosis import warn_if_nothing_freed
 from ..report.report import OffloadReport, make_report
-from ..stores.tiers import warn_if_in_memory
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedInPlace
-from ..tensors.resources import DeviceResources
+from ..tensors.resources import DeviceResources, warn_if_in_memory
 from ..tensors.trace import Activity, Trace
 from .backward import Backward
 from .failures import Failures
+from .manager import DeviceManager
 from .moves import carry_out, tidy
 from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
@@ -61,19 +63,20 @@ def _nothing() -> None:
 class Engine:
     """Serves one device: the first GPU that it sees a tensor on, and until then the CPU.
 
-    It owns that device's resources, the policy, what is known of the weights, and which pass and
+    It owns its ledger, the policy, what is known of the weights, and which pass and
     layer are open. A frontend calls ``begin_layer`` and ``end_layer`` around each layer, and
     ``end_pass`` if anything fails. Around the layer's own code it calls ``observe`` and
     ``stop_observing``. Autograd calls ``pack`` and ``unpack``.
     """
 
     def __init__(
-        self, settings: Settings, make_policy: Callable[[], Policy], layer_names: Sequence[str] = ()
+        self, settings: Settings, make_policy: PolicyMaker, model: LayeredModel | None = None
     ) -> None:
-        """There are ``layer_names`` if a model's hooks say what each layer and pass is."""
+        """Takes the ``model`` if its hooks are to say what each layer and each pass is."""
         checks.OFFLOADING.require()
-        self.settings = settings
-        self.layer_names = tuple(layer_names)
+        self.settings, self.model = settings, model
+        names = {} if model is None else {id(m): name for name, m in model.module.named_modules()}
+        self.layer_names = () if model is None else tuple(names[id(m)] for m in model.layers)
         self.notices = Notices()
         self.recorder: LayerRecorder | None = None  # of the open layer
         self.observer: Observer | None = None
@@ -97,24 +100,47 @@ class Engine:
     # The device
 
     def _serve(self, where: torch.device) -> None:
-        device = device_for(where)
-        assert device is not None
-        resources = DeviceResources(device, self.settings, self.notices)
-        weights = KnownWeights(WeightIndex(resources) if self.settings.offload_weights else None)
-        policy = self._make_policy()
+        manager = DeviceManager.of(where)
+        resources = DeviceResources(manager.device, manager.stores, self.settings, self.notices)
+        offloader = self.model and ParamOffloader(self.model, manager.queue, resources)
+        policy = self._make_policy(
+            Surroundings(resources, manager.memory, manager.optimizers, offloader)
+        )
         if policy.recompute:
             checks.RECOMPUTATION.require()
-        if policy.limits_the_step:
+        if policy.has_memory_budget:
             checks.OFFLOADED_OPTIMIZERS.require()
-        if self.settings.offload_weights or policy.limits_the_step:
-            assignments.watch(device.where)
-        self.resources, self.policy, self.weights, self.replay_watch, self._failures = (
-            resources,
-            policy,
-            weights,
-            ReplayWatch(device),
+        if self.settings.offload_weights or policy.has_memory_budget:
+            checks.OFFLOADED_WEIGHTS.require()
+        index = WeightIndex(resources, manager.queue) if self.settings.offload_weights else None
+        fitting = policy.fitting if isinstance(policy, Budget) else None
+        parts = (
+            KnownWeights(index, offloader),
+            ReplayWatch(manager.device),
             Failures(resources, policy),
         )
+        self.manager, self.resources, self.policy = manager, resources, policy
+        self.offloader, self.fitting = offloader, fitting
+        self.weights, self.replay_watch, self._failures = parts
+        manager.join(self)
+
+    def release_weights(self) -> None:
+        """Makes the weights, gradients and optimizer state ordinary tensors again."""
+        if self.weights.index is not None:
+            self.weights.index.release_all()
+        if self.offloader is not None:
+            self.manager.planner.release(self.offloader)
+
+    def close(self) -> None:
+        """Leaves the device's manager. Graphs that are already built still work."""
+        self.manager.leave(self)
+        patches.release(self)
+
+    def offloaded_bytes(self) -> int:
+        storages = [] if self._latest is None else self._latest.storages()
+        own = [h for h in self.manager.queue.handles() if h.resources is self.resources]
+        saved = sum(each.nbytes for each in storages if each.action is Action.OFFLOAD)
+        return saved + sum(handle.nbytes for handle in own if not handle.stays)
 
     def notice_device(self, tensor: Tensor) -> None:
         """Moves over to the tensor's GPU, carrying on with the layer that is open."""
@@ -137,27 +163,16 @@ class Engine:
         self.end_pass()
         self._passes = []
         self._layers_met = 0
+        self.release_weights()
+        self.manager.leave(self)
         self._serve(where)
         for layer in layers_so_far:
             self.end_layer()
             self._begin_layer(layer.module, site)
 
-    def offloader_of(
-        self, model: nn.Module, layers: Sequence[nn.Module], may_copy: bool
-    ) -> ParamOffloader:
-        """The one for the device that is being served. It is made at the first call."""
-        if self.weights.offloader is None:
-            free_bytes = functools.partial(self.policy.free_bytes, self.resources)
-            self.weights.offloader = ParamOffloader(
-                self.resources, model, layers, free_bytes, may_copy
-            )
-            if self.policy.limits_the_step:
-                optimizer_calls.watch(self.weights.offloader.optimizers)
-        return self.weights.offloader
-
     @property
     def largest_layer_bytes(self) -> int:
-        """That the latest pass has saved."""
+        """Returns the most that one layer of the latest pass has saved."""
         return max((each.nbytes for each in self._latest.layers), default=0) if self._latest else 0
 
     def report(self) -> OffloadReport:
@@ -165,12 +180,15 @@ class Engine:
             return OffloadReport(_layers=self.layer_names)
         for log in self._latest.with_derived():
             audit(log, is_final=False)
-        return make_report(self._latest, self.resources, self.weights.offloader, self.layer_names)
+        share, shared = self.manager.share_of(self), self.manager.notices
+        return make_report(
+            self._latest, self.resources, self.offloader, self.layer_names, share, shared
+        )
 
     # Forward
 
     def can_record(self) -> bool:
-        """Whether a layer that starts now should be ours."""
+        """Returns whether a layer that starts now should be ours."""
         if not torch.is_grad_enabled():
             return False
         if is_capturing_a_graph():
@@ -197,7 +215,7 @@ class Engine:
 
     @never_compiled
     def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
-        """``enable_offload`` gives the layer's module, and its place among the model's layers."""
+        """Opens a layer. ``enable_offload`` gives its module, and its place among the layers."""
         caller = module_calls.innermost_module() if module is None else None
         self._begin_layer(place, Site(module, caller, private.node_count()))
 
@@ -210,10 +228,10 @@ class Engine:
         log.trace.tick(Activity.FORWARD, index, log.position)
         names = Names(self._paths, self._titles[index], site)
         recorder = LayerRecorder(pass_, self.weights, self.replay_watch, names, place)
-        if (movable := self.weights.movable) is not None:
-            if nbytes := movable.bytes_to_prepare(index):
+        if (earlier := self.weights.index) is not None:
+            if nbytes := earlier.bytes_to_prepare(index):
                 carry_out(pass_.policy.admit(nbytes))
-            movable.prepare_for(index)
+            earlier.prepare_for(index)
         recorder.open()
         if index:
             tidy(self.resources, log.layers[index - 1])
@@ -234,13 +252,13 @@ class Engine:
 
     @never_compiled
     def stop_observing(self) -> None:
-        """It may be repeated. It must not be called from an ``unobserved`` function."""
+        """Stops recording, if it is. No ``unobserved`` function may call this."""
         if self.observer is not None:
             dispatch.remove_mode(self.observer)
             self.observer = None
 
     def stop_observing_if_needless(self) -> bool:
-        """A pass is observed from its start, and learns its plan only from its first tensor."""
+        """Stops recording if the pass, which has now seen a tensor, wants no operators."""
         observer, recorder = self.observer, self.recorder
         if observer is None or recorder is None or recorder.pass_.policy.wants_operators():
             return False
@@ -303,13 +321,13 @@ class Engine:
 
     @never_compiled
     def record_failure(self, error: BaseException | None, trains: bool) -> None:
-        """The error is on its way out of a forward, whose pass has yet to be ended."""
+        """Takes an error on its way out of a forward, whose pass has yet to be ended."""
         layer = None if self.recorder is None else self.recorder.layer.index
         where = "in forward" if layer is None else f"in the forward of layer {layer}"
-        self._failures.note(error, where, layer is not None, trains)
+        self._failures.record(error, where, layer is not None, trains)
 
     def end_pass(self) -> None:
-        """The next layer begins a new pass. The tensors of an open layer stay as they are."""
+        """Has the next layer begin a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
 
     def _live_passes(self) -> list[Pass]:
@@ -324,12 +342,11 @@ class Engine:
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
-        offloader = self.weights.offloader
         policy = self.policy.begin_pass(
-            log, resources, offloader.backward_bytes() if offloader else 0
+            log, self.offloader.backward_bytes() if self.offloader else 0
         )
-        movable = self.weights.movable
-        weights = None if movable is None else PassWeights(resources, movable)
+        index = self.weights.index
+        weights = None if index is None else PassWeights(resources, index)
         pass_ = Pass(resources, log, policy, weights)
         self._passes = [weakref.ref(each) for each in (*others, pass_)]
         self._open = lambda: pass_
@@ -355,10 +372,14 @@ class Engine:
     # Backward
 
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
-        probe = self.policy.probe()
-        if probe is None:
-            return []
-        return backward_calls.around_each_node(roots, self._first_node_outside, probe)
+        hooks = []
+        has_several = sum(pass_.is_in_flight for pass_ in self._live_passes()) > 1
+        if has_several and (offloader := self.offloader) is not None and offloader.is_active:
+            trained = itertools.chain(*offloader.found.with_gradients)
+            hooks += offloader.gradients.offload_partial_sums(roots, trained)
+        if (probe := self.policy.probe()) is not None:
+            hooks += backward_calls.around_each_node(roots, self._first_node_outside, probe)
+        return hooks
 
     @property
     def is_in_backward(self) -> bool:
@@ -366,14 +387,14 @@ class Engine:
         return running is not None and not running.has_failed
 
     def backward_call_failed(self, error: BaseException) -> None:
-        """It may have been the backward of some other model."""
+        """Takes the error of a backward, which may have been some other model's."""
         layer = None
         if (running := self._running()) is not None and not running.has_failed:
             layer, running.has_failed = running.layer_index, True
         elif not any(each.is_in_flight for each in self._live_passes()):
             return
         where = "in backward" if layer is None else f"in the backward of layer {layer}"
-        self._failures.note(error, where, layer is not None, trains=True)
+        self._failures.record(error, where, layer is not None, trains=True)
         if self.weights.prefetcher is not None and self.recorder is None:
             self.weights.prefetcher.finish()  # or the model could never be collected
 

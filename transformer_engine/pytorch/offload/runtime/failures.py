@@ -11,7 +11,7 @@ from ..tensors.resources import DeviceResources
 
 
 class Failures:
-    """Owns what stood on the device when the latest pass began. The engine calls it."""
+    """Owns the figure for what was on the device when the latest pass began."""
 
     def __init__(self, resources: DeviceResources, policy: Policy) -> None:
         self._resources = resources
@@ -23,10 +23,10 @@ class Failures:
         if self._resources.device.is_accelerator:
             self._static = self._resources.device.usage().used - self._resources.ledger.resident
 
-    def note(
+    def record(
         self, error: BaseException | None, where: str, is_in_a_layer: bool, trains: bool
     ) -> None:
-        """An error passes through many hooks. The first to hear of it knows best where it arose."""
+        """Notes an error once, since the first hook to hear of it knows best where it arose."""
         if not isinstance(error, torch.OutOfMemoryError) or error in self._noted:
             return
         if isinstance(error, JobTooLargeError):  # nothing has run, and it explains itself
@@ -40,6 +40,6 @@ class Failures:
             self._resources.ledger.resident,
             self._static if trains else None,
             is_in_a_layer,
-            self._policy.limits_the_step,
+            self._policy.has_memory_budget,
         )
         out_of_memory.add_note(error, scene, self._policy.record_out_of_memory() if trains else "")

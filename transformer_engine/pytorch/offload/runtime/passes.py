@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..params.movable import PassWeights
+from ..params.saved_weights import PassWeights
 from ..plan.records import Action
 from ..platform.by_storage import ByStorage
 from ..policy.base import PassPolicy

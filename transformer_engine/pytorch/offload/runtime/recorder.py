@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..._torch import private, transforms
 from ..params.known import KnownWeights
+from ..params.offloaded_param import is_closed
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
@@ -42,7 +43,7 @@ class LayerRecorder(LayerCapture):
     ) -> None:
         super().__init__(pass_, weights, names, module)
         self.site = names.site
-        self._weights_stay = pass_.weights is None and weights.offloader is None
+        self._weights_stay = pass_.weights is None
         self._watch = watch
         self._replays: LayerReplays | None = None
         self._node = -1  # torch's count of nodes, at the latest save
@@ -131,6 +132,8 @@ class LayerRecorder(LayerCapture):
             self._begin_node()
         name = self._names.next_save()
         if type(tensor) is nn.Parameter and self._weights_stay:
+            return PackedInPlace(tensor)
+        if is_closed(tensor):  # as a custom Function may be given it, outside its layer's turn
             return PackedInPlace(tensor)
         packed = self._capture(tensor, name)
         if type(packed) is PackedActivation:

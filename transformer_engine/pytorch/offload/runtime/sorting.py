@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, tensor_state
-from ..params.known import KnownWeights
+from ..params.known import KnownWeights, has_passing_cast, is_offloaded_weight
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import ALIGNMENT, has_plain_storage
 from ..tensors.roles import Role
@@ -54,14 +54,14 @@ class TensorClassifier:
             return label.role is _WEIGHT
         base = tensor_state.view_base(tensor)
         if not base.is_leaf:
-            if self._weights.streamed_in(storage):  # as a checkpoint's backward hands it back
+            if is_offloaded_weight(storage):  # as a checkpoint's backward hands it back
                 return True
             # Autocast makes only 16-bit copies.
             parameter = autograd_state.parameter_cast_into(base) if base.itemsize == 2 else None
             return (
                 parameter is not None
                 and autograd_state.node_number(base.grad_fn) < self._casts_from
-                and not self._weights.has_passing_casts(parameter)
+                and not has_passing_cast(parameter)
             )
         return (
             issubclass(type(base), nn.Parameter)

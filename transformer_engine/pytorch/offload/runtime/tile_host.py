@@ -1,10 +1,10 @@
-"""Gives the tiles their room, and tells the engine of what they build."""
+"""Gives the tiles their memory, and tells the engine of what they materialize."""
 
 import torch
 
 from ..._torch import private
 from ..platform.device import Device
-from ..policy.whole_step import StepBudget
+from ..policy.budget import Budget
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
 from ..tiling.host import TileRequest, TileSize
@@ -14,32 +14,28 @@ from .moves import carry_out
 
 
 class TileHost:
-    """The engine, as one scope sees it. It has no state of its own."""
+    """Shows the engine to one scope. It has no state of its own."""
 
-    def __init__(self, engine: Engine, policy: StepBudget, is_in_a_layer: bool) -> None:
-        self.is_exact = policy.is_exact
+    def __init__(self, engine: Engine, is_in_a_layer: bool) -> None:
+        assert engine.fitting is not None and isinstance(engine.policy, Budget)
+        self.is_exact = engine.fitting.is_exact
         self.is_in_a_layer = is_in_a_layer
         self.device: Device = engine.resources.device
         self.replay_watch: ReplayWatch = engine.replay_watch
-        self._engine = engine
-        self._policy = policy
+        self.trim = engine.manager.memory.trim
+        self._engine, self._policy, self._fitting = engine, engine.policy, engine.fitting
         self._resources = engine.resources
 
     def size_tiles(self, request: TileRequest) -> TileSize:
-        resources = self._resources
-        running = min(resources.ledger.resident, self._engine.largest_layer_bytes)
-        staying = running if self.is_in_a_layer else 0
-        size_tiles, most_resident = self._policy.fitting(resources).size_tiles(request, staying)
+        running = min(self._resources.ledger.resident, self._engine.largest_layer_bytes)
+        size, most_resident = self._fitting.size_tiles(request, running * self.is_in_a_layer)
         carry_out(self._policy.make_room(most_resident))
-        return size_tiles
+        return size
 
     def after_tile(self) -> None:
         if (probe := self._resources.ledger.probe) is not None:
             probe(0)
         self.trim()
-
-    def trim(self) -> None:
-        self._policy.trim()
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:

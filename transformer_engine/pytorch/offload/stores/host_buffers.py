@@ -1,7 +1,7 @@
-"""Homes: fixed places off the device for weights, gradients and optimizer state.
+"""Host buffers, which are fixed places for offloaded weights, gradients and optimizer state.
 
-A saved tensor borrows ranges of a pool for one pass. A home is one piece of pinned memory or of a
-file, which is written over step after step, and which the host can see as an ordinary tensor.
+A saved tensor borrows ranges of a pool for one pass. A host buffer is one piece of pinned memory
+or of a file, which is written over in each step, and which the host can see as an ordinary tensor.
 """
 
 import contextlib
@@ -16,13 +16,14 @@ from torch import Tensor
 from ..platform.device import Copy, CudaDevice, Stream, Transfer
 from .disk import DiskStore
 from .pinned import Block, PinnedMemory
+from .pinned_pool import PinnedPool
 from .ranges import aligned
 
-_PATIENCE = 16  # passes for which a vacant home is kept, as a gradient's is between two steps
+_PATIENCE = 16  # passes for which a vacant buffer is kept, as a gradient's is between two steps
 
 
 class HostBuffer:
-    """One place, and the latest copies to and from it. Each copy comes after those before it."""
+    """Owns one place, and orders each copy to or from it after those before."""
 
     _lent: Callable[[], torch.UntypedStorage | None] | None = None
 
@@ -31,11 +32,11 @@ class HostBuffer:
 
     @property
     def is_lent(self) -> bool:
-        """Whether the user still has a tensor from ``lend``, and so may read or write it."""
+        """Tells whether the user still has a tensor from ``lend``, and so may read or write it."""
         return self._lent is not None and self._lent() is not None
 
     def lend(self) -> torch.UntypedStorage:
-        """Its memory, as the host sees it."""
+        """Returns its memory, as the host sees it."""
         self.wait()
         storage = None if self._lent is None else self._lent()
         if storage is None:
@@ -115,54 +116,42 @@ class _DiskBuffer(HostBuffer):
 
 
 class BufferLease:
-    """The right to one home, which falls vacant when this dies."""
+    """Holds one host buffer, which falls vacant when this dies."""
 
     def __init__(self, buffer: HostBuffer) -> None:
         self.buffer = buffer
 
 
 class HostBuffers:
-    """Owns one device's homes. They are pinned as far as the host budget goes, and then on disk.
+    """Owns a device's host buffers, which are pinned within the host budget, and else on disk.
 
-    Pinning is slow, so a vacant home waits a while for another tenant of its size.
+    Pinning is slow, so a vacant buffer is kept a while for another tensor of its size.
     """
 
-    def __init__(
-        self,
-        pinned: PinnedMemory | None,
-        spare_bytes: Callable[[], float],
-        make_disk: Callable[[], DiskStore],
-    ) -> None:
-        """``spare_bytes`` is what the pool for saved tensors has left of the host budget."""
+    def __init__(self, pinned: PinnedMemory | None, pool: PinnedPool | None) -> None:
         self._pinned = pinned
-        self._spare_bytes = spare_bytes
-        self._make_disk = make_disk
-        self._disk: DiskStore | None = None
+        self._pool = pool  # with which they share the host budget
         self._streams: tuple[Stream, Stream] | None = None
         self._let: dict[weakref.ref[BufferLease], HostBuffer] = {}
         self._ended: deque[weakref.ref[BufferLease]] = deque()
         self._vacant: list[tuple[HostBuffer, int]] = []  # each with the pass in which it was left
         self._passes = 0
-        self._reserved = 0  # of the host budget, for homes that are yet to be made
-
-    @property
-    def disk_bytes(self) -> int:
-        return 0 if self._disk is None else self._disk.size
+        self._reserved = 0  # of the host budget, for buffers that are yet to be made
 
     @property
     def host_bytes(self) -> int:
-        """That its homes have, or will have, in memory."""
+        """Returns the bytes that its buffers have in pinned memory, or will have."""
         return self._reserved + sum(h.nbytes for h in self._all() if type(h) is _PinnedBuffer)
 
     def reserve(self, nbytes: float) -> None:
-        """Keeps the pool from taking the host budget that so many bytes of homes in all need."""
+        """Keeps the pool from taking the host budget that ``nbytes`` of buffers will need."""
         if self._pinned is not None:
             missing = max(0, nbytes - (self.host_bytes - self._reserved))
             reserved = int(min(missing, self._reserved + self._spare_bytes()))
             self._pinned.claim(reserved - self._reserved)
             self._reserved = reserved
 
-    def take(self, nbytes: int) -> BufferLease:
+    def take(self, nbytes: int, file: Callable[[], DiskStore]) -> BufferLease:
         """Raises OSError if the file is needed, and cannot be made or may not grow."""
         self._collect()
         fitting = [
@@ -175,8 +164,7 @@ class HostBuffers:
             self._vacant.remove(chosen)
             buffer = chosen[0]
         if buffer is None:
-            self._disk = self._disk or self._make_disk()
-            buffer = _DiskBuffer(self._disk, nbytes)
+            buffer = _DiskBuffer(file(), nbytes)
         lease = BufferLease(buffer)
         self._let[weakref.ref(lease, self._ended.append)] = buffer
         return lease
@@ -185,8 +173,8 @@ class HostBuffers:
         self._passes += 1
         self.trim(_PATIENCE)
 
-    def trim(self, patience: int = 0) -> None:
-        """Unpins the homes that have been vacant for so many passes."""
+    def trim(self, patience: int = 0, with_the_disks: bool = False) -> None:
+        """Unpins the buffers that have been vacant for so many passes."""
         self._collect()
         for vacancy in list(self._vacant):
             buffer, since = vacancy
@@ -194,6 +182,11 @@ class HostBuffers:
                 assert self._pinned is not None
                 self._vacant.remove(vacancy)
                 self._pinned.claim(-aligned(buffer.nbytes, mmap.PAGESIZE))
+            elif with_the_disks:
+                self._vacant.remove(vacancy)
+
+    def _spare_bytes(self) -> int:
+        return 0 if self._pool is None else max(0, self._pool.room - self._pool.size)
 
     def _all(self) -> list[HostBuffer]:
         return [*self._let.values(), *(buffer for buffer, _ in self._vacant)]

@@ -20,23 +20,30 @@ class Block(NamedTuple):
 
 
 class PinnedMemory:
-    """Owns the host budget. The pool, the disk's buffers and the homes pin through it.
+    """Owns the host budget. The pool, the disk's buffers and the host buffers pin through it.
 
     A budget in bytes is taken at its word. A share is of the memory that is free at first. It then
     shrinks if others take memory, so that half of what it was to leave free always stays so.
     """
 
-    def __init__(self, device: CudaDevice, budget: int | Share, notices: Notices) -> None:
+    def __init__(self, device: CudaDevice, notices: Notices) -> None:
         self.device, self._notices = device, notices
         self._claimed = 0
         self._pins: dict[weakref.ref[Pin], int] = {}
         self._ended: deque[weakref.ref[Pin]] = deque()
         self._pinned_bytes = 0
-        self._asked_for = budget
-        self._limit = int(budget)
+        self._asked_for: int | Share = -1
+        self._limit = 0
         self._allowance: Allowance | None = None
+
+    def change_budget(self, budget: int | Share) -> bool:
+        """Returns whether it is another budget than the one in force."""
+        if (type(budget), budget) == (type(self._asked_for), self._asked_for):
+            return False
+        self._asked_for, self._limit, self._allowance = budget, int(budget), None
         if isinstance(budget, Share):
             self._take_a_share()
+        return True
 
     def _take_a_share(self) -> None:
         self._ranks, free = system.ranks_on_host(), system.available_bytes()
@@ -47,14 +54,14 @@ class PinnedMemory:
 
     @property
     def budget(self) -> int:
-        """The bytes of the host budget that are left for the pool and the disk's buffers."""
+        """Returns what is left of the host budget for the pool and the disk's buffers."""
         if self._allowance is None:
             return self._limit - self._claimed
         return min(self._limit, self._allowance.nbytes) - self._claimed
 
     @property
     def follows_the_host(self) -> bool:
-        """Whether the budget goes by the memory that is free."""
+        """Tells whether the budget goes by the memory that is free."""
         return self._allowance is not None
 
     @property
@@ -79,7 +86,7 @@ class PinnedMemory:
             self._allowance.nbytes += nbytes
 
     def allocate(self, nbytes: int, pin: bool = True, is_shared: bool = False) -> Block:
-        """Whole pages of its own, near the GPU. They stay pageable if they cannot be pinned.
+        """Returns whole pages near the GPU, which stay pageable if they cannot be pinned.
 
         A forked child can read them only if they are shared, which makes them slower to get.
         """
@@ -105,5 +112,5 @@ class PinnedMemory:
         return pin
 
     def claim(self, nbytes: int) -> None:
-        """Takes room from the budget for homes, or with a negative number gives it back."""
+        """Takes room from the budget for host buffers, or gives it back if it is negative."""
         self._claimed += nbytes

@@ -21,21 +21,15 @@ _REGRET = 8  # how many times longer it waits to shrink, each time that it has h
 
 
 class PinnedPool:
-    """A ``Store`` in pinned memory. It owns the pool's blocks, and a stream for each direction.
+    """Owns the blocks of pinned memory for saved tensors, and a copy stream for each direction.
 
     It grows to the most that a step needs, and shrinks only when it is told to ``trim``.
     """
 
-    def __init__(
-        self, device: CudaDevice, memory: PinnedMemory, reserved: int, offload_stream: Stream | None
-    ) -> None:
-        if offload_stream is not None and offload_stream.device != device.where:
-            raise ValueError(
-                f"offload_stream is on {offload_stream.device}, but the tensors are on "
-                f"{device.where}. Make the stream on that device."
-            )
-        self._device, self._memory, self._reserved = device, memory, reserved
-        self._offload_stream = device.new_stream() if offload_stream is None else offload_stream
+    def __init__(self, device: CudaDevice, memory: PinnedMemory) -> None:
+        self.reserved = 0.0  # of the host budget, for the disk's buffers
+        self._device, self._memory = device, memory
+        self._offload_stream = self._own_stream = device.new_stream()
         self._prefetch_stream = device.new_stream()
         self._ranges = Ranges()
         self._blocks: list[tuple[int, Block]] = []  # each with its start in the pool
@@ -45,20 +39,28 @@ class PinnedPool:
         self._offloads, self._prefetches = Lane(), Lane()
         self._reaches: deque[int] = deque(maxlen=1)  # how much the latest steps have used
         self._has_shrunk = False  # since it last grew
+        self._is_too_large = False  # for a budget that has been lowered
 
     @property
     def room(self) -> int:
-        """The size that it may grow to."""
-        return max(0, self._memory.budget - self._reserved) // ALIGNMENT * ALIGNMENT
+        """Returns the size that it may grow to."""
+        return int(max(0, self._memory.budget - self.reserved)) // ALIGNMENT * ALIGNMENT
 
     @property
     def size(self) -> int:
         return self._ranges.size
 
-    def put(self, source: Tensor, stream: Stream) -> "PooledBytes | None":
-        if not self._make_room(source.nbytes):
-            return None
-        return PooledBytes(self, source, stream)
+    def put(self, source: Tensor, stream: Stream, on: Stream | None) -> "PooledBytes | None":
+        """Starts a copy of what ``stream`` fills, if it fits, ``on`` the user's stream if any."""
+        if (on := self._own_stream if on is None else on) is not self._offload_stream:
+            if on.device != self._device.where:
+                raise ValueError(
+                    f"offload_stream is on {on.device}, but the tensors are on "
+                    f"{self._device.where}. Make the stream on that device."
+                )
+            on.wait_stream(self._offload_stream)  # space is reused in the order of the copies
+            self._offload_stream = on
+        return PooledBytes(self, source, stream) if self._make_room(source.nbytes) else None
 
     def offload(self, owner: object, source: Tensor, stream: Stream) -> tuple["Pieces", Copy]:
         nbytes = source.nbytes
@@ -76,31 +78,41 @@ class PinnedPool:
         return copy
 
     def trim(self) -> None:
-        """After a step: unpins the blocks that the latest steps have not used.
+        """Unpins the blocks that the latest steps have not used.
 
         Pinning is slow, so lengths that vary must soon stop it from shrinking.
         """
         self._reaches.append(self._ranges.take_reach())
-        reach = max(self._reaches)
+        if len(self._reaches) == self._reaches.maxlen:
+            self._shrink_to(max(self._reaches), _WORTH_TRIMMING)
+
+    def shrink(self) -> None:
+        """Unpins all the blocks past those that are in use at this moment."""
+        self._ranges.take_reach()
+        self._shrink_to(self._ranges.take_reach(), 0)
+        self._is_too_large = self.size > self.room
+
+    def _shrink_to(self, reach: int, least_share: float) -> None:
         kept = [(start, block) for start, block in self._blocks if start < reach]
         size = kept[-1][0] + kept[-1][1].data.nbytes if kept else 0
-        is_sure = len(self._reaches) == self._reaches.maxlen
-        if is_sure and size < (1 - _WORTH_TRIMMING) * self.size:
+        if size < (1 - least_share) * self.size:
             self._known_pieces.clear()
             self._ranges.shrink_to(size)
             self._blocks, self._has_shrunk = kept, True  # unpinning waits for any copies
 
     def _take_last_read(self) -> list[Mark]:
-        """Fetches share a stream, so waiting for the latest is waiting for all."""
+        """Prefetches share a stream, so waiting for the latest is waiting for all."""
         if not self._ended:
             return []
         reads = [self._reads.pop(self._ended.popleft()) for _ in range(len(self._ended))]
         return [max(reads, key=itemgetter(0))[1]]
 
     def _make_room(self, nbytes: int) -> bool:
+        if self._is_too_large:
+            self.shrink()
         shortfall = self._ranges.shortfall(nbytes)
-        if shortfall == 0:
-            return True
+        if shortfall == 0 or self._is_too_large:
+            return not self._is_too_large
         can_spare = self._memory.host_can_spare(shortfall)
         allowed = self.room - self.size
         if shortfall > allowed or not can_spare:
@@ -137,18 +149,18 @@ class PinnedPool:
 
 
 class Pieces(NamedTuple):
-    """Where some bytes lie in the pool. No copy may straddle two pinned blocks."""
+    """Says where some bytes lie in the pool. No copy may straddle two pinned blocks."""
 
     on_host: list[Tensor]
     sizes: list[int]
 
     def of(self, data: Tensor) -> Sequence[Tensor]:
-        """The same cuts in a vector on the device."""
+        """Returns the same cuts of a vector on the device."""
         return (data,) if len(self.sizes) == 1 else data.split_with_sizes(self.sizes)
 
 
 class PooledBytes:
-    """``StoredBytes`` in the pool."""
+    """Stands for ``StoredBytes`` in the pool."""
 
     def __init__(self, store: PinnedPool, source: Tensor, stream: Stream) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""Defines what the engine asks of a store."""
+"""Defines what a store gives back for the bytes that are put in it."""
 
 from typing import Protocol
 
@@ -18,12 +18,3 @@ class StoredBytes(Protocol):
 
         That stream has waited for ``offloaded``.
         """
-
-
-class Store(Protocol):
-    @property
-    def size(self) -> int:
-        """Returns the bytes that it has taken from the system, in use or not."""
-
-    def put(self, source: Tensor, stream: Stream) -> StoredBytes | None:
-        """Starts copying a uint8 vector that ``stream`` fills. Returns None if it does not fit."""

@@ -181,7 +181,7 @@ class Handle:
         if self.replay and device.is_accelerator:
             is_shown = len(self.aliases) > len(self.views)
             device.record_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
-        self._detach_users()
+        self._hollow_aliases()
         state = DROPPED if self.replay else OFFLOADED
         self._last_view = None
         self._released, self.storage, self.state = weakref.ref(self.storage), None, state
@@ -270,10 +270,6 @@ class Handle:
 
     def _uncount(self) -> None:
         self._resources.ledger.amend(self.charge, 0)
-
-    def _detach_users(self) -> None:
-        """Makes the tensors that we know of let go of the storage."""
-        self._hollow_aliases()
 
     def _hollow_aliases(self) -> None:
         """Swaps each alias for an empty tensor. It may be unpacked, so it cannot be changed."""

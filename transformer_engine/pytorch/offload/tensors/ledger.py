@@ -6,6 +6,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+from ..platform.threads import LOCK
+
 
 class Kind(IntEnum):
     """What some bytes are."""
@@ -98,13 +100,13 @@ class Ledger:
         return peak
 
     def _close_ended(self) -> None:
-        ended = self._ended
-        while ended:
-            charge = ended[0]
-            nbytes, charge.nbytes = charge.nbytes, 0
-            if charge.kind < _FIRST_STREAMED:
-                self._resident -= nbytes
-            else:
-                self._bytes[charge.kind] -= nbytes
-            self._charges.pop(id(charge), None)
-            del ended[0]
+        with LOCK:  # a thread that reads an offloaded tensor may get here too
+            while self._ended:
+                charge = self._ended[0]
+                nbytes, charge.nbytes = charge.nbytes, 0
+                if charge.kind < _FIRST_STREAMED:
+                    self._resident -= nbytes
+                else:
+                    self._bytes[charge.kind] -= nbytes
+                self._charges.pop(id(charge), None)
+                del self._ended[0]

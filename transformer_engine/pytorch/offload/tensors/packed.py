@@ -58,7 +58,7 @@ class PackedInPlace:
         self._counted_with = counted_with
         # Holding an operator's own output would be a cycle that no collector can see.
         self._tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
-        self._expected_version = tensor_state.version(tensor)
+        self._expected_version = tensor_state.version(self._tensor)
 
     def load(self) -> Tensor:
         if tensor_state.version(self._tensor) != self._expected_version:

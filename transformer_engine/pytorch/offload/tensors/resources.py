@@ -1,12 +1,19 @@
-"""What all the handles of one device share."""
+"""What all the handles of one engine share."""
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 
 from torch import Tensor
 
+from ....common import system
 from ..platform.device import Device, Stream, Transfer
-from ..platform.notices import Notices
+from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
+from ..platform.threads import LOCK
+from ..stores import disk_speed
+from ..stores.disk import DiskStore
+from ..stores.host_buffers import BufferLease
 from ..stores.protocol import StoredBytes
 from ..stores.tiers import Stores
 from .ledger import Ledger
@@ -14,31 +21,78 @@ from .trace import Trace
 
 
 class DeviceResources:
-    """One device with its ledger, its stores and its link to them.
+    """One engine's ledger and settings, and its way to the stores of its device.
 
     The engine makes it, and points ``trace`` at the trace of whichever pass is running. Every copy
-    of a saved tensor starts in one of the two methods here, so that trace sees them all.
+    of a saved tensor starts in ``offload`` or ``prefetch``, so that trace sees them all.
     """
 
-    def __init__(self, device: Device, settings: Settings, notices: Notices) -> None:
+    def __init__(
+        self, device: Device, stores: Callable[[], Stores], settings: Settings, notices: Notices
+    ) -> None:
         self.device = device
         self.settings = settings
         self.notices = notices
         self.ledger = Ledger()
         self.trace = Trace(device, self.ledger)
+        self.tracing_thread: int | None = None  # that ran the latest layer with offloaded weights
+        self._stores = stores
 
     @functools.cached_property
     def stores(self) -> Stores:
-        return Stores(self.device, self.settings, self.notices)
+        return self._stores()
+
+    @functools.cached_property
+    def directory(self) -> Path:
+        return self.settings.offload_dir or system.spill_directory()
 
     def offload(self, source: Tensor, stream: Stream) -> StoredBytes:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
-        stored = self.stores.put(source, stream)
+        with LOCK:
+            pool = self.stores.pool
+            pooled = (
+                None if pool is None else pool.put(source, stream, self.settings.offload_stream)
+            )
+            stored: StoredBytes = pooled or self._file(for_host_buffers=False).put(source, stream)
         self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
         return stored
 
     def prefetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling a vector of bytes that was just allocated on ``stream``."""
-        transfer = stored.prefetch(target, stream)
+        with LOCK:
+            transfer = stored.prefetch(target, stream)
         self.trace.add_transfer(transfer, target.nbytes, outbound=False)
         return transfer
+
+    def take_host_buffer(self, nbytes: int) -> BufferLease:
+        return self.stores.host_buffers.take(nbytes, lambda: self._file(for_host_buffers=True))
+
+    def trim_pool(self) -> None:
+        """Unpins the part of the pool that the latest steps have not used."""
+        if (pool := self.stores.pool) is not None and not self.settings.keeps_pool:
+            with LOCK:
+                pool.trim()
+
+    def measure_disk(self) -> disk_speed.Disk:
+        """Returns the disk's speed, and the room that weights and state leave for saved tensors."""
+        if self.notices.was_given(Topic.DISK_FAILED):
+            return disk_speed.Disk()
+        room = self.stores.disk_space(self.directory).room(system.ranks_on_host())
+        return disk_speed.measure(self.directory, room - self.stores.disk_bytes(True))
+
+    def _file(self, for_host_buffers: bool) -> DiskStore:
+        return self.stores.file(self._checked_directory, for_host_buffers)
+
+    @functools.cached_property
+    def _checked_directory(self) -> Path:
+        warn_if_in_memory(self.directory, self.notices)
+        return self.directory
+
+
+def warn_if_in_memory(directory: Path, notices: Notices) -> None:
+    if system.is_in_memory(directory):
+        notices.warn(
+            Topic.DISK_IS_MEMORY,
+            f"{directory} is a tmpfs, so what is offloaded there still takes up memory. Set "
+            "offload_dir to a directory on a disk.",
+        )

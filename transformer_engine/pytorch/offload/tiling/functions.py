@@ -33,12 +33,6 @@ _NOT_TRACED = {"backward", "record_stream", "requires_grad_", "retain_grad", "se
 TEMPLATE_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    """Returns the function's name, or the attribute's name if it is a property's getter."""
-    name = getattr(function, "__name__", "")
-    return function.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
-
-
 def may_be_traced(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
     """Returns whether tracing is harmless: the function only runs operators on its tensors."""
     name = getattr(function, "__name__", "")

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._torch import autograd_state, callers, dispatch, private, subclasses, tensor_state
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
-from ..platform.views import has_plain_storage, tensors_in
+from ..platform.views import function_name, has_plain_storage, tensors_in
 from . import composites, functions, tracing
 from .graph import Form, Input, Op, RowValue, next_serial, ops_behind
 from .materializing import LazyState, state_of
@@ -124,7 +124,7 @@ def materialized(tensor: Tensor, is_written: bool = False) -> Tensor:
 def _call(
     function: _Function, args: tuple[Any, ...], kwargs: dict[str, Any], may_record: bool
 ) -> Any:
-    name = functions.name_of(function)
+    name = function_name(function)
     first = args[0] if args else None
     with private.no_torch_function():
         if type(first) is LazyTensor and _answers_itself(name, state_of(first), args):
@@ -244,7 +244,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     is_view = not (makes_values or any(out.may_be_written for out in outputs))
     if not ops:  # as `float()` does, it has returned what it was given
         is_same = len(ours) == len(lazy) == len(outputs) == 1
-        is_in_place = functions.is_in_place(functions.name_of(function))
+        is_in_place = functions.is_in_place(function_name(function))
         return lazy[0] if is_same and not is_in_place else NotImplemented
     if len(values) < len(outputs) or (is_view and not lazy):
         return NotImplemented

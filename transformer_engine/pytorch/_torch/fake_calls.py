@@ -1,0 +1,52 @@
+"""Calls a module on fake tensors, which have a shape and a device but no memory and no values."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import private
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Makes every new tensor a fake one. A kernel that asks for one's address gets an error."""
+    mode = private.FakeMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False
+    with mode, torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return hasattr(tensor, "fake_mode")
+
+
+def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Returns a copy of the module that runs no hook, with ``fake`` of each weight and buffer."""
+    twin: Any = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    for table in ("_parameters", "_buffers"):
+        tensors = vars(module)[table].items()
+        vars(twin)[table] = {name: None if t is None else fake(t) for name, t in tensors}
+    children = module._modules.items()
+    vars(twin)["_modules"] = {name: m if m is None else bare_twin(m, fake) for name, m in children}
+    vars(twin).update(_compiled_call_impl=None, _call_impl=twin.forward)
+    return twin
+
+
+def calls_a_real_module(frame: FrameType) -> bool:
+    """Returns whether the frame calls a module that is no such twin, and has weights or hooks."""
+    if frame.f_code is not nn.Module._call_impl.__code__:
+        return False
+    module = frame.f_locals["self"]
+    hooks = private.global_forward_pre_hooks, private.global_forward_hooks
+    return any((*hooks, module._forward_pre_hooks, module._forward_hooks, module._parameters))
+
+
+def gradients(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Runs a backward that nothing which wraps ``torch.autograd`` hears of."""
+    seeds = tuple(map(torch.empty_like, outputs))
+    return private.run_backward(tuple(outputs), seeds, False, False, tuple(inputs), True, False)

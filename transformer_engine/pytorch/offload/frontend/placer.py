@@ -1,0 +1,113 @@
+"""Asks for a plan whenever a model's state may have to move: on arrival, and before each pass."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch import autograd_state, module_calls, private, saved_hooks
+from ..._torch.transforms import unobserved
+from ..params.offloader import LayeredModel
+from ..platform.views import first_hidden_state, tensors_in
+from ..policy.fitting import FirstInput
+from ..profiling.layer_memory import shapes_in
+from ..runtime.engine import Engine
+
+
+class Placer:
+    """Follows one model onto its device, however it gets there, and has each pass planned."""
+
+    def __init__(self, engine: Engine, model: LayeredModel) -> None:
+        self._engine = engine
+        self._model = model
+        self._spare: float | None = None  # for frozen weights, if only offload_weights moves them
+        self._settles_after: float | None = None  # so many backwards
+
+    def arrive(self, device: torch.device | None) -> None:
+        """Moves the model to ``device``, but for what is offloaded. It may be on a GPU already."""
+        engine, (module, layers, _) = self._engine, self._model
+        weights = [weight for layer in layers for weight in layer.parameters()]
+        if device is not None:
+            self._plan_for(device)
+            if not engine.offloader or not engine.offloader.is_active:
+                module_calls.convert_tensors(module, lambda tensor: tensor.to(device))
+        elif engine.policy.has_memory_budget and weights and all(w.is_cuda for w in weights):
+            self._plan_for(weights[0].device)
+        for weight in weights if engine.settings.offload_weights and device is not None else ():
+            if type(weight) is nn.Parameter and not weight.untyped_storage().resizable():
+                weight.data = weight.detach().clone()  # a file's memory cannot be given back
+
+    def _plan_for(self, device: torch.device) -> None:
+        engine = self._engine
+        engine.notice_device(torch.empty(0, device=device))
+        assert engine.offloader is not None
+        if engine.fitting is not None and engine.policy.has_memory_budget:
+            engine.manager.planner.plan_arrival(engine.fitting, device.type != "cpu")
+        elif engine.settings.offload_weights and device.type != "cpu":
+            self._spare = 0
+            engine.manager.planner.stream_frozen_weights(engine.offloader, 0, is_first=True)
+
+    def convert(
+        self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
+    ) -> None:
+        """Takes a layer's ``to()``. A trainer's move to a GPU acts as ``device`` would have."""
+        engine = self._engine
+        if engine.policy.has_memory_budget and not engine.resources.device.is_accelerator:
+            target = convert(torch.empty(0, device="cpu")).device
+            is_loaded = all(weight.is_cpu for weight in self._model.layers[index].parameters())
+            if target.type == "cuda" and is_loaded:
+                self._plan_for(target)
+        assert engine.offloader is not None
+        engine.offloader.convert(index, convert, run)
+
+    @unobserved
+    def before_forward(self) -> None:
+        """Takes in what the user has changed since the last pass."""
+        engine, offloader = self._engine, self._engine.offloader
+        assert offloader is not None
+        if offloader.is_active:
+            offloader.refresh()
+        if self._spare is None:
+            return
+        # Once a whole step has run with its final plan, its peak says how much memory is spare.
+        if self._settles_after is None and engine.policy.is_settled:
+            self._settles_after = engine.finished_backwards
+        elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
+            self._settles_after = math.inf
+            self._spare = engine.manager.planner.never_needed_bytes(offloader)
+        engine.manager.planner.stream_frozen_weights(offloader, self._spare)
+
+    def before_first_layer(self, layer: nn.Module, arguments: Any, vocabulary: int) -> None:
+        """Plans the step, now that the size of the batch is known."""
+        engine = self._engine
+        for tensor in (*tensors_in(arguments), *layer.parameters()):
+            engine.notice_device(tensor)
+        if (fitting := engine.fitting) is None:
+            return
+        hidden, batch = first_hidden_state(arguments), FirstInput(1)
+        if hidden is not None and hidden.numel():
+            width = hidden.size(-1)
+            batch = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
+        trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
+        # Autocast's cached copies of the weights take the place of gradients.
+        fitting.inventory.record_pass(trains or private.is_any_autocast_on())
+        is_unproven = trains and not engine.finished_backwards
+        least_saved = functools.partial(self._least_saved, hidden) if is_unproven else None
+        engine.manager.planner.plan_pass(fitting, batch, hidden, arguments, least_saved)
+
+    def _least_saved(self, hidden: Tensor | None) -> int:
+        """Returns what no plan can drop: a 16-bit input for each trained layer like the first.
+
+        A checkpoint may cover several layers, so inside one nothing is sure.
+        """
+        if hidden is None or not torch.is_grad_enabled() or saved_hooks.inside_checkpoint():
+            return 0
+        layers = [shapes_in(layer) for layer in self._model.layers]
+        first = [shape for shape, _ in layers[0]]
+        alike = [layer for layer in layers if [shape for shape, _ in layer] == first]
+        count = sum(any(is_trained for _, is_trained in layer) for layer in alike)
+        with private.no_torch_function():
+            return count * hidden.numel() * min(2, hidden.itemsize)

@@ -1,0 +1,152 @@
+"""Plans how a training step fits the device: what is offloaded, and what runs in tiles.
+
+Each means is used only as far as it has to be. First optimizer state, gradients and weights go to
+RAM, then the layers run in tiles, and last the disk takes what RAM cannot. The loss runs in tiles
+unless it fits beside all that the layers save, since nothing else frees as much for so little.
+None of this goes by a clock, so two runs decide alike. ``planner`` then plans the saved tensors.
+"""
+
+import math
+from typing import NamedTuple
+
+from ....common.sizes import format_bytes
+from .placement import OffloadableBytes, Placement, place
+
+_SAFETY = 1.15  # on the layers' figures, which a plan needs some memory beside
+# Once state is offloaded anyway, up to as much again goes, so that so many more layers' saved
+# tensors can stay. With none, each layer waits for the PCIe link and recomputes nearly all.
+_SPARE_LAYERS = 2
+_WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
+_TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
+
+
+class MemoryEstimate(NamedTuple):
+    """The bytes that would be on the device between passes if nothing were offloaded."""
+
+    usable: int  # the limit, or the device less a margin
+    weights: int
+    gradients: int  # with those that are still to come
+    optimizer_state: int  # likewise
+    other: int  # all else that is allocated, but for saved tensors
+
+    @property
+    def available(self) -> int:
+        return self.usable - self.weights - self.gradients - self.optimizer_state - self.other
+
+
+class StepProfile(NamedTuple):
+    """The bytes that a step needs besides, for all the models of a device."""
+
+    offloadable: OffloadableBytes = OffloadableBytes()
+    input_bytes: int = 0  # of the first layer
+    layer_peak: float = 0  # what one whole layer saves and works in
+    saved: float = 0  # by all the layers of all the passes in flight
+    loss: float = 0
+    largest_weight: int = 0  # that is trained
+    optimizer_operands: int = 0  # that an optimizer prefetches, if it cannot step in slices
+
+
+class StepLimits(NamedTuple):
+    """What a plan may do. ``activation_budget="auto"`` is ``memory_budget`` with neither means."""
+
+    may_offload_state: bool
+    may_tile: bool
+    ram_bytes: float  # that may be pinned
+    least_offloaded: float = 0  # as for an earlier batch, since moving state back and forth is slow
+
+
+class StepPlan(NamedTuple):
+    """The decisions for one step, with the reason in words."""
+
+    reason: str = ""
+    keeps_everything: bool = False  # so nothing needs to be measured, recorded or moved
+    tiles_layers: bool = False
+    placement: Placement = Placement()
+    lacking: float = 0  # the bytes that this batch needs offloaded
+    available: int = 0  # with that placement
+    tile_budget: int = 0  # the part of that which the loss and the sizes of tiles go by
+    spare: float = math.inf  # for optimizer state that the estimate did not foresee
+
+
+def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) -> StepPlan:
+    sizes, free = profile.offloadable, memory.available
+    whole, tiled = _SAFETY * profile.layer_peak, _TILED_COPIES * profile.input_bytes
+    least = _WEIGHT_COPIES * profile.largest_weight
+    everything = _SAFETY * (profile.saved + max(profile.layer_peak, profile.loss, least))
+    tiles, lacking = False, 0.0
+    keeps = everything <= free and not limits.least_offloaded
+    reason = f"the whole step needs {size_text(everything)}, which "
+    reason += "fits" if keeps else "does not fit, so the saved tensors get a plan of their own"
+    if limits.may_offload_state and (max(whole, least) > free or limits.least_offloaded):
+        tiles, wanted, reason = _choose(whole, tiled, free, sizes, limits)
+        lacking = max(0, wanted, least - free)
+        if lacking or limits.least_offloaded:
+            lacking = max(lacking, least + profile.optimizer_operands - free)
+    placement, freed = place(sizes, max(lacking, limits.least_offloaded))
+    # An optimizer's step that is not in slices works in twice as much.
+    spare = free + freed - max(tiled if tiles else whole, 2 * least)
+    if placement.kept_state == math.inf and free + freed >= least:
+        spare = max(spare, 0)
+    # The loss's tiles must not grow with the placement, since their memory has been measured.
+    tile_budget = min(free + freed, math.inf if tiles else max(free, _SPARE_LAYERS * whole))
+    return StepPlan(reason, keeps, tiles, placement, lacking, free + freed, int(tile_budget), spare)
+
+
+def _choose(
+    whole: float, tiled: float, free: int, sizes: OffloadableBytes, limits: StepLimits
+) -> tuple[bool, float, str]:
+    """Returns whether the layers run in tiles, the bytes to offload, and why."""
+    worth_freeing = sizes.gain("frozen") if sizes.has_only_adapters else sizes.most_freed
+    to_ram = min(worth_freeing, limits.ram_bytes)
+    need = f"a whole layer needs {size_text(whole)} (layer_peak x {_SAFETY})"
+    have = f"{size_text(free + to_ram)} is available once {size_text(to_ram)} is offloaded to RAM"
+    if whole <= free + to_ram:
+        is_full_training = sizes.stepped > sum(sizes.frozen)
+        extra = min(_SPARE_LAYERS * whole, max(0, whole - free)) if is_full_training else 0
+        return False, min(whole + extra - free, to_ram), f"{need}, and up to {have}"
+    tiles = limits.may_tile and (tiled <= free + to_ram or whole > free + sizes.most_freed)
+    means = "the layers run in tiles" if tiles else "the rest goes to the disk"
+    lacking = max((tiled if tiles else whole) - free, to_ram)
+    return tiles, lacking, f"{need}, but only {have}, so {means}"
+
+
+def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: float) -> bool:
+    """Returns whether a loss of ``loss`` bytes runs in tiles, after layers that saved ``saved``."""
+    # The layers' own working memory is free by then.
+    is_slight = 2 * loss < min(profile.layer_peak, plan.tile_budget)
+    is_tight = loss + saved > plan.tile_budget and not (is_slight or plan.keeps_everything)
+    return is_tight or plan.tiles_layers or profile.layer_peak == math.inf
+
+
+def describe(
+    name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan, source: str
+) -> str:
+    """Returns a plan for the log, with the terms that led to it."""
+    frozen, trained, gradients, state, _ = plan.placement
+    terms = " - ".join(f"{term} {size_text(n)}" for term, n in memory._asdict().items())
+    how = "run in tiles" if plan.tiles_layers else "run whole"
+    return (
+        f"Step plan for {name}, for an input of {size_text(profile.input_bytes)}: the layers {how}"
+        f"{', and nothing is offloaded or recomputed' * plan.keeps_everything}.\n"
+        f"  available {size_text(memory.available)} = {terms}\n"
+        f"  layer_peak {size_text(profile.layer_peak)} ({source}), "
+        f"saved {size_text(profile.saved)}, loss {size_text(profile.loss)}\n"
+        f"  reason: {plan.reason}\n"
+        f"  offloaded: the frozen weights of {len(frozen)} layers, the trained weights of "
+        f"{len(trained)}, the gradients of {len(gradients)}, and {size_text(state)} of optimizer "
+        f"state, which makes {size_text(plan.available)} available"
+    )
+
+
+def describe_loss(plan: StepPlan, tiles: bool, loss: float, saved: float) -> str:
+    need, have = f"{size_text(loss)} beside {size_text(saved)}", size_text(plan.tile_budget)
+    why = f"it needs {need} of saved tensors, and {have} is available"
+    why = "so do the layers" if plan.tiles_layers else why
+    return f"The loss runs {'in tiles' if tiles else 'whole'}: {why}."
+
+
+def size_text(nbytes: float) -> str:
+    """Returns a size for the log, where it may be negative or unbounded."""
+    if math.isinf(nbytes):
+        return "more than there is"
+    return "-" * (nbytes < 0) + format_bytes(abs(int(nbytes)))

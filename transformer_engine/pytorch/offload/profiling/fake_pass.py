@@ -1,0 +1,105 @@
+"""Finds how much memory a layer needs before it has ever run, by running it on fake tensors."""
+
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..._torch import dispatch, fake_calls, private
+from ..._torch.compiler import never_compiled
+from ..params.offloaded_param import own_class
+from ..platform.notices import log
+from ..platform.views import has_plain_storage, tensors_in, tensors_of
+from .side_effects import CannotUndo, SideEffects
+
+
+class LayerBytes(NamedTuple):
+    """The memory of one layer's forward and backward, apart from weights and their gradients."""
+
+    saved: float
+    peak: float
+
+
+class _Allocations(dispatch.OperatorMode):
+    """Lists the storages that operators make, and after each operator those that are alive."""
+
+    def __init__(self, known: list[Tensor]) -> None:
+        self.sizes = [0] * len(known)
+        self.timeline: list[list[int]] = []
+        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in known]
+
+    def number_of(self, tensor: Tensor) -> int:
+        storage = tensor.untyped_storage()
+        for number, ref in enumerate(self._storages):
+            if ref() is storage:
+                return number
+        self._storages.append(weakref.ref(storage))
+        self.sizes.append(storage.nbytes())
+        return len(self.sizes) - 1
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        written = tensors_in(dispatch.written_arguments(overload, args, kwargs))
+        if "c10d" in overload.namespace or not all(map(fake_calls.is_fake, written)):
+            raise RuntimeError("it communicates, or writes a tensor that is not its own")
+        result = overload(*args, **kwargs)
+        for tensor in tensors_in(result):
+            self.number_of(tensor)
+        self.timeline.append([n for n, ref in enumerate(self._storages) if ref() is not None])
+        return result
+
+
+def measure(layer: nn.Module, arguments: Any, where: torch.device) -> LayerBytes | None:
+    """Returns None if the layer cannot run so, as when it depends on values or is quantised.
+
+    It runs on a thread of its own, which has none of the caller's hooks, modes and checkpoints.
+    """
+    dtype = torch.get_autocast_dtype(where.type) if torch.is_autocast_enabled(where.type) else None
+    with ThreadPoolExecutor(1, "te-fake-pass") as thread:
+        try:
+            return thread.submit(_measure, layer, arguments, where, dtype).result()
+        except (Exception, CannotUndo) as error:
+            reason = str(error).partition("\n")[0]
+            log.info("%s cannot run on fake tensors: %s", type(layer).__name__, reason)
+            return None
+
+
+def _measure(layer: nn.Module, arguments: Any, where: torch.device, dtype: Any) -> LayerBytes:
+    fakes: dict[int, Tensor] = {}
+
+    def fake(tensor: Tensor) -> Tensor:
+        with private.no_torch_function():
+            if own_class(tensor) not in (Tensor, nn.Parameter) or not has_plain_storage(tensor):
+                raise RuntimeError(f"it has a {type(tensor).__name__}")
+            twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return fakes.setdefault(id(tensor), twin.requires_grad_(tensor.requires_grad))
+
+    torch.autocast_increment_nesting()  # or the end of our block would empty the shared cache
+    autocast = torch.autocast(where.type, dtype, enabled=dtype is not None, cache_enabled=False)
+    with fake_calls.fake_tensors():
+        twin = fake_calls.bare_twin(layer, fake)
+        args, kwargs = private.tree_map_only(Tensor, fake, arguments)
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+        allocations, saved = _Allocations(tensors_of(twin)), set()
+        for hidden in inputs[:1]:  # as it will in all layers but perhaps the first
+            allocations.number_of(hidden.requires_grad_())
+        weights = [weight for weight in twin.parameters() if weight.requires_grad]
+
+        def pack(tensor: Tensor) -> Tensor:
+            saved.add(allocations.number_of(tensor))
+            return tensor.detach()
+
+        with SideEffects(), allocations:  # type: ignore[attr-defined]
+            with autocast, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                outputs = [t for t in tensors_in(twin.forward(*args, **kwargs)) if t.requires_grad]
+            gradients = fake_calls.gradients(outputs, [*inputs[:1], *weights])[len(inputs[:1]) :]
+        for gradient in tensors_in(gradients):
+            allocations.sizes[allocations.number_of(gradient)] = 0
+    sizes = allocations.sizes
+    peak = max(sum(sizes[number] for number in alive) for alive in allocations.timeline)
+    return LayerBytes(sum(sizes[number] for number in saved), peak)
