@@ -31,6 +31,7 @@ class SavedWeightHandle(PersistentHandle):
     """The handle of a weight or of a cast of one, which all the passes in flight share."""
 
     stays = is_released = True
+    _is_releasing = False
     _guarded: Sequence[Tensor] = ()  # kept alive meanwhile, since release restores their versions
     _parts: Sequence[tuple[Tensor, str, Tensor]] = ()  # of wrappers, that have been swapped out
 
@@ -93,7 +94,7 @@ class SavedWeightHandle(PersistentHandle):
     @exclusive
     def share_with(self, stream: Stream) -> None:
         super().share_with(stream)
-        if not self.is_released:
+        if self.is_taken and not self._is_releasing:
             self.release()
 
     @exclusive
@@ -106,8 +107,12 @@ class SavedWeightHandle(PersistentHandle):
 
     def _release(self) -> None:
         if self.is_taken:
-            with torch.inference_mode(False):
-                super().release()
+            try:
+                self._is_releasing = True
+                with torch.inference_mode(False):
+                    super().release()
+            finally:
+                self._is_releasing = False
             for wrapper, name, part in self._parts:
                 if handle_of(getattr(wrapper, name)) is self:
                     setattr(wrapper, name, part)
