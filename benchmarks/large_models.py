@@ -46,7 +46,7 @@ def summarize(seconds: list[float], ideal: float, handle) -> None:
 
 
 def long_context() -> None:
-    """llama8b-64k with the default budget, and AdamW's state appearing after the first step."""
+    """llama8b-64k with only its activations offloaded, and AdamW's state appearing after the first step."""
     shape = workloads.WORKLOADS["llama8b-64k"]
     model = torch.nn.Sequential(*(workloads.product_layer(shape) for _ in range(shape.layers)))
     x = workloads.random_input(shape)
@@ -56,7 +56,7 @@ def long_context() -> None:
         return timed_steps(model, x, steps, lambda: (optimizer.step(), optimizer.zero_grad()))
 
     ideal = with_unlimited_memory(lambda: train(2)[-1])
-    handle = te.enable_offload(model)
+    handle = te.enable_offload(model, activation_budget="auto")
     summarize(train(4), ideal, handle)
 
 

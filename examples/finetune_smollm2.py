@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2 from transformers under enable_offload, and checks that no bit changes.
 
 With --lora, peft's adapters are trained, and the frozen weights are offloaded too: on a GPU they
-stay in host memory and are streamed in.
+stay in host memory and are prefetched.
 
 Needs: pip install transformers peft
 """

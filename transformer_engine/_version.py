@@ -4,5 +4,5 @@ Clients choose their calls by the interface version, so our own release is a loc
 """
 
 INTERFACE_VERSION = "2.5.0"
-RELEASE = "0.2.0"
+RELEASE = "0.3.0"
 __version__ = f"{INTERFACE_VERSION}+offload.{RELEASE}"
