@@ -17,6 +17,12 @@ from .program import Evaluation
 from .scope import Scope
 from .sources import Source
 
+_CHANGED_UNSEEN = (
+    "A tensor that was made lazy to stay within memory_budget has been written in place, in a way "
+    "that this use of it cannot follow. Use the out-of-place form of that operation, or pass "
+    "recompute=False."
+)
+
 
 class LazyState:
     """Owns a lazy tensor's sources until it is materialized, and its values from then on.
@@ -78,7 +84,7 @@ class LazyState:
             self.scope.hand_over(self._real)
             return self._real
         if self.is_changed and self.value.requires_grad:
-            raise _changed_unseen()
+            raise RuntimeError(_CHANGED_UNSEEN)
         real = self._with_history(lazy, lazy)
         # Each use then has a way of its own to the tensor's node, where they add up in order.
         if is_written or not self._is_bypassed:
@@ -91,7 +97,7 @@ class LazyState:
         if not self.value.requires_grad:
             return self.real(lazy).detach()
         if self.is_changed:
-            raise _changed_unseen()
+            raise RuntimeError(_CHANGED_UNSEEN)
         if not self._is_bypassed:
             with torch.inference_mode(False), torch.enable_grad():
                 kept = self._with_history(lazy, torch.empty(0, requires_grad=True))
@@ -105,7 +111,7 @@ class LazyState:
 
     def check_views(self) -> None:
         if any(map(tensor_state.version, self._materialized_views)):
-            raise _changed_unseen()
+            raise RuntimeError(_CHANGED_UNSEEN)
         if self.base is not None and not self.is_materialized:
             state_of(self.base).check_views()
 
@@ -116,7 +122,7 @@ class LazyState:
             # Until the scope closes only the model's own forward has run, so versions are enough.
             if source.has_changed or (not self.scope.is_open and source.has_other_values(device)):
                 raise RuntimeError(
-                    "This tensor was deferred to stay within memory_budget, and can no longer be "
+                    "This tensor was made lazy to stay within memory_budget, and can no longer be "
                     "computed: a weight or an input that it comes from has changed since, as by an "
                     "optimizer's step. Read it before that (a slice is cheap, and .cpu() or "
                     ".tolist() keeps its values), or pass recompute=False."
@@ -175,11 +181,3 @@ class LazyState:
 
 def state_of(lazy: Tensor) -> LazyState:
     return vars(lazy)["_te_state"]
-
-
-def _changed_unseen() -> RuntimeError:
-    return RuntimeError(
-        "A tensor that was deferred to stay within memory_budget has been written in place, in a "
-        "way that this use of it cannot follow. Use the out-of-place form of that operation, or "
-        "pass recompute=False."
-    )
