@@ -7,7 +7,8 @@ from torch import Tensor
 from ..._torch import private
 from ..platform.views import tensors_in
 from .graph import Form, ops_behind
-from .lazy import LazyTensor, materialized, unmark_all
+from .lazy import LazyTensor, materialized
+from .lazy import close as close
 from .materializing import state_of
 from .scope import Scope
 
@@ -35,12 +36,6 @@ def finish(scope: Scope, output: Any, wide: float) -> Any:
         if not (state.is_materialized or state.has_views or _comes_from_logits(tensor, wide)):
             materialized(tensor)
     return output
-
-
-def close(scope: Scope) -> None:
-    """Closes ``scope`` and unmarks its tensors. Calling it again is harmless."""
-    scope.close()
-    unmark_all(scope)
 
 
 def _comes_from_logits(tensor: Tensor, wide: float) -> bool:

@@ -29,9 +29,6 @@ class Rows:
         edges = self.chosen.new_tensor([tile.start, tile.stop])
         return slice(*torch.searchsorted(self.chosen, edges).tolist())
 
-    def choose(self, places: Tensor) -> "Rows":
-        return Rows(self.total, places if self.chosen is None else self.chosen[places])
-
     def is_like(self, other: "Rows") -> bool:
         if self.chosen is None or other.chosen is None:
             return self.total == other.total and self.count == other.count

@@ -13,14 +13,13 @@ from ..._torch import autograd_state, callers, dispatch, private, subclasses, te
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from ..platform.views import function_name, has_plain_storage, tensors_in
-from . import composites, functions, tracing
+from . import composites, tracing
 from .graph import Form, Input, Op, RowValue, next_serial, ops_behind
 from .materializing import LazyState, state_of
-from .nodes import CallNode, RecordedCall
+from .nodes import CallNode
 from .program import ALIGNMENT
-from .rules import Rules, Traced, is_in_order
+from .rules import Rules, Tracer, is_in_order
 from .scope import Scope
-from .tracing import Tracer
 
 _Function = Callable[..., Any]
 _scopes: dict[int, Scope] = {}  # the scope of each marked tensor, by the tensor's id
@@ -79,7 +78,9 @@ def mark(tensor: Any, scope: Scope) -> None:
         tensor.__class__ = Marked
 
 
-def unmark_all(scope: Scope) -> None:
+def close(scope: Scope) -> None:
+    """Closes ``scope`` and unmarks its tensors. Calling it again is harmless."""
+    scope.close()
     for tensor in [alive for ref in scope.marked if (alive := ref()) is not None]:
         tensor.__class__ = Tensor
     for key in [key for key, owner in _scopes.items() if owner is scope]:
@@ -134,9 +135,7 @@ def _call(
             state = state_of(first)
             if state.is_materialized:
                 return state.bypass(first).clone()
-            return _new(
-                first.shape, first.stride(), LazyState(state.scope, state.value, state.sources)
-            )
+            return _new(first, LazyState(state.scope, state.value, state.sources))
         args = _without_lazy_template(name, args)
     if function is torch.autograd.grad:
         return _differentiate(args, kwargs)
@@ -144,28 +143,31 @@ def _call(
         is_lazy = type(first) is LazyTensor and not state_of(first).is_materialized
         if (result := recorded(is_lazy, *args, **kwargs)) is not NotImplemented:
             return result
-    elif may_record and (function is tracing.by_rows or functions.may_be_traced(function, kwargs)):
+    elif may_record and (function is tracing.by_rows or tracing.may_be_traced(function, kwargs)):
         with private.no_torch_function():
             result = record(function, args, kwargs)
         if result is not NotImplemented:
             return result
-    return _run(function, args, kwargs, functions.written_by(name, args, kwargs))
+    return _run(function, name, args, kwargs)
 
 
 def _answers_itself(name: str, state: LazyState, args: Sequence[Any]) -> bool:
     """Returns whether the call is about the shape or the gradient, and so needs no values."""
-    if name in functions.ABOUT_THE_GRADIENT:
+    if name in tracing.ABOUT_THE_GRADIENT:
         if state.is_changed or (state.is_materialized and not state.value.requires_grad):
             return False
-        if name == "retain_grad" or (name == "register_hook" and not functions.is_fsdps(args[1])):
+        hook = getattr(args[1], "func", args[1]) if name == "register_hook" else None
+        # FSDP's hooks only hear of backward, and read no gradient.
+        is_fsdps = (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp")
+        if name in ("retain_grad", "register_hook") and not is_fsdps:
             state.value.is_watched = True
         return True
-    return name in functions.ABOUT_THE_SHAPE and not state.is_changed
+    return name in tracing.ABOUT_THE_SHAPE and not state.is_changed
 
 
 def _without_lazy_template(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Replaces the lazy argument whose values ``zeros_like`` and its relatives do not read."""
-    place = 1 if name in functions.TEMPLATE_COMES_SECOND else 0
+    place = 1 if name in tracing.TEMPLATE_COMES_SECOND else 0
     has_template = place or name.startswith("new_") or name.endswith("_like")
     if not has_template or place >= len(args) or type(lazy := args[place]) is not LazyTensor:
         return args
@@ -186,8 +188,11 @@ def _differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return torch.autograd.grad(outputs, inputs, *rest, **kwargs)
 
 
-def _run(function: _Function, args: Any, kwargs: Any, written: Sequence[Any]) -> Any:
+def _run(function: _Function, name: str, args: Any, kwargs: Any) -> Any:
     """Calls ``function`` as if no tensor were lazy or marked."""
+    # ``.data`` counts as a write, because it hides later ones.
+    writes = tracing.is_in_place(name) or name == "data" or kwargs.get("inplace")
+    written = tensors_in([args[:1] if writes else (), kwargs.get("out")])
     with private.no_torch_function():
         for tensor in written:
             if type(tensor) is Marked:
@@ -236,7 +241,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     if (traced := unobserved(tracing.trace)(function, args, kwargs, tracers)) is None:
         return NotImplemented
     outputs, spec = traced
-    values = [out.operand.content for out in outputs if isinstance(out.operand.content, RowValue)]
+    values = [out.content for out in outputs if isinstance(out.content, RowValue)]
     all_ops = ops_behind(values)
     ops = [op for op in all_ops if op.serial > first_serial]
     lazy: list[Tensor] = [tensor for tensor in ours.values() if type(tensor) is LazyTensor]
@@ -244,7 +249,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     is_view = not (makes_values or any(out.may_be_written for out in outputs))
     if not ops:  # as `float()` does, it has returned what it was given
         is_same = len(ours) == len(lazy) == len(outputs) == 1
-        is_in_place = functions.is_in_place(function_name(function))
+        is_in_place = tracing.is_in_place(function_name(function))
         return lazy[0] if is_same and not is_in_place else NotImplemented
     if len(values) < len(outputs) or (is_view and not lazy):
         return NotImplemented
@@ -261,19 +266,19 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
             state.derive = functools.partial(_derive, function, args[1:], kwargs, place)
             state_of(base).views.append(weakref.ref(view))
     results = [
-        result if out.operand.is_made_of_rows else materialized(result)
+        result if out.is_made_of_rows else materialized(result)
         for result, out in zip(results, outputs)
     ]
     return private.tree_unflatten(results, spec)
 
 
 def _tracer_for(tensor: Tensor, rules: Rules) -> Tracer:
-    if type(tensor) is Marked:
-        return Tracer.of(Traced(tensor, tensor.shape, tensor.stride()), rules, False)
-    state = state_of(tensor)
-    state.check_views()
-    operand = Traced(state.value, tensor.shape, tensor.stride())
-    return Tracer.of(operand, rules, state.may_be_rebound)
+    state = None if type(tensor) is Marked else state_of(tensor)
+    if state is not None:
+        state.check_views()
+    tracer = rules.tracer(tensor if state is None else state.value, tensor.shape, tensor.stride())
+    tracer.may_be_written = state is not None and state.may_be_rebound
+    return tracer
 
 
 def _too_late_to_extend(lazy: Sequence[Tensor], ops: Sequence[Op]) -> list[Tensor]:
@@ -310,26 +315,23 @@ def _add_node(
         for inp in inputs
         if inp.requires_grad and (inp.value is None or inp.value in by_value)
     ]
-    values: list[Any] = [out.operand.content for out in outputs]
+    values: list[Any] = [out.content for out in outputs]
     scope.record_ops(ops)
 
     def make_results() -> list[Tensor]:
         if written is not None:
             state_of(written).rebind(values[0], sources)
             return [written]
-        likes = zip([out.operand for out in outputs], values)
-        return [_new(like.shape, like.stride, LazyState(scope, v, sources)) for like, v in likes]
+        return [_new(out, LazyState(scope, value, sources)) for out, value in zip(outputs, values)]
 
     if written is not None and not any(tensor is written for _, tensor in given):
         given.append((None, written))
     ends = [inp for inp, _ in given]
-    call = RecordedCall(scope.router, ends, values, make_results, is_in_place=written is not None)
-    return list(CallNode.apply(call, *(tensor for _, tensor in given)))
+    return list(CallNode.apply(scope.router, ends, values, make_results, *(t for _, t in given)))
 
 
-def _new(shape: torch.Size, stride: tuple[int, ...], state: LazyState) -> Tensor:
-    value = state.value
-    tensor = subclasses.make_hollow(LazyTensor, shape, stride, value.dtype, value.device)
+def _new(like: Tensor, state: LazyState) -> Tensor:
+    tensor = subclasses.make_hollow(LazyTensor, like.shape, like.stride(), like.dtype, like.device)
     vars(tensor)["_te_state"] = state
     if state.scope.is_open:
         state.scope.lazy_tensors.append(weakref.ref(tensor))

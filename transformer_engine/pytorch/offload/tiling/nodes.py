@@ -108,28 +108,27 @@ class PendingGradients:
                 self.saved.setdefault(inp.value, Saved(evaluation, tensors, {}))
 
 
-class RecordedCall(NamedTuple):
-    """What a ``CallNode`` is told of the call that it stands for."""
-
-    router: GradientRouter
-    inputs: Sequence[Input | None]  # one for each tensor given, or None if that has no gradient
-    values: Sequence[RowValue]
-    make_results: Callable[[], Sequence[Tensor]]
-    is_in_place: bool
-
-
 class CallNode(torch.autograd.Function):
+    """Stands for one recorded call. ``inputs`` has each tensor's, or None if it has no gradient."""
+
     @staticmethod
     @never_compiled
-    def forward(ctx: Any, call: RecordedCall, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any,
+        router: GradientRouter,
+        inputs: Sequence[Input | None],
+        values: Sequence[RowValue],
+        make_results: Callable[[], Sequence[Tensor]],
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.router, ctx.inputs, ctx.values = call.router, call.inputs, call.values
+        ctx.router, ctx.inputs, ctx.values = router, inputs, values
         ctx.shapes = [tensor.shape for tensor in tensors]
-        results = tuple(call.make_results())
-        if call.is_in_place:
+        results = tuple(make_results())
+        if any(results[0] is tensor for tensor in tensors):  # the call works in place
             ctx.mark_dirty(*results)
         ctx.mark_non_differentiable(
-            *(result for result, value in zip(results, call.values) if not value.requires_grad)
+            *(result for result, value in zip(results, values) if not value.requires_grad)
         )
         return results
 
@@ -144,10 +143,9 @@ class CallNode(torch.autograd.Function):
                 pending.add_root(value, gradient)
         ends = [inp for inp in ctx.inputs if inp and (not inp.value or inp.value.is_watched)]
         found = pending.take(ends) if ends else {}
-        return None, *(
-            found[inp].reshape(shape) if inp in found else None
-            for inp, shape in zip(ctx.inputs, ctx.shapes)
-        )
+        shaped = zip(ctx.inputs, ctx.shapes)
+        taken = [found[inp].reshape(shape) if inp in found else None for inp, shape in shaped]
+        return None, None, None, None, *taken
 
 
 class MaterializeNode(torch.autograd.Function):

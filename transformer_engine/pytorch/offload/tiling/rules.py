@@ -1,16 +1,16 @@
-"""Which of torch's operators treat each row alone, and what each then does to a tile."""
+"""Decides which of torch's operators treat each row alone, and records what they do to a tile."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._torch import dispatch, private
-from ..platform.views import has_plain_storage
+from ..._torch import dispatch, private, subclasses
+from ..._torch.compiler import never_compiled
+from ..platform.views import has_plain_storage, tensors_in
 from ..recompute.operators import results_of
 from .graph import Form, Input, Op, Rows, RowValue
 
@@ -29,28 +29,42 @@ class NotByRows(Exception):
     """The operator mixes rows, or is not known not to."""
 
 
-@dataclass(eq=False, slots=True)  # not a tuple, which flattening the arguments would take apart
-class Traced:
-    """A marked or lazy tensor, as an operator that is being traced sees it."""
+class Tracer(Tensor):
+    """Stands in for a tensor during one call. It has no memory, and records what is done to it."""
 
-    content: RowValue | Tensor
-    shape: torch.Size
-    stride: tuple[int, ...]
+    content: RowValue | Tensor  # a lazy tensor's value, or a marked tensor
+    rows: Rows
+    is_made_of_rows: bool  # its last dimension is a row, unlike a sum's without ``keepdim``
+    rules: "Rules"
+    may_be_written = True  # no other tensor is a view of the same memory
 
-    @property
-    def rows(self) -> Rows:
-        content = self.content
-        return (
-            content.op.rows if isinstance(content, RowValue) else Rows(math.prod(self.shape[:-1]))
-        )
-
-    @property
-    def is_made_of_rows(self) -> bool:
-        """Returns whether its last dimension is a row, unlike a sum's without ``keepdim``."""
-        content = self.content
-        return not isinstance(content, RowValue) or (
-            self.shape[-1:] == (content.width,) and math.prod(self.shape[:-1]) == self.rows.count
-        )
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tracers = [leaf for leaf in tensors_in((args, kwargs)) if isinstance(leaf, Tracer)]
+        result = dispatch.decomposed(overload, tracers[0].device.type, args, kwargs)
+        if result is not NotImplemented:
+            return result  # in inference mode, autograd has not decomposed it already
+        rules = tracers[0].rules
+        if (functional := dispatch.out_of_place(overload)) is not None:
+            target = args[0]
+            if not (isinstance(target, Tracer) and target.may_be_written):
+                raise NotByRows
+            (new,) = rules.record(functional, args, kwargs)
+            assert isinstance(new.content, RowValue)
+            is_alike = new.shape == target.shape and new.dtype == target.dtype
+            if new.content.op.form is not Form.ELEMENTWISE or not is_alike:
+                raise NotByRows
+            target.content = new.content
+            return target
+        results = rules.record(overload, args, kwargs)
+        if (schema := dispatch.schema_of(overload)) is not None and schema.is_view:
+            for tracer in (*tracers, *results):
+                tracer.may_be_written = False
+        return dispatch.as_returned(overload, [*results])
 
 
 class Rules:
@@ -61,8 +75,20 @@ class Rules:
         self._is_in_a_layer = is_in_a_layer
         self._records_graph = torch.is_grad_enabled()
 
-    def record(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Traced]:
-        """Records an operator and returns its results. At least one argument is ``Traced``."""
+    def tracer(
+        self, content: RowValue | Tensor, shape: torch.Size, stride: Sequence[int]
+    ) -> Tracer:
+        tracer = subclasses.make_hollow(Tracer, shape, stride, content.dtype, content.device)
+        tracer.content, tracer.rules, count = content, self, math.prod(shape[:-1])
+        if isinstance(content, RowValue):
+            tracer.rows = content.op.rows
+            tracer.is_made_of_rows = shape[-1:] == (content.width,) and count == tracer.rows.count
+        else:
+            tracer.rows, tracer.is_made_of_rows = Rows(count), True
+        return tracer
+
+    def record(self, overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tracer]:
+        """Records an operator and returns its results. At least one argument is a tracer."""
         schema = dispatch.schema_of(overload)
         if schema is None or schema.namespace != "aten" or schema.written:
             raise NotByRows
@@ -71,7 +97,7 @@ class Rules:
         if name in ("mm", "addmm") and not kwargs:
             return self._gemm(*args[-2:], *args[:-2])
         if name == "detach":
-            return [self._view(first, first.shape, first.stride, is_detached=True)]
+            return [self._view(first, first.shape, first.stride(), is_detached=True)]
         if name in _RESHAPES:
             like = overload(_on_meta(first), *args[1:])
             if like.shape[-1:] != first.shape[-1:] or like.numel() != first.shape.numel():
@@ -93,36 +119,36 @@ class Rules:
 
     def apply(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], form: Form
-    ) -> list[Traced]:
+    ) -> list[Tracer]:
         """Records a function that is known to treat each row alone."""
         leaves, spec = private.tree_flatten((args, kwargs))
-        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, (Traced, Tensor))]
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         operands = [leaves[place] for place in places]
         template = [None if place in places else leaf for place, leaf in enumerate(leaves)]
         leading, rows = _common_rows(operands)
         inputs = [self._input(operand, leading) for operand in operands]
 
-        def on_tiles(*tensors: Tensor) -> list[Tensor]:
+        def on_tiles(*tensors: Tensor) -> Any:
             filled = template.copy()
             for place, inp, tensor in zip(places, inputs, tensors):
                 filled[place] = tensor if inp.by_rows or tensor.dim() < 3 else tensor.flatten()
             args, kwargs = private.tree_unflatten(filled, spec)
-            return list(results_of(function(*args, **kwargs)))
+            return function(*args, **kwargs)
 
         return self._add(Op(on_tiles, inputs, rows, form), leading)
 
-    def _gemm(self, left: Any, right: Any, bias: Any = None) -> list[Traced]:
-        is_plain = bias is None or (isinstance(bias, Tensor) and bias.shape == right.shape[1:])
-        if not (isinstance(left, Traced) and isinstance(right, Tensor) and is_plain):
+    def _gemm(self, left: Tracer, right: Tensor, bias: Tensor | None = None) -> list[Tracer]:
+        """Records a GEMM. A tracer for ``right`` or ``bias`` is refused, as it has no storage."""
+        if bias is not None and bias.shape != right.shape[1:]:
             raise NotByRows
-        leading, rows = _common_rows([left])
         weights = [self._source(t, by_rows=False) for t in (right, bias) if t is not None]
+        leading, rows = _common_rows([left])
         inputs = [self._input(left, leading), *weights]
         return self._add(Op(_multiply, inputs, rows, Form.GEMM), leading)
 
-    def _cut(self, name: str, overload: Any, args: Any, kwargs: dict[str, Any]) -> list[Traced]:
+    def _cut(self, name: str, overload: Any, args: Any, kwargs: dict[str, Any]) -> list[Tracer]:
         operand, *rest = args
-        if not isinstance(operand, Traced) or not operand.is_made_of_rows:
+        if not isinstance(operand, Tracer) or not operand.is_made_of_rows:
             raise NotByRows
         if name == "index":
             # In a layer it routes tokens, and an expert's few rows are no use cut into tiles.
@@ -130,24 +156,23 @@ class Rules:
                 raise NotByRows
             (indices,) = rest
             used = sum(i.dim() if getattr(i, "dtype", None) == torch.bool else 1 for i in indices)
-            if used >= len(operand.shape) or any(isinstance(i, Traced) for i in indices):
+            if used >= len(operand.shape) or any(isinstance(i, Tracer) for i in indices):
                 raise NotByRows
             on_cpu = tuple(slice(None) if index is None else index.cpu() for index in indices)
             return [self._selection(operand, _numbered(operand)[on_cpu], None)]
         shapes = results_of(overload(_on_meta(operand), *rest, **kwargs))
         dim = dispatch.argument(overload, args, kwargs, "dim")
         if dim % len(operand.shape) == len(operand.shape) - 1:
-            results = self._along_rows(overload, args, kwargs, Form.VIEW)
-            return [Traced(r.content, r.shape, like.stride()) for r, like in zip(results, shapes)]
+            pairs = zip(self._along_rows(overload, args, kwargs, Form.VIEW), shapes)
+            return [self.tracer(cut.content, cut.shape, like.stride()) for cut, like in pairs]
         places = results_of(overload(_numbered(operand), *rest, **kwargs))
         return [self._selection(operand, *pair) for pair in zip(places, shapes)]
 
     def _along_rows(
         self, overload: Any, args: Any, kwargs: dict[str, Any], form: Form = Form.OTHER
-    ) -> list[Traced]:
+    ) -> list[Tracer]:
         """Records an operator whose ``dim`` is the last. With no ``dim``, it raises KeyError."""
-        leaves = private.tree_flatten(args)[0]
-        shapes = [leaf.shape for leaf in leaves if isinstance(leaf, (Traced, Tensor))]
+        shapes = [tensor.shape for tensor in tensors_in(args)]
         dims = dispatch.argument(overload, args, kwargs, "dim")
         listed = list(dims) if isinstance(dims, (list, tuple)) else [dims]
         is_last = listed in ([-1], [len(shapes[0]) - 1])
@@ -157,7 +182,7 @@ class Rules:
         args, kwargs = dispatch.with_argument(overload, args, kwargs, "dim", last)
         return self.apply(overload, args, kwargs, form)
 
-    def _selection(self, operand: Traced, places: Tensor, like: Tensor | None) -> Traced:
+    def _selection(self, operand: Tracer, places: Tensor, like: Tensor | None) -> Tracer:
         """Records a choice of rows. ``places`` has their numbers, in the result's shape."""
         shape = torch.Size([*places.shape[:-1], operand.shape[-1]])
         stride = _dense(shape) if like is None else like.stride()
@@ -169,7 +194,8 @@ class Rules:
             return self._view(operand, shape, stride)
         if not isinstance(operand.content, RowValue):  # a real tensor costs nothing to cut
             raise NotByRows
-        rows, where = among.choose(places), operand.content.device
+        rows = Rows(among.total, places if among.chosen is None else among.chosen[places])
+        where = operand.device
         places_on_device = functools.cache(lambda: places.to(where))
 
         def pick(tensor: Tensor, tile: range) -> Tensor:
@@ -182,25 +208,23 @@ class Rules:
 
         op = Op(pick, [self._input(operand, operand.shape[:-1])], rows, Form.SELECTION)
         op.saves_nothing = True
-        return Traced(op.add_result(_no_rows(op.inputs[0], where)), shape, stride)
+        return self.tracer(op.add_result(_no_rows(op.inputs[0], where)), shape, stride)
 
     def _view(
-        self, operand: Traced, shape: torch.Size, stride: Sequence[int], is_detached: bool = False
-    ) -> Traced:
+        self, operand: Tracer, shape: torch.Size, stride: Sequence[int], is_detached: bool = False
+    ) -> Tracer:
         """Records a view. Even one that changes no tile counts, since gradients add up there."""
         leading, rows = _common_rows([operand])
         source = self._input(operand, leading)
         source.requires_grad &= not is_detached
         op = Op(Tensor.detach if is_detached else lambda t: t.view_as(t), [source], rows, Form.VIEW)
-        op.saves_nothing = True
-        return Traced(self._add(op, leading)[0].content, shape, tuple(stride))
+        op.saves_nothing, op.leading = True, leading
+        return self.tracer(op.add_result(_no_rows(source, operand.device)), shape, stride)
 
-    def _input(self, operand: Traced | Tensor, leading: torch.Size) -> Input:
-        if isinstance(operand, Traced) and isinstance(operand.content, RowValue):
-            value = operand.content
-            return Input(value, True, value.requires_grad and self._records_graph)
-        tensor = operand.content if isinstance(operand, Traced) else operand
-        assert isinstance(tensor, Tensor)
+    def _input(self, operand: Tensor, leading: torch.Size) -> Input:
+        tensor = operand.content if isinstance(operand, Tracer) else operand
+        if isinstance(tensor, RowValue):
+            return Input(tensor, True, tensor.requires_grad and self._records_graph)
         by_rows = tensor.dim() > 0 and tensor.shape[:-1] == leading
         if by_rows and not is_in_order(tensor):
             raise NotByRows
@@ -215,19 +239,21 @@ class Rules:
         self.sources[source] = tensor
         return source
 
-    def _add(self, op: Op, leading: torch.Size) -> list[Traced]:
+    def _add(self, op: Op, leading: torch.Size) -> list[Tracer]:
         """Returns the results of ``op``. A tile of no rows shows their widths and dtypes."""
         where = next((inp.value or self.sources[inp]).device for inp in op.inputs if inp.by_rows)
         empties = [_no_rows(inp, where) if inp.by_rows else self.sources[inp] for inp in op.inputs]
-        results = results_of(dispatch.as_kernels(op.function, *empties))
-        flat = {place for place, result in enumerate(results) if result.dim() == 1}
-        op.function, op.leading = functools.partial(_with_columns, op.function, flat), leading
-        operands = []
-        for place, result in enumerate(results):
-            value = op.add_result(result[:, None] if place in flat else result)
-            shape = leading + result.shape[1:]
-            operands.append(Traced(value, shape, _dense(shape)))
-        return operands
+        function = op.function
+        results = results_of(dispatch.as_kernels(function, *empties))
+        flat = [result.dim() == 1 for result in results]
+
+        def with_columns(outs: Sequence[Tensor]) -> list[Tensor]:
+            return [out[..., None] if is_flat else out for out, is_flat in zip(outs, flat)]
+
+        op.function, op.leading = lambda *t: with_columns(results_of(function(*t))), leading
+        shapes = [leading + result.shape[1:] for result in results]
+        values = map(op.add_result, with_columns(results))
+        return [self.tracer(value, shape, _dense(shape)) for value, shape in zip(values, shapes)]
 
 
 def is_in_order(tensor: Tensor) -> bool:
@@ -240,16 +266,15 @@ def _is_elementwise(name: str, overload: Any, first: Any, kwargs: dict[str, Any]
     if torch.Tag.nondeterministic_seeded in overload.tags:
         return False
     if name in ("_to_copy", "clone"):
-        where = first.content.device
         formats = None, torch.preserve_format, torch.contiguous_format
-        is_same = kwargs.get("device") in (None, where, torch.device(where.type))
+        is_same = kwargs.get("device") in (None, first.device, torch.device(first.device.type))
         return is_same and kwargs.get("memory_format") in formats
     return torch.Tag.pointwise in overload.tags or name in _UNTAGGED_ELEMENTWISE
 
 
 def _common_rows(operands: Sequence[Any]) -> tuple[torch.Size, Rows]:
-    """Returns the leading dimensions and the rows, on which all traced operands must agree."""
-    traced = [operand for operand in operands if isinstance(operand, Traced)]
+    """Returns the leading dimensions and the rows, on which all the tracers must agree."""
+    traced = [operand for operand in operands if isinstance(operand, Tracer)]
     first = traced[0]
     for operand in traced:
         is_alike = operand.shape[:-1] == first.shape[:-1] and operand.rows.is_like(first.rows)
@@ -258,13 +283,13 @@ def _common_rows(operands: Sequence[Any]) -> tuple[torch.Size, Rows]:
     return first.shape[:-1], first.rows
 
 
-def _numbered(operand: Traced) -> Tensor:
+def _numbered(operand: Tracer) -> Tensor:
     """Returns a tensor like ``operand`` with one column, which holds each row's number."""
     return torch.arange(operand.rows.count, device="cpu").view(*operand.shape[:-1], 1)
 
 
-def _on_meta(operand: Traced) -> Tensor:
-    return torch.empty_strided(operand.shape, operand.stride, device="meta")
+def _on_meta(operand: Tracer) -> Tensor:
+    return torch.empty_strided(operand.shape, operand.stride(), device="meta")
 
 
 def _no_rows(like: Input, where: torch.device) -> Tensor:
@@ -273,12 +298,6 @@ def _no_rows(like: Input, where: torch.device) -> Tensor:
 
 def _dense(shape: torch.Size) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-
-
-def _with_columns(function: Callable[..., Any], flat: set[int], *tensors: Tensor) -> list[Tensor]:
-    """Calls ``function``, and adds a last dimension to the ``flat`` results, which lack one."""
-    results = results_of(function(*tensors))
-    return [out[..., None] if place in flat else out for place, out in enumerate(results)]
 
 
 def _multiply(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:

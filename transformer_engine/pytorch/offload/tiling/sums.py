@@ -34,19 +34,6 @@ class SumPart(NamedTuple):
         is_cut = inp.width == self.op.results[0][0] and self.op.form is Form.ELEMENTWISE
         return slice(self.columns.start, self.columns.stop) if is_cut else slice(0, inp.width)
 
-    def gathered(self) -> dict[tuple[object, ...], int]:
-        """Returns the bytes of each operand that it needs. Parts may have some in common."""
-        op = self.op
-        copies = 1 if op.form is Form.GEMM else _COPIES_TO_RUN_AGAIN
-        sizes: dict[tuple[object, ...], int] = {
-            (op, self.columns): copies * len(self.columns) * op.results[0][1].itemsize
-        }
-        for inp in op.inputs:
-            if inp.value is not None:
-                piece = self.columns_of(inp)
-                sizes[_name(inp, piece)] = (piece.stop - piece.start) * inp.dtype.itemsize
-        return {name: size * op.rows.count for name, size in sizes.items()}
-
 
 def _name(inp: Input, piece: slice) -> tuple[object, ...]:
     assert inp.value is not None
@@ -54,7 +41,17 @@ def _name(inp: Input, piece: slice) -> tuple[object, ...]:
 
 
 def bytes_of(parts: Sequence[SumPart]) -> int:
-    return sum({name: n for part in parts for name, n in part.gathered().items()}.values())
+    """Returns the bytes of the operands that ``parts`` need. They may have some in common."""
+    sizes: dict[tuple[object, ...], int] = {}
+    for part in parts:
+        op, rows = part.op, part.op.rows.count
+        copies = 1 if op.form is Form.GEMM else _COPIES_TO_RUN_AGAIN
+        sizes[op, part.columns] = rows * copies * len(part.columns) * op.results[0][1].itemsize
+        for inp in op.inputs:
+            if inp.value is not None:
+                piece = part.columns_of(inp)
+                sizes[_name(inp, piece)] = rows * (piece.stop - piece.start) * inp.dtype.itemsize
+    return sum(sizes.values())
 
 
 def whole_bytes(ops: Sequence[Op]) -> int:

@@ -2,6 +2,7 @@
 
 So nothing here knows of autocast, or of which kernels ``linear`` picks for which strides. Operators
 on the weights alone, such as autocast's casts, run for real, and their results become sources.
+Whether a function may be traced, or needs no values at all, goes by its name.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,63 +12,51 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ..._torch import dispatch, private, saved_hooks, subclasses
-from ..._torch.compiler import never_compiled
-from ..platform.views import tensors_in
-from .graph import Form, RowValue
-from .rules import NotByRows, Rules, Traced
+from ..._torch import private, saved_hooks
+from .graph import Form
+from .rules import Tracer
+
+ABOUT_THE_SHAPE = {
+    *("__hash__", "__len__", "device", "dim", "dtype", "element_size", "get_device", "itemsize"),
+    *("layout", "names", "nbytes", "ndim", "ndimension", "nelement", "numel", "shape", "size"),
+    *("storage_offset", "stride", "is_complex", "is_conj", "is_contiguous", "is_cpu", "is_cuda"),
+    *("is_floating_point", "is_inference", "is_meta", "is_mkldnn", "is_mps", "is_neg", "is_nested"),
+    *("is_quantized", "is_signed", "is_sparse", "is_sparse_csr", "is_xla", "is_xpu", "_base"),
+    *("_version", "_is_view"),
+}
+ABOUT_THE_GRADIENT = {
+    *("grad", "grad_fn", "is_leaf", "output_nr", "register_hook", "requires_grad", "retain_grad"),
+    "retains_grad",
+}
+_ARITHMETIC = "add", "div", "floordiv", "matmul", "mod", "mul", "pow", "sub", "truediv"
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in (*_ARITHMETIC, "and", "or", "xor"))}
+# These are traced, as are torch's operators and the functions of torch.nn.functional.
+_TRACED = {
+    *("__abs__", "__getitem__", "__neg__", "bfloat16", "cpu", "cuda", "double", "float", "half"),
+    *(f"__{side}{name}__" for side in ("", "r", "i") for name in _ARITHMETIC),
+    *(f"__{name}__" for name in ("eq", "ge", "gt", "le", "lt", "ne")),
+    *("long", "type"),
+}
+_NOT_TRACED = {"backward", "record_stream", "requires_grad_", "retain_grad", "set_", "detach_"}
+# These read only the shape, dtype and device of their second argument.
+TEMPLATE_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 
 
-class Tracer(Tensor):
-    """Stands in for a tensor during one call. It has no memory, and records what is done to it."""
-
-    operand: Traced
-    rules: Rules
-    may_be_written: bool  # no other tensor is a view of the same memory
-
-    @classmethod
-    def of(cls, operand: Traced, rules: Rules, may_be_written: bool) -> "Tracer":
-        content = operand.content
-        tracer = subclasses.make_hollow(
-            cls, operand.shape, operand.stride, content.dtype, content.device
-        )
-        tracer.operand, tracer.rules, tracer.may_be_written = operand, rules, may_be_written
-        return tracer
-
-    @classmethod
-    @never_compiled
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, overload: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        tracers = [leaf for leaf in tensors_in((args, kwargs)) if isinstance(leaf, Tracer)]
-        result = dispatch.decomposed(overload, tracers[0].device.type, args, kwargs)
-        if result is not NotImplemented:
-            return result  # in inference mode, autograd has not decomposed it already
-        rules = tracers[0].rules
-        if (functional := dispatch.out_of_place(overload)) is not None:
-            target = args[0]
-            if not (isinstance(target, Tracer) and target.may_be_written):
-                raise NotByRows
-            (new,) = rules.record(functional, *_as_operands((args, kwargs)))
-            assert isinstance(new.content, RowValue)
-            is_alike = new.shape == target.shape and new.content.dtype == target.dtype
-            if new.content.op.form is not Form.ELEMENTWISE or not is_alike:
-                raise NotByRows
-            target.operand = Traced(new.content, new.shape, target.operand.stride)
-            return target
-        operands = rules.record(overload, *_as_operands((args, kwargs)))
-        schema = dispatch.schema_of(overload)
-        is_view = schema is not None and schema.is_view
-        for tracer in tracers if is_view else ():
-            tracer.may_be_written = False
-        return dispatch.as_returned(
-            overload, [Tracer.of(operand, rules, not is_view) for operand in operands]
-        )
+def may_be_traced(function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    """Returns whether tracing is harmless: the function only runs operators on its tensors."""
+    name = getattr(function, "__name__", "")
+    if name in _NOT_TRACED or name in ABOUT_THE_SHAPE or "out" in kwargs:
+        return False
+    module = getattr(function, "__module__", None) or "torch"
+    return module.partition(".")[0] == "torch" and (
+        name in _TRACED
+        or module == "torch.nn.functional"
+        or (not name.startswith("__") and hasattr(torch.ops.aten, name))
+    )
 
 
-def _as_operands(structure: Any) -> Any:
-    return private.tree_map_only(Tracer, lambda tracer: tracer.operand, structure)
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE or name == "__set__" or (name[-1:] == "_" and name[-2:] != "__")
 
 
 def trace(
@@ -100,5 +89,4 @@ def by_rows(function: Callable[..., Tensor], rows: Tensor, *weights: Tensor | No
         if has_torch_function((rows, *weights)):
             return handle_torch_function(by_rows, (rows, *weights), function, rows, *weights)
         return function(rows, *weights)
-    (result,) = rows.rules.apply(function, _as_operands((rows, *weights)), {}, Form.OTHER)
-    return Tracer.of(result, rows.rules, may_be_written=True)
+    return rows.rules.apply(function, (rows, *weights), {}, Form.OTHER)[0]
