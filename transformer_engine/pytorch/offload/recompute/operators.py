@@ -1,6 +1,7 @@
 """What each of torch's operators does, as far as a replay has to know, and one call of it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -139,7 +140,7 @@ class Call:
     that the program would otherwise have got.
     """
 
-    __slots__ = ("_call", "_device", "_keywords", "_lists", "_places", "_random_state", "_values")
+    __slots__ = ("_call", "_device", "_keywords", "_places", "_random_state", "_values")
 
     def __init__(self, operator: Operator, device: Device) -> None:
         self._call = operator.call_as_step
@@ -150,33 +151,26 @@ class Call:
         """Returns the tensors, or None if there is a generator, which is its owner's to advance."""
         values = self._values = [*args, *kwargs.values()]
         self._keywords = tuple(kwargs)
-        self._places: list[tuple[int, int | None]] = []  # each tensor's index, and its inner one
-        self._lists: list[int] = []
+        # Each tensor's index. A list of tensors also has a mask, since some items may be None.
+        self._places: list[tuple[int, list[bool] | None]] = []
         tensors = []
         for place, value in enumerate(values):
             if isinstance(value, Tensor):
                 tensors.append(value)
                 self._places.append((place, None))
                 values[place] = None
-            elif type(value) is list:
-                if inner := [i for i, item in enumerate(value) if isinstance(item, Tensor)]:
-                    tensors += [value[i] for i in inner]
-                    self._places += [(place, i) for i in inner]
-                    self._lists.append(place)
-                    values[place] = [None] * len(value)
+            elif type(value) is list and any(mask := [isinstance(v, Tensor) for v in value]):
+                tensors += itertools.compress(value, mask)
+                self._places.append((place, mask))
+                values[place] = None
             elif type(value) is torch.Generator:
                 return None
         return tensors
 
     def __call__(self, *tensors: Tensor | None) -> Sequence[Tensor]:
-        values = self._values.copy()
-        for place in self._lists:
-            values[place] = values[place].copy()
-        for (place, inner), tensor in zip(self._places, tensors):
-            if inner is None:
-                values[place] = tensor
-            else:
-                values[place][inner] = tensor
+        values, given = self._values.copy(), iter(tensors)
+        for place, mask in self._places:
+            values[place] = [next(given) if has else None for has in mask] if mask else next(given)
         kwargs = {name: values.pop() for name in reversed(self._keywords)} if self._keywords else {}
         if self._random_state is None:
             return results_of(self._call(*values, **kwargs))

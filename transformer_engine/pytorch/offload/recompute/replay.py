@@ -40,7 +40,8 @@ class Replay:
         self._sources = sources
         self._handles = [(index, handle.charge) for index, handle in handles.items()]
         self._readers: dict[int, int] = {}  # the number of readers of each unsaved result
-        self._waiting: dict[int, _Waiting] = {}
+        # Each such result, with the stream that computed it and the readers that have yet to run.
+        self._waiting: dict[int, tuple[Tensor, Stream, int]] = {}
         self._held: list[HeldSource] = []
 
     def record_held(self, held: "HeldSource") -> None:
@@ -100,7 +101,7 @@ class Replay:
         for held in self._held:
             held.record_read()
         for index, readers in self._readers.items():
-            self._waiting[index] = _Waiting(results[index], stream, readers)
+            self._waiting[index] = results[index], stream, readers
         for index, reference in self._handles:
             if (handle := reference()) is not None:
                 handle.refill(computation.layouts[index][0], results[index])
@@ -118,7 +119,7 @@ class Replay:
                     device.record_use(tensor, stream)
         first = self._sources[0] if self._computation.is_in_place else None
         if type(first) is Intermediate and (shared := first.replay._waiting.get(first.result)):
-            sources[0] = first.view.on(shared.tensor.untyped_storage().clone())
+            sources[0] = first.view.on(shared[0].untyped_storage().clone())
         return sources
 
 
@@ -139,12 +140,6 @@ class HeldSource:
             self.handle.evict()
 
 
-class _Waiting(NamedTuple):
-    tensor: Tensor
-    stream: Stream  # the stream that computed it
-    readers: int  # how many have yet to run
-
-
 class Intermediate(NamedTuple):
     """A source that nobody saved, which another replay makes on the way."""
 
@@ -162,9 +157,9 @@ class Intermediate(NamedTuple):
 
     def record_read(self) -> None:
         """Frees the result after its last reader."""
-        results = self.replay._waiting
-        if (waiting := results.pop(self.result, None)) is not None and waiting.readers > 1:
-            results[self.result] = _Waiting(waiting.tensor, waiting.stream, waiting.readers - 1)
+        tensor, stream, readers = self.replay._waiting.pop(self.result, (None, None, 0))
+        if tensor is not None and readers > 1:
+            self.replay._waiting[self.result] = tensor, stream, readers - 1
 
 
 class Blank(NamedTuple):

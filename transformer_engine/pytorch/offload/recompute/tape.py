@@ -183,8 +183,7 @@ class Tape:
 
     def record_saved(self, storage: torch.UntypedStorage) -> TapeStep | None:
         """Records that autograd saved ``storage``, and returns the step that made it, if any."""
-        value = self.value_in(storage)
-        return None if value is None else self._record_use(value)
+        return self._record_use(self.value_in(storage))
 
     def look_for_emptied_weights(self, position: int) -> None:
         """Expires steps whose weights were freed. FSDP refills them only for their backward."""
@@ -299,8 +298,8 @@ class Tape:
             tensor = dispatch.alias_of(tensor)
         return Read(view, value, tensor, is_weight)
 
-    def _record_use(self, value: Value) -> TapeStep | None:
-        if value.maker is None:
+    def _record_use(self, value: Value | None) -> TapeStep | None:
+        if value is None or value.maker is None:
             return None
         maker = self.steps[value.maker]
         if maker.expires_at is not None:
