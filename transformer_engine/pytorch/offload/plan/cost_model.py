@@ -181,13 +181,7 @@ def bytes_to_offload(loads: Sequence[LinkLoad], cap: int) -> int:
     return 0
 
 
-def unaided_peak(loads: Sequence[LinkLoad]) -> int:
-    """Returns the peak if nothing is offloaded."""
-    before = accumulate((load.held + load.fixed for load in loads), initial=0)
-    return max((earlier + load.peak for earlier, load in zip(before, loads)), default=0)
-
-
-def least_peak(loads: Sequence[LinkLoad]) -> int:
-    """Returns the peak if everything is offloaded as soon as its layer ends."""
-    before = accumulate((load.fixed for load in loads), initial=0)
+def peak_bytes(loads: Sequence[LinkLoad], offloads: bool) -> int:
+    """Returns the peak if each layer ``offloads`` all that it holds as it ends, or else nothing."""
+    before = accumulate((load.fixed + (0 if offloads else load.held) for load in loads), initial=0)
     return max((earlier + load.peak for earlier, load in zip(before, loads)), default=0)

@@ -8,18 +8,18 @@ Within a budget, that search is exact, and its candidates do not depend on the b
 is slower with more memory, so neither is the plan. Checkpointing every layer is one of them.
 """
 
-import functools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import cost_model, replay_sets, windows
 from .cost_model import Choice
 from .records import Action, ActivationLimit, Bandwidth, LayerPlan, LayerRecord, Plan
+from .replay_sets import Upgrade
 
 _PROBES_PER_ROUND = 6
 _SLIGHT_SHARES = 0, 1 / 256, 1 / 32, 1 / 8  # of its layer, up to which a tensor may count as slight
@@ -30,23 +30,21 @@ _CAP_RESOLUTION = 1 / 2048  # of all the saved bytes
 def fastest_within(layers: Sequence[LayerRecord], link: Bandwidth, limit: ActivationLimit) -> Plan:
     """Returns the fastest plan within ``limit``, or within ``least_bytes`` if that is more."""
     limit = ActivationLimit(max(limit.cap, least_bytes(layers)), limit.between)
-    kinds = _kinds(layers, link)
-    best = _Mix(layers, [kind.with_first(0) for kind in kinds], link)
+    ladder = _Ladder(layers, link)
+    best = ladder.at(0)
     if sum(layer.saved_bytes for layer in layers) <= min(limit):
         return best.plan(limit)
     least = best.extra_seconds(limit)
     # The last layer is whole at the cap whatever it drops afterwards. Only the loss gains by it.
     for droppers in range(len(layers) - 1, len(layers) + (limit.between < limit.cap)):
-        choices = [kind.checkpointed for kind in kinds[:droppers]]
-        choices += [kind.with_first(0) for kind in kinds[droppers:]]
-        ladder = _Ladder(layers, kinds, link, droppers)
+        ladder.rank(droppers)
         for level, bound in sorted(enumerate(ladder.lower_bounds(limit)), key=itemgetter(1)):
             if bound >= least:
                 break
             mix = ladder.at(level)
             if (seconds := mix.extra_seconds(limit, least)) < least:
                 best, least = mix, seconds
-        mix = _Mix(layers, choices, link)
+        mix = ladder.checkpointed(droppers)
         if (seconds := mix.extra_seconds(limit, least)) < least:
             best, least = mix, seconds
     return best.with_fewer_copies(limit).plan(limit)
@@ -54,10 +52,11 @@ def fastest_within(layers: Sequence[LayerRecord], link: Bandwidth, limit: Activa
 
 def smallest_within(layers: Sequence[LayerRecord], link: Bandwidth, max_slowdown: float) -> Plan:
     """Returns the plan with the lowest peak that adds at most this share to the layers' time."""
-    ladder = _Ladder(layers, _kinds(layers, link), link, len(layers) - 1)
+    ladder = _Ladder(layers, link)
+    ladder.rank(len(layers) - 1)
     allowed = max_slowdown * sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
     resolution = max(1, int(sum(layer.saved_bytes for layer in layers) * _CAP_RESOLUTION))
-    caps = {0: cost_model.unaided_peak(ladder.at(0).forward)}
+    caps = {0: cost_model.peak_bytes(ladder.at(0).forward, offloads=False)}
 
     def peak_and_time(level: int) -> tuple[float, float]:
         mix, to_beat = ladder.at(level), min(caps.values())
@@ -66,7 +65,7 @@ def smallest_within(layers: Sequence[LayerRecord], link: Bandwidth, max_slowdown
         caps[level] = mix.least_cap(allowed, to_beat, resolution)
         return caps[level], mix.extra_seconds(ActivationLimit(caps[level]))
 
-    affordable = bisect_right(list(accumulate(rung.seconds for rung in ladder.rungs)), allowed)
+    affordable = bisect_right(list(accumulate(move.seconds for _, move in ladder.rungs)), allowed)
     level = _best_level(affordable, peak_and_time)
     return ladder.at(level).plan(ActivationLimit(caps[level]))
 
@@ -130,7 +129,7 @@ class _Mix:
         def fits(cap: int) -> bool:
             return self.extra_seconds(ActivationLimit(cap), allowed_seconds) <= allowed_seconds
 
-        low, high = cost_model.least_peak(self.forward), known_to_fit
+        low, high = cost_model.peak_bytes(self.forward, offloads=True), known_to_fit
         if fits(low):
             return low
         if not fits(high - resolution):  # the usual case, once the search is close
@@ -149,9 +148,7 @@ class _Mix:
         link, layers = self._link, self._layers
         if link.seconds_per_byte or link.host_bytes < math.inf:  # then every byte counts
             return self
-        if (
-            limit.between < math.inf
-        ):  # the limit is the device's, which slight tensors would fragment
+        if limit.between < math.inf:  # slight tensors would fragment the device's own limit
             return self
         seconds = sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
         if seconds > _SHORT_LAYER_SECONDS * len(layers):
@@ -197,41 +194,41 @@ class _Mix:
             for replay in choice.replays:
                 actions.update(dict.fromkeys(replay.products, Action.RECOMPUTE))
             for tensor in choice.held:
-                if offloaded < to_offload:
-                    actions[tensor.name] = Action.OFFLOAD
-                    offloaded += tensor.nbytes
-                else:
-                    actions[tensor.name] = Action.KEEP
+                leaves = offloaded < to_offload
+                actions[tensor.name] = Action.OFFLOAD if leaves else Action.KEEP
+                offloaded += tensor.nbytes if leaves else 0
             sources = {replay.name: replay.sources for replay in choice.replays}
             observed = [replay for replay in choice.replays if replay.operator]
             operators = frozenset(replay.operator for replay in observed)
             parts = frozenset(replay.part for replay in observed)
             plans.append(LayerPlan(actions, sources, operators, parts, otherwise, burst))
-        peak = min(limit.cap, cost_model.unaided_peak(self._backward))
+        peak = min(limit.cap, cost_model.peak_bytes(self._backward, offloads=False))
         return Plan(tuple(plans), peak, self.extra_seconds(limit), offloaded)
 
 
-class _Rung(NamedTuple):
-    seconds_per_byte: float
-    rank: int  # its place among its layer's upgrades
-    spread: int
-    layer: int
-    seconds: float
-    freed: int
-
-
 class _Ladder:
-    """The upgrades of the first ``droppers`` layers, ranked by seconds per byte freed."""
+    """Ranks the layers' upgrades by seconds per byte freed, and makes the mix at each level.
 
-    def __init__(
-        self, layers: Sequence[LayerRecord], kinds: list["_Kind"], link: Bandwidth, droppers: int
-    ) -> None:
-        self._layers, self._kinds, self._link = layers, kinds, link
-        self.rungs = sorted(
-            _Rung(move.seconds_per_byte, rank, spread, index, move.seconds, move.freed)
+    A profile gives equal layers one record, so what is found for a layer is cached by its id.
+    """
+
+    def __init__(self, layers: Sequence[LayerRecord], link: Bandwidth) -> None:
+        self.rungs: list[tuple[int, Upgrade]] = []  # each with the index of its layer
+        self._layers, self._link = layers, link
+        self._upgrades: dict[int, list[Upgrade]] = {}
+        self._choices: dict[tuple[int, int | None], Choice] = {}
+
+    def rank(self, droppers: int) -> None:
+        """Makes the rungs from the upgrades of the first ``droppers`` layers."""
+        for layer in self._layers[:droppers]:
+            if id(layer) not in self._upgrades:
+                self._upgrades[id(layer)] = replay_sets.upgrades(layer)
+        ranked = sorted(
+            (move.seconds_per_byte, rank, spread, index, move)
             for index, spread in enumerate(map(bit_reversed, range(droppers)))
-            for rank, move in enumerate(kinds[index].upgrades)
+            for rank, move in enumerate(self._upgrades[id(self._layers[index])])
         )
+        self.rungs = [item[-2:] for item in ranked]
 
     def lower_bounds(self, limit: ActivationLimit) -> list[float]:
         """Returns each level's least time: its replays, and offloads that forward cannot hide."""
@@ -243,10 +240,10 @@ class _Ladder:
         staying = sum(t.nbytes for layer in layers for t in layer.tensors if not t.can_leave)
         between = max(limit.between, staying + sum(layer.fixed_bytes for layer in layers))
         bounds = []
-        for rung in (_Rung(0.0, 0, 0, 0, 0.0, 0), *self.rungs):
-            seconds += rung.seconds
-            at_rest -= rung.freed
-            at_peak -= rung.freed if rung.layer < len(layers) - 1 else 0
+        for index, move in ((0, Upgrade(0.0, 0.0, 0, frozenset(), frozenset())), *self.rungs):
+            seconds += move.seconds
+            at_rest -= move.freed
+            at_peak -= move.freed if index < len(layers) - 1 else 0
             offloaded = max(0, at_peak - limit.cap, at_rest - between)
             waiting = max(0.0, offloaded / link.offload - forward)
             bounds.append(seconds + waiting + cost_model.offload_seconds(offloaded, link))
@@ -254,10 +251,24 @@ class _Ladder:
 
     def at(self, level: int) -> _Mix:
         counts = [0] * len(self._layers)
-        for rung in self.rungs[:level]:
-            counts[rung.layer] += 1
-        choices = [kind.with_first(count) for kind, count in zip(self._kinds, counts)]
-        return _Mix(self._layers, choices, self._link)
+        for index, _ in self.rungs[:level]:
+            counts[index] += 1
+        return _Mix(self._layers, list(map(self._choice, self._layers, counts)), self._link)
+
+    def checkpointed(self, droppers: int) -> _Mix:
+        counts = [None if index < droppers else 0 for index in range(len(self._layers))]
+        return _Mix(self._layers, list(map(self._choice, self._layers, counts)), self._link)
+
+    def _choice(self, layer: LayerRecord, count: int | None) -> Choice:
+        """Returns ``layer`` with its first ``count`` upgrades, or checkpointed if that is None."""
+        if (key := (id(layer), count)) not in self._choices:
+            names: set[str] = set()
+            for upgrade in self._upgrades[id(layer)][:count] if count else ():
+                names = names - upgrade.removed | upgrade.added
+            replays = [replay for replay in layer.replays if replay.name in names]
+            replays = replay_sets.checkpointed(layer) if count is None else replays
+            self._choices[key] = cost_model.choose(layer, replays, self._link)
+        return self._choices[key]
 
 
 def bit_reversed(index: int) -> int:
@@ -266,35 +277,3 @@ def bit_reversed(index: int) -> int:
     Replays in early layers alone would starve the link, and in late ones alone move the peak.
     """
     return int(f"{index:020b}"[::-1], 2)
-
-
-def _kinds(layers: Sequence[LayerRecord], link: Bandwidth) -> list["_Kind"]:
-    """Returns each layer's kind. A profile gives equal layers one record, so they share one."""
-    distinct = {id(layer): layer for layer in layers}
-    kinds = {key: _Kind(layer, link) for key, layer in distinct.items()}
-    return [kinds[id(layer)] for layer in layers]
-
-
-class _Kind:
-    """The choices that equal layers share."""
-
-    def __init__(self, layer: LayerRecord, link: Bandwidth) -> None:
-        self._layer, self._link = layer, link
-        self._choices = {0: cost_model.choose(layer, (), link)}
-
-    @functools.cached_property
-    def upgrades(self) -> list[replay_sets.Upgrade]:
-        return replay_sets.upgrades(self._layer)
-
-    @functools.cached_property
-    def checkpointed(self) -> Choice:
-        return cost_model.choose(self._layer, replay_sets.checkpointed(self._layer), self._link)
-
-    def with_first(self, count: int) -> Choice:
-        if count not in self._choices:
-            names: set[str] = set()
-            for upgrade in self.upgrades[:count]:
-                names = names - upgrade.removed | upgrade.added
-            replays = [replay for replay in self._layer.replays if replay.name in names]
-            self._choices[count] = cost_model.choose(self._layer, replays, self._link)
-        return self._choices[count]

@@ -26,7 +26,7 @@ class Upgrade(NamedTuple):
 
 
 class _Corner(NamedTuple):
-    replays: frozenset[int]  # their places in the group
+    replays: frozenset[str]
     ticks: int
     freed: int
 
@@ -39,7 +39,7 @@ def upgrades(layer: LayerRecord) -> list[Upgrade]:
 
 def leanest(layer: LayerRecord) -> list[ReplayRecord]:
     """Returns the replays that leave the fewest bytes, whatever they cost."""
-    names = {name for group in _groups(layer) for name in group.names(group.leanest().replays)}
+    names = {name for group in _groups(layer) for name in group.leanest().replays}
     return [replay for replay in layer.replays if replay.name in names]
 
 
@@ -62,25 +62,18 @@ def checkpointed(layer: LayerRecord) -> list[ReplayRecord]:
 
 def _groups(layer: LayerRecord) -> Iterator["_Group"]:
     """Yields independent groups. Replays affect each other only through unsaved tensors."""
-    replays, tensors = layer.replays, {tensor.name: tensor for tensor in layer.tensors}
-    unsaved = [
-        [name for name in (*replay.sources, *replay.products) if name and not tensors[name].saved]
-        for replay in replays
-    ]
-    users = defaultdict(list)
-    for place, names in enumerate(unsaved):
-        for name in names:
-            users[name].append(place)
-    seen: set[int] = set()
-    for start in range(len(replays)):
-        group, pending = [], [start]
-        while pending:
-            if (place := pending.pop()) not in seen:
-                seen.add(place)
-                group.append(replays[place])
-                pending += [user for name in unsaved[place] for user in users.pop(name, ())]
-        if group:
-            yield _Group(group, tensors)
+    tensors = {tensor.name: tensor for tensor in layer.tensors}
+    groups = [[place] for place in range(len(layer.replays))]  # each replay's, which they share
+    first_user: dict[str, int] = {}
+    for place, replay in enumerate(layer.replays):
+        for name in (*replay.sources, *replay.products):
+            if name and not tensors[name].saved:
+                joined, own = groups[first_user.setdefault(name, place)], groups[place]
+                for member in own if own is not joined else ():
+                    joined.append(member)
+                    groups[member] = joined
+    for group in {id(group): group for group in groups}.values():
+        yield _Group([layer.replays[place] for place in group], tensors)
 
 
 class _Group:
@@ -103,9 +96,6 @@ class _Group:
             nbytes = tensors[name].nbytes if tensors[name].can_be_held else too_much
             self._unsaved.append((places, makers.get(name, _SKIP), nbytes))
 
-    def names(self, places: frozenset[int]) -> frozenset[str]:
-        return frozenset(self._names[place] for place in places)
-
     def leanest(self) -> _Corner:
         return self._best(ticks=1 + sum(self._ticks), per_bytes=1)
 
@@ -122,9 +112,10 @@ class _Group:
                     ahead.append(between)
                     continue
             before, done = done.replays, ahead.pop()
-            added, removed = self.names(done.replays - before), self.names(before - done.replays)
             seconds = ticks / _TICKS_PER_SECOND
-            yield Upgrade(seconds / freed, seconds, freed, added, removed)
+            yield Upgrade(
+                seconds / freed, seconds, freed, done.replays - before, before - done.replays
+            )
 
     def _best(self, ticks: int, per_bytes: int) -> _Corner:
         """Returns the set with the least cost, if ``per_bytes`` bytes are worth ``ticks``."""
@@ -147,7 +138,8 @@ class _Group:
             if maker not in chosen and not chosen.isdisjoint(readers)
         )
         freed = sum(self._frees[place] for place in chosen) - held
-        return _Corner(chosen, sum(self._ticks[place] for place in chosen), freed)
+        names = frozenset(self._names[place] for place in chosen)
+        return _Corner(names, sum(self._ticks[place] for place in chosen), freed)
 
 
 def _cut(capacity: defaultdict[int, dict[int, int]]) -> Mapping[int, int]:
