@@ -288,19 +288,17 @@ class TestAsPeopleTypeThem:
         ],
     )
     def test_bytes(self, typed, nbytes):
-        assert goals.parse_budget(typed) == goals.ByteBudget(nbytes)
-        assert goals.parse_memory_budget(typed) == goals.MemoryBudget(nbytes)
+        assert goals.parse_budget(typed) == goals.Goal(nbytes)
+        assert goals.parse_memory_budget(typed).limit(0) == nbytes
         context, _ = te.get_cpu_offload_context(True, host_budget=typed)
         assert repr(context._engine.settings.host_budget) == repr(nbytes)
 
     def test_shares_and_auto(self):
         assert {goals.parse_budget(typed) for typed in ("40%", " 40 % ", 0.4, "0.4")} == {
-            goals.ShareBudget(0.4)
+            goals.Goal(share=0.4)
         }
-        assert goals.parse_budget(" Auto ") == goals.AutoBudget()
-        assert {goals.parse_slowdown(typed) for typed in ("3%", 0.03, "0.03")} == {
-            goals.MaxSlowdown(0.03)
-        }
+        assert goals.parse_budget(" Auto ") == goals.AUTO
+        assert {goals.parse_slowdown(typed).slowdown for typed in ("3%", 0.03, "0.03")} == {0.03}
 
     @pytest.mark.parametrize(
         ("typed", "message"),

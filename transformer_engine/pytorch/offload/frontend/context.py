@@ -1,4 +1,4 @@
-"""The context manager that users wrap around each layer, and its manual controller."""
+"""Defines the context manager that users wrap around each layer, and its manual controller."""
 
 import functools
 import weakref
@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..._torch import module_calls
 from ..._torch.compiler import never_compiled
-from ..policy.base import Orders
+from ..policy.base import Move
 from ..policy.manual import Manual
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
@@ -20,11 +20,10 @@ from ..runtime.hooks import InstalledHooks, open_recorder
 from ..runtime.moves import carry_out
 
 _Anything = TypeVar("_Anything")
-_Exit = TypeVar("_Exit", bound=Callable[..., None])
 
 
 class _SureExit:
-    """An ``__exit__`` whose clean-up happens even if Ctrl-C arrives before its first line.
+    """Wraps ``__exit__`` so that it cleans up even if Ctrl-C arrives before its first line.
 
     A ``with`` statement looks its exit up before the body, and lets go of it once the body is
     over, called or not. So each lookup gives a new object, whose death the context watches for.
@@ -41,12 +40,8 @@ class _SureExit:
         return bound
 
 
-def _sure_exit(function: _Exit) -> _Exit:
-    return _SureExit(function)  # type: ignore[return-value]
-
-
 class OffloadContext:
-    """Enter it once for each layer. It may be reused for every microbatch and step."""
+    """Offloads what is saved inside it. Enter it once for each layer, in every forward pass."""
 
     def __init__(self, engine: Engine | None = None) -> None:
         self._engine = engine
@@ -58,11 +53,11 @@ class OffloadContext:
 
     @property
     def inside_context(self) -> bool:
-        """Whether offloading is enabled and a layer is running. Megatron reads this."""
+        """Returns whether offloading is enabled and a layer is running. Megatron reads this."""
         return self._hooks is not None
 
     def report(self) -> OffloadReport:
-        """What the latest forward pass and its backward did. This waits for the device."""
+        """Returns what the latest forward pass and its backward did. This waits for the device."""
         return OffloadReport(_layers=()) if self._engine is None else self._engine.report()
 
     def __enter__(self) -> "OffloadContext":
@@ -70,7 +65,7 @@ class OffloadContext:
             self._enter(self._engine)
         return self
 
-    @_sure_exit
+    @_SureExit
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -104,13 +99,12 @@ class OffloadContext:
         try:
             if failed:
                 engine.record_failure(error, self._records)
-            ends_layer = depth == 0 and not failed and self._records
-            if ends_layer:
+            elif depth == 0 and self._records:
                 engine.stop_observing()
-            if ends_layer and self._synced_inside:
-                engine.end_or_discard_layer()
-            elif ends_layer:
-                engine.end_layer()
+                if self._synced_inside:
+                    engine.end_or_discard_layer()
+                else:
+                    engine.end_layer()
             self._unwind_to(depth, failed)
         except BaseException:
             self._unwind_to(depth, failed=True)
@@ -123,7 +117,7 @@ class OffloadContext:
 
     @never_compiled
     def _unwind_to(self, depth: int, failed: bool) -> None:
-        """Leaves only so many entries open. It may be repeated if it is interrupted."""
+        """Leaves only ``depth`` entries open. A second call finishes an interrupted one."""
         if depth == 0 and self._hooks is not None:
             if failed and self._hooks.records:
                 self._hooks.engine.end_pass()
@@ -164,7 +158,7 @@ class OffloadContext:
 
 
 def _claim_weights(module: nn.Module, args: Any) -> None:
-    """The context is never told its layer, and autograd does not save every weight."""
+    """Claims a running module's weights, since autograd does not save every weight."""
     if not torch.compiler.is_compiling():
         _claim_own_weights(module)
 
@@ -184,17 +178,17 @@ class ManualOffloadController:
 
     def start_offload_layer(self, layer_id: int) -> None:
         """Starts copying a finished layer's saved tensors off the device."""
-        self._command(lambda policy: policy.start_offload(layer_id))
+        self._command(Move.OFFLOAD, layer_id)
 
     def release_activation_forward_gpu_memory(self, layer_id: int) -> None:
         """Makes the device wait for that copy, and frees the memory."""
-        self._command(lambda policy: policy.release(layer_id))
+        self._command(Move.EVICT, layer_id)
 
     def start_reload_layer(self, layer_id: int) -> None:
-        """Starts bringing the tensors back. Backward fetches any that it finds missing."""
-        self._command(lambda policy: policy.start_reload(layer_id))
+        """Starts bringing the tensors back. Backward loads any that it finds missing."""
+        self._command(Move.PREFETCH, layer_id)
 
-    def _command(self, command: Callable[[Manual], Orders]) -> None:
+    def _command(self, move: Move, layer_id: int) -> None:
         if self._engine is not None:
             assert isinstance(self._engine.policy, Manual)
-            carry_out(command(self._engine.policy))
+            carry_out(self._engine.policy.command(move, layer_id))

@@ -1,8 +1,8 @@
-"""What the user asked the planner for."""
+"""Parses the limit on memory or on time that the user gave, and plans within it."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ....common.sizes import Share, format_bytes, parse_amount, split_amount
@@ -10,122 +10,76 @@ from . import planner
 from .records import ActivationLimit, Bandwidth, LayerRecord, Plan
 
 
+@dataclass(frozen=True)
 class Goal:
-    """A limit on memory or on time, and what follows from it. The budget policy asks it."""
+    """Holds the user's limit. At most one of the first three fields is set, and none for "auto"."""
 
-    argument = "activation_budget"  # what a message calls the limit
-    remedy = "Lower activation_budget, or make it 'auto'."  # for running out of memory
-    limits_memory = True
-    follows_the_device = False  # whether the room on the device has to be measured
-    limits_the_step = False  # and not only its saved tensors, so state may be offloaded
+    nbytes: int | None = None
+    share: float | None = None  # of what a step saves with no offloading, or of the device
+    slowdown: float | None = None  # the share by which a step may take longer
+    limits_the_step: bool = False  # it is memory_budget, which limits all that is on the device
+    follows_the_device: bool = False  # the budget is the available memory, which must be measured
+    argument: str = "activation_budget"  # what a message calls the limit
+    remedy: str = "Lower activation_budget, or make it 'auto'."  # for running out of memory
 
     def limit(self, device_bytes: int) -> float:
-        """Returns the most that the process may have on a device of this size."""
-        return math.inf
+        """Returns the most that the process may allocate on a device of ``device_bytes``."""
+        nbytes = self.nbytes if self.share is None else int(self.share * device_bytes)
+        return nbytes if self.limits_the_step and nbytes is not None else math.inf
 
     def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
-        """The most resident bytes, or None if that is left to the plan or is not known yet.
+        """Returns the most resident bytes, or None if that is left to the plan or is not yet known.
 
         ``saved_bytes`` is what the passes in flight save together, and ``room_bytes`` is what the
-        device has room for. Each is None until it has been measured.
+        device has available. Each is None until it has been measured.
         """
-        raise NotImplementedError
+        if self.follows_the_device:
+            return room_bytes
+        if self.share is None or saved_bytes is None:
+            return self.nbytes
+        return int(self.share * saved_bytes)
 
     def allowance(self, more_bytes: int) -> int:
-        """How much the budget grows when backward saves this much more, for a second derivative."""
-        return 0
+        """Returns how much the budget grows when a second derivative saves ``more_bytes``."""
+        if self.slowdown is not None:
+            return more_bytes  # moving them would take time that the plan has spent already
+        return 0 if self.share is None or self.limits_the_step else int(self.share * more_bytes)
 
     def plan(
-        self, layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit | None
+        self, layers: Sequence[LayerRecord], link: Bandwidth, limit: ActivationLimit | None
     ) -> Plan:
-        """There is a room if there is a budget."""
-        assert room is not None
-        return planner.fastest_within(layers, link, room)
+        """Returns the best plan for ``layers``. Only ``max_slowdown`` has no ``limit``."""
+        if self.slowdown is not None:
+            return planner.smallest_within(layers, link, self.slowdown)
+        assert limit is not None
+        return planner.fastest_within(layers, link, limit)
 
     def why_all_is_kept(self, cap: int) -> str:
+        if self.slowdown is not None:
+            return f"nothing can be moved or recomputed within max_slowdown={self.slowdown:g}"
         return f"everything fits in the budget, which is {format_bytes(cap)}"
 
 
-@dataclass(frozen=True)
-class ByteBudget(Goal):
-    nbytes: int
-
-    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
-        return self.nbytes
-
-
-@dataclass(frozen=True)
-class ShareBudget(Goal):
-    share: float  # of what a step saves with no offloading
-
-    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
-        return None if saved_bytes is None else int(self.share * saved_bytes)
-
-    def allowance(self, more_bytes: int) -> int:
-        return int(self.share * more_bytes)
-
-
-@dataclass(frozen=True)
-class AutoBudget(Goal):
-    """Whatever the device has room for."""
-
-    argument = "The room on the device"
-    remedy = (
-        "Run the step again in this process: the next one holds as little as it can, and measures "
-        "afresh. If a trainer ends at the error, give the budget as a size that leaves more room."
-    )
-    follows_the_device = True
-
-    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
-        return room_bytes
-
-
-@dataclass(frozen=True)
-class MemoryBudget(AutoBudget):
-    """Whatever there is room for, under a limit on all that the process has on the device."""
-
-    limits_the_step = True
-    nbytes: float = math.inf
-    share: float | None = None  # of the device
-
-    def limit(self, device_bytes: int) -> float:
-        return self.nbytes if self.share is None else int(self.share * device_bytes)
-
-
-@dataclass(frozen=True)
-class MaxSlowdown(Goal):
-    share: float
-
-    remedy = "Raise max_slowdown, or give activation_budget='auto' in its place."
-    limits_memory = False
-
-    def budget(self, saved_bytes: int | None, room_bytes: int | None) -> int | None:
-        return None
-
-    def allowance(self, more_bytes: int) -> int:
-        return more_bytes  # moving them would take time that the plan has spent already
-
-    def plan(
-        self, layers: Sequence[LayerRecord], link: Bandwidth, room: ActivationLimit | None
-    ) -> Plan:
-        return planner.smallest_within(layers, link, self.share)
-
-    def why_all_is_kept(self, cap: int) -> str:
-        return f"nothing can be moved or recomputed within max_slowdown={self.share:g}"
+AUTO = Goal(
+    follows_the_device=True,
+    argument="The room on the device",
+    remedy="Run the step again in this process: the next one holds as little as it can, and "
+    "measures afresh. If a trainer ends at the error, give the budget as a size that leaves more "
+    "room.",
+)
 
 
 def parse_budget(value: Any) -> Goal:
     amount = parse_amount("activation_budget", value, "the activations")
     if amount is None:
-        return AutoBudget()
-    return ShareBudget(amount) if isinstance(amount, Share) else ByteBudget(amount)
+        return AUTO
+    return Goal(share=amount) if isinstance(amount, Share) else Goal(amount)
 
 
-def parse_memory_budget(value: Any) -> MemoryBudget:
+def parse_memory_budget(value: Any) -> Goal:
     amount = parse_amount("memory_budget", value, "the device")
-    if amount is None:
-        return MemoryBudget()
-    return MemoryBudget(share=amount) if isinstance(amount, Share) else MemoryBudget(amount)
+    nbytes, share = (None, amount) if isinstance(amount, Share) else (amount, None)
+    return replace(AUTO, nbytes=nbytes, share=share, limits_the_step=True)
 
 
 def parse_slowdown(value: Any) -> Goal:
@@ -140,4 +94,5 @@ def parse_slowdown(value: Any) -> Goal:
         )
     if not 0 <= number < math.inf:
         raise ValueError(f"{name} must be 0 or more, such as 0.03 for 3%: got {value!r}.")
-    return MaxSlowdown(number / 100 if unit else float(number))
+    remedy = "Raise max_slowdown, or give activation_budget='auto' in its place."
+    return Goal(slowdown=number / 100 if unit else float(number), remedy=remedy)

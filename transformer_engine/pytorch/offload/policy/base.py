@@ -1,4 +1,4 @@
-"""The questions that the runtime asks of a policy, and the form of the answers."""
+"""Defines the questions that the runtime asks of a policy, and the form of the answers."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -14,7 +14,7 @@ from .memory import MemoryModel
 
 class Move(Enum):
     OFFLOAD = auto()  # start copying it to a store
-    EVICT = auto()  # free its device memory, first sending it if need be
+    EVICT = auto()  # free its device memory, first offloading it if need be
     PREFETCH = auto()  # start copying it back
 
 
@@ -30,7 +30,7 @@ def orders(move: Move, storages: Iterable[SavedStorage]) -> Orders:
 
 
 class PassPolicy:
-    """The answers for one pass, asked in the order below. This one leaves everything where it is.
+    """Answers for one pass, in the order below. This base class leaves everything where it is.
 
     It owns the pass's cap and queues. It reads the log and the ledger, and writes neither.
     """
@@ -39,7 +39,7 @@ class PassPolicy:
     device_room: float = math.inf  # if it is known. Unlike the cap, it may be less than a layer.
     budget_bytes: int | None = None  # what the report holds the peak against
     is_timed = False  # the trace is to have a tick for each node
-    tries_replays = False  # each of the open layer's is to be tried, and described in the log
+    tries_replays = False  # the open layer's replays are to be verified, and described in the log
     recomputes = False  # it may drop tensors, in some layer of some pass
     awaits_size = False  # it has yet to see an activation
 
@@ -49,7 +49,7 @@ class PassPolicy:
 
     @property
     def soft_cap(self) -> float:
-        """Only the running layer's own tensors may take the resident bytes past it."""
+        """Returns the limit that only the running layer's own tensors may pass."""
         return self.cap if self.cap < self.device_room else self.device_room
 
     # Forward
@@ -58,85 +58,85 @@ class PassPolicy:
         return ()
 
     def begin_node(self) -> Orders:
-        """Another node of the open layer is about to save its tensors."""
+        """Returns the orders that are due before the next node saves its tensors."""
         return ()
 
     def take_size_from(self, saved: SavedStorage) -> None:
-        """Asked of each new storage for as long as ``awaits_size``."""
+        """Takes each new storage while ``awaits_size``, to tell the size of the batch."""
 
     def admit(self, nbytes: int) -> Orders:
         """Makes room for bytes that are about to pass the soft cap."""
         return ()
 
     def may_offload_early(self) -> bool:
-        """Whether the open layer might send anything before it ends."""
+        """Returns whether the open layer might offload anything before it ends."""
         return False
 
     def offload_early(self, filled: list[SavedStorage]) -> Orders:
-        """Asked once of each storage that is filled before its layer ends."""
+        """Returns the orders for storages that have been ``filled`` before their layer ends."""
         return ()
 
     def wants_operators(self, part: str | None = None) -> bool:
-        """Whether to observe the open layer, or this child of it, which costs the host time."""
+        """Returns whether to observe the open layer, or its child ``part``, which costs time."""
         return False
 
     def wants_operator(self, operator: str) -> bool:
-        """Whether it may want a replay of any call of this one, such as ``mm``."""
+        """Returns whether it may want to replay any call of ``operator``, such as ``mm``."""
         return False
 
     def wants_replay(self, name: str) -> bool:
         return False
 
     def record_verified(self, verified: Mapping[str, float | None]) -> None:
-        """The seconds that each new replay of the open layer took, or None if it failed."""
+        """Records the seconds that each new replay took, or None if it failed verification."""
 
     def review_layer(self) -> None:
-        """The open layer has saved all that it will, and has dropped nothing yet."""
+        """Looks at the open layer once it has saved everything, and before it drops anything."""
 
     def trusts(self, name: str) -> bool:
-        """Whether this replay has passed a trial, and so may serve those that are wanted."""
+        """Returns whether a replay has passed verification, and so may feed the wanted ones."""
         return False
 
     def replays_to_drop(self) -> Mapping[str, tuple[str, ...]]:
-        """The replays whose products are to be dropped, with the plan's names for their sources."""
+        """Returns the replays whose products to drop, with the plan's names for their sources."""
         return {}
 
     def end_layer(self) -> Orders:
         return ()
 
     def leave_layers(self) -> Orders:
-        """The loss may run next: the last layer has ended, or a backward has."""
+        """Makes room for the loss, which may run after the last layer or after a backward."""
         return ()
 
     def end_forward(self) -> Orders:
-        """No more layers will come. Only a model's hooks can tell."""
+        """Returns the orders for when no more layers will come, as only a model's hooks know."""
         return ()
 
     # Backward
 
     def record_backward(self) -> None:
-        """The pass has not been dropped: its first backward begins."""
+        """Records that the pass's first backward begins."""
 
     def may_keep_everything(self) -> bool:
-        """Whether freeing nothing is as the user would wish."""
+        """Returns whether freeing nothing is as the user would wish."""
         return False
 
     def why_nothing_moved(self) -> str | None:
-        """A reason that lies with the policy, if there is one."""
+        """Returns the policy's own reason for freeing nothing, if it has one."""
         return None
 
     def begin_backward(self) -> None:
-        """Left out, with ``before_node``, if everything is on the device and nothing is timed."""
+        """Prepares for ``before_node``. Both are skipped if nothing is absent or timed."""
 
     def before_node(self, layer: LayerState, position: int) -> Orders:
         return ()
 
     def derive(self, log: PassLog) -> "PassPolicy":
-        """The policy for what this backward saves in turn, when it builds a graph."""
+        """Returns the policy for what a backward with ``create_graph=True`` saves in turn."""
         return PassPolicy(log)
 
     def pause_backward(self) -> None:
-        """The node that was running has ended, and no other of this pass has begun."""
+        """Records that the running node has ended, and no other of this pass has begun."""
 
     def end_backward(self) -> str | None:
         """Returns a warning if the budget was too low to be met."""
@@ -144,7 +144,7 @@ class PassPolicy:
 
 
 class Surroundings(NamedTuple):
-    """What an engine gives its policy to read."""
+    """Holds what an engine gives its policy to read."""
 
     resources: DeviceResources
     memory: MemoryModel
@@ -153,7 +153,7 @@ class Surroundings(NamedTuple):
 
 
 class Policy:
-    """One way of offloading. The engine has one, and asks it for a ``PassPolicy`` for each pass."""
+    """Implements one way of offloading, by giving the engine a ``PassPolicy`` for each pass."""
 
     is_manual = False  # the user gives the orders, and numbers layers across microbatches
     recompute = False  # its plans may drop tensors
@@ -162,15 +162,15 @@ class Policy:
 
     @property
     def is_settled(self) -> bool:
-        """Whether later steps will be like the next one."""
+        """Returns whether later steps will be like the next one."""
         return True
 
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
-        """Takes a new pass, whose backward will prefetch so much of weights and gradients."""
+        """Returns the policy of a pass whose backward prefetches ``streamed_bytes`` of state."""
         raise NotImplementedError
 
     def probe(self) -> Callable[[], None] | None:
-        """What to call after each node of the loss's backward, if that is being measured."""
+        """Returns what to call after each node of the loss's backward, if that is measured."""
         return None
 
     def record_out_of_memory(self) -> str:

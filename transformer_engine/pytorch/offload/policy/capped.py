@@ -1,17 +1,108 @@
-"""Keeps a pass's resident bytes under a cap that it shares with the other passes in flight."""
+"""Keeps a pass's resident bytes under a cap that it shares with the other passes in flight.
+
+It evicts as late, and prefetches as early, as the cap allows. That needs no timing and no plan.
+"""
 
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from ....common.sizes import MIB, format_bytes
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit
+from ..tensors.handle import DROPPED, OFFLOADED
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage
-from . import residency
-from .base import OFFLOAD, PREFETCH, Orders, PassPolicy, orders
-from .residency import Residents
+from .base import EVICT, OFFLOAD, PREFETCH, Orders, PassPolicy, orders
+
+_FIRST, _LAST = attrgetter("first"), attrgetter("last")
+
+
+class Residents:
+    """Queues one pass's resident storages in the order in which any pass should evict them."""
+
+    def __init__(self) -> None:
+        self.spent: deque[SavedStorage] = deque()  # backward has passed them; the graph is retained
+        self.offloaded: deque[SavedStorage] = deque()  # they have a copy in a store, or a replay
+        self.kept: deque[SavedStorage] = deque()
+        self.prefetched: deque[SavedStorage] = deque()  # ahead of their use
+        self._unspent: list[SavedStorage] = []
+        self._running_at: int | None = None  # the position of the node that backward is in
+
+    def add(self, storages: Iterable[SavedStorage]) -> int:
+        """Queues the ``storages`` that can be evicted, and returns the bytes that have to stay."""
+        staying = 0
+        for saved in storages:
+            handle = saved.handle()
+            if handle is None or handle.storage is None:
+                continue
+            if handle.stays_because:
+                staying += handle.resident_bytes
+            elif handle.resident_bytes:
+                (self.offloaded if handle.stored or handle.replay else self.kept).append(saved)
+        return staying
+
+    def begin_backward(self, storages: Sequence[SavedStorage]) -> None:
+        """Queues ``storages`` afresh, since an earlier backward may have left them anywhere."""
+        for queue in (self.spent, self.offloaded, self.kept, self.prefetched):
+            queue.clear()
+        self.add(storages)
+        self._unspent = sorted(storages, key=_FIRST)
+
+    def advance(self, position: int) -> None:
+        self._running_at = position
+        while self._unspent and self._unspent[-1].first > position:
+            saved = self._unspent.pop()
+            if saved.resident_bytes:
+                self.spent.append(saved)
+
+    def pause(self) -> None:
+        if self._running_at is not None:
+            self.advance(self._running_at - 1)
+            self._running_at = None
+
+    def take(self, queue: deque[SavedStorage], ledger: Ledger, limit: float) -> Orders:
+        """Evicts from the front of ``queue`` down to ``limit``, sparing what the node is using."""
+        running_at = None if queue is self.spent else self._running_at
+        in_use = []
+        while queue and ledger.resident > limit:
+            saved = queue.popleft()
+            if running_at is not None and saved.first <= running_at <= saved.last:
+                in_use.append(saved)
+            elif saved.resident_bytes:
+                yield EVICT, saved
+        queue.extend(in_use)
+
+
+def _prefetch_order(
+    storages: Sequence[SavedStorage], available: float, end: int
+) -> deque[tuple[int, SavedStorage]]:
+    """Pairs each offloaded storage with the position from which it fits in ``available`` bytes."""
+    # Backward in reverse is a forward pass, in which prefetching early is evicting late.
+    arrivals = deque(sorted(storages, key=_FIRST))
+    handles = {saved: handle for saved in storages if (handle := saved.handle()) is not None}
+    absent = deque(sorted((s for s in handles if handles[s].storage is None), key=_LAST))
+    waiting: deque[SavedStorage] = deque()
+    order: deque[tuple[int, SavedStorage]] = deque()
+    resident = 0
+    while arrivals:
+        position = arrivals[0].first
+        while arrivals and arrivals[0].first == position:
+            resident += arrivals.popleft().nbytes
+        while absent and absent[0].last < position:
+            saved = absent.popleft()
+            if handles[saved].state is DROPPED:
+                resident -= saved.nbytes
+            else:
+                waiting.append(saved)
+        while waiting and resident > available:
+            resident -= waiting[0].nbytes
+            order.appendleft((position - 1, waiting.popleft()))
+    rest = [*waiting, *(saved for saved in absent if handles[saved].state is OFFLOADED)]
+    order.extendleft((end, saved) for saved in rest)
+    return order
 
 
 class LivePasses:
@@ -61,8 +152,7 @@ class LivePasses:
 class CappedPass(PassPolicy):
     """Keeps the resident bytes within ``cap``, and owns that cap and the pass's queues.
 
-    It needs no plan. A subclass says what to offload ahead of need and what to drop, which changes
-    only how long the evictions have to wait.
+    A subclass says what to offload early and what to drop, which only shortens the waits.
     """
 
     awaits_backward = True
@@ -135,7 +225,7 @@ class CappedPass(PassPolicy):
         others = self._live.residents_besides(self)
         evictable = sum(saved.resident_bytes for other in others for saved in other.offloaded)
         available = self.soft_cap - (self._ledger.resident - own - evictable)
-        self._to_prefetch = residency.prefetch_order(storages, available, self._log.position)
+        self._to_prefetch = _prefetch_order(storages, available, self._log.position)
         if self.shares_the_link:
             total = sum(saved.nbytes for _, saved in self._to_prefetch)
             self._bytes_per_layer = total / max(1, len(self._log.layers) - 1)
@@ -186,10 +276,21 @@ class CappedPass(PassPolicy):
     # Shared
 
     def evict_down_to(self, limit: float, is_needed: bool = True) -> Orders:
-        if self._ledger.resident <= limit:
-            return ()
-        others = self._live.residents_besides(self)
-        return residency.evictions(self.residents, others, self._ledger, limit, is_needed)
+        """Evicts the cheapest storages first. For an early prefetch, ``is_needed`` is False."""
+        return () if self._ledger.resident <= limit else self._evictions(limit, is_needed)
+
+    def _evictions(self, limit: float, is_needed: bool) -> Orders:
+        own, others, ledger = self.residents, self._live.residents_besides(self), self._ledger
+        for residents in (own, *others):
+            if residents.spent:
+                yield from residents.take(residents.spent, ledger, limit)
+        for residents in (*others, own) if is_needed else others:
+            yield from residents.take(residents.offloaded, ledger, limit)
+        if is_needed and ledger.resident > limit:
+            for residents in (*reversed(others), own):
+                yield from residents.take(residents.kept, ledger, limit)
+            for residents in (*others, own):
+                yield from residents.take(residents.prefetched, ledger, limit)
 
     def _complaint(self, budget: int | None, least: int, what: str) -> str | None:
         if budget is None or least <= budget + 1:  # a share is rounded down
@@ -230,6 +331,6 @@ class _DerivedPass(CappedPass):
         return layer.storages if total > self.cap + self._goal.allowance(to_come) else []
 
     def end_backward(self) -> str | None:
-        is_limited = self._goal.limits_memory and self.budget_bytes is not None
+        is_limited = self._goal.slowdown is None and self.budget_bytes is not None
         budget = self._live.highest_budget if is_limited else None
         return self._complaint(budget, self._ledger.peak, "one layer with its second derivative")

@@ -16,28 +16,21 @@ class Manual(Policy):
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         return _ManualPass(log, self)
 
-    def start_offload(self, index: int) -> Orders:
-        layer = self._finished(index)
-        self.started.add(index)
-        return orders(Move.OFFLOAD, layer.storages)
-
-    def release(self, index: int) -> Orders:
-        layer = self._finished(index)
-        if index not in self.started:
-            raise RuntimeError(f"Call start_offload_layer({index}) before releasing its memory.")
-        return orders(Move.EVICT, layer.storages)
-
-    def start_reload(self, index: int) -> Orders:
-        storages = self._finished(index).storages
-        return orders(Move.PREFETCH, sorted(storages, key=lambda saved: -saved.last))
-
-    def _finished(self, index: int) -> LayerState:
+    def command(self, move: Move, index: int) -> Orders:
+        """Returns the orders that make ``move`` with all the storages of layer ``index``."""
         if index not in self.layers:
             raise ValueError(
                 f"Layer {index!r} has not finished a forward pass with gradients. Those that have "
                 f"are {sorted(self.layers)}."
             )
-        return self.layers[index]
+        storages = self.layers[index].storages
+        if move is Move.PREFETCH:
+            storages = sorted(storages, key=lambda saved: -saved.last)
+        elif move is Move.OFFLOAD:
+            self.started.add(index)
+        elif index not in self.started:
+            raise RuntimeError(f"Call start_offload_layer({index}) before releasing its memory.")
+        return orders(move, storages)
 
 
 class _ManualPass(PassPolicy):

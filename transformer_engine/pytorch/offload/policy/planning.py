@@ -1,4 +1,4 @@
-"""Gets from a goal and a forecast to the plan and the limit for one pass."""
+"""Turns a goal and a forecast into the plan and the limit for one pass."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ..plan import planner
 from ..plan.goals import Goal
-from ..plan.records import ActivationLimit, Bandwidth, LayerRecord, Plan
+from ..plan.records import ActivationLimit, LayerRecord, Plan
 from ..plan.step import size_text
 from ..platform.notices import log
-from ..profiling.prediction import Forecast, Key
+from ..profiling.prediction import Forecast, ForecastKey
 from ..profiling.profile import Profile
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
@@ -17,8 +17,6 @@ from ..tensors.resources import DeviceResources
 _REMEMBERED = 256  # plans, and sizes of batch
 _LEAST_PREFETCH_SHARE = 0.05
 _HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
-
-_Key = tuple[Key, ...]  # of a forecast
 
 
 class Decision(NamedTuple):
@@ -33,9 +31,9 @@ class PlanBook:
         self.profile = profile
         self._goal = goal
         self._resources = resources
-        self._first_seen: dict[_Key, Forecast] = {}  # whose replays were timed, as a rule
-        self._layers: dict[_Key, Sequence[LayerRecord]] = {}
-        self._plans: dict[tuple[_Key, ActivationLimit | None, int, int], Plan] = {}
+        self._first_seen: dict[ForecastKey, Forecast] = {}  # as a rule, its replays were timed
+        self._layers: dict[ForecastKey, Sequence[LayerRecord]] = {}
+        self._plans: dict[tuple[ForecastKey, ActivationLimit | None, int, int], Plan] = {}
 
     def retime(self, timed: PassLog, ratios: Sequence[float]) -> None:
         self.profile, self._layers, self._plans = self.profile.retimed(timed, ratios), {}, {}
@@ -44,38 +42,40 @@ class PlanBook:
         self, forecast: Forecast, passes: int, room: ActivationLimit | None, streamed_bytes: int
     ) -> Decision:
         """Returns the decision for so many ``passes`` in flight. ``room`` is the device's limit."""
-        layers = self._layers_for(forecast)
+        if forecast.key not in self._layers:
+            if len(self._first_seen) >= _REMEMBERED:
+                self._first_seen, self._layers = {}, {}
+            first = self._first_seen.setdefault(forecast.key, forecast)
+            self._layers[forecast.key] = first.layers(self.profile)
+        layers = self._layers[forecast.key]
         saved = sum(forecast.layer_bytes)
         planned = sum(layer.saved_bytes for layer in layers)
-        limit = self._room(planned * passes, room)
-        own = None if limit is None else _share_of(limit, passes, layers)
+        own = self._limit(planned * passes, room)
+        if own is not None and passes > 1:  # if each has less than a layer, those that wait yield
+            left = max(0, own.cap - planner.least_bytes(layers)) // (passes - 1)
+            own = ActivationLimit(own.cap // passes, min(own.between / passes, left))
         if own is not None and min(own) >= planned:
             own = ActivationLimit(planned)  # one plan serves for any room that is enough
         key = forecast.key, own, passes, streamed_bytes
         if key not in self._plans:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
-            self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
-            _log_plan(self._plans[key], planned, own)
+            plan = self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
+            within = "with no limit" if own is None else f"within {size_text(own.cap)}"
+            replays = sum(len(layer.replays) for layer in plan.layers)
+            log.info(
+                f"Plan for {size_text(planned)} of saved tensors, {within}: offload "
+                f"{size_text(plan.offloaded_bytes)} and run {replays} replays, for a peak of "
+                f"{size_text(plan.peak_bytes)} and {plan.extra_seconds:.3f} s more."
+            )
         plan = self._plans[key]
         by_the_plan = ActivationLimit(int(plan.peak_bytes * saved / max(1, planned)) * passes)
-        return Decision(plan, self._room(saved * passes, room) or by_the_plan)
+        return Decision(plan, self._limit(saved * passes, room) or by_the_plan)
 
-    def _room(self, saved_bytes: int, room: ActivationLimit | None) -> ActivationLimit | None:
-        cap = self._goal.budget(saved_bytes, None if room is None else room.cap)
-        return (
-            None
-            if cap is None
-            else ActivationLimit(cap, math.inf if room is None else room.between)
-        )
-
-    def _layers_for(self, forecast: Forecast) -> Sequence[LayerRecord]:
-        if forecast.key not in self._layers:
-            if len(self._first_seen) >= _REMEMBERED:
-                self._first_seen, self._layers = {}, {}
-            first = self._first_seen.setdefault(forecast.key, forecast)
-            self._layers[forecast.key] = first.layers(self.profile)
-        return self._layers[forecast.key]
+    def _limit(self, saved_bytes: int, device: ActivationLimit | None) -> ActivationLimit | None:
+        available, between = (None, math.inf) if device is None else device
+        cap = self._goal.budget(saved_bytes, available)
+        return None if cap is None else ActivationLimit(cap, between)
 
     def _plan(
         self,
@@ -85,7 +85,10 @@ class PlanBook:
         streamed_bytes: int,
     ) -> Plan:
         """Makes a plan, and times the disk only if that wants more than the host has."""
-        link = self._link_left(streamed_bytes, sum(layer.backward_seconds for layer in layers))
+        link, seconds = self.profile.link, sum(layer.backward_seconds for layer in layers)
+        if streamed_bytes and seconds:  # weights and gradients share the PCIe link in backward
+            left = link.prefetch - streamed_bytes / seconds
+            link = link._replace(prefetch=max(left, link.prefetch * _LEAST_PREFETCH_SHARE))
         cost = self._resources.device.seconds_per_byte(link.offload, link.prefetch)
         if room is not None and self._goal.follows_the_device:
             # With room for less than a layer, only so much of a copy can overlap with the next.
@@ -93,7 +96,8 @@ class PlanBook:
             cost += unhidden * (1 / link.offload + 1 / link.prefetch)
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
-        host_bytes = _HOST_SHARE * self._resources.stores.pool_room / passes
+        pool = self._resources.stores.pool  # the CPU has none, and no other tier to plan for
+        host_bytes = math.inf if pool is None else _HOST_SHARE * pool.room / passes
         if plan.offloaded_bytes <= host_bytes:
             return plan
         disk = self._resources.measure_disk()
@@ -103,31 +107,3 @@ class PlanBook:
             disk_bytes=disk.room / passes,
         )
         return self._goal.plan(layers, link, room)
-
-    def _link_left(self, streamed_bytes: int, backward_seconds: float) -> Bandwidth:
-        """Returns the bandwidth that prefetching weights and gradients leaves in backward."""
-        link = self.profile.link
-        if not (streamed_bytes and backward_seconds):
-            return link
-        taken = streamed_bytes / backward_seconds
-        return link._replace(
-            prefetch=max(link.prefetch - taken, link.prefetch * _LEAST_PREFETCH_SHARE)
-        )
-
-
-def _log_plan(plan: Plan, saved: int, limit: ActivationLimit | None) -> None:
-    within = "with no limit" if limit is None else f"within {size_text(limit.cap)}"
-    replays = sum(len(layer.replays) for layer in plan.layers)
-    log.info(
-        f"Plan for {size_text(saved)} of saved tensors, {within}: offload "
-        f"{size_text(plan.offloaded_bytes)} and run {replays} replays, for a peak of "
-        f"{size_text(plan.peak_bytes)} and {plan.extra_seconds:.3f} s more."
-    )
-
-
-def _share_of(room: ActivationLimit, passes: int, layers: Sequence[LayerRecord]) -> ActivationLimit:
-    """Returns one pass's part. If each has less than a layer, those that wait make way."""
-    if passes == 1:
-        return room
-    left = max(0, room.cap - planner.least_bytes(layers)) // (passes - 1)
-    return ActivationLimit(room.cap // passes, min(room.between / passes, left))

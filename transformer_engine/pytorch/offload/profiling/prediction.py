@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..plan.records import LayerRecord, ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
@@ -20,18 +20,13 @@ from .profile import Profile, sizes_of
 TOLERATED_SURPRISE = 0.2  # the share of the bytes that the profile may never have seen
 _BUCKET_RATIO = 1.05  # batches within this ratio of each other share a plan
 _Result = TypeVar("_Result")
+# Forecasts share a plan if their observations agree in the layer, the size bucket of the scale,
+# and the tensors that shrank while others grew.
+ForecastKey = tuple[tuple[int, int, frozenset[str]], ...]
 
 
 def bucket_of(scale: float) -> int:
     return math.ceil(math.log(scale, _BUCKET_RATIO) - 1e-9)
-
-
-class Key(NamedTuple):
-    """Identifies the observations that can share a plan."""
-
-    layer: int
-    bucket: int  # the size bucket of the scale
-    shrunk: frozenset[str]  # the tensors that shrank while others grew
 
 
 class LayerObservation:
@@ -59,7 +54,7 @@ class LayerObservation:
             (r for r in ratios.values() if r < 1), default=self.ratio
         )
         shrunk = frozenset(name for name, r in ratios.items() if r < 1 < self.scale)
-        self.key = Key(self.index, bucket_of(self.scale), shrunk)
+        self.key = self.index, bucket_of(self.scale), shrunk
 
         new = sum(n for name, n in saved.items() if name not in known)
         gone = [n * self.ratio for name, n in known.items() if name not in saved]
