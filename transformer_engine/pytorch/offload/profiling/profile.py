@@ -10,7 +10,7 @@ from statistics import median_low
 from ..plan.records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord, Window
 from ..tensors.log import LayerState, PassLog, SavedStorage
 from ..tensors.roles import Role
-from ..tensors.trace import Activity, Span, speed
+from ..tensors.trace import Activity, Span, seconds_in, speed
 
 _DEFAULT_SPEED = 1e9  # bytes per second, only if nothing could be copied to measure it
 _BACKWARD_TO_FORWARD = 2  # only for a layer that backward never reached
@@ -127,11 +127,8 @@ def _by_layer(log: PassLog) -> dict[int, list[Span]]:
 
 
 def _seconds(spans: Sequence[Span]) -> tuple[float, float]:
-    forward, backward = (
-        sum(span.end - span.start for span in spans if span.activity is activity)
-        for activity in (Activity.FORWARD, Activity.BACKWARD)
-    )
-    return forward, backward or _BACKWARD_TO_FORWARD * forward
+    forward = seconds_in(spans, Activity.FORWARD)
+    return forward, seconds_in(spans, Activity.BACKWARD) or _BACKWARD_TO_FORWARD * forward
 
 
 def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
@@ -209,19 +206,17 @@ def _pooled(layers: Sequence[LayerRecord]) -> tuple[LayerRecord, ...]:
     groups = defaultdict(list)
     for structure, layer in zip(structures, layers):
         groups[structure].append(layer)
-    typical = {structure: _typical(group) for structure, group in groups.items()}
+    typical = {}
+    for structure, group in groups.items():
+        forward = median_low(layer.forward_seconds for layer in group)
+        replays = tuple(
+            replace(alike[0], seconds=median_low(replay.seconds for replay in alike))
+            for alike in zip(*(layer.replays for layer in group))
+        )
+        typical[structure] = replace(
+            next(layer for layer in group if layer.forward_seconds == forward),
+            replays=replays,
+            backward_seconds=median_low(layer.backward_seconds for layer in group),
+            fixed_bytes=max(layer.fixed_bytes for layer in group),
+        )
     return tuple(typical[structure] for structure in structures)
-
-
-def _typical(layers: Sequence[LayerRecord]) -> LayerRecord:
-    forward = median_low(layer.forward_seconds for layer in layers)
-    replays = tuple(
-        replace(alike[0], seconds=median_low(replay.seconds for replay in alike))
-        for alike in zip(*(layer.replays for layer in layers))
-    )
-    return replace(
-        next(layer for layer in layers if layer.forward_seconds == forward),
-        replays=replays,
-        backward_seconds=median_low(layer.backward_seconds for layer in layers),
-        fixed_bytes=max(layer.fixed_bytes for layer in layers),
-    )

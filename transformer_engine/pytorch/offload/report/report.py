@@ -1,16 +1,19 @@
-"""What a pass kept, moved and recomputed, as a table and as a dict."""
+"""Reports what a pass kept, offloaded and recomputed, as a table, a dict or a picture."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..params.offloader import ParamOffloader
+from ..plan.records import Action
 from ..platform.notices import Notices
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
-from ..tensors.trace import Span, TransferSpan
+from ..tensors.roles import Role
+from ..tensors.trace import Activity, Span, TransferSpan, seconds_in, speed
 from . import figures, table, timeline
 from .figures import Memory, Row, Totals
 
@@ -20,7 +23,7 @@ _NOTHING = "Nothing to report: no forward pass with gradients has run with offlo
 
 @dataclass(frozen=True, repr=False)
 class OffloadReport:
-    """One forward pass and its backward. ``print`` it for a table."""
+    """Describes one forward pass and its backward. ``print`` it for a table."""
 
     _device: str | None = None
     _rows: Sequence[Row] = ()
@@ -36,7 +39,7 @@ class OffloadReport:
     _left_alone: Sequence[str] = ()  # the systems that own some of the model's state
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as JSON-ready data. Tensor names may change between releases."""
+        """Returns the report as JSON-ready data. Tensor names may change between releases."""
         return {
             "schema_version": SCHEMA_VERSION,
             "device": self._device,
@@ -82,20 +85,41 @@ def make_report(
     shared: Notices,
 ) -> OffloadReport:
     """Reads an audited log, which waits for the device. Its ``share`` is of the device's stores."""
-    rows = figures.rows_of(log)
-    spans = log.trace.spans()
-    transfers = log.trace.transfers()
+    logs, stores = log.with_derived(), resources.stores
+    rows = [row for part in logs for layer in part.layers for row in figures.rows_of(layer)]
+    spans, transfers = log.trace.spans(), log.trace.transfers()
+    by_action: Counter[str] = Counter()
+    for row in rows:
+        by_action[row.action] += 0 if row.role == Role.MUST_STAY.value else row.bytes
+    budgets = [part.budget_bytes for part in logs if part.budget_bytes is not None]
+    totals = Totals(
+        saved_bytes=by_action.total(),
+        kept_bytes=by_action[Action.KEEP.value],
+        offloaded_bytes=by_action[Action.OFFLOAD.value],
+        recomputed_bytes=by_action[Action.RECOMPUTE.value],
+        freed_bytes=sum(row.bytes for row in rows if row.freed),
+        streamed_weight_bytes=0 if offloader is None else offloader.offloaded_weight_bytes(),
+        peak_resident_bytes=resources.ledger.peak,
+        budget_bytes=max(budgets, default=None),
+        host_bytes=0 if stores.pool is None else int(share * stores.pool.size),
+        pinned_bytes=int(share * stores.pinned_bytes),
+        disk_bytes=int(share * stores.disk_bytes()),
+        send_bytes_per_second=speed(transfers, outbound=True),
+        fetch_bytes_per_second=speed(transfers, outbound=False),
+        stall_seconds=seconds_in(spans, Activity.STALL),
+        recompute_seconds=seconds_in(spans, Activity.REPLAY),
+    )
     return OffloadReport(
         str(resources.device.where),
         rows,
-        figures.totals_of(log, rows, (spans, transfers), resources, offloader, share),
+        totals,
         shared.messages + resources.notices.messages,
         spans,
         transfers,
-        sorted({holder for each in log.with_derived() for holder in each.other_holders}),
+        sorted({holder for part in logs for holder in part.other_holders}),
         resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
         layers,
-        None if log.step is None else figures.memory_of(log.step, resources.ledger),
+        None if log.step is None else figures.memory_of(log.step, resources.ledger.peak),
         0 if log.step is None else log.step.earlier_gradients_bytes,
         () if offloader is None else offloader.other_owners(),
     )

@@ -68,27 +68,20 @@ def draw_kinds(axes: Any, spans: Sequence[Span], memory: Memory, earlier_gradien
     """Draws memory by kind. Saved tensors are traced, and the other kinds are at their peaks."""
     layers = 1 + max(span.layer for span in spans)
     new_gradients = memory.gradients_bytes - earlier_gradients
+    static = memory.other_bytes, memory.weights_bytes, memory.optimizer_bytes
     columns, done = [], 0.0  # the share of backward that has run
     for span in spans:
         if span.activity is Activity.BACKWARD:
             done = max(done, 1 - max(0, span.layer) / max(1, layers))
         is_loss = span.activity is Activity.ELSEWHERE and not done
-        columns.append(
-            {
-                "other": memory.other_bytes,
-                "weights": memory.weights_bytes,
-                "optimizer state": memory.optimizer_bytes,
-                "gradients": earlier_gradients + done * new_gradients,
-                "saved": span.resident_bytes,
-                "working": 0 if is_loss else memory.working_bytes,
-                "loss": memory.loss_bytes if is_loss else 0,
-            }
-        )
-    highest = max(sum(column.values()) for column in columns)
+        gradients = earlier_gradients + done * new_gradients
+        working = (0, memory.loss_bytes) if is_loss else (memory.working_bytes, 0)
+        columns.append((*static, gradients, span.resident_bytes, *working))  # as in _KIND_COLOURS
+    highest = max(map(sum, columns))
     unit, name = _unit(highest)
     floor = [0.0] * len(spans)
-    for kind, colour in _KIND_COLOURS.items():
-        top = [below + column[kind] / unit for below, column in zip(floor, columns)]
+    for (kind, colour), sizes in zip(_KIND_COLOURS.items(), zip(*columns)):
+        top = [below + nbytes / unit for below, nbytes in zip(floor, sizes)]
         axes.stairs(top, _edges(spans), baseline=floor, fill=True, color=colour, label=kind, lw=0)
         floor = top
     if memory.budget_bytes <= 2 * highest:

@@ -1,7 +1,6 @@
-"""Where bytes go when they leave the device: a pool of pinned memory, and a file.
+"""Holds the bytes that leave the device, in pinned memory or in a file, and does the copies.
 
-The stores own that space and the streams and threads that copy to it. They see only vectors of
-bytes. ``tensors.resources`` calls ``Stores``, which offers the bytes to each ``Store`` in turn.
-``disk_speed`` tells the planner what the file would cost. ``pinned`` and ``disk_space`` keep
-the stores from taking more than the machine can spare.
+``tiers`` gathers a device's stores: the ``pinned_pool`` for saved tensors, ``host_buffers`` for
+persistent ones, and the ``disk`` for whatever passes the host budget, which ``pinned`` counts.
+They see only vectors of bytes. ``disk_speed`` tells the planner what the file would cost.
 """

@@ -1,4 +1,4 @@
-"""Host buffers, which are fixed places for offloaded weights, gradients and optimizer state.
+"""Provides host buffers: fixed places for offloaded weights, gradients and optimizer state.
 
 A saved tensor borrows ranges of a pool for one pass. A host buffer is one piece of pinned memory
 or of a file, which is written over in each step, and which the host can see as an ordinary tensor.
@@ -32,7 +32,7 @@ class HostBuffer:
 
     @property
     def is_lent(self) -> bool:
-        """Tells whether the user still has a tensor from ``lend``, and so may read or write it."""
+        """Returns whether the user still has a tensor from ``lend``, and may read or write it."""
         return self._lent is not None and self._lent() is not None
 
     def lend(self) -> torch.UntypedStorage:
@@ -46,10 +46,13 @@ class HostBuffer:
 
     def write(self, source: Tensor, stream: Stream) -> Transfer:
         """Starts copying a uint8 vector that ``stream`` fills."""
-        raise NotImplementedError
+        return self._copy(source, stream, writes=True)
 
     def read(self, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling a uint8 vector that was just allocated on ``stream``."""
+        return self._copy(target, stream, writes=False)
+
+    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
         raise NotImplementedError
 
     def wait(self) -> None:
@@ -68,17 +71,13 @@ class _PinnedBuffer(HostBuffer):
         self._block = block
         self._latest: Copy | None = None
 
-    def write(self, source: Tensor, stream: Stream) -> Copy:
-        return self._copy(self._block.data, source, stream, self._write_stream)
-
-    def read(self, target: Tensor, stream: Stream) -> Copy:
-        return self._copy(target, self._block.data, stream, self._read_stream)
-
-    def _copy(self, target: Tensor, source: Tensor, user: Stream, on: Stream) -> Copy:
+    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Copy:
+        pair = (self._block.data, data) if writes else (data, self._block.data)
+        on = self._write_stream if writes else self._read_stream
         after = [self._device.fence(user)]
         if self._latest is not None:
             after.append(self._latest.end)
-        self._latest = self._device.copy([(target, source)], on, after)
+        self._latest = self._device.copy([pair], on, after)
         return self._latest
 
     def wait(self) -> None:
@@ -93,17 +92,12 @@ class _DiskBuffer(HostBuffer):
     def __init__(self, disk: DiskStore, nbytes: int) -> None:
         super().__init__(nbytes)
         self._disk = disk
-        self._extent = disk.append(nbytes)
+        self._extent = disk.reserve(nbytes, for_good=True)
         self._latest: Transfer | None = None
 
-    def write(self, source: Tensor, stream: Stream) -> Transfer:
+    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
         self.wait()
-        self._latest = self._disk.start(source, self._extent, stream, writes=True)
-        return self._latest
-
-    def read(self, target: Tensor, stream: Stream) -> Transfer:
-        self.wait()
-        self._latest = self._disk.start(target, self._extent, stream, writes=False)
+        self._latest = self._disk.start(data, self._extent, user, writes)
         return self._latest
 
     def wait(self) -> None:
@@ -134,35 +128,33 @@ class HostBuffers:
         self._streams: tuple[Stream, Stream] | None = None
         self._let: dict[weakref.ref[BufferLease], HostBuffer] = {}
         self._ended: deque[weakref.ref[BufferLease]] = deque()
-        self._vacant: list[tuple[HostBuffer, int]] = []  # each with the pass in which it was left
+        self._vacant: dict[HostBuffer, int] = {}  # each with the pass in which it was left
         self._passes = 0
         self._reserved = 0  # of the host budget, for buffers that are yet to be made
 
     @property
     def host_bytes(self) -> int:
         """Returns the bytes that its buffers have in pinned memory, or will have."""
-        return self._reserved + sum(h.nbytes for h in self._all() if type(h) is _PinnedBuffer)
+        buffers = *self._let.values(), *self._vacant
+        return self._reserved + sum(b.nbytes for b in buffers if type(b) is _PinnedBuffer)
 
     def reserve(self, nbytes: float) -> None:
         """Keeps the pool from taking the host budget that ``nbytes`` of buffers will need."""
         if self._pinned is not None:
             missing = max(0, nbytes - (self.host_bytes - self._reserved))
             reserved = int(min(missing, self._reserved + self._spare_bytes()))
-            self._pinned.claim(reserved - self._reserved)
+            self._pinned.claimed += reserved - self._reserved
             self._reserved = reserved
 
     def take(self, nbytes: int, file: Callable[[], DiskStore]) -> BufferLease:
-        """Raises OSError if the file is needed, and cannot be made or may not grow."""
+        """Leases a buffer, or raises OSError if that needs a ``file`` that cannot hold it."""
         self._collect()
-        fitting = [
-            each for each in self._vacant if each[0].nbytes == nbytes and not each[0].is_lent
-        ]
-        in_memory = [each for each in fitting if type(each[0]) is _PinnedBuffer]
+        fitting = [free for free in self._vacant if free.nbytes == nbytes and not free.is_lent]
+        in_memory = [free for free in fitting if type(free) is _PinnedBuffer]
         buffer = None if in_memory else self._pin(nbytes)
         if buffer is None and fitting:
-            chosen = (in_memory or fitting)[0]
-            self._vacant.remove(chosen)
-            buffer = chosen[0]
+            buffer = (in_memory or fitting)[0]
+            del self._vacant[buffer]
         if buffer is None:
             buffer = _DiskBuffer(file(), nbytes)
         lease = BufferLease(buffer)
@@ -176,37 +168,32 @@ class HostBuffers:
     def trim(self, patience: int = 0, with_the_disks: bool = False) -> None:
         """Unpins the buffers that have been vacant for so many passes."""
         self._collect()
-        for vacancy in list(self._vacant):
-            buffer, since = vacancy
+        for buffer, since in list(self._vacant.items()):
             if type(buffer) is _PinnedBuffer and self._passes - since >= patience:
                 assert self._pinned is not None
-                self._vacant.remove(vacancy)
-                self._pinned.claim(-aligned(buffer.nbytes, mmap.PAGESIZE))
+                del self._vacant[buffer]
+                self._pinned.claimed -= aligned(buffer.nbytes, mmap.PAGESIZE)
             elif with_the_disks:
-                self._vacant.remove(vacancy)
+                del self._vacant[buffer]
 
     def _spare_bytes(self) -> int:
         return 0 if self._pool is None else max(0, self._pool.room - self._pool.size)
 
-    def _all(self) -> list[HostBuffer]:
-        return [*self._let.values(), *(buffer for buffer, _ in self._vacant)]
-
     def _collect(self) -> None:
         while self._ended:
             if (buffer := self._let.pop(self._ended.popleft(), None)) is not None:
-                self._vacant.append((buffer, self._passes))
+                self._vacant[buffer] = self._passes
 
     def _pin(self, nbytes: int) -> HostBuffer | None:
-        memory = self._pinned
-        if memory is None:
+        memory, claimed = self._pinned, aligned(nbytes, mmap.PAGESIZE)
+        if memory is None or not memory.host_can_spare(claimed):
             return None
-        claimed = aligned(nbytes, mmap.PAGESIZE)
-        if not memory.host_can_spare(claimed) or claimed > self._reserved + self._spare_bytes():
+        if claimed > self._reserved + self._spare_bytes():
             return None
         device = memory.device
         self._streams = self._streams or (device.new_stream(), device.new_stream())
         buffer = _PinnedBuffer(device, self._streams, memory.allocate(nbytes, is_shared=True))
         from_reserve = min(claimed, self._reserved)
-        memory.claim(claimed - from_reserve)
+        memory.claimed += claimed - from_reserve
         self._reserved -= from_reserve
         return buffer

@@ -1,4 +1,4 @@
-"""Pinned host memory, counted against the host budget."""
+"""Allocates pinned host memory, and counts it against the host budget."""
 
 import weakref
 from collections import deque
@@ -11,7 +11,7 @@ from ....common import system
 from ....common.sizes import Share, format_bytes
 from ..platform.device import CudaDevice, Pin
 from ..platform.notices import Notices, Topic
-from .allowance import Allowance
+from .ranges import Allowance
 
 
 class Block(NamedTuple):
@@ -28,7 +28,7 @@ class PinnedMemory:
 
     def __init__(self, device: CudaDevice, notices: Notices) -> None:
         self.device, self._notices = device, notices
-        self._claimed = 0
+        self.claimed = 0  # the part of the budget that host buffers have taken
         self._pins: dict[weakref.ref[Pin], int] = {}
         self._ended: deque[weakref.ref[Pin]] = deque()
         self._pinned_bytes = 0
@@ -37,7 +37,7 @@ class PinnedMemory:
         self._allowance: Allowance | None = None
 
     def change_budget(self, budget: int | Share) -> bool:
-        """Returns whether it is another budget than the one in force."""
+        """Sets the host budget, and returns whether it differs from the one in force."""
         if (type(budget), budget) == (type(self._asked_for), self._asked_for):
             return False
         self._asked_for, self._limit, self._allowance = budget, int(budget), None
@@ -56,12 +56,12 @@ class PinnedMemory:
     def budget(self) -> int:
         """Returns what is left of the host budget for the pool and the disk's buffers."""
         if self._allowance is None:
-            return self._limit - self._claimed
-        return min(self._limit, self._allowance.nbytes) - self._claimed
+            return self._limit - self.claimed
+        return min(self._limit, self._allowance.nbytes) - self.claimed
 
     @property
     def follows_the_host(self) -> bool:
-        """Tells whether the budget goes by the memory that is free."""
+        """Returns whether the budget goes by the memory that is free."""
         return self._allowance is not None
 
     @property
@@ -71,7 +71,7 @@ class PinnedMemory:
         return self._pinned_bytes
 
     def host_can_spare(self, nbytes: int) -> bool:
-        """Looks at the free memory again, which may change the budget."""
+        """Returns whether ``nbytes`` more may be pinned. Checking may change the budget."""
         if self._allowance is None:
             return True
         if system.ranks_on_host() != self._ranks:  # a trainer has since started the others
@@ -95,22 +95,14 @@ class PinnedMemory:
             data = torch.frombuffer(pages, dtype=torch.uint8)
         if self.device.numa_node is not None:
             system.prefer_node(data.data_ptr(), nbytes, self.device.numa_node)
-        block = Block(data, self._pin(data.untyped_storage()) if pin else None)
-        if pin and block.pin is None:
+        pinned = self.device.pin(data.untyped_storage()) if pin else None
+        if pinned is not None:
+            ref, total = weakref.ref(pinned, self._ended.append), self._pinned_bytes + pinned.nbytes
+            self._pins[ref], self._pinned_bytes = pinned.nbytes, total
+        elif pin:
             self._notices.warn(
                 Topic.PINNING_FAILED,
                 f"Could not pin {format_bytes(nbytes)} of host memory, so offloading falls back to "
                 f"pageable memory, which is several times slower. {system.pinning_advice()}",
             )
-        return block
-
-    def _pin(self, storage: torch.UntypedStorage) -> Pin | None:
-        pin = self.device.pin(storage)
-        if pin is not None:
-            ref, total = weakref.ref(pin, self._ended.append), self._pinned_bytes + pin.nbytes
-            self._pins[ref], self._pinned_bytes = pin.nbytes, total
-        return pin
-
-    def claim(self, nbytes: int) -> None:
-        """Takes room from the budget for host buffers, or gives it back if it is negative."""
-        self._claimed += nbytes
+        return Block(data, pinned)

@@ -1,11 +1,10 @@
-"""The pool of pinned memory that offloaded tensors go to first."""
+"""Implements the pool of pinned memory that offloaded tensors go to first."""
 
 import weakref
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +17,7 @@ _GROWTH_SHARE = 64  # grow by at least this fraction of the pool, so that blocks
 _WORTH_TRIMMING = 0.1  # of the pool
 _MOST_KNOWN_PIECES = 4096
 _REGRET = 8  # how many times longer it waits to shrink, each time that it has had to grow again
+_Pieces = tuple[list[Tensor], list[int]]  # where some bytes lie in the pool, and how many in each
 
 
 class PinnedPool:
@@ -35,7 +35,7 @@ class PinnedPool:
         self._blocks: list[tuple[int, Block]] = []  # each with its start in the pool
         self._reads: dict[weakref.ref[PooledBytes], tuple[int, Mark]] = {}  # the latest, numbered
         self._ended: deque[weakref.ref[PooledBytes]] = deque()  # those whose space has come back
-        self._known_pieces: dict[tuple[Any, ...], Pieces] = {}  # steps repeat their requests
+        self._known_pieces: dict[tuple[Any, ...], _Pieces] = {}  # steps repeat their requests
         self._offloads, self._prefetches = Lane(), Lane()
         self._reaches: deque[int] = deque(maxlen=1)  # how much the latest steps have used
         self._has_shrunk = False  # since it last grew
@@ -51,7 +51,7 @@ class PinnedPool:
         return self._ranges.size
 
     def put(self, source: Tensor, stream: Stream, on: Stream | None) -> "PooledBytes | None":
-        """Starts a copy of what ``stream`` fills, if it fits, ``on`` the user's stream if any."""
+        """Starts offloading ``source`` if it fits. ``on`` is the user's copy stream, if any."""
         if (on := self._own_stream if on is None else on) is not self._offload_stream:
             if on.device != self._device.where:
                 raise ValueError(
@@ -60,17 +60,20 @@ class PinnedPool:
                 )
             on.wait_stream(self._offload_stream)  # space is reused in the order of the copies
             self._offload_stream = on
-        return PooledBytes(self, source, stream) if self._make_room(source.nbytes) else None
-
-    def offload(self, owner: object, source: Tensor, stream: Stream) -> tuple["Pieces", Copy]:
         nbytes = source.nbytes
-        pieces = self._pieces(nbytes, *self._ranges.lend(nbytes, owner))
+        if not self._make_room(nbytes):
+            return None
+        stored = PooledBytes()
+        stored.pool = self
+        stored.pieces = on_host, sizes = self._pieces(nbytes, *self._ranges.lend(nbytes, stored))
         after = [self._device.fence(stream), *self._take_last_read()]
-        pairs = zip(pieces.on_host, pieces.of(source))
-        return pieces, self._device.copy(pairs, self._offload_stream, after, self._offloads)
+        pairs = zip(on_host, (source,) if len(sizes) == 1 else source.split_with_sizes(sizes))
+        stored.offloaded = self._device.copy(pairs, self._offload_stream, after, self._offloads)
+        return stored
 
     def prefetch(self, stored: "PooledBytes", target: Tensor, stream: Stream) -> Copy:
-        pairs = zip(stored.pieces.of(target), stored.pieces.on_host)
+        on_host, sizes = stored.pieces
+        pairs = zip((target,) if len(sizes) == 1 else target.split_with_sizes(sizes), on_host)
         # The target's memory may have had another use that the stream has not finished.
         after = [self._device.fence(stream)]
         copy = self._device.copy(pairs, self._prefetch_stream, after, self._prefetches)
@@ -101,7 +104,7 @@ class PinnedPool:
             self._blocks, self._has_shrunk = kept, True  # unpinning waits for any copies
 
     def _take_last_read(self) -> list[Mark]:
-        """Prefetches share a stream, so waiting for the latest is waiting for all."""
+        """Returns the end of the last prefetch from freed space, which follows all the others."""
         if not self._ended:
             return []
         reads = [self._reads.pop(self._ended.popleft()) for _ in range(len(self._ended))]
@@ -127,44 +130,31 @@ class PinnedPool:
         self._ranges.grow(growth)
         return True
 
-    def _pieces(self, nbytes: int, *ranges: Range) -> "Pieces":
+    def _pieces(self, nbytes: int, *ranges: Range) -> _Pieces:
+        """Cuts ``nbytes`` of ``ranges`` at the ends of blocks, since no copy may straddle two."""
         key = nbytes, *ranges
-        pieces = self._known_pieces.get(key)
-        if pieces is None:
-            if len(self._known_pieces) >= _MOST_KNOWN_PIECES:
-                self._known_pieces.clear()
-            on_host = list(self._slices(nbytes, ranges))
-            pieces = self._known_pieces[key] = Pieces(on_host, [len(each) for each in on_host])
-        return pieces
-
-    def _slices(self, nbytes: int, ranges: Sequence[Range]) -> Iterator[Tensor]:
+        if (pieces := self._known_pieces.get(key)) is not None:
+            return pieces
+        if len(self._known_pieces) >= _MOST_KNOWN_PIECES:
+            self._known_pieces.clear()
+        on_host = []
         for start, end in ranges:
             while start < end and nbytes:
                 index = bisect_right(self._blocks, start, key=itemgetter(0)) - 1
                 block_start, block = self._blocks[index]
                 offset = start - block_start
                 length = min(end - start, nbytes, block.data.nbytes - offset)
-                yield block.data[offset : offset + length]
+                on_host.append(block.data[offset : offset + length])
                 start, nbytes = start + length, nbytes - length
-
-
-class Pieces(NamedTuple):
-    """Says where some bytes lie in the pool. No copy may straddle two pinned blocks."""
-
-    on_host: list[Tensor]
-    sizes: list[int]
-
-    def of(self, data: Tensor) -> Sequence[Tensor]:
-        """Returns the same cuts of a vector on the device."""
-        return (data,) if len(self.sizes) == 1 else data.split_with_sizes(self.sizes)
+        return self._known_pieces.setdefault(key, (on_host, [len(piece) for piece in on_host]))
 
 
 class PooledBytes:
-    """Stands for ``StoredBytes`` in the pool."""
+    """Implements ``StoredBytes`` for the pool, whose ``put`` fills in the fields."""
 
-    def __init__(self, store: PinnedPool, source: Tensor, stream: Stream) -> None:
-        self._store = store
-        self.pieces, self.offloaded = store.offload(self, source, stream)
+    pool: PinnedPool
+    pieces: _Pieces
+    offloaded: Copy
 
     def prefetch(self, target: Tensor, stream: Stream) -> Copy:
-        return self._store.prefetch(self, target, stream)
+        return self.pool.prefetch(self, target, stream)

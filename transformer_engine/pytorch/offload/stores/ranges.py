@@ -1,4 +1,4 @@
-"""Hands out byte ranges of a buffer or a file."""
+"""Keeps the books of a store's space: which ranges are free, and how far it may grow."""
 
 import weakref
 from bisect import bisect_left
@@ -81,3 +81,21 @@ class Ranges:
             end = self._free[last][1]
             last += 1
         self._free[first:last] = [(start, end)]
+
+
+class Allowance:
+    """Tracks the most that we may hold of a resource, so that ``reserve`` bytes stay free.
+
+    The system counts pages and blocks only once they are written, which may be long after we took
+    them. So the allowance falls at once with what is free, but rises only as far as that has risen.
+    """
+
+    def __init__(self, free: int, reserve: int) -> None:
+        self.nbytes = free - reserve
+        self.reserve = reserve
+        self._free = free
+
+    def update(self, free: int, held: int) -> None:
+        """Updates the allowance, given the bytes that are ``free`` now and those ``held`` by us."""
+        risen = max(0, free - self._free)
+        self.nbytes, self._free = min(free + held - self.reserve, self.nbytes + risen), free

@@ -1,4 +1,4 @@
-"""A device's stores, which all its models and contexts share."""
+"""Gathers a device's stores, which all its models and contexts share."""
 
 import functools
 import math
@@ -9,8 +9,7 @@ from ....common import system
 from ....common.sizes import KIB, MIB, Share
 from ..platform.device import CudaDevice, Device
 from ..platform.notices import Notices, Topic
-from .disk import WORKERS, DiskStore, Mover, StagedMover
-from .disk_space import DiskSpace
+from .disk import WORKERS, DiskSpace, DiskStore, Mover
 from .host_buffers import HostBuffers
 from .pinned import PinnedMemory
 from .pinned_pool import PinnedPool
@@ -53,11 +52,6 @@ class Stores:
         self.shrink(closes_files=False)
 
     @property
-    def pool_room(self) -> float:
-        """Returns what the pool may take. From the CPU there is no other tier to plan for."""
-        return math.inf if self.pool is None else self.pool.room
-
-    @property
     def ram_bytes(self) -> int:
         """Returns what the pool and the host buffers may take together."""
         return 0 if self.pool is None else self.host_buffers.host_bytes + self.pool.room
@@ -68,7 +62,7 @@ class Stores:
 
     def disk_bytes(self, only_host_buffers: bool = False) -> int:
         files = self._files.items()
-        return sum(file.size for key, file in files if key[1] or not only_host_buffers)
+        return sum(file.space.size for key, file in files if key[1] or not only_host_buffers)
 
     def disk_space(self, directory: Path) -> DiskSpace:
         if directory not in self._spaces:
@@ -98,7 +92,7 @@ class Stores:
         nbytes = WORKERS * self._staging
         fits = self.pinned.host_can_spare(nbytes) and nbytes <= self.pinned.budget
         buffers = [self.pinned.allocate(self._staging, pin=fits) for _ in range(WORKERS)]
-        return StagedMover(self.pinned.device, buffers)
+        return Mover(self._device, buffers)
 
 
 _ONE_WORK_QUEUE = (

@@ -1,7 +1,7 @@
 """Records what the device did in one pass, as marks on its clock. Reading them waits for it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import NamedTuple
 
@@ -129,6 +129,10 @@ class Trace:
 
     def _since_start(self, mark: Mark) -> float:
         return self._device.seconds(self._ticks[0].mark, mark)
+
+
+def seconds_in(spans: Iterable[Span], activity: Activity) -> float:
+    return sum(span.end - span.start for span in spans if span.activity is activity)
 
 
 def speed(transfers: list[TransferSpan], outbound: bool) -> float | None:
