@@ -1,5 +1,5 @@
-"""The two ways in. Both check their ``arguments``, and tell an engine where layers begin and end.
+"""Checks the user's ``arguments``, and tells an engine where layers begin and end.
 
-``context`` is the context manager that users wrap around each layer. ``attachment`` puts the
-``driver``'s hooks on the layers that ``discovery`` finds in a model. ``cpu_offload`` calls them.
+``cpu_offload`` has two ways in. Users wrap the ``context`` around each layer, or ``attachment``
+hooks the ``driver``, ``placer`` and ``tile_hooks`` to the layers that ``discovery`` finds.
 """

@@ -3,14 +3,15 @@
 import functools
 import numbers
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ....common import system
-from ....common.sizes import Share, parse_amount
+from ....common.sizes import parse_amount
 from ..plan.goals import parse_budget, parse_memory_budget, parse_slowdown
-from ..platform.device import has_gpu, is_stream
+from ..platform.device import has_gpu
 from ..platform.settings import Settings
 from ..policy.base import PolicyMaker
 from ..policy.budget import Budget
@@ -50,47 +51,30 @@ def checked_device(value: Any) -> torch.device | None:
     return device
 
 
-def _checked_host_budget(value: Any) -> int | Share | None:
-    name = "host_budget"
-    if value is None:
-        name = _HOST_BUDGET_VARIABLE
-        if not (value := os.environ.get(name, "").strip()):
-            return None
-    amount = parse_amount(name, value, "the host's free memory")
-    return system.PINNED_SHARE if amount is None else amount
-
-
-def make_settings(
-    *,
-    offload_activations: Any,
-    offload_weights: Any,
-    model_layers: Any,
-    offload_dir: Any,
-    host_budget: Any,
-    offload_stream: Any = None,
-    keeps_pool: Any = False,
-) -> Settings:
-    check_switches(offload_activations=offload_activations, offload_weights=offload_weights)
-    if not (offload_activations or offload_weights):
+def make_settings(*, host_budget: Any, **options: Any) -> Settings:
+    """Checks the user's ``options``, which are named as the fields of the result."""
+    given = Settings(**options)
+    activations, weights = given.offload_activations, given.offload_weights
+    check_switches(offload_activations=activations, offload_weights=weights)
+    if not (activations or weights):
         raise ValueError(
             "offload_activations and offload_weights are both False, so there is nothing to "
             "offload. Turn one on, or leave offloading off."
         )
-    if model_layers is not None and checked_count("model_layers", model_layers) == 0:
+    if given.model_layers is not None and checked_count("model_layers", given.model_layers) == 0:
         raise ValueError("model_layers must be at least 1. Leave it out if it is not known.")
-    if offload_stream is not None and not is_stream(offload_stream):
-        raise TypeError(f"offload_stream must be a torch.cuda.Stream: got {offload_stream!r}.")
-    if offload_dir is not None:
-        offload_dir = checked_directory(offload_dir)
-    return Settings(
-        offload_activations,
-        offload_weights,
-        model_layers,
-        offload_dir,
-        _checked_host_budget(host_budget),
-        offload_stream,
-        bool(keeps_pool),
-    )
+    stream = given.offload_stream
+    if not (stream is None or isinstance(stream, torch.cuda.Stream)):  # torch.Stream ignores events
+        raise TypeError(f"offload_stream must be a torch.cuda.Stream: got {stream!r}.")
+    directory = None if given.offload_dir is None else checked_directory(given.offload_dir)
+    name = "host_budget"
+    if host_budget is None:
+        name = _HOST_BUDGET_VARIABLE
+        host_budget = os.environ.get(name, "").strip() or None
+    if host_budget is not None:
+        amount = parse_amount(name, host_budget, "the host's free memory")
+        host_budget = system.PINNED_SHARE if amount is None else amount
+    return replace(given, offload_dir=directory, host_budget=host_budget)
 
 
 def choose_policy(

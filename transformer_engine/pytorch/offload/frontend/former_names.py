@@ -1,4 +1,4 @@
-"""The names under which a release has pickled the engine's classes, so that its files still load.
+"""Keeps the names under which releases pickled the engine's classes, so that their files load.
 
 A pickled model holds its hooks, and a Megatron checkpoint may hold the context in its config. When
 such a class moves, add a line here. Never take one away.

@@ -1,4 +1,4 @@
-"""Module hooks that do nothing in a copy of the model, and have no claim on the engine there."""
+"""Defines module hooks that do nothing, and hold no engine, in a copy of the model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ class Hook:
 
 
 class PartHook(Hook):
-    """One that compiled code leaves out, since it would break the graph."""
+    """Does nothing in compiled code, where it would break the graph."""
 
     @compiled_only_inline
     def __call__(self, module: nn.Module, *call: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The device and a few small tools. Every other folder may use them.
+"""Wraps the device, and holds a few small tools that every other folder may use.
 
 This folder knows nothing of passes or plans. ``device`` is the engine's only door to CUDA.
 """

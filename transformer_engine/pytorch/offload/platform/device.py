@@ -365,10 +365,5 @@ def is_capturing_a_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def is_stream(value: Any) -> bool:
-    """Returns whether ``value`` is a CUDA stream: a ``torch.Stream`` ignores CUDA's events."""
-    return isinstance(value, torch.cuda.Stream)
-
-
 def has_gpu() -> bool:
     return torch.cuda.is_available()

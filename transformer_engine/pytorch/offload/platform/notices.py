@@ -1,4 +1,4 @@
-"""What the engine tells the user: errors, notes, the log, and warnings that are given only once."""
+"""Tells the user things: by errors, notes, the log, and warnings that are given only once."""
 
 import logging
 import warnings
@@ -28,7 +28,7 @@ class Topic(Enum):
 
 
 class Notices:
-    """The warnings that one engine has given. Any part may add one, and the report lists them."""
+    """Remembers the warnings that one engine has given, which the report lists."""
 
     def __init__(self) -> None:
         self._given: dict[tuple[Topic, str], str] = {}

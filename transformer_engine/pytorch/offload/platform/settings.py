@@ -1,4 +1,4 @@
-"""The options that every way of offloading shares."""
+"""Holds the options that every way of offloading shares."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The lock that lets any thread use an offloaded tensor while another trains."""
+"""Provides the lock that lets any thread use an offloaded tensor while another trains."""
 
 import functools
 import threading

@@ -2,7 +2,7 @@
 
 Only this folder writes a pass. The frontend installs the ``hooks`` and tells the ``engine`` where
 layers begin and end. In forward, the engine hands each tensor to the open layer's ``recorder``,
-which uses ``sorting`` and ``names``. In backward it hands each to the pass's ``backward``. Both ask
-the policy what to do, and give its orders to ``moves``. ``other_holders`` looks for what we miss,
-and ``failures`` hears of running out of memory.
+which packs it with ``capture`` and ``names``. In backward it hands each to the pass's ``backward``.
+Both give the policy's orders to ``moves``. The ``observer`` records operators for ``replays``,
+``other_holders`` looks for what we miss, and ``failures`` notes running out of memory.
 """

@@ -1,21 +1,37 @@
-"""One backward through one pass."""
+"""Follows one backward through one pass.
+
+What a backward with ``create_graph=True`` saves is a *derived pass*, with a layer for each that it
+goes through. That is counted and moved like any other, so a gradient penalty keeps to the budget.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state, saved_hooks
+from ..._torch import autograd_state, saved_hooks, tensor_state
+from ..._torch.compiler import never_compiled
 from ..params.known import KnownWeights
+from ..platform.by_storage import ByStorage
 from ..platform.notices import Topic
+from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..tensors.log import LayerState, PassLog
-from ..tensors.packed import LEFT_TO_BACKWARD, Packed, PackedActivation
+from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.packed import (
+    LEFT_TO_BACKWARD,
+    Packed,
+    PackedActivation,
+    PackedInPlace,
+    PackedWeight,
+    PackedWrapper,
+)
+from ..tensors.roles import Role
 from ..tensors.trace import Activity
 from . import other_holders
-from .derivation import Derivation
 from .moves import carry_out, tidy
+from .names import Names, Site
 from .passes import Pass, Ticket
+from .recorder import LayerRecorder
 
 
 class Backward:
@@ -43,20 +59,17 @@ class Backward:
         self._weights = weights
         self._watch = watch
         self._top_layer = sum(layer.is_closed for layer in self._log.layers) - 1
-        self._derivation: Derivation | None = None
+        self._derivation: _Derivation | None = None
         self._is_idle = True  # all is on the device, so the policy has nothing to say
-        if self._needs_policy():
-            self._wake()
-
-    def _needs_policy(self) -> bool:
-        return bool(
+        if (
             self._policy.is_timed
-            or self._weights.prefetcher
-            or self._own_weights
-            or self._is_derived
+            or weights.prefetcher
+            or pass_.weights
+            or pass_.is_derived
             or self._log.derived
-            or self._log.has_absences()
-        )
+            or any(saved.is_absent for saved in self._log.storages())
+        ):
+            self._wake()
 
     def _wake(self) -> None:
         self._policy.begin_backward()
@@ -66,7 +79,7 @@ class Backward:
     def load(
         self, packed: Packed, layer: LayerState, position: int, unpack: Callable[[Ticket], Tensor]
     ) -> Tensor:
-        """``unpack`` is the engine's hook, for whatever the running node saves in turn."""
+        """Returns a saved tensor. ``unpack`` is the hook for what the running node saves."""
         builds_graph = torch.is_grad_enabled() and autograd_state.backward_builds_graph()
         if builds_graph and self._is_idle:
             self._wake()
@@ -125,16 +138,93 @@ class Backward:
                 self._own_weights.release(layer.index, self._top_layer)
             self._own_weights.make_readable()
 
-    def _derive(self) -> Derivation | None:
-        """None if someone else's hooks are taking what this backward saves."""
-        hook = saved_hooks.active_pack_hook()
+    def _derive(self) -> "_Derivation | None":
+        """Returns the derived pass's recorder, or None if foreign hooks take what is saved."""
+        hook, notices = saved_hooks.active_pack_hook(), self._resources.notices
         if hook is not None and not other_holders.is_ours(hook):
-            other_holders.record_hook(self._log, hook, self._resources.notices)
+            if not saved_hooks.is_checkpoint_hook(hook):  # a checkpoint reruns under its own
+                other_holders.record(self._log, other_holders.name_of(hook), notices)
             return None
         if self._derivation is None:
             log = PassLog(self._log.trace)
             self._log.derived.append(log)
             derived = Pass(self._resources, log, self._policy.derive(log), is_derived=True)
-            self._derivation = Derivation(derived, self._weights, self._watch)
-            other_holders.record_second_derivative(self._log, self._resources.notices)
+            self._derivation = _Derivation(derived, self._weights, self._watch)
+            if self._log.has_checkpoints:  # what they recompute is saved past our hooks
+                other_holders.record(self._log, other_holders.SECOND_DERIVATIVE, notices)
         return self._derivation
+
+
+class _Derivation:
+    """Owns a derived pass's open layer, and is its pack hook. Its origin's backward calls it."""
+
+    def __init__(self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch) -> None:
+        self._pass = pass_
+        self._weights = weights
+        self._watch = watch
+        self._recorder: _DerivedRecorder | None = None
+
+    def record_unpacked(
+        self, packed: Packed, tensor: Tensor, layer: LayerState, unpack: Callable[[Ticket], Tensor]
+    ) -> None:
+        """Records an unpacked tensor, and installs hooks that autograd removes after this node."""
+        if getattr(saved_hooks.active_pack_hook(), "func", None) != self.pack:
+            saved_hooks.push_hooks(saved_hooks.PackHook(self.pack), unpack)
+        if self._recorder is None:
+            self._recorder = _DerivedRecorder(self._pass, self._weights, self._watch, layer)
+            self._recorder.open()
+        self._recorder.record_unpacked(packed, tensor)
+
+    @never_compiled
+    def pack(self, tensor: Tensor) -> Ticket:
+        if self._recorder is None:
+            return PackedInPlace(tensor), None, None, -1
+        packed = self._recorder.pack(tensor)
+        return packed, self._pass, self._recorder.layer, self._pass.log.position
+
+    def close_layer(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.close()
+
+
+class _DerivedRecorder(LayerRecorder):
+    """Reuses the handles of tensors that were just unpacked, so that none is counted twice."""
+
+    def __init__(
+        self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
+    ) -> None:
+        super().__init__(pass_, weights, watch, Names(None, {}, Site()))
+        self.layer.origin = origin.index if origin.origin is None else origin.origin
+        self._unpacked: ByStorage[Packed] = ByStorage()
+
+    def record_unpacked(self, packed: Packed, tensor: Tensor) -> None:
+        if isinstance(packed, PackedWrapper):
+            for name, inner in packed.inner.items():
+                self.record_unpacked(inner, getattr(tensor, name))
+        elif has_plain_storage(tensor):
+            self._unpacked.put(tensor.untyped_storage(), packed)
+
+    def _capture(
+        self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
+    ) -> Packed:
+        is_plain = has_plain_storage(tensor)
+        earlier = self._unpacked.find(tensor.untyped_storage()) if is_plain else None
+        if isinstance(earlier, PackedInPlace):
+            return PackedInPlace(tensor)
+        if isinstance(earlier, PackedWeight):
+            return PackedWeight(earlier.holder, tensor)
+        if not (isinstance(earlier, PackedActivation) and earlier.handle.is_whole):
+            return super()._capture(tensor, name, wrapper, need)
+        handle = earlier.handle
+        handle.set_replay(None)  # this pass has reserved no memory for the replay's sources
+        storage = tensor.untyped_storage()
+        version = tensor_state.version(tensor)
+        if known := self.pass_.records.find(storage):
+            self._record_need(known[0], None)
+        else:
+            saved = SavedStorage(name, Role.MAY_OFFLOAD, handle, self._log.position, version)
+            saved.is_duplicate = True
+            self.pass_.records[id(storage)] = saved
+            self.layer.storages.append(saved)
+        return PackedActivation(handle, tensor, version)

@@ -1,16 +1,20 @@
 """Turns each tensor that a layer saves into its packed form, with a handle and a record."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, tensor_state
 from ..params import offloaded_param
-from ..params.known import KnownWeights, is_offloaded_weight
+from ..params.known import KnownWeights, has_passing_cast, is_offloaded_weight
 from ..params.saved_weights import SavedWeightHandle
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, has_plain_storage, inner_tensors
+from ..platform.views import ALIGNMENT, View, has_plain_storage, inner_tensors
+from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Read, Value
+from ..stores.ranges import Range
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
 from ..tensors.log import LayerState, SavedStorage
@@ -28,21 +32,75 @@ from ..tensors.trace import Activity
 from .moves import carry_out
 from .names import Label, Names
 from .passes import Pass
-from .sorting import TensorClassifier, is_too_slight, span_to_move
+from .replays import LayerReplays
 
 _ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
 _WEIGHT = Role.WEIGHT
+_THINNEST_VIEW = 16  # a view with more gaps than this to each byte is not worth its whole span
+
+
+def _span_to_move(storage: torch.UntypedStorage, start: int, end: int) -> Range:
+    """Returns the range of the whole storage, unless the given one is under half of it."""
+    if 2 * (end - start) >= storage.nbytes():
+        return 0, storage.nbytes()
+    return start // ALIGNMENT * ALIGNMENT, end
+
+
+class _TensorClassifier:
+    """Tells a layer's weights from its activations. The tape holds this, and not the recorder."""
+
+    def __init__(
+        self, where: torch.device, names: Names, weights: KnownWeights, drops_casts: bool
+    ) -> None:
+        """Counts autocast's copies of weights as activations if the plan ``drops_casts``."""
+        self._casts_from = names.site.first_node if drops_casts else math.inf
+        self._where = where
+        self._label_of = names.label_of
+        self._weights = weights
+        self._frozen_dtypes: dict[torch.Size, torch.dtype] = {}
+
+    def record_parameter(self, parameter: Tensor) -> None:
+        if not parameter.requires_grad and torch.is_autocast_enabled(self._where.type):
+            self._frozen_dtypes[parameter.shape] = parameter.dtype
+
+    def is_weight(self, tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+        """Returns whether ``tensor`` is a parameter, or a view or a cast of one."""
+        label = self._label_of(storage)
+        if label is not None and label.is_declared:
+            return label.role is _WEIGHT
+        base = tensor_state.view_base(tensor)
+        if not base.is_leaf:
+            if is_offloaded_weight(storage):  # as a checkpoint's backward hands it back
+                return True
+            # Autocast makes only 16-bit copies.
+            parameter = autograd_state.parameter_cast_into(base) if base.itemsize == 2 else None
+            return (
+                parameter is not None
+                and autograd_state.node_number(base.grad_fn) < self._casts_from
+                and not has_passing_cast(parameter)
+            )
+        if issubclass(type(base), nn.Parameter) or self._weights.has(storage):
+            return True
+        if not self._frozen_dtypes or base.requires_grad:
+            return False
+        # Autocast's copy of a frozen weight has no link to it. A wrong guess is harmless.
+        return self._frozen_dtypes.get(base.shape, base.dtype) != base.dtype
 
 
 class LayerCapture:
     """Adds a layer to a pass, enters its storages there, and makes room for their bytes.
 
     It deals with one tensor at a time. Its subclass, ``LayerRecorder``, follows the layer's course:
-    it sets ``_stream`` and ``_offloads_early``, and sends what collects in ``_unfilled``.
+    it sets ``_stream`` and ``_offloads_early``, and offloads what collects in ``_unfilled``.
     """
 
     def __init__(
-        self, pass_: Pass, weights: KnownWeights, names: Names, module: int | None
+        self,
+        pass_: Pass,
+        weights: KnownWeights,
+        watch: ReplayWatch,
+        names: Names,
+        module: int | None = None,
     ) -> None:
         self.pass_ = pass_
         self._log = pass_.log
@@ -54,21 +112,24 @@ class LayerCapture:
         self._weights = weights
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
-        self._names = names
-        drops_casts = self._policy.recomputes and pass_.weights is None
-        self._classifier = TensorClassifier(self._where, names, weights, drops_casts)
+        self._names, self.site, self._watch = names, names.site, watch
+        self._weights_stay = pass_.weights is None
+        drops_casts = self._policy.recomputes and self._weights_stay
+        self._classifier = _TensorClassifier(self._where, names, weights, drops_casts)
         self._current_stream = pass_.resources.device.stream
         self._stream: Stream = None  # that the running node was issued on
         self._offloads_early = False
         self._unfilled: list[SavedStorage] = []  # not yet filled, as far as we know
         self._small: tuple[SmallTensors, Charge] | None = None
         self._small_storages: set[int] = set()  # by their ids
+        self._replays: LayerReplays | None = None
+        self._node = -1  # torch's count of nodes, at the latest save
         self._copies: dict[Value, torch.UntypedStorage] = {}  # of small sources that nobody saved
 
     def _capture(
         self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
     ) -> Packed:
-        """With a ``need``, it holds the tensor for a replay that runs at those positions."""
+        """Packs ``tensor``. If a replay holds it, ``need`` is the positions at which that runs."""
         if not has_plain_storage(tensor):
             return self._capture_wrapper(tensor, name)
         if tensor.device != self._where:
@@ -79,12 +140,12 @@ class LayerCapture:
         if wrapper is not None or (not is_declared and self._classifier.is_weight(tensor, storage)):
             return self._capture_weight(tensor, storage, name, wrapper)
         nbytes = tensor.nbytes
-        room = storage.nbytes()
-        if room < SMALLEST_MOVED or nbytes == 0:
+        size = storage.nbytes()
+        if size < SMALLEST_MOVED or nbytes == 0:
             self._small_storages.add(id(storage))
-            return self._keep(tensor, min(nbytes, room))
-        is_whole = nbytes == room
-        start, end = (0, room) if is_whole else View.of(tensor).byte_range()
+            return self._keep(tensor, min(nbytes, size))
+        is_whole = nbytes == size
+        start, end = (0, size) if is_whole else View.of(tensor).byte_range()
         version = tensor_state.version(tensor)
         known = self._records.find(storage) if id(storage) in self._records else None
         if known is not None and self._share(*known, tensor, version, (start, end)):
@@ -92,9 +153,9 @@ class LayerCapture:
             return PackedActivation(known[1], tensor, version)
         if not is_whole:
             nbytes = min(nbytes, end - start)
-            if is_too_slight(nbytes, start, end) or end > room:
+            if nbytes < SMALLEST_MOVED or nbytes * _THINNEST_VIEW < end - start or end > size:
                 return self._keep(tensor, nbytes)
-            start, end = span_to_move(storage, start, end)
+            start, end = _span_to_move(storage, start, end)
         handle = Handle(self._resources, storage, (start, end), self._stream)
         if not self._resources.settings.offload_activations:
             handle.stay(Stay.ACTIVATIONS_ARE_OFF)
@@ -143,19 +204,14 @@ class LayerCapture:
         return handle.replay is not None and saved.saved_first < self.layer.first_position
 
     def _share(
-        self,
-        saved: SavedStorage,
-        handle: Handle,
-        tensor: Tensor,
-        version: int,
-        span: tuple[int, int],
+        self, saved: SavedStorage, handle: Handle, tensor: Tensor, version: int, span: Range
     ) -> bool:
-        """Has this use join the handle of an earlier one, widening it if need be, if it can."""
+        """Returns whether this save can share an earlier ``handle``, which it widens if need be."""
         # Joining an earlier layer's dropped handle would chain replays through the whole model.
         if saved.version != version or self._was_dropped_earlier(saved, handle):
             return False
         if self._stream is not handle.stream:
-            if not saved.was_saved_whole:  # the home stream may not have waited for this part
+            if not saved.was_saved_whole:  # the compute stream may not have waited for this part
                 return False
             self._resources.device.record_use(tensor, self._stream)  # so that it may be freed early
         start, end = span
@@ -163,7 +219,7 @@ class LayerCapture:
             return True
         if handle.stored is not None or handle.storage is None:
             return False
-        handle.widen(span_to_move(handle.storage, min(start, handle.start), max(end, handle.end)))
+        handle.widen(_span_to_move(handle.storage, min(start, handle.start), max(end, handle.end)))
         growth = handle.nbytes - saved.nbytes
         self.layer.nbytes += growth if saved.is_saved else 0
         saved.nbytes = handle.nbytes

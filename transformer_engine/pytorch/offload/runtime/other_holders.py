@@ -17,11 +17,11 @@ from ..tensors.log import PassLog
 
 _SELECTIVE = "selective checkpointing"
 _KEYWORDS = "a checkpoint that is given tensors by keyword"
-_SECOND_DERIVATIVE = "a checkpoint under create_graph=True"
+SECOND_DERIVATIVE = "a checkpoint under create_graph=True"
 _ADVICE = {
     _SELECTIVE: "Remove it, since a budget chooses what to recompute, or use a plain checkpoint.",
     _KEYWORDS: "Pass them by position.",
-    _SECOND_DERIVATIVE: "Remove it, since a budget chooses what to recompute.",
+    SECOND_DERIVATIVE: "Remove it, since a budget chooses what to recompute.",
 }
 
 
@@ -43,7 +43,7 @@ class HolderSearch:
         holders, has_checkpoint = self._found[look]
         log.has_checkpoints |= has_checkpoint
         for holder in holders:
-            _record(log, holder, self._notices)
+            record(log, holder, self._notices)
 
 
 def is_ours(hook: Any) -> bool:
@@ -51,19 +51,7 @@ def is_ours(hook: Any) -> bool:
     return getattr(function, "__module__", "").startswith(__name__.rpartition(".")[0])
 
 
-def record_hook(log: PassLog, hook: Any, notices: Notices) -> None:
-    """Records a foreign ``hook`` that is installed, unless a checkpoint reruns under it."""
-    if not saved_hooks.is_checkpoint_hook(hook):
-        _record(log, _name_of(hook), notices)
-
-
-def record_second_derivative(log: PassLog, notices: Notices) -> None:
-    """Records that ``create_graph=True`` saves what a checkpoint recomputes past our hooks."""
-    if log.has_checkpoints:
-        _record(log, _SECOND_DERIVATIVE, notices)
-
-
-def _record(log: PassLog, holder: str, notices: Notices) -> None:
+def record(log: PassLog, holder: str, notices: Notices) -> None:
     log.other_holders.add(holder)
     advice = _ADVICE.get(holder, "Remove it to have them offloaded.")
     notices.warn(
@@ -97,7 +85,7 @@ def _search(outputs: list[Tensor], first_node: int, own_hook: Any) -> tuple[set[
                 holders.add(_KEYWORDS)
     for hook in hooks:
         if hook != own_hook and not saved_hooks.is_checkpoint_hook(hook):
-            holders.add(_name_of(hook))
+            holders.add(name_of(hook))
     return holders, bool(checkpoint_hooks)
 
 
@@ -113,7 +101,7 @@ def _reachable(results: Any) -> list[Tensor]:
     return [value for value in found if isinstance(value, Tensor)]
 
 
-def _name_of(hook: Any) -> str:
+def name_of(hook: Any) -> str:
     if is_ours(hook):
         return "another offloading context"
     named = hook if hasattr(hook, "__qualname__") else type(hook)

@@ -1,5 +1,6 @@
-"""One forward pass and its backwards."""
+"""Holds the state of one forward pass and its backwards."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..params.saved_weights import PassWeights
@@ -11,6 +12,7 @@ from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources
 
 
+@dataclass(eq=False)
 class Pass:
     """Ties together a pass's log, its policy, its weights and its tables of storages.
 
@@ -18,27 +20,19 @@ class Pass:
     cleans up by reference counting. Recorders write the tables, and the engine the last two fields.
     """
 
-    def __init__(
-        self,
-        resources: DeviceResources,
-        log: PassLog,
-        policy: PassPolicy,
-        weights: PassWeights | None = None,
-        is_derived: bool = False,
-    ) -> None:
-        self.resources = resources
-        self.log = log
-        self.policy = policy
-        self.weights = weights  # None unless they may leave
-        self.is_derived = is_derived  # it is what another pass's backward saved
-        self.records = Records()
-        self.marked_to_stay: ByStorage[bool] = ByStorage()
-        self.has_had_backward = False  # other than one that its own forward called
-        self.backward: Any = None  # the latest Backward
+    resources: DeviceResources
+    log: PassLog
+    policy: PassPolicy
+    weights: PassWeights | None = None  # None unless they may be offloaded
+    is_derived: bool = False  # it is what another pass's backward saved
+    records: Records = field(default_factory=Records)
+    marked_to_stay: ByStorage[bool] = field(default_factory=ByStorage)
+    has_had_backward: bool = False  # other than one that its own forward called
+    backward: Any = None  # the latest Backward
 
     @property
     def is_in_flight(self) -> bool:
-        """Whether it, or a pass derived from it, still waits for its first backward."""
+        """Returns whether it, or a pass derived from it, still waits for its first backward."""
         return not (self.has_had_backward and all(log.is_audited for log in self.log.derived))
 
 
@@ -47,7 +41,7 @@ Ticket = tuple[Packed, Pass, LayerState, int] | tuple[Packed, None, None, int]
 
 
 def audit(log: PassLog, is_final: bool) -> None:
-    """Notes where each storage is. Between forward and backward, that is the most that is away."""
+    """Records where each storage is. Between forward and backward, the most are offloaded."""
     if log.is_audited:
         return
     for saved in [saved for layer in log.layers for saved in layer.storages]:

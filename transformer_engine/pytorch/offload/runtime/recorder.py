@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ..._torch import private, transforms
-from ..params.known import KnownWeights
 from ..params.offloaded_param import is_closed
+from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage
-from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
 from ..tensors.handle import Stay
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace
@@ -16,8 +15,6 @@ from ..tensors.roles import Role
 from ..tensors.trace import Trace
 from .capture import LayerCapture
 from .moves import carry_out
-from .names import Names
-from .passes import Pass
 from .replays import LayerReplays
 
 _RECOMPUTABLE = Role.RECOMPUTABLE  # looking up an enum's member is slow
@@ -25,28 +22,13 @@ _WEIGHT = Role.WEIGHT
 
 
 class LayerRecorder(LayerCapture):
-    """Hears of one layer's nodes and saved tensors, and sends and drops those for the policy.
+    """Follows one layer's nodes and saved tensors, and offloads and drops them for the policy.
 
     It is the only writer of its ``LayerState`` and of the ``SavedStorage`` records in it, until
     the audit. The engine makes it, which adds the layer to the pass, gives it each tensor to
-    ``pack``, and calls ``close``. In between, modules may say what their tensors are and offer
-    replays.
+    ``pack``, and calls ``close``. In between, modules may say what their tensors are and add
+    recompute candidates.
     """
-
-    def __init__(
-        self,
-        pass_: Pass,
-        weights: KnownWeights,
-        watch: ReplayWatch,
-        names: Names,
-        module: int | None = None,
-    ) -> None:
-        super().__init__(pass_, weights, names, module)
-        self.site = names.site
-        self._weights_stay = pass_.weights is None
-        self._watch = watch
-        self._replays: LayerReplays | None = None
-        self._node = -1  # torch's count of nodes, at the latest save
 
     # What modules tell it
 
@@ -75,7 +57,10 @@ class LayerRecorder(LayerCapture):
     def mark_filled(self, tensor: Tensor) -> None:
         """Lets a tensor leave as soon as it is saved, or now if it has been."""
         storage = tensor.untyped_storage()
-        if self._names.label_of(storage) is not None or not self._classifier.is_activation(tensor):
+        is_large = has_plain_storage(tensor) and storage.nbytes() >= SMALLEST_MOVED
+        if self._names.label_of(storage) is not None or not is_large:
+            return
+        if tensor.device != self._where or self._classifier.is_weight(tensor, storage):
             return
         self._names.label(storage, self._names.title_here("marked"), Role.MAY_OFFLOAD, True)
         if known := self._records.find(storage):
@@ -83,19 +68,19 @@ class LayerRecorder(LayerCapture):
             self._offload_filled()
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
-        """Takes a way to make tensors again. It is the next three in one."""
+        """Takes a way to recompute tensors, by calling the next three methods."""
         self.suggest(candidate.name, candidate.results)
         if name := self.name_candidate(candidate.name):
             self.take_candidate(candidate._replace(name=name))
 
     def suggest(self, name: str, results: Sequence[Tensor]) -> None:
-        """Names the results of an offer, unless a module declares them."""
+        """Names the ``results`` of a recompute candidate, unless a module declares them."""
         for result in results:
             if has_plain_storage(result):
                 self._names.label(result.untyped_storage(), name, _RECOMPUTABLE, False)
 
     def name_candidate(self, name: str) -> str | None:
-        """Its name in this layer, if it is wanted. An offer uses its name up even if it is not."""
+        """Uses up a candidate's name in this layer, and returns it if the policy wants it."""
         name = self._names.next_replay(name)
         is_wanted = self._policy.wants_replay(name) and not (
             transforms.is_transformed() or transforms.has_dual_tensors()
@@ -103,20 +88,18 @@ class LayerRecorder(LayerCapture):
         return name if is_wanted else None
 
     def take_candidate(self, candidate: RecomputeCandidate) -> None:
-        """Under the name that ``name_candidate`` gave."""
+        """Records a candidate that has the name which ``name_candidate`` returned."""
         self.replays().add_candidate(candidate)
 
     def replays(self) -> LayerReplays:
         if self._replays is None:
             self._replays = LayerReplays(
-                self.pass_, self.layer, self._names, self._classifier, self._watch
+                self.pass_, self.layer, self._names, self._classifier.is_weight, self._watch
             )
         return self._replays
 
-    # What the driver tells it
-
     def end_module(self) -> None:
-        """The layer's own forward has returned, though more may be saved before the next begins."""
+        """Records that the layer's module has returned, though more may yet be saved."""
         self.layer.module_ends_at = self._log.position
 
     # What the engine tells it
@@ -184,7 +167,7 @@ class LayerRecorder(LayerCapture):
         return self._log.trace if self._policy.is_timed else None
 
     def _offload_filled(self) -> None:
-        """An operator may save a tensor before filling it, so it is filled only by the next one."""
+        """Offloads the filled storages. An operator may fill a tensor after it has saved it."""
         position = self._log.position
         unfilled, whole = [], []
         for saved in self._unfilled:
@@ -198,7 +181,7 @@ class LayerRecorder(LayerCapture):
     # Replays
 
     def _drop(self, replays: LayerReplays) -> None:
-        """Until their products have gone, the sources that nobody saved are working memory."""
+        """Drops what the policy recomputes, and only then counts the sources that nobody saved."""
         with private.no_torch_function():
             candidates = replays.finish(self._small_storages)
             self._policy.review_layer()

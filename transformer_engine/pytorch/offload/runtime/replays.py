@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Container, Iterator, Sequence
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ..._torch import tensor_state
 from ..plan.records import Action
@@ -18,7 +18,6 @@ from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
 from .names import Names
 from .passes import Pass
-from .sorting import TensorClassifier
 
 # Saves a source, under a name, for a replay that runs at a range of positions on a stream.
 Holder = Callable[[Read, str, range, Stream], Packed]
@@ -36,10 +35,10 @@ class LayerReplays:
         pass_: Pass,
         layer: LayerState,
         names: Names,
-        classifier: TensorClassifier,
+        is_weight: Callable[[Tensor, UntypedStorage], bool],
         watch: ReplayWatch,
     ) -> None:
-        self.tape = Tape(pass_.resources.device, watch, classifier.is_weight)
+        self.tape = Tape(pass_.resources.device, watch, is_weight)
         self._pass = pass_
         self.policy = pass_.policy
         self._layer = layer
@@ -54,11 +53,9 @@ class LayerReplays:
         if not self.policy.wants_operator(operator):
             return "", None
         title = self._names.title_here(operator)
-        if may_repeat:
-            name = self._names.next_replay(title)
-            if self.policy.wants_replay(name):
-                self.tape.look_for_emptied_weights(self._pass.log.position)
-                return title, name
+        if may_repeat and self.policy.wants_replay(name := self._names.next_replay(title)):
+            self.tape.look_for_emptied_weights(self._pass.log.position)
+            return title, name
         return title, None
 
     def record_read_from_device(self) -> None:

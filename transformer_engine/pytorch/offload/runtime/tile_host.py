@@ -3,9 +3,7 @@
 import torch
 
 from ..._torch import private
-from ..platform.device import Device
 from ..policy.budget import Budget
-from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
 from ..tiling.host import TileRequest, TileSize
 from .engine import Engine
@@ -14,26 +12,25 @@ from .moves import carry_out
 
 
 class TileHost:
-    """Shows the engine to one scope. It has no state of its own."""
+    """Gives one tiling scope its access to the engine, and has no state of its own."""
 
     def __init__(self, engine: Engine, is_in_a_layer: bool) -> None:
         assert engine.fitting is not None and isinstance(engine.policy, Budget)
         self.is_exact = engine.fitting.is_exact
         self.is_in_a_layer = is_in_a_layer
-        self.device: Device = engine.resources.device
-        self.replay_watch: ReplayWatch = engine.replay_watch
+        self.device = engine.resources.device
+        self.replay_watch = engine.replay_watch
         self.trim = engine.manager.memory.trim
         self._engine, self._policy, self._fitting = engine, engine.policy, engine.fitting
-        self._resources = engine.resources
 
     def size_tiles(self, request: TileRequest) -> TileSize:
-        running = min(self._resources.ledger.resident, self._engine.largest_layer_bytes)
+        running = min(self._engine.resources.ledger.resident, self._engine.largest_layer_bytes)
         size, most_resident = self._fitting.size_tiles(request, running * self.is_in_a_layer)
         carry_out(self._policy.make_room(most_resident))
         return size
 
     def after_tile(self) -> None:
-        if (probe := self._resources.ledger.probe) is not None:
+        if (probe := self._engine.resources.ledger.probe) is not None:
             probe(0)
         self.trim()
 

@@ -1,4 +1,4 @@
-"""One saved storage, where it is, and the bytes counted.
+"""Tracks where each saved storage is, and counts the bytes.
 
 A ``Handle`` owns a storage and moves it, and the objects in ``packed`` are autograd's references to
 one. The ``Ledger`` counts bytes, the ``Trace`` times work and copies, and a ``PassLog`` lists what

@@ -1,4 +1,4 @@
-"""The count of the bytes that the engine holds on the device."""
+"""Counts the bytes that the engine holds on the device."""
 
 import weakref
 from collections import deque
@@ -10,7 +10,7 @@ from ..platform.threads import LOCK
 
 
 class Kind(IntEnum):
-    """What some bytes are."""
+    """Says what some bytes are used for."""
 
     ACTIVATION = 0  # saved for backward, by forward or by a backward that builds a graph
     WEIGHT = 1  # from its layer's forward to its backward, with offload_weights
@@ -24,7 +24,7 @@ _FIRST_STREAMED = int(Kind.STREAMED_WEIGHT)  # a budget limits the kinds before 
 
 
 class Charge(weakref.ref[Any]):
-    """Bytes that count for as long as their owner lives. Only the ledger writes it."""
+    """Counts bytes for as long as their owner lives. Only the ledger writes it."""
 
     __slots__ = ("kind", "nbytes")
     kind: Kind
@@ -32,7 +32,7 @@ class Charge(weakref.ref[Any]):
 
 
 class Ledger:
-    """The bytes on one device by kind, over all passes, and their peaks in this step.
+    """Counts the bytes on one device by kind, over all passes, and their peaks in this step.
 
     Whatever holds device memory opens a ``Charge``, and amends it when the memory comes or goes.
     The policy and the report read the totals. The *resident* bytes are those that a budget limits.
@@ -58,11 +58,11 @@ class Ledger:
         return self._resident
 
     def peak_of(self, kind: Kind) -> int:
-        """For the streamed kinds. The others are counted together, as the resident bytes."""
+        """Returns the peak of a streamed ``kind``. The others are counted together, in ``peak``."""
         return self._peaks[kind]
 
     def open(self, owner: object, kind: Kind) -> Charge:
-        """A charge of no bytes so far."""
+        """Returns a new charge of no bytes, which ends when ``owner`` dies."""
         charge = Charge(owner, self._end)
         charge.kind = kind
         charge.nbytes = 0
@@ -93,7 +93,7 @@ class Ledger:
         self._peaks = list(self._bytes)
 
     def take_recent_peak(self) -> int:
-        """The most resident bytes since the previous call."""
+        """Returns the most resident bytes since the previous call."""
         if self._ended:
             self._close_ended()
         peak, self._recent_peak = self._recent_peak, self._resident

@@ -1,4 +1,4 @@
-"""What a pass saved, layer by layer. It holds no memory, so it may outlive the graph.
+"""Lists what a pass saved, layer by layer. A log holds no memory, so it may outlive the graph.
 
 Only ``runtime`` writes these records. The policy and the report read them.
 
@@ -20,7 +20,7 @@ from .trace import Trace
 
 
 class SavedStorage:
-    """One storage in one pass: its name, when backward needs it, and what became of it."""
+    """Describes one storage in one pass: its name, when backward needs it, and where it went."""
 
     # Defaults on the class keep a record cheap to make.
     title = ""  # what reports call it, if not by its name
@@ -45,7 +45,7 @@ class SavedStorage:
         self.first = self.last = position
 
     def record_need(self, need: range) -> None:
-        """A replay that runs at those positions reads it."""
+        """Records that a replay reads the storage at the positions in ``need``."""
         self.first = min(self.first, need[0])
         self.last = max(self.last, need[-1])
 
@@ -56,7 +56,7 @@ class SavedStorage:
 
     @property
     def awaits_offload(self) -> bool:
-        """Whether sending it would start a copy."""
+        """Returns whether offloading it would start a copy."""
         handle = self.handle()
         if handle is None or handle.storage is None:
             return False
@@ -64,16 +64,16 @@ class SavedStorage:
 
     @property
     def is_absent(self) -> bool:
-        """Whether it is still needed, and is away or dropped."""
+        """Returns whether it is still needed, and is offloaded or dropped."""
         handle = self.handle()
         return handle is not None and handle.storage is None
 
 
 class Records(dict[int, SavedStorage]):
-    """A pass's latest record of each storage, by the storage's ``id``. Recorders add to it."""
+    """Maps each storage's ``id`` to its latest record in a pass. Recorders add to it."""
 
     def find(self, storage: torch.UntypedStorage) -> tuple[SavedStorage, Handle] | None:
-        """An id is reused once its storage has died, so the handle has to confirm it."""
+        """Returns the storage's record and handle, which has to confirm it since ids are reused."""
         saved = self.get(id(storage))
         handle = None if saved is None else saved.handle()
         return (saved, handle) if saved and handle and handle.stands_for(storage) else None
@@ -81,7 +81,7 @@ class Records(dict[int, SavedStorage]):
 
 @dataclass(eq=False)
 class LayerState:
-    """One run of one layer."""
+    """Describes one run of one layer."""
 
     index: int  # in the pass
     first_position: int
@@ -94,7 +94,7 @@ class LayerState:
     module: int | None = None  # its place among the layers of enable_offload...
     module_ends_at: int = -1  # ...and the position at which its forward returned
     origin: int | None = None  # in a derived pass, the index of the layer whose backward this is
-    # Filled if its replays were tried:
+    # Filled if its replays were verified:
     replays: list[ReplayRecord] = field(default_factory=list)
     unsaved_sources: list[TensorRecord] = field(default_factory=list)
     unheld_sources: Container[str] = ()  # those of them that this pass has let go of already
@@ -104,7 +104,7 @@ class LayerState:
 
 @dataclass(frozen=True)
 class StepMemory:
-    """What a step had on the device besides its saved tensors."""
+    """Holds what a step had on the device besides its saved tensors."""
 
     budget_bytes: int
     weights_bytes: int
@@ -124,7 +124,7 @@ class StepMemory:
 
 @dataclass(eq=False)
 class PassLog:
-    """One forward pass, with the passes that its backwards derived from it."""
+    """Describes one forward pass, and the passes that its backwards derived from it."""
 
     trace: Trace
     layers: list[LayerState] = field(default_factory=list)
@@ -141,12 +141,8 @@ class PassLog:
         return sum(layer.nbytes for layer in self.layers)
 
     def storages(self) -> list[SavedStorage]:
-        """Those of the closed layers, in the order in which they were saved."""
+        """Returns the closed layers' storages, in the order in which they were saved."""
         return [saved for layer in self.layers if layer.is_closed for saved in layer.storages]
-
-    def has_absences(self) -> bool:
-        closed = (layer.storages for layer in self.layers if layer.is_closed)
-        return any(saved.is_absent for storages in closed for saved in storages)
 
     def with_derived(self) -> list["PassLog"]:
         return [self, *(log for child in self.derived for log in child.with_derived())]

@@ -4,6 +4,7 @@ Hooks turn off autograd's check for in-place changes, so each of these repeats i
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -90,21 +91,19 @@ class PackedActivation:
         return alias if view is None else self.handle.tensor(view)
 
 
+@dataclass(eq=False, slots=True)
 class PackedSource:
     """Holds a replay's view of a storage that is saved whole already, so it needs no alias."""
 
-    __slots__ = ("_expected_version", "_view", "handle")
-
-    def __init__(self, handle: Handle, view: View, version: int) -> None:
-        self.handle = handle
-        self._view = view
-        self._expected_version = version
+    handle: Handle
+    view: View
+    version: int
 
     def load(self) -> Tensor:
         witness = self.handle.aliases[0]
-        if tensor_state.version(witness) != self._expected_version:
-            raise _modified(witness, self._expected_version, self._view)
-        return self.handle.tensor(self._view)
+        if tensor_state.version(witness) != self.version:
+            raise _modified(witness, self.version, self.view)
+        return self.handle.tensor(self.view)
 
 
 class PackedWeight:

@@ -1,4 +1,4 @@
-"""What all the handles of one engine share."""
+"""Gathers what all the handles of one engine share."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .trace import Trace
 
 
 class DeviceResources:
-    """One engine's ledger and settings, and its way to the stores of its device.
+    """Holds one engine's ledger and settings, and leads to the stores of its device.
 
     The engine makes it, and points ``trace`` at the trace of whichever pass is running. Every copy
     of a saved tensor starts in ``offload`` or ``prefetch``, so that trace sees them all.
@@ -50,9 +50,7 @@ class DeviceResources:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
         with LOCK:
             pool = self.stores.pool
-            pooled = (
-                None if pool is None else pool.put(source, stream, self.settings.offload_stream)
-            )
+            pooled = pool and pool.put(source, stream, self.settings.offload_stream)
             stored: StoredBytes = pooled or self._file(for_host_buffers=False).put(source, stream)
         self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
         return stored
