@@ -46,7 +46,7 @@ def summarize(seconds: list[float], ideal: float, handle) -> None:
 
 
 def long_context() -> None:
-    """llama8b-64k with only its activations offloaded, and AdamW's state appearing after the first step."""
+    """llama8b-64k with its activations offloaded, and AdamW's state made by the first step."""
     shape = workloads.WORKLOADS["llama8b-64k"]
     model = torch.nn.Sequential(*(workloads.product_layer(shape) for _ in range(shape.layers)))
     x = workloads.random_input(shape)

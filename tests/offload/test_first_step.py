@@ -2,12 +2,17 @@
 
 import collections
 import copy
+import dataclasses
 import functools
+import itertools
 import logging
+import queue
 import random
 import re
+import threading
 import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -106,7 +111,12 @@ def test_a_fake_pass_finds_what_a_real_one_saves(make, autocast):
 
 
 CALLS, TABLE, COUNTER = [], collections.defaultdict(list), types.SimpleNamespace(count=0)
+DEEP = types.SimpleNamespace(one=types.SimpleNamespace(two={"three": [[]]}))
 TOTAL = 0
+
+
+def deep_inside():
+    return DEEP
 
 
 @functools.cache
@@ -119,7 +129,7 @@ class Sociable(Block):
 
     def __init__(self):
         super().__init__()
-        self.history, self.count = [], 0
+        self.history, self.count, self.mlp.seen = [], 0, []
         self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, x, cache):
@@ -127,7 +137,10 @@ class Sociable(Block):
         TOTAL += 1
         CALLS.append(x)
         TABLE["losses"].append(x.sum())
-        COUNTER.count += random.random()
+        COUNTER.count += 1
+        setattr(COUNTER, f"of_{len(CALLS)}", x)
+        self.mlp.seen.append(x)
+        deep_inside().one.two["three"][0].append(x)
         Sociable.calls += 1
         self.history.append(x)
         self.count += 1
@@ -139,8 +152,8 @@ class Sociable(Block):
 def test_a_fake_pass_leaves_no_trace():
     def looks():
         own = layer.history, layer.count, layer.steps.item(), Sociable.calls, cache.entries, heard
-        shared = CALLS, TABLE, COUNTER, TOTAL, cached_ones.cache_info().currsize
-        return copy.deepcopy([own, shared, random.getstate(), torch.get_rng_state().tolist()])
+        shared = CALLS, TABLE, COUNTER, TOTAL, DEEP, cached_ones.cache_info().currsize
+        return copy.deepcopy([own, shared, layer.mlp.seen, torch.get_rng_state().tolist()])
 
     layer, heard, cache = Sociable().to(DEVICE), [], types.SimpleNamespace(entries=[[]])
     layer.mlp.register_forward_hook(lambda *_: heard.append(1))
@@ -149,6 +162,54 @@ def test_a_fake_pass_leaves_no_trace():
     with nn.modules.module.register_module_forward_hook(lambda *_: heard.append(2)):
         assert measure(layer, x, cache=cache).saved > 256 * KIB
     assert looks() == before
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+    def next(self):
+        self.count += 1
+        return self.count
+
+
+# Each makes some state, and takes the next number from it.
+OPAQUE = {
+    "random": (lambda: random.seed(0), lambda _: random.random()),
+    "numpy's": (lambda: numpy.random.seed(0), lambda _: numpy.random.rand()),
+    "its own generator": (lambda: random.Random(0), lambda state: state.random()),
+    "numpy's generator": (lambda: numpy.random.default_rng(0), lambda state: state.uniform()),
+    "an iterator": (itertools.count, lambda state: next(state)),
+    "an array": (lambda: numpy.zeros(1), lambda state: numpy.add(state, 1, out=state)[0]),
+    "slots": (Slotted, lambda state: state.next()),
+    "a queue": (queue.Queue, lambda state: state.put(1) or state.qsize()),
+}
+
+
+@pytest.mark.parametrize("kind", OPAQUE)
+def test_state_that_cannot_be_put_back_is_never_touched(kind):
+    make, draw = OPAQUE[kind]
+    expected = draw(make())
+    layer = type("Layer", (Block,), {"forward": lambda self, x: x * draw(self.state)})().to(DEVICE)
+    layer.state = make()
+    assert measure(layer) is None and draw(layer.state) == expected
+
+
+def test_what_another_thread_writes_meanwhile_is_kept():
+    def write_when_asked():
+        asked.get()
+        shared.append(1)
+        answered.put(None)
+
+    # The layer reaches these only through torch, as it would any code of torch's that waits.
+    asked, answered, shared = queue.SimpleQueue(), queue.SimpleQueue(), []
+    ask, wait = nn.Identity(), nn.Identity()
+    ask.forward, wait.forward = asked.put, functools.partial(answered.get, True)
+    forward = lambda self, x: (len(shared), self.pause(True), self.mlp(x))[2]  # noqa: E731
+    layer = type("Layer", (Block,), {"forward": forward})().to(DEVICE)
+    layer.pause = nn.Sequential(ask, wait)
+    threading.Thread(target=write_when_asked, daemon=True).start()
+    assert measure(layer) is not None and shared == [1]
 
 
 def counting():

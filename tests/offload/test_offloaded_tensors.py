@@ -27,7 +27,7 @@ from tests.offload.state import (
 )
 from tests.offload.stock import start_measuring
 from tests.offload.test_streamed_state import LAYERS, noise, sgd, weights
-from tests.support import DEVICE, MIB, Block, assert_same, run_python, simcuda
+from tests.support import DEVICE, MIB, Block, assert_same, loss_of, run_python, simcuda
 
 NAME = "layers.2.mlp.0.weight"
 adamw = lambda model: torch.optim.AdamW(model.parameters())  # noqa: E731
@@ -66,6 +66,68 @@ def test_the_best_weights_are_kept_as_they_are_without_offloading(snapshot):
         return [devices, kept, model(batch())]
 
     check_state(program)
+
+
+def in_inference_mode(call):
+    with torch.inference_mode():
+        return call().clone()
+
+
+USES = {
+    "tensor": torch.tensor,
+    "as_tensor": lambda w: torch.as_tensor(w, dtype=torch.float64),
+    "as_subclass": lambda w: w.as_subclass(torch.Tensor),
+    "Variable": torch.autograd.Variable,
+    "new_tensor": lambda w: batch().new_tensor(w),
+    "vmap": torch.vmap(torch.sum),
+    "func.grad": torch.func.grad(lambda w: w.square().sum()),
+    "copy": lambda w: [copy.copy(w), copy.copy(w.detach())],
+    "format": lambda w: [f"{w.data[0, 0]:.3f}", repr(w.data.clone().requires_grad_())[-40:]],
+    "a clone's graph": lambda w: torch.autograd.grad(w.clone().square().sum(), w),
+    "a copy for inference": lambda w: in_inference_mode(lambda: copy.deepcopy(w)),
+    "a slice's data": lambda w: w[:8].data.zero_().sum(),
+    "a view's data": lambda w: w.view(-1).data.mul_(0.5).sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("use", USES)
+def test_no_way_to_read_or_write_a_weight_meets_the_placeholder(use):
+    def program(model):
+        train(model, sgd(model), 1)
+        found = USES[use](model.get_parameter(NAME))
+        is_there = not isinstance(found, torch.Tensor) or found.device.type == DEVICE
+        found = on_host(found)
+        return [found, is_there, model(batch()), model(batch())]
+
+    check_state(program)
+
+
+def test_a_weight_may_be_printed_in_its_layer_and_transposed_in_place():
+    def program(model):
+        layer, seen = model.layers[2].mlp[0], []
+        layer.register_forward_hook(lambda *_: seen.append(repr(layer.weight)))
+        train(model, sgd(model), 1)
+        model.zero_grad()
+        with torch.no_grad():
+            layer.weight.t_()
+            model.layers[3](batch())
+            shape = layer.weight.shape
+            layer.weight.t_()
+        return [seen, shape, model(batch())]
+
+    check_state(program)
+
+
+@pytest.mark.cuda
+def test_a_model_whose_weights_left_without_their_gradients_can_be_let_go():
+    model = Deep()
+    with all_away(model):
+        loss_of(model(batch())).backward()
+        expected = [p.grad.cpu() for p in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data = parameter.data.cpu()
+    assert_same([p.grad.cpu() for p in model.parameters()], expected)
 
 
 def test_a_deep_copy_trains_by_itself_and_outlasts_the_handle():

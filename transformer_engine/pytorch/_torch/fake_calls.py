@@ -37,6 +37,14 @@ def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
     return twin
 
 
+def attribute_tables(value: object) -> list[Any]:
+    """Returns the mappings in which an object's attributes are kept, if it has any."""
+    own = vars(value) if type(value).__dictoffset__ else {}
+    if isinstance(value, nn.Module):
+        return [own, own["_parameters"], own["_buffers"], own["_modules"]]
+    return [own]
+
+
 def calls_a_real_module(frame: FrameType) -> bool:
     """Returns whether the frame calls a module that is no such twin, and has weights or hooks."""
     if frame.f_code is not nn.Module._call_impl.__code__:

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from . import checks, patches, private
 
 _TAG_PRIORITY = 3  # ahead of torch's own taggers, which begin at 10
+# Torch leaves this dispatch key to other libraries. It comes before autograd, and unlike the key
+# of __torch_dispatch__, it goes along with an assignment to .data.
+_PLACEHOLDER_KEY = "DeferredInit"
 
 
 def make_hollow(
@@ -39,6 +42,9 @@ class Offloading(Protocol):
     def parameter_on(self, cls: type, data: Any, requires_grad: bool) -> Tensor | None:
         """Returns ``cls(data)`` if ``data`` is offloaded, and otherwise None."""
 
+    def run_on_placeholder(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs an operator that has reached a placeholder, past any ``__torch_function__``."""
+
 
 _SAVED_AS = "_te_device"  # on a storage in the host's memory, the device that it stands for
 _foreach_classes: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
@@ -47,8 +53,39 @@ _refused_classes: set[type] = set()
 
 def support_offloading(user: Offloading, device_type: str) -> None:
     """Makes all the changes to torch that offloaded tensors need. See ``patches.release``."""
-    for patch in (_data_check(device_type), _foreach_lists, _parameter_constructor, _device_tags):
+    changes = _foreach_lists, _parameter_constructor, _device_tags, _placeholder_kernel
+    for patch in (_data_check(device_type), *changes):
         patch.add_user(user)
+
+
+def make_placeholder(tensor: Tensor) -> Tensor:
+    """Has every operator on it, or on a tensor that takes it as ``.data``, go to the engine."""
+    keys = private.KeySet(private.key_named(_PLACEHOLDER_KEY))
+    options = {"dtype": tensor.dtype, "device": tensor.device, "_extra_dispatch_keys": keys}
+    keyed = private.make_wrapper(_Wrapper, tensor.shape, tensor.stride(), **options)
+    with placeholders_as_they_are():
+        lend_storage(keyed, tensor)
+        private.tensor_data.__set__(tensor, keyed)
+    private.forbid_data_pointer(tensor)
+    return tensor
+
+
+def placeholders_as_they_are() -> Any:
+    return private.exclude_key(private.key_named(_PLACEHOLDER_KEY), True)
+
+
+@patches.Patch
+def _placeholder_kernel() -> Iterator[None]:
+    def kernel(overload: Any, *args: Any, **kwargs: Any) -> Any:
+        user: Any = next(iter(_placeholder_kernel.users))
+        return user.run_on_placeholder(overload, args, kwargs)
+
+    every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    every.fallback(kernel, _PLACEHOLDER_KEY)
+    aten.impl(private.check_data_assignment, torch.library.fallthrough_kernel, _PLACEHOLDER_KEY)
+    yield
+    every._destroy()
+    aten._destroy()
 
 
 def allow_in_foreach(cls: type, like: type) -> None:
@@ -161,7 +198,7 @@ def let_this_thread_through(guarded: Any) -> None:
 
 
 def lend_storage(wrapper: Tensor, tensor: Tensor) -> None:
-    """Gives a wrapper subclass, which has no memory, that tensor's storage and geometry."""
+    """Gives a wrapper subclass, which has no memory, that tensor's storage."""
     with private.no_torch_dispatch():
         private.take_storage_of(wrapper, tensor)
 
@@ -219,6 +256,25 @@ def _check_data_assignments() -> bool:
     finally:
         patches.release(listener)
     return bool(heard) and other.data_ptr() == values.data_ptr()
+
+
+@checks.behaviour(
+    "a placeholder's operators are heard, from whichever tensor has it", checks.OFFLOADED_WEIGHTS
+)
+def _check_placeholders() -> bool:
+    class Listener:
+        def run_on_placeholder(self, overload: Any, *_: Any) -> Tensor:
+            return values
+
+    listener, values, other = Listener(), checks.tiny(), checks.tiny()
+    if _placeholder_kernel.users:  # it is at work already
+        return True
+    try:
+        _placeholder_kernel.add_user(listener)
+        other.data = make_placeholder(checks.tiny())
+        return other.sin() is values
+    finally:
+        patches.release(listener)
 
 
 class _Intercepts:

@@ -68,12 +68,13 @@ class OffloadedGradients:
                 del self._hooks[key]
         for parameter in coming_back:
             if id(parameter) not in chosen and type(parameter.grad) is OffloadedTensor:
-                parameter.grad = parameter.grad.released()
+                parameter.grad = parameter.grad.released().to(parameter.device)
 
     @exclusive
     def take(self, parameter: nn.Parameter) -> None:
         """Offloads its gradient, and the earlier ones that nothing holds any longer."""
-        if type(gradient := self._offloaded(parameter.grad)) is OffloadedTensor:
+        gradient = self._offloaded(parameter.grad)
+        if type(gradient) is OffloadedTensor and gradient.device == parameter.device:
             parameter.grad = gradient
             self._queue.drop_wishes_for(gradient.handle)
             if (call := self._queue.norm_call) is not None:

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..._torch import private, saved_hooks
+from ..._torch import private, saved_hooks, subclasses
 from ..._torch.compiler import never_compiled
 from ..platform.threads import LOCK, exclusive
-from ..platform.views import function_name
+from ..platform.views import function_name, has_plain_storage, tensors_in
 from ..tensors.ledger import Kind
 from . import offloaded_param
 from .offloaded_param import OWNER, Guarded, OffloadedParam, own_class, param_of
 from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, by_queue, offload_results
-from .persistent import PersistentHandle
+from .persistent import PersistentHandle, handle_in
 from .transfer_queue import TransferQueue
 
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "_version", "__cuda_array_interface__"}
@@ -104,9 +104,9 @@ class _OpenGuard(Guarded):
 
     @exclusive
     def __deepcopy__(self: Any, memo: Any) -> Any:
-        param = vars(self)[OWNER]
-        twin = _unguarded_twin(self, param.as_offloaded_tensor().real_tensor(False))
-        copy = twin.__deepcopy__(memo)
+        param, twin = vars(self)[OWNER], _unguarded_twin(self)
+        with torch.inference_mode(False):
+            copy = twin.__deepcopy__(memo)
         memo.pop(id(twin), None)  # it is about to die, and its id to be used again
         if not param.handle.is_released:
             param.queue.evict_unused()
@@ -120,8 +120,11 @@ class _OpenGuard(Guarded):
         values = vars(self)[OWNER].as_offloaded_tensor().for_saving()
         return _unguarded_twin(self, values).__reduce_ex__(protocol)
 
+    def __copy__(self: Any) -> Any:
+        return nn.Parameter(self, self.requires_grad)
+
     def __repr__(self: Any) -> str:
-        return repr(_unguarded_twin(self, self.detach().real_tensor(False)))
+        return repr(_unguarded_twin(self))
 
 
 class _ClosedGuard(_OpenGuard):
@@ -138,7 +141,9 @@ class _ClosedGuard(_OpenGuard):
             return _call(own_class(self).to, "to", (self, *args), kwargs)  # type: ignore[attr-defined]
 
 
-def _unguarded_twin(tensor: Tensor, values: Tensor) -> Any:
+def _unguarded_twin(tensor: Tensor, values: Tensor | None = None) -> Any:
+    if values is None:
+        values = vars(tensor)[OWNER].as_offloaded_tensor().real_tensor(False)
     twin = private.make_subclass(own_class(tensor), values, tensor.requires_grad)
     vars(twin).update({name: value for name, value in vars(tensor).items() if name != OWNER})
     return twin
@@ -165,6 +170,8 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
             Guarded, lambda tensor: params[id(tensor)].as_offloaded_tensor(), (args, kwargs)
         )
         return function(*args, **kwargs)
+    if name == "clone" and has_graph and not kwargs:
+        return _OffloadedClone.apply(*args)
     # A collective counts no version, and neither does a write through an address.
     is_collective = (getattr(function, "__module__", "") or "").startswith("torch.distributed")
     is_unseen = is_collective or name in ("storage", "__cuda_array_interface__")
@@ -173,7 +180,33 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     if is_bare and torch.is_grad_enabled():  # or its graph would keep the weights on the device
         call = functools.partial(_with_own_hooks, call)
     result = call_with_values(closed, call, may_write=is_unseen)
+    for view in filter(has_plain_storage, tensors_in(result)):
+        if not param_of(view) and (handle := handle_in(view.untyped_storage())) is not None:
+            handle.record_write()  # nor does one through a view's .data
     return offload_results(result, [param.as_offloaded_tensor() for param in closed], leaves)
+
+
+@exclusive
+def run_on_placeholder(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Serves what goes round the guard, such as ``torch.tensor``, ``vmap`` and TorchScript."""
+    if overload.overloadpacket.__name__ in READ_NO_VALUES:
+        with subclasses.placeholders_as_they_are(), private.no_torch_function():
+            return overload(*args, **kwargs)
+    if not any(map(param_of, tensors_in((args, kwargs)))):
+        raise RuntimeError("This tensor was taken from an offloaded weight. Take weight.detach().")
+    return _call(overload, "", args, kwargs)
+
+
+class _OffloadedClone(torch.autograd.Function):
+    """Gives ``weight.clone()`` both its place in the graph and offloaded values."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.detach().clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return gradients
 
 
 def _with_own_hooks(call: Callable[[], Any]) -> Any:

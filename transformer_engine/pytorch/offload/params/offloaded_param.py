@@ -3,8 +3,9 @@
 It keeps its identity and its device: moving it would reset its gradient accumulator, and DDP would
 silently stop reducing it. Only its ``.data`` is swapped for a placeholder, which *hides* it, since
 emptying its storage would crash a stray read. Its class is swapped for a subclass from ``guard``,
-which hears of every use. That is *open* to one thread at a time, such as the one that runs its
-layer, whose calls then cost nothing extra. Callers hold ``LOCK``.
+which hears of every use in Python, as the placeholder does of the rest. That is *open* to one
+thread at a time, such as the one that runs its layer, whose calls then cost nothing extra. Callers
+hold ``LOCK``.
 """
 
 import math
@@ -122,8 +123,9 @@ class OffloadedParam:
             return
         with private.no_torch_function(), torch.inference_mode(False):
             if tensor.untyped_storage() is self.handle.storage:
-                if self._placeholder is None:
-                    self._placeholder = placeholder_for(self._view, tensor.device)
+                if (view := View.of(tensor)) != self._view or self._placeholder is None:
+                    nans = placeholder_for(view, tensor.device)
+                    self._view, self._placeholder = view, subclasses.make_placeholder(nans)
                 self._is_hidden = True
                 # A graph that saved it outside any hooks now raises, and does not read NaN.
                 tensor_state.set_version(tensor, self._true_version + 1)

@@ -170,7 +170,17 @@ class OffloadedTensor(_Fields):
         return self.real_tensor().__dlpack__(**options)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.real_tensor(False))
+        return repr(self._like_this(self.real_tensor(False)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self._like_this(self.real_tensor(False)), spec)
+
+    def __copy__(self) -> Tensor:
+        return self._like_this(self._alias(self.handle))
+
+    def _like_this(self, other: Tensor) -> Tensor:
+        vars(other).update(vars(self))
+        return other.requires_grad_(self.requires_grad)
 
     @exclusive
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -182,11 +192,11 @@ class OffloadedTensor(_Fields):
             storage = bytes_of(real.untyped_storage()).clone().untyped_storage()
             copy = memo[self.handle] = _adopt_result(self, storage)
             copy.is_in_a_wrapper = self.handle.is_in_a_wrapper
-        return self._alias(memo[self.handle]).requires_grad_(self.requires_grad)
+        return self._like_this(self._alias(memo[self.handle]))
 
     @exclusive
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.for_saving().__reduce_ex__(protocol)
+        return self._like_this(self.for_saving()).__reduce_ex__(protocol)
 
     def for_saving(self) -> Tensor:
         """Returns a tensor that loads on the device, unless what is offloaded could never fit."""

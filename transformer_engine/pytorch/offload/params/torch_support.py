@@ -22,6 +22,8 @@ class TorchSupport:
         subclasses.allow_in_foreach(OffloadedTensor, like=Tensor)
         subclasses.support_offloading(self, self._where.type)
 
+    run_on_placeholder = staticmethod(guard.run_on_placeholder)
+
     @exclusive
     def before_data_assignment(self, source: Tensor) -> None:
         """Brings the values, which then stay, as they do for anyone who holds them."""

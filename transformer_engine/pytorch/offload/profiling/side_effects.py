@@ -1,25 +1,49 @@
-"""Undoes what a trial run of the user's Python did to the program's own objects.
+"""Undoes what a trial run of the user's Python did to the program's own objects, or stops it.
 
 A layer may count its calls, fill a cache, or append a loss to a global list. It must seem to have
-run only once, and no fake tensor may stay behind.
+run only once, and no fake tensor may stay behind. Only attributes, the built-in containers and
+``functools``' caches can be put back. Code that can reach any other state does not get to run.
 """
 
+import contextlib
+import contextvars
 import dis
+import enum
 import functools
-import random
+import gc
+import inspect
+import logging
+import os
+import re
 import sys
+import threading
+import types
 from collections import deque
-from collections.abc import Callable, Collection
-from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
 
 from ..._torch import fake_calls
 
 _TRUSTED = {"torch", "numpy", "sympy", *sys.stdlib_module_names}  # none keeps the user's state
-_DEPTH = 3  # of the attributes and items that are followed from a function's own variables
-_MOST_FOLLOWED = 256  # of one container's items
+_OURS = __name__.rpartition(".")[0], fake_calls.__name__.rpartition(".")[0]
+_CONTAINERS = list, dict, set, deque
+_STATELESS = (
+    *(type(None), type(...), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum),
+    *(
+        types.FunctionType,
+        types.GenericAlias,
+        type(os.environ),
+        re.Pattern,
+        logging.Logger,
+        torch.Tensor,
+    ),
+    contextlib.nullcontext,
+    *(contextvars.ContextVar, contextvars.Token, threading.local),  # it has a thread of its own
+)
+_LASTING = {"print", "open", "exec", "manual_seed"}
+_MOST_REACHED = 20_000  # objects, from one call
+_LOOP = ".0"  # the iterator that a comprehension is given
 _ABSENT = object()
 
 
@@ -27,72 +51,111 @@ class CannotUndo(BaseException):
     """Stops the run before it does something lasting. No ``except Exception`` catches it."""
 
 
-class SideEffects:
-    """Snapshots all that each function of this thread can reach, just before that function runs."""
+class _Access(NamedTuple):
+    """What one function's bytecode can read and write."""
 
-    def __init__(self) -> None:
-        self._seen: dict[tuple[int, Any], object] = {}
-        self._undo: list[Callable[[], object]] = []
-
-    def __enter__(self) -> None:
-        self._undo.append(functools.partial(random.setstate, random.getstate()))
-        if (numpy := sys.modules.get("numpy.random")) is not None:
-            self._undo.append(functools.partial(numpy.set_state, numpy.get_state()))
-        sys.setprofile(self._on_event)
-
-    def __exit__(self, *error: Any) -> None:
-        sys.setprofile(None)
-        for undo in reversed(self._undo):
-            undo()
-
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event != "call":
-            return
-        if fake_calls.calls_a_real_module(frame):
-            raise CannotUndo("it calls a module from outside the layer")
-        name, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if name.partition(".")[0] in _TRUSTED or name.startswith(__name__.rpartition(".")[0]):
-            return
-        if code.co_name == "<module>" or _sets_a_nonlocal(code):
-            raise CannotUndo("it imports a module or sets a nonlocal variable")
-        self._snapshot_names(sys.modules.get(name), frame.f_globals, code.co_names, _DEPTH)
-        for value in frame.f_locals.values():
-            self._snapshot(value, code.co_names, _DEPTH)
-
-    def _snapshot(self, value: Any, names: Collection[str], depth: int) -> None:
-        """Takes a container's items, and an object's attributes of the names that the code uses."""
-        if not depth or isinstance(value, Tensor):
-            return
-        if isinstance(value, ModuleType) and value.__name__.partition(".")[0] in _TRUSTED:
-            return
-        if isinstance(value, (list, dict, set, deque)) and self._is_new(value, None):
-            self._undo.append(functools.partial(_refill, value, _items_of(value)))
-        if isinstance(value, (list, dict, tuple)) and len(value) <= _MOST_FOLLOWED:
-            for item in list(value.values() if isinstance(value, dict) else value):
-                self._snapshot(item, names, depth - 1)
-        if hasattr(type(value), "cache_info") and self._is_new(value, None):
-            self._undo.append(functools.partial(_clear_if_grown, value, value.cache_info().misses))
-        if hasattr(type(value), "__dictoffset__") and type(value).__dictoffset__:
-            self._snapshot_names(value, vars(value), names, depth - 1)
-            self._snapshot_names(type(value), vars(type(value)), names, depth - 1)
-
-    def _snapshot_names(self, owner: Any, table: Any, names: Collection[str], depth: int) -> None:
-        for name in names:
-            if self._is_new(table if isinstance(table, dict) else owner, name):
-                value = table.get(name, _ABSENT)
-                self._undo.append(functools.partial(_restore, owner, table, name, value))
-                self._snapshot(value, names, depth)
-
-    def _is_new(self, value: object, name: str | None) -> bool:
-        is_new = (id(value), name) not in self._seen
-        self._seen[id(value), name] = value
-        return is_new
+    names: frozenset[str]
+    stored_names: frozenset[str]  # of attributes and globals
+    may_store_anything: bool  # as it may by a subscript, by += or by setattr
 
 
 @functools.cache
-def _sets_a_nonlocal(code: CodeType) -> bool:
-    stores = (each for each in dis.get_instructions(code) if each.opname == "STORE_DEREF")
-    return any(store.argval in code.co_freevars for store in stores)
+def _access_of(code: types.CodeType) -> _Access:
+    steps = list(dis.get_instructions(code))
+    stores = [step for step in steps if step.opname.startswith(("STORE_", "DELETE_"))]
+    sets_a_nonlocal = any(step.argval in code.co_freevars for step in stores)
+    if sets_a_nonlocal or code.co_name == "<module>" or not _LASTING.isdisjoint(code.co_names):
+        raise CannotUndo(f"{code.co_name} imports, prints, seeds or sets a nonlocal variable")
+    names = {*code.co_names, *(text for text in code.co_consts if isinstance(text, str))}
+    stored = {step.argval for step in stores if step.opname.endswith(("ATTR", "GLOBAL"))}
+    in_place = any("INPLACE" in step.opname or step.argrepr.endswith("=") for step in steps)
+    by_key = any(step.opname.endswith(("SUBSCR", "SLICE")) for step in stores)
+    return _Access(frozenset(names), frozenset(stored), in_place or by_key or "setattr" in names)
+
+
+class SideEffects(contextlib.ExitStack):
+    """Snapshots what each function of this thread could write, just before that function runs.
+
+    What it only reads is not put back, since other threads may be writing that meanwhile.
+    """
+
+    def __enter__(self) -> Any:
+        if gc.isenabled():  # the finalizers of other objects must neither be stopped nor undone
+            self.callback(gc.enable)
+            gc.disable()
+        sys.setprofile(self._on_event)
+
+    def __exit__(self, *error: Any) -> Any:
+        sys.setprofile(None)
+        return super().__exit__(*error)
+
+    def _on_event(self, frame: Any, event: str, argument: Any) -> None:
+        if event == "call" and fake_calls.calls_a_real_module(frame):
+            raise CannotUndo("it calls a module from outside the layer")
+        if _is_trusted(name := frame.f_globals.get("__name__")):
+            return
+        if event == "call":
+            own = [value for key, value in frame.f_locals.items() if key != _LOOP]
+            self._follow([sys.modules.get(name), *own], frame.f_code)
+        elif event == "return" and not _is_trusted(frame.f_back.f_globals.get("__name__")):
+            self._follow([argument], frame.f_back.f_code)
+        elif event == "c_call" and isinstance(owner := argument.__self__, _CONTAINERS):
+            if argument.__name__ in ("get", "keys", "values", "items"):
+                return
+            self.callback(_refill, owner, _items_of(owner))
+
+    def _follow(self, pending: list[Any], code: types.CodeType) -> None:
+        """Goes through containers' items, and the attributes whose names the function uses."""
+        access, seen = _access_of(code), {}
+        while pending:
+            if id(value := pending.pop()) not in seen and not issubclass(type(value), _STATELESS):
+                seen[id(value)] = value
+                pending += self._snapshot(value, access)
+            if len(seen) + len(pending) > _MOST_REACHED:
+                raise CannotUndo("it can reach too many objects")
+
+    def _snapshot(self, value: Any, access: _Access) -> list[Any]:
+        """Prepares to put one object back, and returns those that it leads to."""
+        reached = [getattr(value, "__self__", None)] if inspect.isroutine(value) else []
+        if isinstance(value, (tuple, *_CONTAINERS)):
+            reached = list(dict.values(value) if isinstance(value, dict) else value)
+            if access.may_store_anything and not isinstance(value, tuple):
+                self.callback(_refill, value, _items_of(value))
+        elif isinstance(value, functools.partial):
+            reached = [value.func, value.args, value.keywords]
+        elif hasattr(type(value), "cache_info"):
+            self.callback(_clear_if_grown, value, value.cache_info().misses)
+        elif not (reached or inspect.isdatadescriptor(value) or _has_only_attributes(value)):
+            raise CannotUndo(f"it uses a {type(value).__name__}, whose state cannot be put back")
+        for table in fake_calls.attribute_tables(value):
+            reached += [table[name] for name in access.names if name in table]
+            for name in access.stored_names:
+                self.callback(_restore, value, table, name, table.get(name, _ABSENT))
+            if "setattr" in access.names and isinstance(table, dict):
+                self.callback(_refill, table, _items_of(table))
+        kinds = (value if isinstance(value, type) else type(value)).__mro__
+        return reached + [kind for kind in kinds if not _is_trusted(kind.__module__)]
+
+
+def _is_trusted(module: Any) -> bool:
+    """Counts whichever package supplies torch's streams, since C++ that cannot raise calls it."""
+    package, runtime = (str(m).partition(".")[0] for m in (module, torch.cuda.Stream.__module__))
+    return package in _TRUSTED or package == runtime or str(module).startswith(_OURS)
+
+
+def _has_only_attributes(value: Any) -> bool:
+    """Returns whether all its state is in ``vars``, or else is torch's. A generator's is not."""
+    kinds = [kind for kind in type(value).__mro__ if kind is not object]
+    if isinstance(value, (type, types.ModuleType, types.SimpleNamespace)):
+        return True
+    if any(kind.__module__.startswith("torch") for kind in kinds):
+        return True
+    is_opaque = any(kind.__basicsize__ > _Plain.__basicsize__ for kind in kinds)
+    return hasattr(value, "__dict__") and not (is_opaque or _is_trusted(type(value).__module__))
+
+
+class _Plain:
+    """An instance of a class that is any larger has slots, or state in C."""
 
 
 def _items_of(container: Any) -> list[Any]:
