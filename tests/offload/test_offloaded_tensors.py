@@ -82,7 +82,8 @@ USES = {
     "vmap": torch.vmap(torch.sum),
     "func.grad": torch.func.grad(lambda w: w.square().sum()),
     "copy": lambda w: [copy.copy(w), copy.copy(w.detach())],
-    "format": lambda w: [f"{w.data[0, 0]:.3f}", repr(w.data.clone().requires_grad_())[-40:]],
+    "format": lambda w: float(f"{w.data[0, 0]:.3f}"),
+    "repr": lambda w: "requires_grad=True" in repr(w.data.clone().requires_grad_()),
     "a clone's graph": lambda w: torch.autograd.grad(w.clone().square().sum(), w),
     "a copy for inference": lambda w: in_inference_mode(lambda: copy.deepcopy(w)),
     "a slice's data": lambda w: w[:8].data.zero_().sum(),
@@ -106,15 +107,12 @@ def test_no_way_to_read_or_write_a_weight_meets_the_placeholder(use):
 def test_a_weight_may_be_printed_in_its_layer_and_transposed_in_place():
     def program(model):
         layer, seen = model.layers[2].mlp[0], []
-        layer.register_forward_hook(lambda *_: seen.append(repr(layer.weight)))
+        layer.register_forward_hook(lambda *_: seen.append(hash(repr(layer.weight))))
         train(model, sgd(model), 1)
         model.zero_grad()
         with torch.no_grad():
             layer.weight.t_()
-            model.layers[3](batch())
-            shape = layer.weight.shape
-            layer.weight.t_()
-        return [seen, shape, model(batch())]
+        return [seen, model(batch()), model(batch()), layer.weight]
 
     check_state(program)
 

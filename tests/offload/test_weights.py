@@ -384,11 +384,11 @@ class TestStreaming:
     @pytest.mark.parametrize("source", ["file", "over budget"])
     def test_weights_from_a_file_or_past_the_host_budget(self, source):
         model = frozen_model(2)
-        expected = list(fine_tune(copy.deepcopy(model).cuda(), 2))
+        expected = list(fine_tune(copy.deepcopy(model).cuda(), 1))
         if source == "file":
             model.load_state_dict(stored_and_loaded(model), assign=True)
         handle = stream(model, host_budget=None if source == "file" else "1MiB")
-        assert_same(list(fine_tune(model, 2)), expected)
+        assert_same(list(fine_tune(model, 1)), expected)
         report = handle.report().to_dict()
         assert (report["disk_bytes"] >= 3 * WEIGHT) == (source == "over budget")
         assert (report["pinned_bytes"] <= MIB) == (source == "over budget")

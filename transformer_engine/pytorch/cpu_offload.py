@@ -19,8 +19,8 @@ from .offload.runtime.engine import Engine
 from .offload.runtime.hooks import current_recorder as current_recorder
 from .offload.runtime.hooks import described_by_its_module as described_by_its_module
 from .offload.runtime.recorder import LayerRecorder as LayerRecorder
+from .offload.tensors.log import Role as Role
 from .offload.tensors.packed import is_left_to_backward as is_left_to_backward
-from .offload.tensors.roles import Role as Role
 from .offload.tiling.lazy import is_recorded as is_recorded
 from .offload.tiling.lazy import materialized as materialized
 from .offload.tiling.tracing import by_rows as by_rows

@@ -13,9 +13,10 @@ from ..platform import notices
 from ..platform.settings import Settings
 from ..platform.views import tensors_of
 from ..policy.base import PolicyMaker
-from ..report import out_of_memory, table
+from ..report import table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
+from ..runtime.failures import add_note_on_moving
 from .driver import Driver
 from .module_hooks import Hook
 
@@ -102,7 +103,7 @@ def attach(
         if isinstance(error, notices.JobTooLargeError):
             raise
         if isinstance(error, torch.OutOfMemoryError):
-            out_of_memory.add_note_on_moving(error, engine.policy.has_memory_budget)
+            add_note_on_moving(error, engine.policy.has_memory_budget)
         elif isinstance(error, Exception) and any(tensor.is_meta for tensor in tensors_of(model)):
             notices.add_note(error, _ON_META)
         raise

@@ -17,7 +17,7 @@ from ..policy.manual import Manual
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, open_recorder
-from ..runtime.moves import carry_out
+from ..runtime.passes import carry_out
 
 _Anything = TypeVar("_Anything")
 

@@ -1,7 +1,6 @@
 """Asks for a plan whenever a model's state may have to move: on arrival, and before each pass."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,8 @@ from ..policy.fitting import FirstInput
 from ..profiling.layer_memory import shapes_in
 from ..runtime.engine import Engine
 
+_STEPS_TO_SETTLE = 3  # the third has the final plan, so its peak says how much memory is spare
+
 
 class Placer:
     """Follows one model onto its device, however it gets there, and has each pass planned."""
@@ -24,7 +25,6 @@ class Placer:
         self._engine = engine
         self._model = model
         self._spare: float | None = None  # for frozen weights, if only offload_weights moves them
-        self._settles_after: float | None = None  # so many backwards
 
     def arrive(self, device: torch.device | None) -> None:
         """Moves the model to ``device``, but for what is offloaded. It may be on a GPU already."""
@@ -70,15 +70,10 @@ class Placer:
         assert offloader is not None
         if offloader.is_active:
             offloader.refresh()
-        if self._spare is None:
-            return
-        # Once a whole step has run with its final plan, its peak says how much memory is spare.
-        if self._settles_after is None and engine.policy.is_settled:
-            self._settles_after = engine.finished_backwards
-        elif self._settles_after is not None and engine.finished_backwards > self._settles_after:
-            self._settles_after = math.inf
-            self._spare = engine.manager.planner.never_needed_bytes(offloader)
-        engine.manager.planner.stream_frozen_weights(offloader, self._spare)
+        if self._spare is not None:
+            if self._spare == 0 and engine.finished_steps == _STEPS_TO_SETTLE:
+                self._spare = engine.manager.planner.never_needed_bytes(offloader)
+            engine.manager.planner.stream_frozen_weights(offloader, self._spare)
 
     def before_first_layer(self, layer: nn.Module, arguments: Any, vocabulary: int) -> None:
         """Plans the step, now that the size of the batch is known."""
@@ -87,16 +82,15 @@ class Placer:
             engine.notice_device(tensor)
         if (fitting := engine.fitting) is None:
             return
-        hidden, batch = first_hidden_state(arguments), FirstInput(1)
+        hidden, fitting.input = first_hidden_state(arguments), FirstInput(1)
         if hidden is not None and hidden.numel():
             width = hidden.size(-1)
-            batch = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
+            fitting.input = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
         trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
         # Autocast's cached copies of the weights take the place of gradients.
         fitting.inventory.record_pass(trains or private.is_any_autocast_on())
-        is_unproven = trains and not engine.finished_backwards
-        least_saved = functools.partial(self._least_saved, hidden) if is_unproven else None
-        engine.manager.planner.plan_pass(fitting, batch, hidden, arguments, least_saved)
+        least_saved = functools.partial(self._least_saved, hidden) if trains else None
+        engine.manager.planner.plan_pass(fitting, arguments, least_saved)
 
     def _least_saved(self, hidden: Tensor | None) -> int:
         """Returns what no plan can drop: a 16-bit input for each trained layer like the first.

@@ -15,11 +15,10 @@ from ..platform.views import function_name, has_plain_storage, tensors_in
 from ..tensors.ledger import Kind
 from . import offloaded_param
 from .offloaded_param import OWNER, Guarded, OffloadedParam, own_class, param_of
-from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, by_queue, offload_results
+from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, OffloadedTensor, by_queue, offload_results
 from .persistent import PersistentHandle, handle_in
-from .transfer_queue import TransferQueue
 
-_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "_version", "__cuda_array_interface__"}
+_VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _METADATA_METHODS = {
     *("dim", "ndimension", "numel", "nelement", "size", "__len__", "element_size", "get_device"),
     *("is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference", "_is_view"),
@@ -32,11 +31,9 @@ _VIEWS = {"t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", 
 _ADDRESSES = {"data_ptr", "untyped_storage"}
 
 
-def put_under_guard(
-    tensor: Tensor, handle: PersistentHandle, queue: TransferQueue
-) -> OffloadedParam:
+def put_under_guard(tensor: Tensor, handle: PersistentHandle) -> None:
     """Takes a tensor that shows the handle's storage."""
-    return OffloadedParam(tensor, handle, queue, (_ClosedGuard, _OpenGuard))
+    OffloadedParam(tensor, handle, (_ClosedGuard, _OpenGuard))
 
 
 class _OpenGuard(Guarded):
@@ -112,7 +109,7 @@ class _OpenGuard(Guarded):
             param.queue.evict_unused()
             storage = copy.untyped_storage()
             handle = param.queue.adopt(param.handle.resources, storage, Kind.STREAMED_WEIGHT)
-            put_under_guard(copy, handle, param.queue)
+            put_under_guard(copy, handle)
         return copy
 
     @exclusive
@@ -158,8 +155,6 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         if args and isinstance(args[0], Tensor) and not params:  # another thread has released it
             return function(*args, **kwargs)
         raise TypeError(f"Give {name}() its offloaded weights in a list or a tuple.")
-    if name == "_version":
-        return closed[0].version()
     if name in _ADDRESSES:
         return getattr(closed[0].as_offloaded_tensor(), name)()
     has_graph = torch.is_grad_enabled() and any(
@@ -184,17 +179,6 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
         if not param_of(view) and (handle := handle_in(view.untyped_storage())) is not None:
             handle.record_write()  # nor does one through a view's .data
     return offload_results(result, [param.as_offloaded_tensor() for param in closed], leaves)
-
-
-@exclusive
-def run_on_placeholder(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Serves what goes round the guard, such as ``torch.tensor``, ``vmap`` and TorchScript."""
-    if overload.overloadpacket.__name__ in READ_NO_VALUES:
-        with subclasses.placeholders_as_they_are(), private.no_torch_function():
-            return overload(*args, **kwargs)
-    if not any(map(param_of, tensors_in((args, kwargs)))):
-        raise RuntimeError("This tensor was taken from an offloaded weight. Take weight.detach().")
-    return _call(overload, "", args, kwargs)
 
 
 class _OffloadedClone(torch.autograd.Function):
@@ -260,3 +244,43 @@ def _differentiate(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     if not kwargs.get("materialize_grads"):
         return found
     return tuple(torch.zeros_like(x) if each is None else each for each, x in zip(found, inputs))
+
+
+class TorchSupport:
+    """Answers where torch would take an offloaded tensor's memory without asking its class."""
+
+    def __init__(self, where: torch.device) -> None:
+        self._where = where
+
+    def install(self) -> None:
+        subclasses.allow_in_foreach(OffloadedTensor, like=Tensor)
+        subclasses.support_offloading(self, self._where.type)
+
+    @exclusive
+    def run_on_placeholder(self, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Serves ``torch.tensor``, ``vmap``, TorchScript and the like."""
+        if overload.overloadpacket.__name__ in READ_NO_VALUES:
+            with subclasses.placeholders_as_they_are(), private.no_torch_function():
+                return overload(*args, **kwargs)
+        if not any(map(param_of, tensors_in((args, kwargs)))):
+            raise RuntimeError("This came from an offloaded weight. Take weight.detach().")
+        return _call(overload, "", args, kwargs)
+
+    @exclusive
+    def before_data_assignment(self, source: Tensor) -> None:
+        """Brings the values, which then stay, as they do for anyone who holds them."""
+        if type(source) is OffloadedTensor and hasattr(source, "handle"):
+            source.release()
+        elif (param := param_of(source)) is not None:
+            param.queue.addressed.append(param.as_offloaded_tensor().real_tensor())
+            param.show()
+
+    @exclusive
+    def parameter_on(self, cls: type, data: Any, requires_grad: bool) -> Tensor | None:
+        source = data if (param := param_of(data)) is None else param.as_offloaded_tensor()
+        if type(source) is not OffloadedTensor:
+            return None
+        parameter = private.make_subclass(cls, source.real_tensor(False), requires_grad)
+        if not source.handle.is_released:
+            put_under_guard(parameter, source.handle)
+        return parameter

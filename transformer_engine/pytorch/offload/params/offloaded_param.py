@@ -8,6 +8,7 @@ thread at a time, such as the one that runs its layer, whose calls then cost not
 hold ``LOCK``.
 """
 
+import functools
 import math
 import threading
 import weakref
@@ -38,28 +39,22 @@ class Guarded:
 
 
 class OffloadedParam:
-    """Owns one tensor's guard, its placeholder, its version while hidden, and its cached cast.
+    """Owns one tensor's guard, its placeholder and its cached cast.
 
     The guard is up whenever the placeholder may be in, and each step of hiding or showing can be
     repeated. See Note [Interrupts].
     """
 
-    def __init__(
-        self,
-        tensor: Tensor,
-        handle: PersistentHandle,
-        queue: TransferQueue,
-        guards: tuple[type, type],
-    ) -> None:
+    def __init__(self, tensor: Tensor, handle: PersistentHandle, guards: tuple[type, type]) -> None:
         """``guards`` are the classes for while it is closed, and for while it is open."""
-        self.handle, self.queue, self.cast = handle, queue, CachedCast()
+        self.handle, self.cast = handle, CachedCast()
+        self.queue: TransferQueue = handle.queue
         self.on_gradient: Callable[[Any], None] | None = None  # hears of assignments to .grad
         self.open_to: int | None = None  # a thread
         self._guards = guards
         self._tensor = weakref.ref(tensor)
         self._view = View.of(tensor)
-        self._true_version = tensor_state.version(tensor)  # as of the last look
-        self._is_hidden = False
+        self._version = tensor_state.version(tensor)  # as of the last look
         self._placeholder: Tensor | None = None
         handle.users.add(self)
         vars(tensor)[OWNER] = self
@@ -96,47 +91,35 @@ class OffloadedParam:
         if self.handle.state is State.OFFLOADING:
             self.handle.finish_transfer()
         values = self.handle.tensor(self._view)
-        if self._is_hidden and (tensor := self.tensor) is not None:
-            self._assign(tensor, values)
-
-    def _assign(self, tensor: Tensor, values: Tensor) -> None:
         with private.no_torch_function():
-            if self._is_hidden:
-                tensor_state.set_version(tensor, self._true_version)
-            private.tensor_data.__set__(tensor, values)
-            self._is_hidden = False
+            if (tensor := self.tensor) is not None and not self._shows(self.handle.storage):
+                private.tensor_data.__set__(tensor, values)
+
+    def _shows(self, storage: torch.UntypedStorage | None) -> bool:
+        return (tensor := self.tensor) is not None and tensor.untyped_storage() is storage
 
     def hold_on(self, storage: torch.UntypedStorage) -> float:
-        if (tensor := self.tensor) is None:
-            return 0
         with private.no_torch_function():
-            if (
-                not self._is_hidden
-                and (version := tensor_state.version(tensor)) != self._true_version
-            ):
+            if (tensor := self.tensor) is None:
+                return 0
+            if (version := tensor_state.version(tensor)) != self._version:
                 self.handle.record_write()
-                self._true_version = version
-            return math.inf if self.open_to is not None else tensor.untyped_storage() is storage
+                self._version = version
+            return math.inf if self.open_to is not None else self._shows(storage)
 
     def hide(self) -> None:
-        if (tensor := self.tensor) is None or self.open_to is not None:
-            return
         with private.no_torch_function(), torch.inference_mode(False):
-            if tensor.untyped_storage() is self.handle.storage:
+            tensor = self.tensor
+            if tensor is not None and self.open_to is None and self._shows(self.handle.storage):
                 if (view := View.of(tensor)) != self._view or self._placeholder is None:
                     nans = placeholder_for(view, tensor.device)
                     self._view, self._placeholder = view, subclasses.make_placeholder(nans)
-                self._is_hidden = True
-                # A graph that saved it outside any hooks now raises, and does not read NaN.
-                tensor_state.set_version(tensor, self._true_version + 1)
                 private.tensor_data.__set__(tensor, self._placeholder)
 
     def release(self) -> None:
         """Makes it an ordinary tensor again, on the handle's storage."""
-        self.show()
+        self.open()
         if (tensor := self.tensor) is not None:
-            with private.no_torch_function():
-                self.cast.refill(tensor)
             self._remove_guard(tensor)
 
     def _remove_guard(self, tensor: Tensor) -> None:
@@ -151,9 +134,10 @@ class OffloadedParam:
         if (source := param_of(value)) is not None:
             value = source.as_offloaded_tensor()
         value = value.real_tensor() if type(value) is OffloadedTensor else value
+        with private.no_torch_function():
+            private.tensor_data.__set__(tensor, value)
         if tensor is None or self.tensor is None:  # reading the value has released it
-            return private.tensor_data.__set__(tensor, value)
-        self._assign(tensor, value)
+            return None
         is_here = has_plain_storage(value) and value.device == self.queue.device.where
         can_leave = is_here and (fills_its_storage(value) or handle_in(value.untyped_storage()))
         if not (stays_guarded and can_leave) or old.kind is Kind.WEIGHT:
@@ -168,20 +152,15 @@ class OffloadedParam:
     @exclusive
     def as_offloaded_tensor(self, counts_versions: bool = True) -> OffloadedTensor:
         on_write = self._count_write if counts_versions else None
-        return OffloadedTensor(self.queue, self.handle, self._view, on_write)
+        return OffloadedTensor(self.handle, self._view, on_write)
 
     def _count_write(self) -> None:
-        if self._is_hidden:
-            self._true_version += 1
+        self._version += 1
         if (tensor := self._tensor()) is not None:
             torch.autograd.graph.increment_version(tensor)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for code that copies a tensor's attributes
-
-    def version(self) -> int:
-        with private.no_torch_function():
-            return tensor_state.version(self._tensor()) - self._is_hidden  # type: ignore[arg-type]
 
 
 def own_class(tensor: Tensor) -> type:
@@ -203,23 +182,6 @@ def handle_of(tensor: Any) -> PersistentHandle | None:
     return None if user is None else user.handle
 
 
-class Unpacker:
-    """What a ``PackedWeight`` holds: the handle, and the tensors whose versions it will check."""
-
-    def __init__(self, handle: PersistentHandle) -> None:
-        self._handle = handle
-        self._params = [user for user in handle.users.alive() if type(user) is OffloadedParam]
-        self._tensors = [param.tensor for param in self._params]
-
-    @exclusive
-    def tensor(self, view: View) -> Tensor:
-        for param in self._params:
-            if param.handle is self._handle:
-                param.as_offloaded_tensor().real_tensor(False)  # which first makes room for it
-                param.show()
-        return self._handle.tensor(view)
-
-
 @exclusive
 def pack(tensor: Tensor) -> Packed:
     """Saves a tensor for backward in a form that keeps no offloaded weight on the device."""
@@ -227,4 +189,4 @@ def pack(tensor: Tensor) -> Packed:
     if handle is None or handle.is_released:
         return PackedInPlace(tensor)
     handle.share_with(handle.resources.device.stream())  # perhaps another than the layer's
-    return PackedWeight(Unpacker(handle), tensor)
+    return PackedWeight(functools.partial(handle.queue.tensor, handle), tensor)

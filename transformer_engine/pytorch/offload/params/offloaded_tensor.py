@@ -47,15 +47,10 @@ class OffloadedTensor(_Fields):
     queue: TransferQueue
     on_write: Callable[[], None] | None  # counts a version for the Parameter that it is a view of
 
-    def __new__(
-        cls,
-        queue: TransferQueue,
-        handle: PersistentHandle,
-        geometry: View,
-        on_write: Callable[[], None] | None = None,
-    ) -> "OffloadedTensor":
-        self = _hollow(geometry, queue.device.where)
-        self.queue, self.handle, self.geometry, self.on_write = queue, handle, geometry, on_write
+    def __new__(cls, handle: PersistentHandle, geometry: View, on_write: Any = None) -> Any:
+        self = _hollow(geometry, handle.queue.device.where)
+        self.queue, self.handle, self.geometry = handle.queue, handle, geometry
+        self.on_write = on_write
         handle.users.add(self)
         return self
 
@@ -69,11 +64,7 @@ class OffloadedTensor(_Fields):
     @exclusive
     def real_tensor(self, may_write: bool = True) -> Tensor:
         """Returns an ordinary tensor. The values stay on the device for as long as it lives."""
-        try:
-            self.queue.prefetch_now(id(self), [self.handle])
-            tensor = self.handle.tensor(self.geometry)
-        finally:
-            self.queue.forget(id(self))
+        tensor = self.queue.tensor(self.handle, self.geometry)
         if may_write:
             self.handle.record_write()
         return tensor
@@ -136,7 +127,7 @@ class OffloadedTensor(_Fields):
 
     @exclusive
     def _alias(self, handle: PersistentHandle) -> "OffloadedTensor":
-        return OffloadedTensor(self.queue, handle, self.geometry)
+        return OffloadedTensor(handle, self.geometry)
 
     @exclusive
     def _addressable(self) -> Tensor:
@@ -233,7 +224,7 @@ def offloaded(
     if type(tensor) is OffloadedTensor:
         return tensor
     handle = queue.adopt(resources, tensor.untyped_storage(), kind)
-    return OffloadedTensor(queue, handle, View.of(tensor))
+    return OffloadedTensor(handle, View.of(tensor))
 
 
 @exclusive
@@ -261,7 +252,7 @@ def offload_results(results: Any, operands: Sequence[OffloadedTensor], arguments
         storage = result.untyped_storage()
         if any(result is each for each in given) or tensor_state.tensors_sharing(storage) > 1:
             return result
-        return OffloadedTensor(like.queue, _adopt_result(like, storage), View.of(result))
+        return OffloadedTensor(_adopt_result(like, storage), View.of(result))
 
     return private.tree_map_only(Tensor, replace, results)
 
@@ -285,7 +276,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     assert schema is not None
     first = args[0] if args else None
     if schema.name == "_has_compatible_shallow_copy_type" and type(args[1]) is OffloadedTensor:
-        args[1].release()  # outside inference mode, torch_support.py hears of it first
+        args[1].release()  # outside inference mode, TorchSupport hears of it first
     if type(first) is OffloadedTensor:
         if torch.Tag.inplace_view in operator.tags:
             return _change_geometry(operator, schema.name, first, args[1:], kwargs)
@@ -311,7 +302,7 @@ def _on_meta(tensor: OffloadedTensor) -> Tensor:
 
 def _view(operator: Any, base: OffloadedTensor, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     def view(result: Tensor) -> OffloadedTensor:
-        return OffloadedTensor(base.queue, base.handle, View.of(result), base.on_write)
+        return OffloadedTensor(base.handle, View.of(result), base.on_write)
 
     return private.tree_map_only(Tensor, view, operator(_on_meta(base), *args, **kwargs))
 

@@ -171,9 +171,9 @@ class ParamOffloader:
 
     def _move_the_rest(self) -> None:
         module, layers, may_copy = self.model
-        with torch.inference_mode(False):
-            self._move([module] if may_copy else layers)
+        self._move([module] if may_copy else layers)
 
+    @torch.inference_mode(False)
     def _move(self, modules: Iterable[nn.Module]) -> None:
         """Moves those that have tensors on the host, as a new adapter may."""
         for module in modules if self._where.type != "cpu" else ():

@@ -10,16 +10,15 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..._torch import autograd_state, tensor_state
-from ..platform.device import Stream, Transfer
+from ..platform.device import StoredBytes, Stream, Transfer
 from ..platform.views import View, bytes_of
 from ..stores.host_buffers import BufferLease, HostBuffer
-from ..stores.protocol import StoredBytes
 from ..tensors.handle import Handle, State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -74,6 +73,7 @@ class PersistentHandle(Handle):
     It starts on the device, dirty. The ``TransferQueue`` decides when it moves.
     """
 
+    queue: Any  # the TransferQueue, once it has been added to that
     stays = False  # the plan keeps it on the device
     is_released = False  # it stays, and its tensors are ordinary again
     is_in_a_wrapper = False  # as the bytes of a quantised weight are

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..._torch import autograd_state
 from ..platform.device import Stream
-from ..platform.threads import LOCK, exclusive
+from ..platform.threads import exclusive
 from ..tensors.log import LayerState
 from ..tensors.resources import DeviceResources
 from . import weights
@@ -112,12 +112,12 @@ class LayerPrefetcher:
         self.leave()
         self._queue.forget(self)
 
+    @exclusive
     def find_casts(self) -> None:
         """Looks for what autocast has cached, once the layer's forward has returned."""
-        with LOCK:
-            for param in self._opened if torch.is_grad_enabled() else ():
-                if (parameter := param.tensor) is not None:
-                    param.cast.find(parameter)
+        for param in self._opened if torch.is_grad_enabled() else ():
+            if (parameter := param.tensor) is not None:
+                param.cast.find(parameter)
 
     @exclusive
     def leave(self) -> None:

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from ..._torch import tensor_state
-from ..platform.device import Stream
+from ..platform.device import StoredBytes, Stream
 from ..platform.threads import exclusive
 from ..platform.views import View, has_plain_storage
-from ..stores.protocol import StoredBytes
 from ..tensors.handle import Handle, State, Stay
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -32,18 +31,14 @@ class SavedWeightHandle(PersistentHandle):
 
     stays = is_released = True
     _is_releasing = False
-    _guarded: Sequence[Tensor] = ()  # kept alive meanwhile, since release restores their versions
+    _guarded: Sequence[Tensor] = ()
     _parts: Sequence[tuple[Tensor, str, Tensor]] = ()  # of wrappers, that have been swapped out
 
-    def __init__(
-        self, resources: DeviceResources, storage: torch.UntypedStorage, queue: TransferQueue
-    ) -> None:
+    def __init__(self, resources: DeviceResources, storage: torch.UntypedStorage) -> None:
         super().__init__(resources, storage, Kind.WEIGHT)
         self.holders: WeakList[Tensor] = WeakList()  # that show it, or that wrap a tensor that does
         self.casts: WeakList[SavedWeightHandle] = WeakList()
         self.cast_of: SavedWeightHandle | None = None
-        self._queue = queue
-        queue.add(self)
 
     @property
     def is_taken(self) -> bool:
@@ -77,9 +72,9 @@ class SavedWeightHandle(PersistentHandle):
         self._guarded, self._parts, self._readers = list(owners.values()), parts, set()
         self.stays = self.is_released = False
         for wrapper, name, part in parts:
-            setattr(wrapper, name, OffloadedTensor(self._queue, self, View.of(part)))
+            setattr(wrapper, name, OffloadedTensor(self, View.of(part)))
         for tensor in self._guarded:
-            guard.put_under_guard(tensor, self, self._queue)
+            guard.put_under_guard(tensor, self)
         return None if self.let_go() else Stay.SHARED
 
     @exclusive
@@ -149,7 +144,8 @@ class WeightIndex:
     def handle_for(self, storage: torch.UntypedStorage, layer: int) -> SavedWeightHandle:
         handle = handle_in(storage)
         if not (type(handle) is SavedWeightHandle and handle.resources is self._resources):
-            handle = SavedWeightHandle(self._resources, storage, self._queue)
+            handle = SavedWeightHandle(self._resources, storage)
+            self._queue.add(handle)
         self._by_layer[layer].add(handle)
         return handle
 

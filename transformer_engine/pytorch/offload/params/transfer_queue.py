@@ -6,10 +6,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from ....common.sizes import MIB
 from ..platform.device import Device
-from ..platform.threads import LOCK
+from ..platform.threads import LOCK, exclusive
+from ..platform.views import View
 from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -60,6 +62,7 @@ class TransferQueue:
 
     def add(self, handle: PersistentHandle) -> None:
         self._patch_torch()
+        handle.queue = self
         self._all.append(weakref.ref(handle))
 
     def handles(self) -> list[PersistentHandle]:
@@ -102,6 +105,15 @@ class TransferQueue:
         if any(handle.storage is None for handle in handles):
             self.evict_unused(recent=_RECENT)
         self._prefetch(handles)
+
+    @exclusive
+    def tensor(self, handle: PersistentHandle, view: View) -> Tensor:
+        """Makes room for it, and returns an ordinary tensor, which keeps it on the device."""
+        try:
+            self.prefetch_now(handle, [handle])
+            return handle.tensor(view)
+        finally:
+            self.forget(handle)
 
     def end_use(self, handles: Sequence[PersistentHandle]) -> None:
         """Hides these again, and at once updates any host buffer that the user can see."""

@@ -47,7 +47,7 @@ def start(weight: Tensor, queue: TransferQueue, resources: DeviceResources, stay
             weight.data = weight.detach().clone()
         if fills_its_storage(weight):
             handle = queue.adopt(resources, weight.untyped_storage(), Kind.STREAMED_WEIGHT)
-            guard.put_under_guard(weight, handle, queue)
+            guard.put_under_guard(weight, handle)
     for name, part in large_parts(weight).items():
         if can_be_offloaded(part, where):
             setattr(weight, name, offloaded(part, Kind.STREAMED_WEIGHT, queue, resources))

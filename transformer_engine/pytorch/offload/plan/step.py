@@ -43,7 +43,9 @@ class StepProfile(NamedTuple):
     saved: float = 0  # by all the layers of all the passes in flight
     loss: float = 0
     largest_weight: int = 0  # that is trained
+    too_small: float = 0  # the part of `saved` whose tensors are too small to offload
     optimizer_operands: int = 0  # that an optimizer prefetches, if it cannot step in slices
+    source: str = ""  # of the layers' figures, for the log
 
 
 class StepLimits(NamedTuple):
@@ -67,11 +69,15 @@ class StepPlan(NamedTuple):
     tile_budget: int = 0  # the part of that which the loss and the sizes of tiles go by
     spare: float = math.inf  # for optimizer state that the estimate did not foresee
 
+    @property
+    def decisions(self) -> object:
+        return self.keeps_everything, self.tiles_layers, self.placement
+
 
 def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) -> StepPlan:
     sizes, free = profile.offloadable, memory.available
     whole, tiled = _SAFETY * profile.layer_peak, _TILED_COPIES * profile.input_bytes
-    least = _WEIGHT_COPIES * profile.largest_weight
+    least = _WEIGHT_COPIES * profile.largest_weight + profile.too_small
     everything = _SAFETY * (profile.saved + max(profile.layer_peak, profile.loss, least))
     tiles, lacking = False, 0.0
     keeps = everything <= free and not limits.least_offloaded
@@ -118,9 +124,7 @@ def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: flo
     return is_tight or plan.tiles_layers or profile.layer_peak == math.inf
 
 
-def describe(
-    name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan, source: str
-) -> str:
+def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan) -> str:
     """Returns a plan for the log, with the terms that led to it."""
     frozen, trained, gradients, state, _ = plan.placement
     terms = " - ".join(f"{term} {size_text(n)}" for term, n in memory._asdict().items())
@@ -129,7 +133,7 @@ def describe(
         f"Step plan for {name}, for an input of {size_text(profile.input_bytes)}: the layers {how}"
         f"{', and nothing is offloaded or recomputed' * plan.keeps_everything}.\n"
         f"  available {size_text(memory.available)} = {terms}\n"
-        f"  layer_peak {size_text(profile.layer_peak)} ({source}), "
+        f"  layer_peak {size_text(profile.layer_peak)} ({profile.source}), "
         f"saved {size_text(profile.saved)}, loss {size_text(profile.loss)}\n"
         f"  reason: {plan.reason}\n"
         f"  offloaded: the frozen weights of {len(frozen)} layers, the trained weights of "

@@ -46,6 +46,19 @@ class Transfer(Protocol):
         """Returns when the copy began and ended, or None if it did not succeed."""
 
 
+class StoredBytes(Protocol):
+    """Stands for bytes in a store, whose space is given back when this object dies."""
+
+    @property
+    def offloaded(self) -> Transfer: ...
+
+    def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
+        """Starts filling ``target``, a uint8 vector just allocated on ``stream``.
+
+        That stream has waited for ``offloaded``.
+        """
+
+
 class Device:
     """Implements an engine's device for the CPU, where work is done when its call returns."""
 

@@ -13,7 +13,7 @@ from ..profiling.prediction import Forecast, rounded_up
 from ..profiling.working_memory import AllocatorWatch, MemoryObservation, WorkingMemory
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
-from .gradients import Gradients, LossGuard
+from .gradients import Gradients
 from .memory import MemoryModel
 
 _UNMEASURED_SHARE = 0.05  # of the free memory, which a pass may take before its loss is known
@@ -40,8 +40,8 @@ class ActivationLimiter:
         self._unexpected_oom = False  # that pass should have fitted, by its working memory
         self._device, self._ledger = resources.device, resources.ledger
         self._notices = resources.notices
-        self.gradients = Gradients()
-        self.loss_guard = LossGuard(self._device, self.gradients)
+        self.gradients = Gradients(self._device)
+        self._is_loss_tight = False  # the loss has been what left too few bytes available
         self._capacity = 0
         self._at_start = Usage(0, 0, 0)
         self._left_by_a_pass = 0  # outside its layers, until its backward
@@ -80,9 +80,8 @@ class ActivationLimiter:
         self.is_cautious, self.has_run_out, self._is_unfinished = ran_out, False, True
 
     def _guard_loss(self) -> None:
-        self.loss_guard.begin_step(
-            self._capacity, bool(self.memory.fragmented_bytes(self._capacity))
-        )
+        is_fragmented = bool(self.memory.fragmented_bytes(self._capacity))
+        self.gradients.guard_the_loss(self._capacity, self._is_loss_tight and is_fragmented)
 
     def _shows_failure(self, usage: Usage, waiting: int) -> bool:
         """The allocator empties its cache before it fails, and then the graph is let go."""
@@ -129,8 +128,8 @@ class ActivationLimiter:
         self._had_room = between > 0
         if between < passes * sum(forecast.layer_bytes):
             self._advise_on_fragmentation()
-            if loss > working and not self.loss_guard.is_loss_tight:
-                self.loss_guard.is_loss_tight = True
+            if loss > working and not self._is_loss_tight:
+                self._is_loss_tight = True
                 self._guard_loss()
         # One layer runs while the next is on its way. More would only fragment the memory.
         layer = max(forecast.layer_bytes)

@@ -160,11 +160,6 @@ class Policy:
     has_memory_budget = False
     remedy = ""  # what the user could change, to hold fewer saved tensors
 
-    @property
-    def is_settled(self) -> bool:
-        """Returns whether later steps will be like the next one."""
-        return True
-
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         """Returns the policy of a pass whose backward prefetches ``streamed_bytes`` of state."""
         raise NotImplementedError

@@ -42,12 +42,6 @@ class Budget(Policy):
         self._limiter = limiter
         self._shared = Shared(goal, around.resources, live, calibrator, limiter, self.fitting)
 
-    @property
-    def is_settled(self) -> bool:
-        known = self._shared.calibrator.known
-        keeps_everything = self.fitting is not None and self.fitting.plan.keeps_everything
-        return keeps_everything or (bool(known) and known[0].is_retimed)
-
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         waiting = self._shared.live.record_forward()
         self._shared.calibrator.advance()
@@ -56,7 +50,7 @@ class Budget(Policy):
         return PlannedPass(log, self._shared, self.recompute, streamed_bytes)
 
     def make_room(self, most_resident: int) -> Orders:
-        passes = self._shared.live.all()
+        passes = self._shared.live.alive()
         return passes[-1].evict_down_to(most_resident) if passes else ()
 
     def probe(self) -> Callable[[], None] | None:
@@ -66,7 +60,7 @@ class Budget(Policy):
     def record_out_of_memory(self) -> str:
         if self._limiter is None:
             return self.remedy
-        passes = self._shared.live.all()
+        passes = self._shared.live.alive()
         held_little = self._limiter.is_cautious or not passes or passes[-1].is_measuring
         if self.fitting is not None and held_little:
             self.fitting.give_up_whole_layers()

@@ -13,8 +13,7 @@ from typing import NamedTuple
 from ..profiling.prediction import Forecast, LayerObservation, bucket_of
 from ..profiling.profile import Profile
 from ..profiling.working_memory import WorkingMemory
-from ..tensors.log import LayerState, PassLog, SavedStorage
-from ..tensors.roles import Role
+from ..tensors.log import LayerState, PassLog, Role, SavedStorage
 from .planning import PlanBook
 
 _MOST_KEPT = 8

@@ -4,12 +4,12 @@ It evicts as late, and prefetches as early, as the cap allows. That needs no tim
 """
 
 import math
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from ....common.sizes import MIB, format_bytes
+from ..params.persistent import WeakList
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit
 from ..tensors.handle import DROPPED, OFFLOADED
@@ -105,12 +105,12 @@ def _prefetch_order(
     return order
 
 
-class LivePasses:
+class LivePasses(WeakList["CappedPass"]):
     """Lists one budget's passes whose graphs are still alive, oldest first. Each adds itself."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.highest_budget = 0  # of any pass since the last moment when none awaited backward
-        self._passes: list[weakref.ref[CappedPass]] = []
         # How many have waited for their backward at once:
         self._in_previous_step = 0
         self._in_this_step = 0
@@ -134,19 +134,13 @@ class LivePasses:
     def record_backward(self) -> None:
         self._in_this_step = max(self._in_this_step, len(self.waiting()))
 
-    def add(self, pass_: "CappedPass") -> None:
-        self._passes = [weakref.ref(live) for live in (*self.all(), pass_)]
-
     def waiting(self) -> list["CappedPass"]:
-        return [live for live in self.all() if live.awaits_backward]
+        return [live for live in self.alive() if live.awaits_backward]
 
     def residents_besides(self, own: "CappedPass") -> list[Residents]:
-        if len(self._passes) == 1:
+        if len(self._refs) == 1:
             return []
-        return [live.residents for live in self.all() if live is not own]
-
-    def all(self) -> list["CappedPass"]:
-        return [live for ref in self._passes if (live := ref()) is not None]
+        return [live.residents for live in self.alive() if live is not own]
 
 
 class CappedPass(PassPolicy):

@@ -1,17 +1,18 @@
 """One model's side of the plan for a step: what it tells the planner, and what it learns."""
 
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
 from ..plan import step
 from ..plan.goals import Goal
 from ..plan.placement import OffloadableBytes
 from ..plan.records import ActivationLimit
-from ..plan.step import StepPlan, StepProfile
+from ..plan.step import MemoryEstimate, StepPlan, StepProfile
 from ..platform.notices import log as logger
 from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
 from ..tensors.ledger import Kind
-from ..tensors.log import PassLog, StepMemory
+from ..tensors.log import Memory, PassLog
 from ..tiling.host import TileRequest, TileSize
 from . import tile_sizes
 from .activation_limit import ActivationLimiter
@@ -32,13 +33,14 @@ class FirstInput(NamedTuple):
     vocabulary: int = 0  # a guess at the width of the logits, if the model has a head
 
 
-class PassOutcome(NamedTuple):
-    """How a pass went, once its backward has ended."""
+class Phase(Enum):
+    """What a pass is doing about its plan."""
 
-    was_measuring: bool
-    kept_everything: bool
-    growth: float  # of its largest layer over the forecast's, if that was too much, or else 1
-    was_cramped: bool  # the tensors that cannot move overfilled its limit
+    KEEPING = auto()  # the whole step fits, so it records and moves nothing
+    GUESSING = auto()  # it goes by its first activation, until that layer ends
+    PROBING = auto()  # it has no guess, so that layer records and verifies every replay
+    MEASURING = auto()  # no calibration knows it: each layer does so, and drops all that it can
+    PLANNED = auto()  # its first layer has been recognised
 
 
 class Fitting:
@@ -62,7 +64,7 @@ class Fitting:
         self.inventory = Inventory(around.offloader, around.optimizers)
         self.layers = LayerMemory(model.layers, device.where)
         self.input, self.plan, self.profile = FirstInput(), StepPlan(), StepProfile()
-        self.tiles_loss = self._tiled_the_last_loss = False
+        self.has_had_backward = self.tiles_loss = self._tiled_the_last_loss = False
         self.spared_bytes = 0  # the most that tiles have spared one of the latest pass's layers
         self.streamed = 0, 0  # the bytes of gradients and of optimizer state, in the latest pass
         self.lacked: tuple[float, object] = 0, None  # the most for any batch, by what was known
@@ -98,7 +100,12 @@ class Fitting:
             source, peak = Evidence.FAILURE, math.inf
         return LayerFigures(source, peak, saved * passes, loss * passes)
 
-    def adopt(self, plan: StepPlan, profile: StepProfile, knowledge: object) -> None:
+    def adopt(
+        self, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan, knowledge: object
+    ) -> None:
+        if (plan.decisions, profile.source) != (self.plan.decisions, self.profile.source):
+            name = type(self.offloader.model.module).__name__
+            logger.info(step.describe(name, memory, profile, plan))
         self.plan, self.profile, self.tiles_loss, self.spared_bytes = plan, profile, False, 0
         self.lacked = max(plan.lacking, self.lacked[0] * (self.lacked[1] == knowledge)), knowledge
 
@@ -154,33 +161,36 @@ class Fitting:
 
     # After it
 
-    def review(self, log: PassLog, outcome: PassOutcome) -> None:
-        """Learns from a pass whose backward has ended, and holds it against the limit."""
+    def review(self, log: PassLog, phase: Phase, growth: float, was_cramped: bool) -> None:
+        """Learns from a pass whose backward has ended, and holds it against the limit.
+
+        ``growth`` is that of its largest layer over the forecast's, if that was too much, or else
+        1. It ``was_cramped`` if the tensors that cannot move overfilled its cap.
+        """
+        measured, kept_everything = phase is Phase.MEASURING, phase is Phase.KEEPING
         limiter, layer = self._limiter, max((each.nbytes for each in log.layers), default=0)
-        self.inventory.has_had_gradients = True
+        self.has_had_backward = self.inventory.has_had_gradients = True
         forward, loss, backward = limiter.latest_needs
         working, is_seen = max(forward, backward), limiter.observed is not None
         if self.plan.tiles_layers:
-            if outcome.was_measuring:
+            if measured:
                 self.layers.record_tiled(self.input.nbytes, layer + self.spared_bytes)
-        elif outcome.growth > 1 or (is_seen and (outcome.was_measuring or outcome.kept_everything)):
-            peak = layer + working * (1 if is_seen else outcome.growth)
+        elif growth > 1 or (is_seen and (measured or kept_everything)):
+            peak = layer + working * (1 if is_seen else growth)
             logits = self.input.tokens * self.input.vocabulary
             whole_loss = loss + _BYTES_FOR_A_LOGIT * logits * self.tiles_loss
             figures = LayerFigures(Evidence.MEASURED, peak, log.saved_bytes, whole_loss)
             self.layers.record(self.input.nbytes, figures)
         if not self.may_offload_state:
             return
-        log.step = self._step_memory(working, loss)
-        if outcome.growth > 1 or outcome.kept_everything:
-            is_over = self._overruns.record_surprise(limiter.known_peak(), outcome.growth > 1)
-            is_over &= outcome.growth > 1
+        log.step = self._describe(log, working, loss)
+        if growth > 1 or kept_everything:
+            is_over = self._overruns.record_surprise(limiter.known_peak(), growth > 1)
+            is_over &= growth > 1
         else:
-            is_full = (
-                outcome.was_measuring or outcome.was_cramped or (log.budget_bytes or 0) <= layer
-            )
+            is_full = measured or was_cramped or (log.budget_bytes or 0) <= layer
             seen = limiter.observed if is_full else None
-            is_over = self._overruns.record_pass(seen, log.step, self.plan.tiles_layers)
+            is_over = self._overruns.record_pass(seen, log.step)
         if is_over:
             self.give_up_whole_layers()
 
@@ -188,23 +198,23 @@ class Fitting:
         self.inventory.expects_state = False
         self._overruns.record_optimizer_step()
 
-    def _step_memory(self, working: int, loss: int) -> StepMemory:
+    def _describe(self, log: PassLog, working: int, loss: int) -> Memory:
+        """Counts prefetched weights and gradients as such, though they were measured as working."""
         weights, gradients, optimizer = self.inventory.census().resident
-        earlier_gradients = self._limiter.gradients.accumulated_bytes(gradients)
+        earlier = log.earlier_gradients_bytes = self._limiter.gradients.accumulated_bytes(gradients)
         ledger = self._resources.ledger
-        return StepMemory(
+        prefetched = ledger.peak_of(Kind.STREAMED_WEIGHT), ledger.peak_of(Kind.STREAMED_GRADIENT)
+        return Memory(
             budget_bytes=int(min(self._memory.limit, self._resources.device.capacity())),
-            weights_bytes=weights,
-            gradients_bytes=gradients,
-            earlier_gradients_bytes=earlier_gradients,
+            weights_bytes=weights + prefetched[0],
+            gradients_bytes=gradients + prefetched[1],
             optimizer_bytes=optimizer,
-            other_bytes=max(0, self._limiter.static - weights - optimizer - earlier_gradients),
-            working_bytes=working,
+            saved_bytes=ledger.peak,
+            working_bytes=max(0, working - sum(prefetched)),
             loss_bytes=loss,
+            other_bytes=max(0, self._limiter.static - weights - optimizer - earlier),
             tiles_layers=self.plan.tiles_layers,
             tiles_loss=self.tiles_loss,
-            visiting_weights_bytes=ledger.peak_of(Kind.STREAMED_WEIGHT),
-            visiting_gradients_bytes=ledger.peak_of(Kind.STREAMED_GRADIENT),
             streamed_gradients_bytes=self.streamed[0],
             streamed_optimizer_bytes=self.streamed[1],
         )

@@ -8,7 +8,8 @@ _LARGE_SHARE = 0.01  # of the device
 class Gradients:
     """Tracks the bytes that a backward leaves behind. Those freed since then are ``to_come``."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
+        self._device, self._guards = device, False
         self.to_come = 0
         self.accumulate = False  # some pass has begun with the last one's gradients still there
         self.known_to_come: int | None = None  # from the parameters, if the allocator would mislead
@@ -43,28 +44,17 @@ class Gradients:
         self.to_come = 0
         self._static_after, self._freed = static, usage.taken - usage.used
 
+    def guard_the_loss(self, capacity: int, is_at_risk: bool) -> None:
+        """Keeps new gradients out of the large blocks that the next microbatch's loss will need.
 
-class LossGuard:
-    """Keeps new gradients out of the large blocks that the next microbatch's loss will need.
-
-    The allocator would carve them from those blocks, which it could then neither reuse whole nor
-    give back. So the guard has it give them back first: before the step, and after its first loss.
-    """
-
-    def __init__(self, device: Device, gradients: Gradients) -> None:
-        self.is_loss_tight = False  # the loss has been what left too few bytes available
-        self._device = device
-        self._gradients = gradients
-        self._is_on = False
-
-    def begin_step(self, capacity: int, is_fragmented: bool) -> None:
-        gradients = self._gradients
-        are_in_the_way = gradients.accumulate and gradients.to_come > _LARGE_SHARE * capacity
-        self._is_on = self.is_loss_tight and is_fragmented and are_in_the_way
-        if self._is_on:
+        The allocator would carve them from those blocks, which it could then neither reuse whole
+        nor give back. So it gives them back first: before the step, and after its first loss.
+        """
+        self._guards = is_at_risk and self.accumulate and self.to_come > _LARGE_SHARE * capacity
+        if self._guards:
             self._device.empty_cache()
 
     def end_loss(self) -> None:
-        if self._is_on:
-            self._is_on = False
+        if self._guards:
+            self._guards = False
             self._device.empty_cache()

@@ -45,10 +45,6 @@ class Inventory:
         self._has_trained |= trains
         self.is_trained = self._has_trained
 
-    @property
-    def expectations(self) -> tuple[bool, bool]:
-        return self.is_trained, self.expects_state
-
     def gradients_to_come(self) -> int:
         """Returns the bytes of gradients that the next backward will leave on the device."""
         leaving = {id(p) for layer in self._offloader.gradients.layers.values() for p in layer}

@@ -5,7 +5,7 @@ import math
 from ....common.sizes import MIB, format_bytes
 from ..platform.notices import Topic
 from ..profiling.working_memory import MemoryObservation
-from ..tensors.log import StepMemory
+from ..tensors.log import Memory
 from .base import Surroundings
 from .inventory import Inventory
 from .tile_sizes import INEXACT_TILE_SHARE
@@ -37,13 +37,13 @@ class Overruns:
         self._tiles_peak = max(self._tiles_peak, fixed + tile_bytes)
         self._inexact_peak = max(self._inexact_peak, fixed + summed_bytes)
 
-    def record_pass(self, seen: MemoryObservation | None, step: StepMemory, tiled: bool) -> bool:
+    def record_pass(self, seen: MemoryObservation | None, step: Memory) -> bool:
         """Takes what was ``seen`` of a pass that held little. Returns whether tiles would help."""
         self._peak_after_backward = self._device.usage().peak
         if seen is None:
             return False
         is_over = seen.peak.low > self._memory.limit
-        if is_over and self._may_tile and not tiled:
+        if is_over and self._may_tile and not step.tiles_layers:
             why = "its layers or its loss needed more than was foreseen"
             self._warn_of_a_step(seen.peak.low, f"{why}. From now on they run in tiles")
             return True

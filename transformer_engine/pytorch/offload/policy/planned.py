@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from enum import Enum, auto
 from typing import NamedTuple
 
 from ..plan import replay_sets
@@ -18,7 +17,7 @@ from .activation_limit import ActivationLimiter
 from .base import OFFLOAD, Orders, orders
 from .calibration import Batch, Calibrator, FirstActivation, Measurement
 from .capped import CappedPass, LivePasses
-from .fitting import Fitting, PassOutcome
+from .fitting import Fitting, Phase
 from .pacing import Pacer
 from .planning import Decision
 
@@ -41,16 +40,6 @@ class Shared(NamedTuple):
     fitting: Fitting | None  # only for that, and only if the model is known
 
 
-class Phase(Enum):
-    """What a pass is doing about its plan."""
-
-    KEEPING = auto()  # the whole step fits, so it records and moves nothing
-    GUESSING = auto()  # it goes by its first activation, until that layer ends
-    PROBING = auto()  # it has no guess, so that layer records and verifies every replay
-    MEASURING = auto()  # no calibration knows it: each layer does so, and drops all that it can
-    PLANNED = auto()  # its first layer has been recognised
-
-
 _KEEPING, _GUESSING, _PROBING, _MEASURING, _PLANNED = Phase
 
 
@@ -59,7 +48,7 @@ class PlannedPass(CappedPass):
 
     def __init__(self, log: PassLog, shared: Shared, recompute: bool, streamed_bytes: int) -> None:
         # Until there is a decision, what is already resident sets the limit.
-        cap = max((other.cap for other in shared.live.all()), default=0)
+        cap = max((other.cap for other in shared.live.alive()), default=0)
         super().__init__(log, shared.goal, shared.resources.ledger, shared.live, cap)
         self.recomputes = recompute and shared.resources.settings.offload_activations
         self.awaits_size = True
@@ -79,7 +68,7 @@ class PlannedPass(CappedPass):
         self._measurement: Measurement | None = None
         self._is_measured_whole = False
         self._unknown_bytes = 0  # that it saved, and the profile never did
-        self._growth = 1.0  # see PassOutcome
+        self._growth = 1.0  # see Fitting.review
         self._shortfall = 0  # by which its room has been lowered
         self._has_had_backward = False  # to its end
         self._backward_layer: LayerState | None = None
@@ -329,7 +318,7 @@ class PlannedPass(CappedPass):
         if (watch := self._watch) is not None:
             watch.record_loss(self._log)
         if self._limiter is not None:
-            self._limiter.loss_guard.end_loss()
+            self._limiter.gradients.end_loss()
             if self._live.in_flight == 1:  # a retained graph's loss will find the gradients there
                 self.between = max(0, self.between - self._limiter.gradients.to_come)
 
@@ -383,8 +372,7 @@ class PlannedPass(CappedPass):
             was_cramped = room is not None and (
                 self._least > room.cap or self._fixed > room.between
             )
-            phases = self._phase is _MEASURING, self._phase is _KEEPING
-            fitting.review(log, PassOutcome(*phases, self._growth, was_cramped))
+            fitting.review(log, self._phase, self._growth, was_cramped)
             if fitting.may_offload_state:  # which has warnings of its own
                 return None
         if self._is_cautious or log.derived:  # those need more, and will say how much

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..._torch import private
 from . import fake_pass
@@ -68,9 +68,9 @@ class LayerMemory:
         return any(abs(size - input_bytes) <= _TOLERANCE * size for size in sizes)
 
     def would_learn_from_fakes(self, input_bytes: int) -> bool:
-        return self._can_be_faked and input_bytes > _LARGEST_SCALE * max(self._known, default=0)
+        return self._can_be_faked and input_bytes > _LARGEST_SCALE * max(self._known, default=1)
 
-    def run_fake_pass(self, hidden: Tensor, arguments: Any) -> None:
+    def run_fake_pass(self, input_bytes: int, arguments: Any) -> None:
         """Runs one layer of each kind on fakes of the first layer's arguments."""
         kinds = [(type(layer), *shapes_in(layer)) for layer in self._layers]
         found = {}
@@ -81,7 +81,7 @@ class LayerMemory:
         if self._can_be_faked:
             peak = _MEASURING_ALLOWANCE * self._allowance * max(layer.peak for layer in layers)
             saved = sum(layer.saved for layer in layers)
-            self.record(hidden.nbytes, LayerFigures(Evidence.FAKE_PASS, peak, saved))
+            self.record(input_bytes, LayerFigures(Evidence.FAKE_PASS, peak, saved))
 
     def record_tiled(self, input_bytes: int, layer_bytes: int) -> None:
         """Takes the bytes that one layer would have saved and made, had it not run in tiles."""

@@ -13,8 +13,7 @@ from typing import TypeVar
 
 from ..plan.records import LayerRecord, ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
-from ..tensors.log import LayerState
-from ..tensors.roles import Role
+from ..tensors.log import LayerState, Role
 from .profile import Profile, sizes_of
 
 TOLERATED_SURPRISE = 0.2  # the share of the bytes that the profile may never have seen

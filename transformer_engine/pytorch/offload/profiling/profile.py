@@ -8,8 +8,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from ..plan.records import Bandwidth, LayerRecord, ReplayRecord, TensorRecord, Window
-from ..tensors.log import LayerState, PassLog, SavedStorage
-from ..tensors.roles import Role
+from ..tensors.log import LayerState, PassLog, Role, SavedStorage
 from ..tensors.trace import Activity, Span, seconds_in, speed
 
 _DEFAULT_SPEED = 1e9  # bytes per second, only if nothing could be copied to measure it

@@ -44,6 +44,7 @@ _STATELESS = (
 _LASTING = {"print", "open", "exec", "manual_seed"}
 _MOST_REACHED = 20_000  # objects, from one call
 _LOOP = ".0"  # the iterator that a comprehension is given
+_PLAIN_SIZE = type("Plain", (), {}).__basicsize__  # a larger instance has slots, or state in C
 _ABSENT = object()
 
 
@@ -145,17 +146,13 @@ def _is_trusted(module: Any) -> bool:
 
 def _has_only_attributes(value: Any) -> bool:
     """Returns whether all its state is in ``vars``, or else is torch's. A generator's is not."""
-    kinds = [kind for kind in type(value).__mro__ if kind is not object]
-    if isinstance(value, (type, types.ModuleType, types.SimpleNamespace)):
+    kind = type(value)
+    is_torchs = any(base.__module__.partition(".")[0] == "torch" for base in kind.__mro__)
+    if is_torchs or issubclass(kind, (type, types.ModuleType, types.SimpleNamespace)):
         return True
-    if any(kind.__module__.startswith("torch") for kind in kinds):
-        return True
-    is_opaque = any(kind.__basicsize__ > _Plain.__basicsize__ for kind in kinds)
-    return hasattr(value, "__dict__") and not (is_opaque or _is_trusted(type(value).__module__))
-
-
-class _Plain:
-    """An instance of a class that is any larger has slots, or state in C."""
+    if not kind.__dictoffset__:
+        return kind.__basicsize__ == object.__basicsize__  # a sentinel
+    return kind.__basicsize__ <= _PLAIN_SIZE and not _is_trusted(kind.__module__)
 
 
 def _items_of(container: Any) -> list[Any]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ....common.sizes import format_bytes
 from ..plan.records import Action
 from ..platform.settings import SMALLEST_MOVED
-from ..tensors.log import LayerState, StepMemory
-from ..tensors.roles import Role
+from ..tensors.log import LayerState, Role
+from ..tensors.log import Memory as Memory  # under which name reports have pickled it
 
 
 @dataclass(frozen=True)
@@ -39,34 +39,6 @@ class Totals:
     fetch_bytes_per_second: float | None = None
     stall_seconds: float = 0.0
     recompute_seconds: float = 0.0
-
-
-@dataclass(frozen=True)
-class Memory:
-    """Holds the peak of each kind of memory in a step under ``memory_budget``."""
-
-    budget_bytes: int
-    weights_bytes: int
-    gradients_bytes: int
-    optimizer_bytes: int
-    saved_bytes: int
-    working_bytes: int
-    loss_bytes: int
-    other_bytes: int
-    tiles_layers: bool
-    tiles_loss: bool
-    streamed_gradients_bytes: int = 0  # these two live off the device
-    streamed_optimizer_bytes: int = 0
-
-
-def memory_of(step: StepMemory, saved_bytes: int) -> Memory:
-    """Counts prefetched weights and gradients as such, though they were measured as working."""
-    weights, gradients = step.visiting_weights_bytes, step.visiting_gradients_bytes
-    public = {name: value for name, value in vars(step).items() if name in Memory.__annotations__}
-    public["weights_bytes"] += weights
-    public["gradients_bytes"] += gradients
-    public["working_bytes"] = max(0, step.working_bytes - weights - gradients)
-    return Memory(saved_bytes=saved_bytes, **public)
 
 
 def rows_of(layer: LayerState) -> Iterator[Row]:

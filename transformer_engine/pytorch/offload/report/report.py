@@ -10,9 +10,8 @@ from ..params.offloader import ParamOffloader
 from ..plan.records import Action
 from ..platform.notices import Notices
 from ..tensors.ledger import Kind
-from ..tensors.log import PassLog
+from ..tensors.log import PassLog, Role
 from ..tensors.resources import DeviceResources
-from ..tensors.roles import Role
 from ..tensors.trace import Activity, Span, TransferSpan, seconds_in, speed
 from . import figures, table, timeline
 from .figures import Memory, Row, Totals
@@ -119,7 +118,7 @@ def make_report(
         sorted({holder for part in logs for holder in part.other_holders}),
         resources.ledger.peak_of(Kind.STREAMED_WEIGHT),
         layers,
-        None if log.step is None else figures.memory_of(log.step, resources.ledger.peak),
-        0 if log.step is None else log.step.earlier_gradients_bytes,
+        log.step,
+        log.earlier_gradients_bytes,
         () if offloader is None else offloader.other_owners(),
     )

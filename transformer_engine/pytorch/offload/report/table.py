@@ -67,7 +67,7 @@ def summary_lines(
     ]
     if totals.streamed_weight_bytes:
         lines.append(
-            f"weights   {size(totals.streamed_weight_bytes)} streamed from the host, at most "
+            f"weights   {size(totals.streamed_weight_bytes)} offloaded, at most "
             f"{size(visiting_bytes)} on the device"
         )
     if memory is None:
@@ -75,14 +75,14 @@ def summary_lines(
     if memory.streamed_gradients_bytes + memory.streamed_optimizer_bytes:
         lines.append(
             f"state     {size(memory.streamed_gradients_bytes)} of gradients and "
-            f"{size(memory.streamed_optimizer_bytes)} of optimizer state streamed"
+            f"{size(memory.streamed_optimizer_bytes)} of optimizer state offloaded"
         )
     tiled = ["the layers"] * memory.tiles_layers + ["the loss"] * memory.tiles_loss
     return [
         *lines,
         f"step      a budget of {size(memory.budget_bytes)}; in tiles: "
         f"{' and '.join(tiled) or 'nothing'}",
-        f"  lasting {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
+        f"  static  {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
         f"gradients, {size(memory.optimizer_bytes)} optimizer state, "
         f"{size(memory.other_bytes)} other",
         f"  at most {size(memory.saved_bytes)} saved, {size(memory.working_bytes)} working, "

@@ -16,7 +16,7 @@ from ..platform.by_storage import ByStorage
 from ..platform.notices import Topic
 from ..platform.views import has_plain_storage
 from ..recompute.checksums import ReplayWatch
-from ..tensors.log import LayerState, PassLog, SavedStorage
+from ..tensors.log import LayerState, PassLog, Role, SavedStorage
 from ..tensors.packed import (
     LEFT_TO_BACKWARD,
     Packed,
@@ -25,12 +25,10 @@ from ..tensors.packed import (
     PackedWeight,
     PackedWrapper,
 )
-from ..tensors.roles import Role
 from ..tensors.trace import Activity
 from . import other_holders
-from .moves import carry_out, tidy
 from .names import Names, Site
-from .passes import Pass, Ticket
+from .passes import Pass, Ticket, carry_out, tidy
 from .recorder import LayerRecorder
 
 
@@ -213,7 +211,7 @@ class _DerivedRecorder(LayerRecorder):
         if isinstance(earlier, PackedInPlace):
             return PackedInPlace(tensor)
         if isinstance(earlier, PackedWeight):
-            return PackedWeight(earlier.holder, tensor)
+            return PackedWeight(earlier.bring, tensor)
         if not (isinstance(earlier, PackedActivation) and earlier.handle.is_whole):
             return super()._capture(tensor, name, wrapper, need)
         handle = earlier.handle

@@ -17,7 +17,7 @@ from ..recompute.tape import Read, Value
 from ..stores.ranges import Range
 from ..tensors.handle import Handle, Stay
 from ..tensors.ledger import Charge, Kind
-from ..tensors.log import LayerState, SavedStorage
+from ..tensors.log import LayerState, Role, SavedStorage
 from ..tensors.packed import (
     Packed,
     PackedActivation,
@@ -27,11 +27,9 @@ from ..tensors.packed import (
     PackedWrapper,
     SmallTensors,
 )
-from ..tensors.roles import Role
 from ..tensors.trace import Activity
-from .moves import carry_out
 from .names import Label, Names
-from .passes import Pass
+from .passes import Pass, carry_out
 from .replays import LayerReplays
 
 _ACTIVATION = Role.MAY_OFFLOAD  # looking up an enum's member is slow
@@ -309,7 +307,7 @@ class LayerCapture:
         if source is not None:
             source.casts.add(handle)
             handle.cast_of = source
-        return PackedWeight(handle, tensor)
+        return PackedWeight(handle.tensor, tensor)
 
     def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> SavedWeightHandle | None:
         assert self.pass_.weights is not None

@@ -27,6 +27,7 @@ from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.known import KnownWeights
 from ..params.offloader import LayeredModel, ParamOffloader
+from ..params.persistent import WeakList
 from ..params.saved_weights import PassWeights, WeightIndex
 from ..plan.records import Action
 from ..platform.device import device_for, is_capturing_a_graph
@@ -45,11 +46,10 @@ from ..tensors.trace import Activity, Trace
 from .backward import Backward
 from .failures import Failures
 from .manager import DeviceManager
-from .moves import carry_out, tidy
 from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
 from .other_holders import HolderSearch
-from .passes import Pass, Ticket, audit
+from .passes import Pass, Ticket, audit, carry_out, tidy
 from .recorder import LayerRecorder
 from .replays import LayerReplays
 
@@ -80,14 +80,14 @@ class Engine:
         self.notices = Notices()
         self.recorder: LayerRecorder | None = None  # of the open layer
         self.observer: Observer | None = None
-        self.finished_backwards = 0
+        self.finished_steps = 0  # each of which ends when no pass awaits its backward
         self._make_policy = make_policy
         self._holder_search = HolderSearch(self.notices)
         self._paths = ModulePaths()
         self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
         self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
-        self._passes: list[weakref.ref[Pass]] = []
+        self._passes: WeakList[Pass] = WeakList()
         self._open: Callable[[], Pass | None] = _nothing  # the pass that the next layer joins
         self._running: Callable[[], Backward | None] = _nothing
         self._layers_met = 0  # the most that a pass has had
@@ -161,7 +161,7 @@ class Engine:
         layers_so_far = [] if self.recorder is None else self.recorder.pass_.log.layers
         site = Site() if self.recorder is None else self.recorder.site
         self.end_pass()
-        self._passes = []
+        self._passes = WeakList()
         self._layers_met = 0
         self.release_weights()
         self.manager.leave(self)
@@ -330,15 +330,14 @@ class Engine:
         """Has the next layer begin a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
 
-    def _live_passes(self) -> list[Pass]:
-        return [each for ref in self._passes if (each := ref()) is not None]
+    def _in_flight(self) -> int:
+        return sum(pass_.is_in_flight for pass_ in self._passes.alive())
 
     def _begin_pass(self) -> Pass:
         backward_calls.watch(self)
         self.replay_watch.raise_if_any_differed()
         resources = self.resources
-        others = self._live_passes()
-        if not any(other.is_in_flight for other in others):
+        if not self._in_flight():
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
@@ -348,7 +347,7 @@ class Engine:
         index = self.weights.index
         weights = None if index is None else PassWeights(resources, index)
         pass_ = Pass(resources, log, policy, weights)
-        self._passes = [weakref.ref(each) for each in (*others, pass_)]
+        self._passes.add(pass_)
         self._open = lambda: pass_
         return pass_
 
@@ -373,8 +372,7 @@ class Engine:
 
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
         hooks = []
-        has_several = sum(pass_.is_in_flight for pass_ in self._live_passes()) > 1
-        if has_several and (offloader := self.offloader) is not None and offloader.is_active:
+        if (offloader := self.offloader) and offloader.is_active and self._in_flight() > 1:
             trained = itertools.chain(*offloader.found.with_gradients)
             hooks += offloader.gradients.offload_partial_sums(roots, trained)
         if (probe := self.policy.probe()) is not None:
@@ -391,7 +389,7 @@ class Engine:
         layer = None
         if (running := self._running()) is not None and not running.has_failed:
             layer, running.has_failed = running.layer_index, True
-        elif not any(each.is_in_flight for each in self._live_passes()):
+        elif not self._in_flight():
             return
         where = "in backward" if layer is None else f"in the backward of layer {layer}"
         self._failures.record(error, where, layer is not None, trains=True)
@@ -446,7 +444,7 @@ class Engine:
         audit(pass_.log, is_final=not self.policy.is_manual)
         # With a second derivative, this pass is only part of the step, and others may free memory.
         is_part = autograd_state.backward_builds_graph() or any(
-            each.log.derived for each in self._live_passes()
+            each.log.derived for each in self._passes.alive()
         )
         is_intended = self.policy.is_manual or pass_.policy.may_keep_everything()
         if not (is_intended or pass_.is_derived or is_part):
@@ -457,7 +455,7 @@ class Engine:
         self._switch_to(backward, pass_.log.trace)
         backward.end()
         self._running = _nothing
-        self.finished_backwards += not backward.is_nested
+        self.finished_steps += not (backward.is_nested or self._in_flight())
         if self.recorder is not None:  # a layer's forward called it
             log = self.recorder.pass_.log
             self._switch_to(None, log.trace)

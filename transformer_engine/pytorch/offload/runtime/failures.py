@@ -7,9 +7,9 @@ import torch
 from ....common.sizes import format_bytes
 from ..platform.notices import JobTooLargeError, add_note
 from ..policy.base import Policy
-from ..report.out_of_memory import HEADING
 from ..tensors.resources import DeviceResources
 
+_HEADING = "transformer_engine: memory ran out "
 _FRAGMENTED = 0.05  # the share of the device in unusable pieces from which the note gives advice
 
 
@@ -39,7 +39,7 @@ class Failures:
         resident = self._resources.ledger.resident
         remedy = self._policy.record_out_of_memory() if trains else ""
         static = self._static if trains else None
-        if any(HEADING in text for text in (str(error), *getattr(error, "__notes__", ()))):
+        if any(_HEADING in text for text in (str(error), *getattr(error, "__notes__", ()))):
             return  # another model's engine has added one
 
         other = max(0, usage.used - resident)
@@ -63,7 +63,7 @@ class Failures:
             tries.append("Train fewer parameters, or use an optimizer with less state.")
         if not self._policy.has_memory_budget:
             tries.append(
-                "Use enable_offload(model, memory_budget='auto'), which also streams weights, "
+                "Use enable_offload(model, memory_budget='auto'), which also offloads weights, "
                 "gradients and optimizer state, and computes the loss and the MLPs in tiles."
             )
         elif static is not None and not is_in_a_layer:
@@ -73,9 +73,20 @@ class Failures:
             )
         tries.append("Use fewer tokens in a batch, and accumulate gradients.")
         lines = [
-            f"{HEADING}{where}. Of the {format_bytes(capacity)} that this process may use:",
+            f"{_HEADING}{where}. Of the {format_bytes(capacity)} that this process may use:",
             *(f"  {format_bytes(nbytes):>10}  {what}" for nbytes, what in parts),
             "To try:",
             *(f"  - {advice}" for advice in tries),
         ]
         add_note(error, "\n".join(lines))
+
+
+def add_note_on_moving(error: BaseException, has_memory_budget: bool) -> None:
+    """Adds a note to an error that ``enable_offload`` raised while it moved the model."""
+    advice = (
+        "What lies outside the layers, such as the embedding and the head, has to fit there. Load "
+        "the model in a smaller dtype, or free the device of other tensors and processes."
+        if has_memory_budget
+        else "Give memory_budget='auto', which moves only the weights that fit."
+    )
+    add_note(error, f"{_HEADING}while the model was moved to the device. {advice}")

@@ -10,9 +10,9 @@ import torch
 from ....common import system
 from ....common.sizes import Share
 from ..._torch import optimizer_calls, patches
+from ..params.guard import TorchSupport
 from ..params.optimizers import OptimizerState
 from ..params.persistent import WeakList
-from ..params.torch_support import TorchSupport
 from ..params.transfer_queue import TransferQueue
 from ..platform.device import device_for
 from ..platform.notices import Notices
@@ -56,8 +56,7 @@ class DeviceManager:
     def of(where: torch.device) -> "DeviceManager":
         """Returns the device's manager, for a user that is about to ``join`` it."""
         key = where, os.getpid()
-        if (known := _managers.get(key)) is not None and known._constrains_others():
-            del known
+        if key in _managers and _managers[key]._constrains_others():
             gc.collect()  # a model that has been dropped must not count
         manager = _managers.get(key)
         if manager is None or not manager._users.alive():

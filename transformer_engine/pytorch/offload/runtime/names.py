@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import autograd_state, module_calls, tensor_state
-from ..tensors.roles import Role
+from ..tensors.log import Role
 
 _CAPITALS = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 

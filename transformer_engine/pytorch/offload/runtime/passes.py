@@ -1,4 +1,4 @@
-"""Holds the state of one forward pass and its backwards."""
+"""Holds the state of one forward pass and its backwards, and carries out orders on it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 from ..params.saved_weights import PassWeights
 from ..plan.records import Action
 from ..platform.by_storage import ByStorage
-from ..policy.base import PassPolicy
+from ..policy.base import EVICT, PREFETCH, Orders, PassPolicy
 from ..tensors.log import LayerState, PassLog, Records
 from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity, Trace
 
 
 @dataclass(eq=False)
@@ -51,3 +52,29 @@ def audit(log: PassLog, is_final: bool) -> None:
                 saved.is_freed = handle.is_freed
                 saved.action = Action.RECOMPUTE if handle.replay else Action.OFFLOAD
     log.is_audited = is_final
+
+
+def carry_out(orders: Orders, timed: Trace | None = None) -> None:
+    """Carries out ``orders``. In a ``timed`` trace, offloads count as setup, not as the layer."""
+    for move, saved in orders:
+        handle = saved.handle()
+        if handle is None:
+            continue
+        if move is EVICT:
+            handle.evict()
+        elif move is PREFETCH:
+            handle.prefetch()
+        elif handle.stored is not None or handle.storage is None:
+            continue
+        elif timed is None:
+            handle.offload()
+        else:
+            with timed.during(Activity.SETUP):  # growing the pool blocks the host
+                handle.offload()
+
+
+def tidy(resources: DeviceResources, layer: LayerState) -> None:
+    """Returns freed memory to the system, which the CPU's allocator does only when told."""
+    if resources.trace.has_transfers and not resources.device.is_accelerator:
+        with resources.trace.during(Activity.SETUP):
+            resources.device.tidy(layer.nbytes)

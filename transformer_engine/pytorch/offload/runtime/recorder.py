@@ -10,11 +10,11 @@ from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage
 from ..recompute.tape import RecomputeCandidate
 from ..tensors.handle import Stay
+from ..tensors.log import Role
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace
-from ..tensors.roles import Role
 from ..tensors.trace import Trace
 from .capture import LayerCapture
-from .moves import carry_out
+from .passes import carry_out
 from .replays import LayerReplays
 
 _RECOMPUTABLE = Role.RECOMPUTABLE  # looking up an enum's member is slow

@@ -8,7 +8,7 @@ from ..recompute.tape import RecomputeCandidate
 from ..tiling.host import TileRequest, TileSize
 from .engine import Engine
 from .hooks import current_recorder
-from .moves import carry_out
+from .passes import carry_out
 
 
 class TileHost:

@@ -23,10 +23,9 @@ import torch
 from torch import Tensor
 
 from ..._torch import resizing, tensor_state
-from ..platform.device import Stream, Transfer
+from ..platform.device import StoredBytes, Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of, witness_of
-from ..stores.protocol import StoredBytes
 from .ledger import Kind
 from .resources import DeviceResources
 

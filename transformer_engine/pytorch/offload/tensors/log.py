@@ -10,13 +10,22 @@ and backward visits the same positions in reverse.
 import weakref
 from collections.abc import Container
 from dataclasses import dataclass, field
+from enum import Enum
 
 import torch
 
 from ..plan.records import Action, ReplayRecord, TensorRecord
 from .handle import Handle, Stay
-from .roles import Role
 from .trace import Trace
+
+
+class Role(Enum):
+    """Says what a saved tensor is, and so what the engine may do with it."""
+
+    MAY_OFFLOAD = "activation"  # keep or move; the role of anything undeclared
+    RECOMPUTABLE = "recomputable"  # the same, or drop and replay
+    WEIGHT = "weight"  # move only with offload_weights
+    MUST_STAY = "must stay"  # only report
 
 
 class SavedStorage:
@@ -103,23 +112,21 @@ class LayerState:
 
 
 @dataclass(frozen=True)
-class StepMemory:
-    """Holds what a step had on the device besides its saved tensors."""
+class Memory:
+    """Holds the peak of each kind of memory in a step. Its fields are public keys of the report."""
 
     budget_bytes: int
     weights_bytes: int
     gradients_bytes: int
-    earlier_gradients_bytes: int  # of those, from the microbatches before this one
     optimizer_bytes: int
-    other_bytes: int  # whatever else was there when the pass began
+    saved_bytes: int
     working_bytes: int  # the most in a layer
     loss_bytes: int  # the most between the last layer's forward and its backward
+    other_bytes: int  # whatever else was there when the pass began
     tiles_layers: bool
     tiles_loss: bool
-    visiting_weights_bytes: int  # the most that were there, of those that live off the device
-    visiting_gradients_bytes: int
-    streamed_gradients_bytes: int
-    streamed_optimizer_bytes: int
+    streamed_gradients_bytes: int = 0  # these two are offloaded
+    streamed_optimizer_bytes: int = 0
 
 
 @dataclass(eq=False)
@@ -130,7 +137,8 @@ class PassLog:
     layers: list[LayerState] = field(default_factory=list)
     position: int = -1  # of the latest node that saved something
     budget_bytes: int | None = None
-    step: StepMemory | None = None  # under memory_budget, once it has had a backward
+    step: Memory | None = None  # under memory_budget, once it has had a backward
+    earlier_gradients_bytes: int = 0  # that the microbatches before it had left
     is_audited: bool = False  # its records say for good what became of each storage
     has_checkpoints: bool = False
     other_holders: set[str] = field(default_factory=set)  # what keeps tensors that we cannot see

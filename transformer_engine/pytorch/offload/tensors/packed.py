@@ -3,7 +3,7 @@
 Hooks turn off autograd's check for in-place changes, so each of these repeats it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -30,11 +30,6 @@ def is_left_to_backward(tensor: Tensor) -> bool:
 class Packed(Protocol):
     def load(self) -> Tensor:
         """Returns the saved tensor, ready for the current stream."""
-
-
-class WeightHolder(Protocol):
-    def tensor(self, view: View) -> Tensor:
-        """Returns ``view`` of the weight, which it brings to the device if need be."""
 
 
 def _modified(witness: Tensor, expected: int, view: View | Tensor) -> RuntimeError:
@@ -109,14 +104,14 @@ class PackedSource:
 class PackedWeight:
     """Holds a view of a weight that may be offloaded. An alias would look like another owner."""
 
-    def __init__(self, holder: WeightHolder, tensor: Tensor) -> None:
-        self.holder = holder
+    def __init__(self, bring: Callable[[View], Tensor], tensor: Tensor) -> None:
+        self.bring = bring  # which gives a view of the weight, on the device
         self._view = View.of(tensor)
         self._expected_version = tensor_state.version(tensor)
         self._witness = witness_of(tensor)
 
     def load(self) -> Tensor:
-        tensor = self.holder.tensor(self._view)
+        tensor = self.bring(self._view)
         if tensor_state.version(self._witness) != self._expected_version:
             raise _modified(self._witness, self._expected_version, self._view)
         return tensor

@@ -7,14 +7,13 @@ from pathlib import Path
 from torch import Tensor
 
 from ....common import system
-from ..platform.device import Device, Stream, Transfer
+from ..platform.device import Device, StoredBytes, Stream, Transfer
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from ..platform.threads import LOCK
 from ..stores import disk_speed
 from ..stores.disk import DiskStore
 from ..stores.host_buffers import BufferLease
-from ..stores.protocol import StoredBytes
 from ..stores.tiers import Stores
 from .ledger import Ledger
 from .trace import Trace
