@@ -40,9 +40,8 @@ def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
 def attribute_tables(value: object) -> list[Any]:
     """Returns the mappings in which an object's attributes are kept, if it has any."""
     own = vars(value) if type(value).__dictoffset__ else {}
-    if isinstance(value, nn.Module):
-        return [own, own["_parameters"], own["_buffers"], own["_modules"]]
-    return [own]
+    names = ("_parameters", "_buffers", "_modules") if isinstance(value, nn.Module) else ()
+    return [own, *(own[name] for name in names if name in own)]
 
 
 def calls_a_real_module(frame: FrameType) -> bool:

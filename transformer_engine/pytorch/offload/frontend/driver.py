@@ -48,12 +48,14 @@ class Driver:
     def attach(self) -> None:
         if self._tiles is not None:
             self._removables.extend(self._tiles.attach())
-        for module in discovery.ancestors(self._model, list(self._layers)):
+        ancestors = discovery.ancestors(self._model, list(self._layers))
+        for module in (*ancestors, *self._layers):
+            self._watched.append(module)
+            module_calls.watch_failures(module, self._fail)
+        for module in ancestors:
             self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
-            self._watch(module)
         for index, layer in enumerate(self._layers):
             self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
-            self._watch(layer)
             if self.engine.policy.has_memory_budget or self.engine.settings.offload_weights:
                 module_calls.watch_conversions(layer, functools.partial(self.placer.convert, index))
             for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
@@ -82,10 +84,6 @@ class Driver:
         """Adds hooks inside any others, so that FSDP has gathered the weights that we see."""
         self._removables.append(module.register_forward_pre_hook(before, with_kwargs=True))
         self._removables.append(module.register_forward_hook(after, prepend=True))
-
-    def _watch(self, module: nn.Module) -> None:
-        self._watched.append(module)
-        module_calls.watch_failures(module, self._fail)
 
     # Passes
 
@@ -169,7 +167,7 @@ class Driver:
             self.engine.stop_observing()
             self._unobserved = None
             if self._tiles is not None:
-                self._tiles.leave_outside()
+                self._tiles.close()  # any scope between two layers
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
         # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
         is_ours = is_forward and self._records and current_recorder() is not None

@@ -1,21 +1,26 @@
-"""The hooks that open and close tiling's scopes, under ``memory_budget``."""
+"""Joins tiling to the engine: hooks open and close its scopes, and a host gives them memory."""
 
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch import autograd_state, module_calls
+from ..._torch import autograd_state, module_calls, private
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.offloader import LayeredModel
 from ..platform.views import first_hidden_state
+from ..policy.budget import Budget
 from ..policy.fitting import Fitting
+from ..recompute.tape import RecomputeCandidate
 from ..runtime.engine import Engine
-from ..runtime.tile_host import TileHost
+from ..runtime.hooks import current_recorder
+from ..runtime.passes import carry_out
 from ..tiling import boundaries
+from ..tiling.host import TileRequest, TileSize
 from ..tiling.lazy import mark
 from ..tiling.scope import Scope
 from . import discovery
@@ -60,7 +65,7 @@ class TileHooks:
     def end_pass(self, output: Any) -> Any:
         """Returns the model's output, in which only the logits may be lazy."""
         self._has_run_a_layer = False
-        return output if self._scope is None else self._close(output, self._wide)
+        return output if self._scope is None else self.close(output, self._wide)
 
     def abandon(self) -> None:
         """Closes the scope, if one is open, and materializes nothing."""
@@ -70,7 +75,7 @@ class TileHooks:
             boundaries.close(self._scope)
         self._scope, self._marking = None, []
 
-    def _close(self, output: Any, wide: float) -> Any:
+    def close(self, output: Any = None, wide: float = math.inf) -> Any:
         if (scope := self._scope) is None:
             return output
         output = boundaries.finish(scope, output, wide)
@@ -78,10 +83,6 @@ class TileHooks:
         return output
 
     # Layers
-
-    def leave_outside(self) -> None:
-        """Closes the scope between two layers."""
-        self._close(None, math.inf)
 
     def enter_layer(self, layer: nn.Module, index: int, arguments: Any) -> None:
         """Opens a scope if the layer is tiled. A checkpoint's second run does as its first did."""
@@ -103,7 +104,7 @@ class TileHooks:
         """Returns the layer's output, materialized."""
         if (scope := self._scope) is None:
             return output
-        output = self._close(output, math.inf)
+        output = self.close(output)
         self._fitting.spared_bytes = max(self._fitting.spared_bytes, scope.spared_bytes)
         return output
 
@@ -153,6 +154,35 @@ class TileHooks:
         output = boundaries.materialized_if_narrow(output, self._wide)
         self.follow_the_layers(output)
         return output
+
+
+class TileHost:
+    """Gives one tiling scope its access to the engine, and has no state of its own."""
+
+    def __init__(self, engine: Engine, is_in_a_layer: bool) -> None:
+        assert engine.fitting is not None and isinstance(engine.policy, Budget)
+        self.is_exact = engine.fitting.is_exact
+        self.is_in_a_layer = is_in_a_layer
+        self.device = engine.resources.device
+        self.replay_watch = engine.replay_watch
+        self.trim = engine.manager.memory.trim
+        self._engine, self._policy, self._fitting = engine, engine.policy, engine.fitting
+
+    def size_tiles(self, request: TileRequest) -> TileSize:
+        running = min(self._engine.resources.ledger.resident, self._engine.largest_layer_bytes)
+        size, most_resident = self._fitting.size_tiles(request, running * self.is_in_a_layer)
+        carry_out(self._policy.make_room(most_resident))
+        return size
+
+    def after_tile(self) -> None:
+        if (probe := self._engine.resources.ledger.probe) is not None:
+            probe(0)
+        self.trim()
+
+    def add_candidate(self, candidate: RecomputeCandidate) -> None:
+        if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
+            with private.no_torch_function():
+                recorder.add_candidate(candidate)
 
 
 def _can_be_tiled(layer: nn.Module) -> bool:

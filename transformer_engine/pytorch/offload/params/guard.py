@@ -12,7 +12,6 @@ from ..._torch import private, saved_hooks, subclasses
 from ..._torch.compiler import never_compiled
 from ..platform.threads import LOCK, exclusive
 from ..platform.views import function_name, has_plain_storage, tensors_in
-from ..tensors.ledger import Kind
 from . import offloaded_param
 from .offloaded_param import OWNER, Guarded, OffloadedParam, own_class, param_of
 from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, OffloadedTensor, by_queue, offload_results
@@ -106,10 +105,7 @@ class _OpenGuard(Guarded):
             copy = twin.__deepcopy__(memo)
         memo.pop(id(twin), None)  # it is about to die, and its id to be used again
         if not param.handle.is_released:
-            param.queue.evict_unused()
-            storage = copy.untyped_storage()
-            handle = param.queue.adopt(param.handle.resources, storage, Kind.STREAMED_WEIGHT)
-            put_under_guard(copy, handle)
+            put_under_guard(copy, param.queue.adopt_like(param.handle, copy.untyped_storage()))
         return copy
 
     @exclusive

@@ -5,8 +5,8 @@ import weakref
 import torch
 from torch import nn
 
-from ..platform.by_storage import ByStorage
 from ..platform.views import has_plain_storage, inner_tensors
+from ..platform.weak import ByStorage
 from ..tensors.ledger import Kind
 from .offloaded_param import param_of
 from .offloader import ParamOffloader

@@ -113,7 +113,7 @@ class OffloadedTensor(_Fields):
         values = value.data
         values = values.real_tensor() if type(values) is OffloadedTensor else values
         values = values if has_plain_storage(values) else torch.empty_like(self).copy_(values)
-        handle = self.queue.adopt(self.handle.resources, values.untyped_storage(), self.handle.kind)
+        handle = self.queue.adopt_like(self.handle, values.untyped_storage())
         if handle.nbytes < SMALLEST_MOVED:
             handle.keep_on_device(True)
         self._become(handle, View.of(values))
@@ -181,7 +181,7 @@ class OffloadedTensor(_Fields):
             return real.__deepcopy__(memo)
         if self.handle not in memo:
             storage = bytes_of(real.untyped_storage()).clone().untyped_storage()
-            copy = memo[self.handle] = _adopt_result(self, storage)
+            copy = memo[self.handle] = self.queue.adopt_like(self.handle, storage)
             copy.is_in_a_wrapper = self.handle.is_in_a_wrapper
         return self._like_this(self._alias(memo[self.handle]))
 
@@ -252,19 +252,13 @@ def offload_results(results: Any, operands: Sequence[OffloadedTensor], arguments
         storage = result.untyped_storage()
         if any(result is each for each in given) or tensor_state.tensors_sharing(storage) > 1:
             return result
-        return OffloadedTensor(_adopt_result(like, storage), View.of(result))
+        return OffloadedTensor(like.queue.adopt_like(like.handle, storage), View.of(result))
 
     return private.tree_map_only(Tensor, replace, results)
 
 
 def _is_summed_in_backward(operand: OffloadedTensor) -> bool:
     return operand.handle.kind is Kind.STREAMED_GRADIENT and private.backward_number() >= 0
-
-
-def _adopt_result(like: OffloadedTensor, storage: torch.UntypedStorage) -> PersistentHandle:
-    if not like.queue.has_room_for(storage.nbytes()):
-        like.queue.evict_unused()
-    return like.queue.adopt(like.handle.resources, storage, like.handle.kind)
 
 
 # Operators

@@ -19,12 +19,13 @@ from torch.optim.optimizer import Optimizer
 from ..._torch import optimizer_calls, private
 from ..platform.notices import add_note
 from ..platform.threads import LOCK, exclusive
+from ..platform.weak import WeakList
 from ..tensors.ledger import Kind
 from . import guard, watched_state
 from .offloaded_param import handle_of, param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .offloader import ParamOffloader
-from .persistent import PersistentHandle, WeakList
+from .persistent import PersistentHandle
 from .transfer_queue import TransferQueue
 
 MOMENTS = 2  # that an optimizer is taken to keep for each weight, until it has stepped

@@ -10,7 +10,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,32 +18,15 @@ from torch import Tensor
 from ..._torch import autograd_state, tensor_state
 from ..platform.device import StoredBytes, Stream, Transfer
 from ..platform.views import View, bytes_of
+from ..platform.weak import WeakList
 from ..stores.host_buffers import BufferLease, HostBuffer
 from ..tensors.handle import Handle, State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 
-_Item = TypeVar("_Item")
 _MOST_POSTPONED = 4
 _HANDLE = "_te_handle"  # the attribute of the device's copy of the storage that leads here
-
-
-class WeakList(Generic[_Item]):
-    """Acts like a ``WeakSet``, but goes by identity and has no finalizer. See Note [Interrupts]."""
-
-    def __init__(self) -> None:
-        self._refs: list[weakref.ref[_Item]] = []
-
-    def add(self, item: _Item) -> None:
-        others = [other for other in self.alive() if other is not item]
-        self._refs = [weakref.ref(each) for each in (*others, item)]
-
-    def remove(self, item: _Item) -> None:
-        self._refs = [weakref.ref(other) for other in self.alive() if other is not item]
-
-    def alive(self) -> list[_Item]:
-        return [item for ref in self._refs if (item := ref()) is not None]
 
 
 class StorageUser(Protocol):
@@ -64,7 +47,7 @@ class _InHostBuffer(NamedTuple):
     offloaded: Transfer
 
     def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
-        return self.buffer.read(target, stream)
+        return self.buffer.copy(target, stream, writes=False)
 
 
 class PersistentHandle(Handle):
@@ -249,7 +232,7 @@ class PersistentHandle(Handle):
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
                 self._lease = resources.take_host_buffer(self.nbytes)
-        transfer = self._lease.buffer.write(source, self.stream)
+        transfer = self._lease.buffer.copy(source, self.stream, writes=True)
         if self._is_traced():
             resources.trace.add_transfer(transfer, self.nbytes, outbound=True)
         return _InHostBuffer(self._lease.buffer, transfer)

@@ -16,13 +16,14 @@ from ..._torch import tensor_state
 from ..platform.device import StoredBytes, Stream
 from ..platform.threads import exclusive
 from ..platform.views import View, has_plain_storage
+from ..platform.weak import WeakList
 from ..tensors.handle import Handle, State, Stay
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from . import guard, weights
 from .offloaded_param import Guarded, handle_of
 from .offloaded_tensor import OffloadedTensor
-from .persistent import PersistentHandle, WeakList, handle_in
+from .persistent import PersistentHandle, handle_in
 from .transfer_queue import TransferQueue
 
 

@@ -60,6 +60,13 @@ class TransferQueue:
         self.record_present(handle)
         return handle
 
+    def adopt_like(self, like: PersistentHandle, storage: torch.UntypedStorage) -> PersistentHandle:
+        """Adopts a storage that was made from another's, and makes room for more such."""
+        if not self.has_room_for(storage.nbytes()):
+            self.evict_unused()
+        kind = Kind.STREAMED_WEIGHT if like.kind is Kind.WEIGHT else like.kind
+        return self.adopt(like.resources, storage, kind)
+
     def add(self, handle: PersistentHandle) -> None:
         self._patch_torch()
         handle.queue = self

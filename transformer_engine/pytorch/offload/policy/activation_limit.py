@@ -55,7 +55,7 @@ class ActivationLimiter:
     # Before a pass's layers
 
     def begin_pass(self, waiting: int) -> None:
-        self._stop_watching()
+        self.watch = self._ledger.probe = None
         usage = self._device.usage()
         static = usage.used - self._ledger.resident
         ran_out = self.has_run_out or (self._is_unfinished and self._shows_failure(usage, waiting))
@@ -173,8 +173,7 @@ class ActivationLimiter:
 
     def end_backward(self, is_repeated: bool) -> None:
         """Takes the end of a backward, which ``is_repeated`` if its pass has had one before."""
-        watch = self.watch
-        self._stop_watching()
+        watch, self.watch, self._ledger.probe = self.watch, None, None
         usage = self._device.usage()
         static = usage.used - self._ledger.resident
         self.gradients.end_backward(usage, static, is_repeated)
@@ -198,6 +197,3 @@ class ActivationLimiter:
         if self.observed is not None and self.observed.log.saved_bytes:
             scale = self.observed.log.saved_bytes / log.saved_bytes
             needs.record(self.observed, scale, scale)
-
-    def _stop_watching(self) -> None:
-        self.watch = self._ledger.probe = None

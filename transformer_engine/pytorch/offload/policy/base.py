@@ -164,10 +164,6 @@ class Policy:
         """Returns the policy of a pass whose backward prefetches ``streamed_bytes`` of state."""
         raise NotImplementedError
 
-    def probe(self) -> Callable[[], None] | None:
-        """Returns what to call after each node of the loss's backward, if that is measured."""
-        return None
-
     def record_out_of_memory(self) -> str:
         """Returns the ``remedy``, if it would help."""
         return self.remedy

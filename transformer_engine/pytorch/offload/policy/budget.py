@@ -1,7 +1,6 @@
 """The policy of every budget and of ``max_slowdown``: measure, plan, and follow the plan."""
 
 import functools
-from collections.abc import Callable
 
 from ..plan.goals import Goal
 from ..tensors.log import PassLog
@@ -52,10 +51,6 @@ class Budget(Policy):
     def make_room(self, most_resident: int) -> Orders:
         passes = self._shared.live.alive()
         return passes[-1].evict_down_to(most_resident) if passes else ()
-
-    def probe(self) -> Callable[[], None] | None:
-        watch = None if self._limiter is None else self._limiter.watch
-        return None if watch is None else watch.sample
 
     def record_out_of_memory(self) -> str:
         if self._limiter is None:

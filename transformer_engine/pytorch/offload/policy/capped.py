@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from ....common.sizes import MIB, format_bytes
-from ..params.persistent import WeakList
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit
+from ..platform.weak import WeakList
 from ..tensors.handle import DROPPED, OFFLOADED
 from ..tensors.ledger import Ledger
 from ..tensors.log import LayerState, PassLog, SavedStorage

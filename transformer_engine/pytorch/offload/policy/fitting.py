@@ -66,7 +66,6 @@ class Fitting:
         self.input, self.plan, self.profile = FirstInput(), StepPlan(), StepProfile()
         self.has_had_backward = self.tiles_loss = self._tiled_the_last_loss = False
         self.spared_bytes = 0  # the most that tiles have spared one of the latest pass's layers
-        self.streamed = 0, 0  # the bytes of gradients and of optimizer state, in the latest pass
         self.lacked: tuple[float, object] = 0, None  # the most for any batch, by what was known
         self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
@@ -109,10 +108,9 @@ class Fitting:
         self.plan, self.profile, self.tiles_loss, self.spared_bytes = plan, profile, False, 0
         self.lacked = max(plan.lacking, self.lacked[0] * (self.lacked[1] == knowledge)), knowledge
 
-    def record_placed(self, offloaded_state: int) -> None:
+    def record_placed(self) -> None:
         """To the allocator, what a placement has moved would look like gradients."""
         leaving, gradients = self.offloader.gradients, self._limiter.gradients
-        self.streamed = leaving.nbytes, offloaded_state
         if self.offloader.is_active or gradients.known_to_come is not None:
             # A step's first backward is the one that is measured, and it prefetches no gradients.
             gradients.known_to_come = self.inventory.gradients_to_come() + 2 * leaving.slack
@@ -215,6 +213,6 @@ class Fitting:
             other_bytes=max(0, self._limiter.static - weights - optimizer - earlier),
             tiles_layers=self.plan.tiles_layers,
             tiles_loss=self.tiles_loss,
-            streamed_gradients_bytes=self.streamed[0],
-            streamed_optimizer_bytes=self.streamed[1],
+            streamed_gradients_bytes=self.offloader.gradients.nbytes,
+            streamed_optimizer_bytes=self.inventory.optimizers.nbytes(only_offloaded=True),
         )

@@ -39,7 +39,7 @@ class Inventory:
         self.expects_state = True  # until an optimizer has stepped, two moments are expected
         self._offloader = offloader
         self._where = offloader.resources.device.where
-        self._optimizers = optimizers
+        self.optimizers = optimizers
 
     def record_pass(self, trains: bool) -> None:
         self._has_trained |= trains
@@ -64,7 +64,7 @@ class Inventory:
             if self.has_had_gradients and not made:  # they have been used, by whatever means
                 self.expects_state = False
             self.has_had_gradients |= bool(made)
-            state = tensors_in(self._optimizers.states_of(trained))
+            state = tensors_in(self.optimizers.states_of(trained))
             whole, resident = zip(
                 *(self._count(kind, is_arriving) for kind in (tensors, made, state))
             )

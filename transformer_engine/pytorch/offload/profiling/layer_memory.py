@@ -17,7 +17,7 @@ _FALLBACK_COPIES = 4.5
 _THIN = 32  # a matrix that is so many times longer than wide is an adapter, and adds little
 _UNTILED_COPIES = 6  # of the layer's input, which attention and the residual stream work in
 _CPU_ALLOWANCE = 1.4  # for memory that has been freed, and not yet given back
-_MEASURING_ALLOWANCE = 1.25  # for the tensors that a measuring pass holds to verify its replays
+_MEASURING_ALLOWANCE = 1.15  # for the tensors that a measuring pass holds to verify its replays
 _TOLERANCE = 0.1  # inputs that are so close in size share a measurement
 _LARGEST_SCALE = 2  # of a batch, to the known one from which it is still sure
 
@@ -26,8 +26,8 @@ class Evidence(Enum):
     """Where a figure comes from, the least trusted first. The values are the log's words."""
 
     SHAPES = "guessed from the weights' shapes"
-    TILES = "worked out from a pass in tiles"
     FAKE_PASS = "from a pass over fake tensors"
+    TILES = "worked out from a pass in tiles"
     MEASURED = "measured"
     FAILURE = "since whole layers did not fit for an input of this size"
 
@@ -86,6 +86,8 @@ class LayerMemory:
     def record_tiled(self, input_bytes: int, layer_bytes: int) -> None:
         """Takes the bytes that one layer would have saved and made, had it not run in tiles."""
         peak = self._allowance * (layer_bytes + _UNTILED_COPIES * input_bytes)
+        if (known := self._known.get(input_bytes)) and known.source is Evidence.FAKE_PASS:
+            peak = max(peak, known.peak / _MEASURING_ALLOWANCE)
         self.record(input_bytes, LayerFigures(Evidence.TILES, peak, peak * len(self._layers)))
 
     def record(self, input_bytes: int, figures: LayerFigures) -> None:

@@ -22,25 +22,17 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._torch import fake_calls
 
-_TRUSTED = {"torch", "numpy", "sympy", *sys.stdlib_module_names}  # none keeps the user's state
+_TRUSTED = {"torch", "numpy", "sympy", "typing_extensions", *sys.stdlib_module_names}
 _OURS = __name__.rpartition(".")[0], fake_calls.__name__.rpartition(".")[0]
 _CONTAINERS = list, dict, set, deque
-_STATELESS = (
-    *(type(None), type(...), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum),
-    *(
-        types.FunctionType,
-        types.GenericAlias,
-        type(os.environ),
-        re.Pattern,
-        logging.Logger,
-        torch.Tensor,
-    ),
-    contextlib.nullcontext,
-    *(contextvars.ContextVar, contextvars.Token, threading.local),  # it has a thread of its own
-)
+_VALUES = type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, Tensor
+_TOOLS = types.FunctionType, types.GenericAlias, re.Pattern, logging.Logger, contextlib.nullcontext
+_PER_THREAD = contextvars.ContextVar, contextvars.Token, threading.local  # and ours is thrown away
+_STATELESS = *_VALUES, *_TOOLS, *_PER_THREAD, type(os.environ)
 _LASTING = {"print", "open", "exec", "manual_seed"}
 _MOST_REACHED = 20_000  # objects, from one call
 _LOOP = ".0"  # the iterator that a comprehension is given
@@ -139,7 +131,10 @@ class SideEffects(contextlib.ExitStack):
 
 
 def _is_trusted(module: Any) -> bool:
-    """Counts whichever package supplies torch's streams, since C++ that cannot raise calls it."""
+    """Returns whether its code keeps none of the user's state.
+
+    That includes whichever package supplies torch's streams, which C++ that cannot raise calls.
+    """
     package, runtime = (str(m).partition(".")[0] for m in (module, torch.cuda.Stream.__module__))
     return package in _TRUSTED or package == runtime or str(module).startswith(_OURS)
 

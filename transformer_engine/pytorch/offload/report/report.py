@@ -1,14 +1,17 @@
-"""Reports what a pass kept, offloaded and recomputed, as a table, a dict or a picture."""
+"""Reports what became of a pass's tensors, as a table, a dict, a picture or a warning."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ....common.sizes import format_bytes
 from ..params.offloader import ParamOffloader
 from ..plan.records import Action
-from ..platform.notices import Notices
+from ..platform.notices import Notices, Topic
+from ..platform.settings import SMALLEST_MOVED
+from ..tensors.handle import Stay
 from ..tensors.ledger import Kind
 from ..tensors.log import PassLog, Role
 from ..tensors.resources import DeviceResources
@@ -122,3 +125,28 @@ def make_report(
         log.earlier_gradients_bytes,
         () if offloader is None else offloader.other_owners(),
     )
+
+
+def warn_if_nothing_freed(
+    log: PassLog, policys_reason: Callable[[], str | None], notices: Notices
+) -> None:
+    """Warns once, with a reason, if the pass freed no memory. ``log`` must have been audited."""
+    if notices.was_given(Topic.NOTHING_FREED):
+        return
+    storages = log.storages()
+    if any(saved.is_freed for saved in storages):
+        return
+    stays = {saved.stayed_because for saved in storages if saved.stayed_because}
+    if Stay.DISK_FAILED in stays or log.other_holders:  # each has had its own warning
+        return
+    if any(saved.action is not Action.KEEP for saved in storages):
+        reason = "other code still holds the tensors that were offloaded"
+    elif not storages:
+        reason = f"no saved tensor reaches {format_bytes(SMALLEST_MOVED)}, and smaller ones stay"
+    else:
+        reason = policys_reason() or (
+            f"each tensor has to stay ({'; '.join(sorted(stay.value for stay in stays))})"
+            if stays
+            else "the layers that are offloaded save nothing large. Raise num_layers"
+        )
+    notices.warn(Topic.NOTHING_FREED, f"Offloading is on but frees nothing: {reason}.")

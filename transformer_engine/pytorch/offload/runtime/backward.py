@@ -12,9 +12,9 @@ from torch import Tensor
 from ..._torch import autograd_state, saved_hooks, tensor_state
 from ..._torch.compiler import never_compiled
 from ..params.known import KnownWeights
-from ..platform.by_storage import ByStorage
 from ..platform.notices import Topic
 from ..platform.views import has_plain_storage
+from ..platform.weak import ByStorage
 from ..recompute.checksums import ReplayWatch
 from ..tensors.log import LayerState, PassLog, Role, SavedStorage
 from ..tensors.packed import (

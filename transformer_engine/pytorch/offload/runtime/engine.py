@@ -27,18 +27,17 @@ from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.known import KnownWeights
 from ..params.offloader import LayeredModel, ParamOffloader
-from ..params.persistent import WeakList
 from ..params.saved_weights import PassWeights, WeightIndex
 from ..plan.records import Action
 from ..platform.device import device_for, is_capturing_a_graph
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from ..platform.views import has_plain_storage, inner_tensors
+from ..platform.weak import WeakList
 from ..policy.base import PolicyMaker, Surroundings
 from ..policy.budget import Budget
 from ..recompute.checksums import ReplayWatch
-from ..report.diagnosis import warn_if_nothing_freed
-from ..report.report import OffloadReport, make_report
+from ..report.report import OffloadReport, make_report, warn_if_nothing_freed
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedInPlace
 from ..tensors.resources import DeviceResources, warn_if_in_memory
@@ -375,7 +374,7 @@ class Engine:
         if (offloader := self.offloader) and offloader.is_active and self._in_flight() > 1:
             trained = itertools.chain(*offloader.found.with_gradients)
             hooks += offloader.gradients.offload_partial_sums(roots, trained)
-        if (probe := self.policy.probe()) is not None:
+        if (probe := self.resources.ledger.probe) is not None:
             hooks += backward_calls.around_each_node(roots, self._first_node_outside, probe)
         return hooks
 

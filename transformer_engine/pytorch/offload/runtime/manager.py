@@ -12,12 +12,12 @@ from ....common.sizes import Share
 from ..._torch import optimizer_calls, patches
 from ..params.guard import TorchSupport
 from ..params.optimizers import OptimizerState
-from ..params.persistent import WeakList
 from ..params.transfer_queue import TransferQueue
 from ..platform.device import device_for
 from ..platform.notices import Notices
 from ..platform.settings import Settings
 from ..platform.threads import exclusive
+from ..platform.weak import WeakList
 from ..policy.fitting import Fitting
 from ..policy.memory import MemoryModel
 from ..stores.tiers import Stores

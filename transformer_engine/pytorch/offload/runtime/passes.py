@@ -5,7 +5,7 @@ from typing import Any
 
 from ..params.saved_weights import PassWeights
 from ..plan.records import Action
-from ..platform.by_storage import ByStorage
+from ..platform.weak import ByStorage
 from ..policy.base import EVICT, PREFETCH, Orders, PassPolicy
 from ..tensors.log import LayerState, PassLog, Records
 from ..tensors.packed import Packed

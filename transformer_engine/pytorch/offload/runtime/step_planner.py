@@ -81,7 +81,7 @@ class StepPlanner:
             self._place(models, plan.placement)
             self._lacking = lacking
         self._optimizers.allow_new_state(plan.spare + unmade)
-        model.record_placed(self._optimizers.nbytes(only_offloaded=True))
+        model.record_placed()
 
     def stream_frozen_weights(
         self, offloader: ParamOffloader, spare: float, is_first: bool = False

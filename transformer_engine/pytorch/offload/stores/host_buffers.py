@@ -44,15 +44,8 @@ class HostBuffer:
             self._lent = weakref.ref(storage)
         return storage
 
-    def write(self, source: Tensor, stream: Stream) -> Transfer:
-        """Starts copying a uint8 vector that ``stream`` fills."""
-        return self._copy(source, stream, writes=True)
-
-    def read(self, target: Tensor, stream: Stream) -> Transfer:
-        """Starts filling a uint8 vector that was just allocated on ``stream``."""
-        return self._copy(target, stream, writes=False)
-
-    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
+    def copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
+        """Starts storing a uint8 vector that ``user`` fills, or filling one that it allocated."""
         raise NotImplementedError
 
     def wait(self) -> None:
@@ -71,7 +64,7 @@ class _PinnedBuffer(HostBuffer):
         self._block = block
         self._latest: Copy | None = None
 
-    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Copy:
+    def copy(self, data: Tensor, user: Stream, writes: bool) -> Copy:
         pair = (self._block.data, data) if writes else (data, self._block.data)
         on = self._write_stream if writes else self._read_stream
         after = [self._device.fence(user)]
@@ -95,7 +88,7 @@ class _DiskBuffer(HostBuffer):
         self._extent = disk.reserve(nbytes, for_good=True)
         self._latest: Transfer | None = None
 
-    def _copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
+    def copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
         self.wait()
         self._latest = self._disk.start(data, self._extent, user, writes)
         return self._latest

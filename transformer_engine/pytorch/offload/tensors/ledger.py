@@ -42,7 +42,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.peak = 0  # of the resident bytes
-        self.probe: Callable[[int], None] | None = None  # is told how much they have just grown
+        self.probe: Callable[..., None] | None = None  # is told how much they have just grown
         self._resident = 0
         self._recent_peak = 0
         self._bytes = [0] * len(Kind)

@@ -1,4 +1,4 @@
-"""Keys a table by storage. Ids are reused, so a key is valid only while its storage lives."""
+"""Defines containers that keep nothing alive, and go by identity."""
 
 import weakref
 from typing import Any, Generic, TypeVar
@@ -27,3 +27,20 @@ class ByStorage(dict[int, Any], Generic[_Value]):
             for key in [key for key, item in self.items() if item[0]() is None]:
                 del self[key]
             self._sweep_at = 2 * len(self) + _LEAST_WORTH_SWEEPING
+
+
+class WeakList(Generic[_Value]):
+    """Acts like a ``WeakSet``, but goes by identity and has no finalizer. See Note [Interrupts]."""
+
+    def __init__(self) -> None:
+        self._refs: list[weakref.ref[_Value]] = []
+
+    def add(self, item: _Value) -> None:
+        others = [other for other in self.alive() if other is not item]
+        self._refs = [weakref.ref(each) for each in (*others, item)]
+
+    def remove(self, item: _Value) -> None:
+        self._refs = [weakref.ref(other) for other in self.alive() if other is not item]
+
+    def alive(self) -> list[_Value]:
+        return [item for ref in self._refs if (item := ref()) is not None]
