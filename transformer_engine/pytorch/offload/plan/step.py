@@ -28,6 +28,7 @@ class MemoryEstimate(NamedTuple):
     gradients: int  # with those that are still to come
     optimizer_state: int  # likewise
     other: int  # all else that is allocated, but for saved tensors
+    set_by: str = "the device"  # what `usable` goes by, for the log
 
     @property
     def available(self) -> int:
@@ -127,26 +128,27 @@ def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: flo
 def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan) -> str:
     """Returns a plan for the log, with the terms that led to it."""
     frozen, trained, gradients, state, _ = plan.placement
-    terms = " - ".join(f"{term} {size_text(n)}" for term, n in memory._asdict().items())
+    terms = [f"{term} {size_text(getattr(memory, term))}" for term in memory._fields[:-1]]
+    terms[0] += f" (set by {memory.set_by})"
     how = "run in tiles" if plan.tiles_layers else "run whole"
     return (
         f"Step plan for {name}, for an input of {size_text(profile.input_bytes)}: the layers {how}"
         f"{', and nothing is offloaded or recomputed' * plan.keeps_everything}.\n"
-        f"  available {size_text(memory.available)} = {terms}\n"
-        f"  layer_peak {size_text(profile.layer_peak)} ({profile.source}), "
+        f"  available {size_text(memory.available)} = {' - '.join(terms)}\n"
+        f"  without tiles: layer_peak {size_text(profile.layer_peak)} ({profile.source}), "
         f"saved {size_text(profile.saved)}, loss {size_text(profile.loss)}\n"
         f"  reason: {plan.reason}\n"
-        f"  offloaded: the frozen weights of {len(frozen)} layers, the trained weights of "
-        f"{len(trained)}, the gradients of {len(gradients)}, and {size_text(state)} of optimizer "
-        f"state, which makes {size_text(plan.available)} available"
+        f"  offloaded: frozen weights in {len(frozen)} layers, trained weights in {len(trained)} "
+        f"layers, gradients in {len(gradients)} layers, and {size_text(state)} of optimizer state, "
+        f"which makes {size_text(plan.available)} available"
     )
 
 
 def describe_loss(plan: StepPlan, tiles: bool, loss: float, saved: float) -> str:
     need, have = f"{size_text(loss)} beside {size_text(saved)}", size_text(plan.tile_budget)
     why = f"it needs {need} of saved tensors, and {have} is available"
-    why = "so do the layers" if plan.tiles_layers else why
-    return f"The loss runs {'in tiles' if tiles else 'whole'}: {why}."
+    why = "the layers do" if plan.tiles_layers else why
+    return f"The loss runs {'in tiles' if tiles else 'whole'}, because {why}."
 
 
 def size_text(nbytes: float) -> str:

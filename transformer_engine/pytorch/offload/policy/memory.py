@@ -51,7 +51,9 @@ class MemoryModel:
         weights, gradients, state = map(sum, zip(*(model.whole for model in models)))
         resident = sum(sum(model.resident) for model in models)
         other = self._device.usage().used - saved_bytes - resident
-        return MemoryEstimate(self.usable(), weights, gradients, state, other)
+        usable = self.usable()
+        set_by = "memory_budget" if usable + 1 > self._ceiling() else "the device"
+        return MemoryEstimate(usable, weights, gradients, state, other, set_by)
 
     def trim(self) -> None:
         """Keeps the freed memory that the CPU's allocator holds on to within a limit's slack."""

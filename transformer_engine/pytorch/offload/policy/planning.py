@@ -61,12 +61,12 @@ class PlanBook:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
             plan = self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
-            within = "with no limit" if own is None else f"within {size_text(own.cap)}"
+            within = "with no cap" if own is None else f"under a cap of {size_text(own.cap)}"
             replays = sum(len(layer.replays) for layer in plan.layers)
             log.info(
-                f"Plan for {size_text(planned)} of saved tensors, {within}: offload "
+                f"New plan for the {size_text(planned)} that the layers save, {within}: offload "
                 f"{size_text(plan.offloaded_bytes)} and run {replays} replays, for a peak of "
-                f"{size_text(plan.peak_bytes)} and {plan.extra_seconds:.3f} s more."
+                f"{size_text(plan.peak_bytes)} and a predicted {plan.extra_seconds:.3f} s more."
             )
         plan = self._plans[key]
         by_the_plan = ActivationLimit(int(plan.peak_bytes * saved / max(1, planned)) * passes)

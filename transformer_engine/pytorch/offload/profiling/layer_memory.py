@@ -26,8 +26,8 @@ class Evidence(Enum):
     """Where a figure comes from, the least trusted first. The values are the log's words."""
 
     SHAPES = "guessed from the weights' shapes"
-    FAKE_PASS = "from a pass over fake tensors"
     TILES = "worked out from a pass in tiles"
+    FAKE_PASS = "from a pass over fake tensors"
     MEASURED = "measured"
     FAILURE = "since whole layers did not fit for an input of this size"
 
@@ -86,8 +86,6 @@ class LayerMemory:
     def record_tiled(self, input_bytes: int, layer_bytes: int) -> None:
         """Takes the bytes that one layer would have saved and made, had it not run in tiles."""
         peak = self._allowance * (layer_bytes + _UNTILED_COPIES * input_bytes)
-        if (known := self._known.get(input_bytes)) and known.source is Evidence.FAKE_PASS:
-            peak = max(peak, known.peak / _MEASURING_ALLOWANCE)
         self.record(input_bytes, LayerFigures(Evidence.TILES, peak, peak * len(self._layers)))
 
     def record(self, input_bytes: int, figures: LayerFigures) -> None:
