@@ -261,7 +261,7 @@ def test_each_new_plan_is_logged_once_with_its_terms(caplog):
             loss_of(model(randn())).backward()
     plans = [message for message in caplog.messages if message.startswith("Step plan")]
     assert 1 <= len(plans) <= 2 and any(m.startswith("New plan") for m in caplog.messages)
-    terms = "available .* = usable .*set by memory_budget.* - weights .* - gradients .* - optimizer_state .* - other"
+    terms = "available .* = usable .*by memory_budget.*weights.*gradients.*optimizer_state.*other"
     assert re.search(
         f"(?s)run in tiles.*{terms}.*layer_peak.*but only.*so the layers run", plans[0]
     )

@@ -267,14 +267,15 @@ def test_weights_that_another_system_owns_are_left_alone(owner):
     assert row["action"] == "keep" and row["note"] and held[-1][0].data_ptr() == held[-1][1]
 
 
-def test_a_graph_built_outside_the_context_raises_and_never_reads_the_placeholder():
-    model = linears()
-    outside = (randn(WIDE, WIDE, grad=True) * model[0].weight).sum()
-    inside = Offloaded(model, **ALONE)(inputs())
-    with pytest.raises(RuntimeError, match="inplace"):
-        outside.backward(retain_graph=True)
-    inside.sum().backward()
+def test_a_graph_built_outside_the_context_reads_the_weight_and_never_the_placeholder():
+    model, x = linears(), randn(WIDE, WIDE, grad=True)
+    expected, outside = model[0].weight.detach().clone(), (x * model[0].weight).sum()
+    runner = Offloaded(model, **ALONE)
+    inside = runner(inputs())
+    assert runner.report()["freed_bytes"] >= expected.nbytes
     outside.backward()
+    inside.sum().backward()
+    assert_same(x.grad, expected)
 
 
 @pytest.mark.parametrize("via", [Offloaded, Hooked])

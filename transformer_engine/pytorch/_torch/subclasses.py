@@ -81,11 +81,13 @@ def _placeholder_kernel() -> Iterator[None]:
         return user.run_on_placeholder(overload, args, kwargs)
 
     every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    every.fallback(kernel, _PLACEHOLDER_KEY)
-    aten.impl(private.check_data_assignment, torch.library.fallthrough_kernel, _PLACEHOLDER_KEY)
-    yield
-    every._destroy()
-    aten._destroy()
+    try:  # torch refuses a second fallback, so an interrupt must not leave one
+        every.fallback(kernel, _PLACEHOLDER_KEY)
+        aten.impl(private.check_data_assignment, torch.library.fallthrough_kernel, _PLACEHOLDER_KEY)
+        yield
+    finally:
+        every._destroy()
+        aten._destroy()
 
 
 def allow_in_foreach(cls: type, like: type) -> None:
@@ -125,14 +127,15 @@ def save_as_on(where: torch.device, tensor: Tensor) -> None:
     vars(tensor.untyped_storage())[_SAVED_AS] = str(where)
 
 
+# Torch sorts these, so a second entry after an interrupt must equal the first.
+_TAGGER = _TAG_PRIORITY, lambda storage: getattr(storage, _SAVED_AS, None), lambda *_: None
+
+
 @patches.Patch
 def _device_tags() -> Iterator[None]:
-    def tag(storage: Any) -> str | None:
-        return getattr(storage, _SAVED_AS, None)
-
-    torch.serialization.register_package(_TAG_PRIORITY, tag, lambda *_: None)
+    torch.serialization.register_package(*_TAGGER)
     yield
-    private.storage_taggers[:] = [each for each in private.storage_taggers if each[1] is not tag]
+    private.storage_taggers[:] = [each for each in private.storage_taggers if each != _TAGGER]
 
 
 def refuse_as_data(cls: type, device_type: str) -> None:
@@ -262,11 +265,11 @@ def _check_data_assignments() -> bool:
     "a placeholder's operators are heard, from whichever tensor has it", checks.OFFLOADED_WEIGHTS
 )
 def _check_placeholders() -> bool:
-    class Listener:
+    class PlaceholderListener:
         def run_on_placeholder(self, overload: Any, *_: Any) -> Tensor:
             return values
 
-    listener, values, other = Listener(), checks.tiny(), checks.tiny()
+    listener, values, other = PlaceholderListener(), checks.tiny(), checks.tiny()
     if _placeholder_kernel.users:  # it is at work already
         return True
     try:

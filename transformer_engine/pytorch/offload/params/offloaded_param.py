@@ -54,7 +54,7 @@ class OffloadedParam:
         self._guards = guards
         self._tensor = weakref.ref(tensor)
         self._view = View.of(tensor)
-        self._version = tensor_state.version(tensor)  # as of the last look
+        self._seen_version = tensor_state.version(tensor)  # as of the last look
         self._placeholder: Tensor | None = None
         handle.users.add(self)
         vars(tensor)[OWNER] = self
@@ -102,9 +102,9 @@ class OffloadedParam:
         with private.no_torch_function():
             if (tensor := self.tensor) is None:
                 return 0
-            if (version := tensor_state.version(tensor)) != self._version:
+            if (version := tensor_state.version(tensor)) != self._seen_version:
                 self.handle.record_write()
-                self._version = version
+                self._seen_version = version
             return math.inf if self.open_to is not None else self._shows(storage)
 
     def hide(self) -> None:
@@ -155,7 +155,7 @@ class OffloadedParam:
         return OffloadedTensor(self.handle, self._view, on_write)
 
     def _count_write(self) -> None:
-        self._version += 1
+        self._seen_version += 1
         if (tensor := self._tensor()) is not None:
             torch.autograd.graph.increment_version(tensor)
 
