@@ -21,7 +21,7 @@ _MAKES_A_HANDLE = re.compile(r"(cublas|cudnn).*Create(_v2)?$")
 _LAUNCHES = re.compile(r"[gG]emm|gemv|LtMatmul$|BackendExecute$|^nccl(All|Reduce|Broad|Send|Recv)")
 
 
-def materialized(site: Path) -> Path:
+def built(site: Path) -> Path:
     """The folder that holds the libraries."""
     files = sorted([*SOURCES.iterdir(), *BUILDER.glob("*.py")])
     inputs = [bytes(site), *(file.read_bytes() for file in files)]
