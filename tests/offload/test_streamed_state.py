@@ -543,7 +543,7 @@ def test_adapters_are_added_swapped_and_merged(options):
         assert (handle.report().to_dict()["streamed_weight_bytes"] > 0) == is_streamed
 
 
-def test_a_model_that_is_dropped_frees_its_homes():
+def test_a_model_that_is_dropped_frees_its_host_buffers():
     model = Deep()
     optimizer = sgd(model)
     with pytest.warns(UserWarning, match="memory_budget"):

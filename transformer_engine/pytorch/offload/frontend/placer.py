@@ -15,7 +15,7 @@ from ..policy.fitting import FirstInput
 from ..profiling.layer_memory import shapes_in
 from ..runtime.engine import Engine
 
-_STEPS_TO_SETTLE = 3  # the third has the final plan, so its peak says how much memory is spare
+_STEPS_TO_SETTLE = 4  # by when one has run with the final plan, whose peak says what is spare
 
 
 class Placer:
