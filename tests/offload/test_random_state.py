@@ -129,7 +129,8 @@ class States(stateful.RuleBasedStateMachine):
         def action(run):
             weights = run.model.state_dict()
             for name, value in run.copy.items():
-                value.lerp_(weights[name].to(value.device), 0.25)
+                if value.is_floating_point():
+                    value.lerp_(weights[name].to(value.device), 0.25)
             if loads:
                 run.model.load_state_dict(run.copy, strict=False)
             return dict(run.copy)

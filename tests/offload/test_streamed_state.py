@@ -526,7 +526,7 @@ def test_adapters_are_added_swapped_and_merged(options):
         adapted.add_adapter("other", copy.deepcopy(config))
         for name in ("default", "other"):
             adapted.set_adapter(name)
-            yield train(adapted, sgd(adapted), 1)
+            yield train(adapted, sgd(adapted), 1, microbatches=1)
         adapted.merge_adapter()
         yield adapted(batch())
         with adapted.disable_adapter():

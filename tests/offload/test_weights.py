@@ -361,7 +361,7 @@ class TestStreaming:
         list(fine_tune(model, 1))
         assert handle.report().to_dict()["pinned_bytes"] >= 12 * WEIGHT
         assert handle.report().to_dict()["streamed_weight_bytes"] == 12 * WEIGHT
-        assert "streamed from the host" in str(handle.report())
+        assert "weights   6.8 MiB offloaded" in str(handle.report())
         list(fine_tune(model))
         assert type(weight) is nn.Parameter and live_bytes() > before + 12 * WEIGHT
         assert handle.report().to_dict()["streamed_weight_bytes"] == 0
