@@ -31,7 +31,7 @@ def test_a_gradient_that_another_stream_writes_leaves_only_afterwards():
         with aside() as side:
             gradient.add_(1)
         with torch.no_grad():
-            model(batch())  # sends it home
+            model(batch())  # offloads it
         torch.cuda.current_stream().wait_stream(side)
         return everything(model)
 
@@ -56,7 +56,7 @@ def test_each_phase_of_a_step_on_a_stream_of_its_own():
     check_state(program)
 
 
-def test_a_gradient_is_added_to_while_it_is_still_on_its_way_home():
+def test_a_gradient_is_added_to_while_it_is_still_being_offloaded():
     def program(model):
         first = model.weight(0)
         model(batch()).backward()
@@ -83,6 +83,17 @@ def test_the_host_reads_a_state_dict_straight_after_a_step(is_held):
     check_state(lambda model: list(program(model)))
 
 
+def test_a_storage_on_the_host_that_is_held_shows_each_step_at_once():
+    with all_away(model := Deep()):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(batch()).backward()
+        held = torch.empty(0, device="cpu").set_(model.weight().detach().untyped_storage())
+        before = held.clone()
+        optimizer.step()
+        assert_same(held.clone(), model.weight().detach().cpu().flatten())
+        assert not torch.equal(held, before)
+
+
 @pytest.mark.parametrize("read", [torch.sum, lambda each: torch._foreach_norm([each], 2.0)[0]])
 def test_a_gradient_leaves_after_its_reader_has_waited_for_its_writer(read):
     def program(model):
@@ -93,7 +104,7 @@ def test_a_gradient_leaves_after_its_reader_has_waited_for_its_writer(read):
         with aside() as side:
             pass
         with torch.no_grad():
-            model(batch())  # sends it home
+            model(batch())  # offloads it
         with torch.cuda.stream(side):
             return read(gradient).cpu()
 

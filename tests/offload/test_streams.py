@@ -18,6 +18,7 @@ from tests.support import (
     assert_same,
     check_offloading,
     check_program,
+    gradients,
     loss_of,
     randn,
     simcuda,
@@ -211,6 +212,24 @@ def test_memory_is_unpinned_only_once_the_device_is_idle(monkeypatch):
     )
     del runner
     assert waits
+
+
+@pytest.mark.cuda
+def test_pinned_space_is_reused_in_order_by_contexts_with_different_offload_streams():
+    model, x, slow = stack(), randn(), torch.cuda.Stream()
+    loss_of(model(x)).backward()
+    expected = gradients(model)
+    first = Offloaded(model, num_layers=1, offload_stream=slow)
+    second = Offloaded(model, num_layers=2)
+    loss_of(second(x)).backward()  # so that the pool need not grow
+    model.zero_grad()
+    with torch.cuda.stream(slow):
+        torch.cuda._sleep(10**8)
+    with torch.cuda.stream(other := torch.cuda.Stream()):
+        first(randn())  # its graph is dropped, and its space freed, before its copies have run
+    loss_of(second(x)).backward()
+    other.synchronize()
+    assert_same(gradients(model), expected)
 
 
 @pytest.mark.simulated

@@ -129,7 +129,7 @@ def uses_triton(x: Tensor) -> bool:
     """Returns whether the kernels for this tensor are Triton's."""
     return (
         x.is_cuda
-        and not fake_calls.is_fake(x)
+        and (type(x) is Tensor or not fake_calls.is_fake(x))
         and x.numel() > 0
         and x.dtype != torch.float64
         and os.environ.get("NVTE_TRITON", "1") != "0"

@@ -264,6 +264,6 @@ class PersistentHandle(Handle):
 
 def handle_in(storage: torch.UntypedStorage) -> PersistentHandle | None:
     """Returns the handle whose copy on the device this is, even if it has been released."""
-    ref = vars(storage).get(_HANDLE)
+    ref = getattr(storage, _HANDLE, None)
     handle = None if ref is None else ref()
     return handle if handle is not None and handle.storage is storage else None

@@ -15,7 +15,7 @@ from .placement import OffloadableBytes, Placement, place
 _SAFETY = 1.15  # on the layers' figures, which a plan needs some memory beside
 # Once state is offloaded anyway, up to as much again goes, so that so many more layers' saved
 # tensors can stay. With none, each layer waits for the PCIe link and recomputes nearly all.
-_SPARE_LAYERS = 2.25
+_SPARE_LAYERS = 2.1
 _WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
 _TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
 

@@ -116,7 +116,7 @@ class LayerRecorder(LayerCapture):
         name = self._names.next_save()
         if type(tensor) is nn.Parameter and self._weights_stay:
             return PackedInPlace(tensor)
-        if is_closed(tensor):  # as a custom Function may be given it, outside its layer's turn
+        if type(tensor) is not Tensor and is_closed(tensor):  # a weight, outside its layer's turn
             return PackedInPlace(tensor)
         packed = self._capture(tensor, name)
         if type(packed) is PackedActivation:
