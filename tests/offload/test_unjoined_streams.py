@@ -279,3 +279,33 @@ def test_a_streamed_weight_is_discarded_while_a_side_stream_reads_it(side):
     scribble()
     finish(y)
     torch.testing.assert_close(x.grad.cpu(), expected)
+
+
+@pytest.mark.usefixtures("slow_link")
+def test_a_tensor_in_the_middle_of_a_chain_is_dropped_while_a_side_stream_reads_it(side):
+    def chain(middle):
+        return middle.sin() + (middle * 2).cos()
+
+    runner = Offloaded([], model_layers=2, activation_budget=0)
+    for _ in range(4):  # the first steps wait for the device, to verify their replays
+        x, outputs = randn(1, WIDTH, grad=True), []
+        for _ in range(2):
+            with runner.context:
+                outputs.append(aside(side, chain, x.repeat(ROWS, 1)))
+            scribble()
+        torch.cuda.synchronize()
+        finish(sum(outputs))
+    assert runner.report()["recomputed_bytes"] >= 2 * outputs[0].nbytes
+
+
+@pytest.mark.usefixtures("slow_link")
+def test_a_product_is_sampled_only_once_its_side_stream_has_made_it(side):
+    runner = Offloaded([], model_layers=2, activation_budget=0)
+    for _ in range(3):
+        x, outputs = randn(1, WIDTH, grad=True), []
+        for _ in range(2):
+            with runner.context:
+                outputs.append(aside(side, lambda x: x.repeat(ROWS, 1).sin(), x))
+        torch.cuda.synchronize()
+        finish(sum(outputs))
+    assert runner.report()["recomputed_bytes"] >= outputs[0].nbytes
