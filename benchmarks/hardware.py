@@ -46,7 +46,10 @@ def pinned_block(name: str, nbytes: int, is_shared: bool) -> Block:
 
 def measure_link(nbytes: int) -> None:
     leaving, arriving = (torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in range(2))
-    pool, home = pinned_block("the pool", nbytes, False), pinned_block("a home", nbytes, True)
+    pool, buffer = (
+        pinned_block("the pool", nbytes, False),
+        pinned_block("a host buffer", nbytes, True),
+    )
     pageable = torch.empty(nbytes, dtype=torch.uint8)
 
     def copy(target: Tensor, source: Tensor) -> Work:
@@ -55,10 +58,14 @@ def measure_link(nbytes: int) -> None:
     def speeds(*works: Work) -> list[float]:
         return [nbytes / seconds / 1e9 for seconds in seconds_together(*works)]
 
-    for name, host in (("the pool", pool.data), ("a home", home.data), ("pageable", pageable)):
+    for name, host in (
+        ("the pool", pool.data),
+        ("a host buffer", buffer.data),
+        ("pageable", pageable),
+    ):
         (out,), (back,) = speeds(copy(host, leaving)), speeds(copy(arriving, host))
         records.show(f"link, {name}", out_gb_per_second=out, back_gb_per_second=back)
-    both_ways = copy(pool.data, leaving), copy(arriving, home.data)
+    both_ways = copy(pool.data, leaving), copy(arriving, buffer.data)
     out, back = speeds(*both_ways)
     records.show("link, both ways at once", out_gb_per_second=out, back_gb_per_second=back)
 
