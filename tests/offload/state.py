@@ -68,23 +68,38 @@ def everything(model, optimizer=None):
 
 @contextlib.contextmanager
 def reading(model, optimizer):
-    """Has another thread read weights, gradients and state meanwhile. Yields what it finds."""
-    seen, stop = [], threading.Event()
+    """Has another thread read weights, gradients and state meanwhile. Yields what it finds.
+
+    Torch itself crashes if one thread gets ``.grad`` while another sets it, so the gradients are
+    handed over before each step.
+    """
+    seen, stop, gradients = [], threading.Event(), {}
+
+    def hand_over(*_):
+        gradients.update({weight: weight.grad for weight in model.parameters()})
 
     def read():
         try:
             while not seen or not stop.wait(0.001):
                 for weight in list(model.parameters()):
                     state = list(optimizer.state.get(weight, {}).values())
-                    tensors = weight, weight.detach(), weight.data, weight.grad, *state[-1:]
+                    tensors = (
+                        weight,
+                        weight.detach(),
+                        weight.data,
+                        gradients.get(weight),
+                        *state[-1:],
+                    )
                     seen.extend(t.norm().item() for t in tensors if t is not None)
         except Exception as error:
             seen.append(error)
 
+    hand_over()
     thread = threading.Thread(target=torch.no_grad()(read))
     thread.start()
     try:
-        yield seen
+        with optimizer.register_step_pre_hook(hand_over):
+            yield seen
     finally:
         stop.set()
         thread.join()

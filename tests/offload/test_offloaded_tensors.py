@@ -296,6 +296,7 @@ WRITERS = with_safetensors, with_async_save, with_a_thread
 
 def all_state(model, optimizer):
     state = {name: value for name, value in model.state_dict().items() if "layers" in name}
+    state["gradient"] = model.weight().grad
     moments = optimizer.state_dict()["state"]
     return state | {f"{n}.{key}": value for n in moments for key, value in moments[n].items()}
 
@@ -307,6 +308,16 @@ def test_a_writer_stores_the_values_of_its_own_step(write, tmp_path_factory):
         train(model, optimizer := adamw(model), 1)
         load = write(all_state(model, optimizer), tmp_path_factory.mktemp("state"))
         return [train(model, optimizer, 1), load()]
+
+    check_state(program)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_async_save_takes_parameters_and_views(tmp_path_factory):
+    def program(model):
+        state = dict(model.named_parameters(), view=model.weight().detach()[3:9].t())
+        load = with_async_save(state, tmp_path_factory.mktemp("state"))
+        return [train(model, adamw(model), 1), load()]
 
     check_state(program)
 

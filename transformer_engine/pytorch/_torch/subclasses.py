@@ -47,14 +47,14 @@ class Offloading(Protocol):
 
 
 _SAVED_AS = "_te_device"  # on a storage in the host's memory, the device that it stands for
-_foreach_classes: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
+_stand_ins: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
 _refused_classes: set[type] = set()
 
 
 def support_offloading(user: Offloading, device_type: str) -> None:
     """Makes all the changes to torch that offloaded tensors need. See ``patches.release``."""
     changes = _foreach_lists, _parameter_constructor, _device_tags, _placeholder_kernel
-    for patch in (_data_check(device_type), *changes):
+    for patch in (_data_check(device_type), _storage_data_query, *changes):
         patch.add_user(user)
 
 
@@ -92,7 +92,7 @@ def _placeholder_kernel() -> Iterator[None]:
 
 def allow_in_foreach(cls: type, like: type) -> None:
     """Has optimizers and clipping choose the same kernels for ``cls`` as they do for ``like``."""
-    _foreach_classes[cls] = like
+    _stand_ins[cls] = like
     for allowed in (private.optimizer_types, private.clipping_types):
         if _foreach_lists.users and like in allowed and cls not in allowed:
             allowed.append(cls)
@@ -100,11 +100,28 @@ def allow_in_foreach(cls: type, like: type) -> None:
 
 @patches.Patch
 def _foreach_lists() -> Iterator[None]:
-    for cls, like in list(_foreach_classes.items()):
+    for cls, like in list(_stand_ins.items()):
         allow_in_foreach(cls, like)
     yield
     for allowed in (private.optimizer_types, private.clipping_types):
-        allowed[:] = [cls for cls in allowed if cls not in _foreach_classes]
+        allowed[:] = [cls for cls in allowed if cls not in _stand_ins]
+
+
+@patches.Patch
+def _storage_data_query() -> Iterator[None]:
+    """Has newer torch ask our classes for their storage, as older torch does after ``data_ptr()``.
+
+    ``dcp.async_save`` would otherwise take them for wrappers, and store uninitialised memory.
+    """
+    original: Any = vars(torch._C).get("_has_storage_data")
+
+    def has_storage_data(tensor: Tensor) -> bool:
+        return type(tensor) in _stand_ins or original(tensor)
+
+    if original is None:
+        yield
+    else:
+        yield from patches.replaced(torch._C, "_has_storage_data", has_storage_data)
 
 
 @patches.Patch
