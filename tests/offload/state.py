@@ -103,7 +103,8 @@ def reading(model, optimizer):
     finally:
         stop.set()
         thread.join()
-    assert not isinstance(seen[-1], Exception), seen[-1]
+    if isinstance(seen[-1], Exception):
+        raise seen[-1]
 
 
 @contextlib.contextmanager

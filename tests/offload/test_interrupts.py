@@ -154,7 +154,13 @@ def test_ctrl_c_anywhere_in_a_step(name):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "files"), [("hooks", "frontend"), ("context", "frontend"), ("hooks", "params")]
+    ("name", "files"),
+    [
+        ("hooks", "frontend"),
+        ("context", "frontend"),
+        ("hooks", "params"),
+        ("context", "params/offloaded_param"),
+    ],
 )
 def test_ctrl_c_on_entering_each_function_that_holds_hooks_or_weights(name, files):
     trial = Trial(name)

@@ -3,7 +3,9 @@
 import copy
 import functools
 import io
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -28,6 +30,7 @@ from tests.offload.state import (
 from tests.offload.stock import start_measuring
 from tests.offload.test_streamed_state import LAYERS, noise, sgd, weights
 from tests.support import DEVICE, MIB, Block, assert_same, loss_of, run_python, simcuda
+from transformer_engine.pytorch.offload.platform.threads import LOCK
 
 NAME = "layers.2.mlp.0.weight"
 adamw = lambda model: torch.optim.AdamW(model.parameters())  # noqa: E731
@@ -267,6 +270,43 @@ def test_a_thread_that_reads_changes_nothing_and_sees_no_placeholder(options):
     expected = program(copy.deepcopy(model).to(DEVICE))
     with te.enable_offload(model, device=DEVICE, **options):
         assert_same(program(model), expected)
+
+
+READS = {
+    "norm": torch.norm,
+    "cat": lambda w: torch.cat([w, w]),
+    "foreach": lambda w: torch._foreach_norm([w])[0],
+    "by keyword": lambda w: torch.sum(input=w),
+    "tensor": torch.tensor,
+    "data": lambda w: w.data,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda w: pickle.loads(pickle.dumps(w)),
+    "repr": lambda w: torch.tensor(hash(repr(w))),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.filterwarnings("ignore")
+def test_a_weight_may_become_ordinary_while_a_reader_waits_for_it(read):
+    model = Deep().to(DEVICE)
+    expected = on_host(READS[read](weight := model.weight(0)))
+    with te.enable_offload(model, num_layers=3, offload_weights=True), ThreadPoolExecutor() as pool:
+        loss = model(batch())
+        assert type(weight) is not nn.Parameter
+        with LOCK:
+            found = pool.submit(READS[read], weight)
+            assert wait([found], timeout=0.1).not_done
+            weight.sum()
+            assert type(weight) is nn.Parameter
+        assert_same(on_host(found.result()), expected)
+        loss.backward()
+
+
+def test_weights_may_come_in_a_subclass_of_list():
+    class Several(list):
+        pass
+
+    check_state(lambda model: [model(batch()), torch.cat(Several(weights(model))), model(batch())])
 
 
 def with_safetensors(state, path):

@@ -83,6 +83,7 @@ PATHS: dict[str, dict[str, str]] = {
         # Compiled code that then asks for a wrapper's memory gets an error, and no null pointer.
         "forbid_data_pointer": "torch._C:_set_throw_on_mutable_data_ptr",
         "KeySet": "torch._C:DispatchKeySet",
+        "keys_of": "torch._C:_dispatch_keys",
         "make_subclass": "torch:Tensor._make_subclass",
         "make_wrapper": "torch:Tensor._make_wrapper_subclass",
         "storage_taggers": "torch.serialization:_package_registry",

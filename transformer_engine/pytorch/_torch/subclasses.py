@@ -70,6 +70,10 @@ def make_placeholder(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_placeholder(tensor: Tensor) -> bool:
+    return private.keys_of(tensor).has(private.key_named(_PLACEHOLDER_KEY))
+
+
 def placeholders_as_they_are() -> Any:
     return private.exclude_key(private.key_named(_PLACEHOLDER_KEY), True)
 

@@ -100,18 +100,16 @@ class _OpenGuard(Guarded):
 
     @exclusive
     def __deepcopy__(self: Any, memo: Any) -> Any:
-        param, twin = vars(self)[OWNER], _unguarded_twin(self)
+        param, twin = param_of(self), _unguarded_twin(self)
         with torch.inference_mode(False):
             copy = twin.__deepcopy__(memo)
         memo.pop(id(twin), None)  # it is about to die, and its id to be used again
-        if not param.handle.is_released:
+        if param is not None and not param.handle.is_released:
             put_under_guard(copy, param.queue.adopt_like(param.handle, copy.untyped_storage()))
         return copy
 
-    @exclusive
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        values = vars(self)[OWNER].as_offloaded_tensor().for_saving()
-        return _unguarded_twin(self, values).__reduce_ex__(protocol)
+        return _unguarded_twin(self, True).__reduce_ex__(protocol)
 
     def __copy__(self: Any) -> Any:
         return nn.Parameter(self, self.requires_grad)
@@ -134,9 +132,12 @@ class _ClosedGuard(_OpenGuard):
             return _call(own_class(self).to, "to", (self, *args), kwargs)  # type: ignore[attr-defined]
 
 
-def _unguarded_twin(tensor: Tensor, values: Tensor | None = None) -> Any:
-    if values is None:
-        values = vars(tensor)[OWNER].as_offloaded_tensor().real_tensor(False)
+@exclusive
+def _unguarded_twin(tensor: Tensor, is_for_saving: bool = False) -> Any:
+    if (param := param_of(tensor)) is None:  # another thread has just released it
+        return tensor
+    source = param.as_offloaded_tensor()
+    values = source.for_saving() if is_for_saving else source.real_tensor(False)
     twin = private.make_subclass(own_class(tensor), values, tensor.requires_grad)
     vars(twin).update({name: value for name, value in vars(tensor).items() if name != OWNER})
     return twin
@@ -147,10 +148,9 @@ def _call(function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any])
     params = {id(leaf): param for leaf in leaves if (param := param_of(leaf)) is not None}
     thread = threading.get_ident()
     closed = [param for param in params.values() if param.open_to != thread]
-    if not closed:
-        if args and isinstance(args[0], Tensor) and not params:  # another thread has released it
+    if not closed:  # just released, or in an unknown container, where its placeholder will act
+        with private.no_torch_function():
             return function(*args, **kwargs)
-        raise TypeError(f"Give {name}() its offloaded weights in a list or a tuple.")
     if name in _ADDRESSES:
         return getattr(closed[0].as_offloaded_tensor(), name)()
     has_graph = torch.is_grad_enabled() and any(
@@ -258,7 +258,7 @@ class TorchSupport:
         if overload.overloadpacket.__name__ in READ_NO_VALUES:
             with subclasses.placeholders_as_they_are(), private.no_torch_function():
                 return overload(*args, **kwargs)
-        if not any(map(param_of, tensors_in((args, kwargs)))):
+        if not all(map(param_of, filter(subclasses.is_placeholder, tensors_in((args, kwargs))))):
             raise RuntimeError("This came from an offloaded weight. Take weight.detach().")
         return _call(overload, "", args, kwargs)
 

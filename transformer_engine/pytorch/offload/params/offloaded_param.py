@@ -80,20 +80,19 @@ class OffloadedParam:
     def open(self) -> None:
         """Lets this thread and its current stream use the tensor with no interception."""
         self.show()
-        if (tensor := self.tensor) is not None:
-            with private.no_torch_function():
-                self.cast.refill(tensor)
-            self.set_guard(threading.get_ident())
+        self.set_guard(threading.get_ident())
 
     def show(self) -> None:
-        """Gives the tensor its values, which the current stream may then write."""
+        """Gives the tensor and its cast their values, which the current stream may then write."""
         self.queue.record_present(self.handle)
         if self.handle.state is State.OFFLOADING:
             self.handle.finish_transfer()
         values = self.handle.tensor(self._view)
         with private.no_torch_function():
-            if (tensor := self.tensor) is not None and not self._shows(self.handle.storage):
-                private.tensor_data.__set__(tensor, values)
+            if (tensor := self.tensor) is not None:
+                if not self._shows(self.handle.storage):
+                    private.tensor_data.__set__(tensor, values)
+                self.cast.refill(tensor)
 
     def _shows(self, storage: torch.UntypedStorage | None) -> bool:
         return (tensor := self.tensor) is not None and tensor.untyped_storage() is storage
@@ -118,7 +117,7 @@ class OffloadedParam:
 
     def release(self) -> None:
         """Makes it an ordinary tensor again, on the handle's storage."""
-        self.open()
+        self.show()
         if (tensor := self.tensor) is not None:
             self._remove_guard(tensor)
 
