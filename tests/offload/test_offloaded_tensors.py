@@ -5,6 +5,7 @@ import functools
 import io
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -300,6 +301,33 @@ def test_a_weight_may_become_ordinary_while_a_reader_waits_for_it(read):
             assert type(weight) is nn.Parameter
         assert_same(on_host(found.result()), expected)
         loss.backward()
+
+
+def test_a_layer_may_use_its_weight_while_another_thread_is_reading_it():
+    is_reading = threading.Event()
+
+    class Slow(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args, kwargs=None):
+            is_reading.set()
+            time.sleep(0.1)
+            return args[0].sum()
+
+    def program(model):
+        sums, slow = [], torch.ones(1).as_subclass(Slow)
+
+        def start_reading(linear, _):
+            is_reading.clear()
+            sums.append(pool.submit(torch.no_grad()(torch.add), linear.weight, slow))
+            assert is_reading.wait(60)
+
+        model.layers[2].mlp[0].register_forward_pre_hook(start_reading)
+        with ThreadPoolExecutor() as pool:
+            for _ in range(2):
+                model(batch()).backward()
+        return [[each.result() for each in sums], everything(model)]
+
+    check_state(program)
 
 
 def test_weights_may_come_in_a_subclass_of_list():
