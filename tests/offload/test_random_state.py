@@ -35,6 +35,7 @@ class Run:
 
 class States(stateful.RuleBasedStateMachine):
     run = None
+    has_new_copy = False  # made since the latest pass, so that no plan has counted it
 
     @stateful.initialize(
         layer=st.sampled_from(["plain", "ours", "checkpointed", "restless"]),
@@ -61,11 +62,15 @@ class States(stateful.RuleBasedStateMachine):
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         self.actions.append((action, on_host(action(self.run))))
-        assert DEVICE == "cpu" or torch.cuda.max_memory_allocated() <= self.budget
+        # Copies of what is never offloaded, such as the embedding, are ordinary memory.
+        copies = self.run.copy.values() if self.has_new_copy else ()
+        unplanned = sum(t.nbytes for t in copies if type(t) is torch.Tensor and t.is_cuda)
+        assert DEVICE == "cpu" or torch.cuda.max_memory_allocated() <= self.budget + unplanned
         assert not (simcuda and simcuda.take_races())
 
     @stateful.rule(rows=ROWS, count=st.integers(1, 2))
     def backward(self, rows, count):
+        self.has_new_copy = False
         self.do(lambda run: [run.model(batch(rows)).backward() or 0 for _ in range(count)])
 
     @stateful.rule(kind=st.sampled_from(sorted(set(CLIPS) - {"only to log"})))
@@ -117,6 +122,7 @@ class States(stateful.RuleBasedStateMachine):
         kind=st.sampled_from(["cpu", "clone", "data", "deepcopy", "the model's deepcopy"])
     )
     def copy_the_weights(self, kind):
+        self.has_new_copy = True
         self.do(
             lambda run: (
                 setattr(run, "copy", None) or setattr(run, "copy", SNAPSHOTS[kind](run.model)) or 0
