@@ -94,8 +94,8 @@ def _placeholder_kernel() -> Iterator[None]:
         aten._destroy()
 
 
-def allow_in_foreach(cls: type, like: type) -> None:
-    """Has optimizers and clipping choose the same kernels for ``cls`` as they do for ``like``."""
+def register_stand_in(cls: type, like: type) -> None:
+    """Has optimizers, clipping and checkpointers treat ``cls`` as they do ``like``."""
     _stand_ins[cls] = like
     for allowed in (private.optimizer_types, private.clipping_types):
         if _foreach_lists.users and like in allowed and cls not in allowed:
@@ -105,7 +105,7 @@ def allow_in_foreach(cls: type, like: type) -> None:
 @patches.Patch
 def _foreach_lists() -> Iterator[None]:
     for cls, like in list(_stand_ins.items()):
-        allow_in_foreach(cls, like)
+        register_stand_in(cls, like)
     yield
     for allowed in (private.optimizer_types, private.clipping_types):
         allowed[:] = [cls for cls in allowed if cls not in _stand_ins]
@@ -212,7 +212,7 @@ def guarded_class(cls: type, guard: type, thread: int | None) -> Any:
         meta = type(meta.__name__, (meta,), dict(lookup))
         members |= lookup | {"_per_thread": per_thread}
     guarded = meta(cls.__name__, (guard, cls), members)
-    allow_in_foreach(guarded, like=cls)
+    register_stand_in(guarded, like=cls)
     return guarded
 
 

@@ -249,7 +249,7 @@ class TorchSupport:
         self._where = where
 
     def install(self) -> None:
-        subclasses.allow_in_foreach(OffloadedTensor, like=Tensor)
+        subclasses.register_stand_in(OffloadedTensor, like=Tensor)
         subclasses.support_offloading(self, self._where.type)
 
     @exclusive
