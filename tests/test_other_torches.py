@@ -202,6 +202,7 @@ CHANGES = {
     "the dispatcher": gives(torch._C, "_dispatch_has_kernel_for_dispatch_key", lambda _: False),
     "a wrapper subclass": gives(torch.Tensor, "_make_wrapper_subclass", lambda _: torch.ones(2)),
     "an assignment": becomes(torch.Tensor, "data", property(torch.Tensor.detach, does_nothing)),
+    "a wrapper that is lent": becomes(torch, "_functionalize_unsafe_set", does_nothing),
     "a placeholder": becomes(torch._C, "DispatchKeySet", lambda _: None),
     "a tensor whose class": becomes(torch._C, "DisableTorchFunctionSubclass", does_nothing),
     "optimizers and clipping": becomes(

@@ -238,13 +238,7 @@ def mark_activation_offload(*tensors: Tensor | None) -> None:
 
 
 def start_offload(*tensors: Tensor | None, offload_base_tensor: bool = False) -> None:
-    """Says that the tensors are filled, so they may leave as soon as they are saved.
-
-    ``offload_base_tensor`` is a speed hint: views of one buffer always move together.
-    """
-    for tensor in _plain_parts(tensors):
-        if recorder := current_recorder(tensor):
-            recorder.mark_filled(tensor)
+    """Is a speed hint. A saved tensor's copy starts as soon as your code has let go of it."""
 
 
 def _plain_parts(tensors: Iterable[Tensor | None]) -> Iterator[Tensor]:

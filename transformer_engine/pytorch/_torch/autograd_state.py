@@ -28,6 +28,14 @@ def backward_builds_graph() -> bool:
     )
 
 
+def may_run_foreign_code() -> bool:
+    """Whether what is unpacked now goes to anything but a formula of torch's or of ours."""
+    node = private.current_node()
+    if isinstance(node, BackwardCFunction):
+        return not node._forward_cls.__module__.startswith(_OURS)  # type: ignore[attr-defined]
+    return node is None or type(node).__name__ == "CppFunction"
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Calls back when the running backward pass ends, unless it raises."""
     once = [callback]  # so that what it holds is freed before backward returns
@@ -85,7 +93,8 @@ def parameter_cast_into(tensor: Tensor) -> Tensor | None:
 
 def is_stepped_in_backward(parameter: Tensor) -> bool:
     """Whether something is called as soon as its gradient is complete, as such an optimizer is."""
-    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    tables = parameter._post_accumulate_grad_hooks, parameter._backward_hooks
+    hooks = [hook for table in tables if table for hook in table.values()]
     has_foreign_hook = any(not type(each).__module__.startswith(_OURS) for each in hooks)
     return has_foreign_hook or hasattr(parameter, "_in_backward_optimizers")
 

@@ -26,6 +26,8 @@ class BackwardWatcher(Protocol):
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
         """Returns the hooks that it has added for this call alone."""
 
+    def after_backward_call(self) -> None: ...
+
     def backward_call_failed(self, error: BaseException) -> None: ...
 
 
@@ -54,7 +56,9 @@ def _run_backward(wrapped: Any, roots: Sequence[Any], *args: Any, **kwargs: Any)
     hooks: list[Any] = []
     try:
         _begin(roots, hooks)
-        return wrapped(roots, *args, **kwargs)
+        result = wrapped(roots, *args, **kwargs)
+        _end()
+        return result
     except BaseException as error:  # Ctrl-C too
         for watcher in sorted(_watchers, key=lambda each: not each.is_in_backward):
             watcher.backward_call_failed(error)
@@ -69,6 +73,12 @@ def _begin(roots: Sequence[Any], hooks: list[Any]) -> None:
     hooks.append(autograd_threads.ContextLoan())
     for watcher in list(_watchers):
         hooks += watcher.before_backward_call(roots)
+
+
+@never_compiled
+def _end() -> None:
+    for watcher in list(_watchers):
+        watcher.after_backward_call()
 
 
 def around_each_node(
@@ -123,6 +133,9 @@ class _BackwardListener:
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
         self.roots += roots
         return []
+
+    def after_backward_call(self) -> None:
+        pass
 
     def backward_call_failed(self, error: BaseException) -> None:
         pass

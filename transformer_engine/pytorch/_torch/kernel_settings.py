@@ -33,6 +33,8 @@ _PAIRS = (  # whether sums may have less precision, and whether they may be spli
 _OLDER_PRECISIONS = "cudnn_allow_tf32", "float32_matmul_precision"
 _PRECISIONS = ("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv")
 _REFUSED = object()
+_FIRST_PAIR = 2  # their places among the settings
+_FIRST_NAME = _FIRST_PAIR + len(_PAIRS)
 
 
 class _Setting(NamedTuple):
@@ -42,6 +44,20 @@ class _Setting(NamedTuple):
 
 def current() -> list[Any]:
     return [get() for get, _ in _settings()]
+
+
+def steadier(settings: list[Any], is_on_a_gpu: bool) -> list[list[Any]]:
+    """Returns ``settings``, and then those under which a GEMM depends less on its number of rows.
+
+    cuBLAS splits a long sum when the result is small. Only cuBLASLt can be told not to.
+    """
+    if not is_on_a_gpu:
+        return [settings]
+    unsplit = settings.copy()
+    unsplit[_FIRST_PAIR : _FIRST_PAIR + len(_PAIRS)] = [(False, False)] * len(_PAIRS)
+    if torch.version.cuda is not None:
+        unsplit[_FIRST_NAME + _NAMES.index("blas_preferred_backend")] = private.CUBLASLT
+    return [settings] if unsplit == settings else [settings, unsplit]
 
 
 def run_under(settings: list[Any], function: Callable[..., _Result], *args: Any) -> _Result:
@@ -72,8 +88,8 @@ def _settings() -> list[_Setting]:
     return [
         _Setting(torch.get_default_dtype, torch.set_default_dtype),
         _Setting(get_determinism, _put_determinism),
-        *map(_named, (*_NAMES, *newer)),
         *(_Setting(get, functools.partial(_put_pair, put)) for get, put in map(_named, _PAIRS)),
+        *map(_named, (*_NAMES, *newer)),
         *(
             _Setting(functools.partial(_unless_refused, get), put)
             for get, put in map(_named, _OLDER_PRECISIONS)

@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.optim.optimizer import (
@@ -22,14 +22,19 @@ from . import checks, patches, private
 from .compiler import never_compiled
 
 
-class OptimizerWatcher(Protocol):
+class OptimizerWatcher:
+    """Hears of optimizers. This base class does nothing about them."""
+
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         """May return a function that does the step. Any closure has run when that is called."""
+        return None
 
-    def after_step(self, optimizer: Optimizer) -> None: ...
+    def after_step(self, optimizer: Optimizer) -> None:
+        pass
 
     def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
         """Returns the ``state_dict`` that is to be loaded."""
+        return saved
 
 
 @patches.Patch
@@ -151,7 +156,7 @@ def unheard() -> contextlib.AbstractContextManager[None]:
     return checks.hidden_from(private.global_step_pre_hooks, private.global_step_hooks, but=ours)
 
 
-class _StepListener:
+class _StepListener(OptimizerWatcher):
     """Takes over the steps of one optimizer, and lists all that happens to it."""
 
     def __init__(self) -> None:

@@ -93,6 +93,7 @@ PATHS: dict[str, dict[str, str]] = {
     "the pass over fake tensors": {
         "FakeMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     },
+    "the trials of tiles": {"CUBLASLT": "torch._C:_BlasBackend.Cublaslt"},
     "FP8 products": {"scaled_mm": "torch:_scaled_mm"},
     "checks of values on the device": {"assert_on_device": "torch:_assert_async"},
     "RMSNorm": {

@@ -24,15 +24,8 @@ def watch(storage: torch.UntypedStorage, reader: Reader) -> None:
         attributes["resize_"] = _Watch(storage, reader)
 
 
-def was_resized(storage: torch.UntypedStorage) -> bool:
-    """Since it was first watched."""
-    return getattr(vars(storage).get("resize_"), "was_called", False)
-
-
 class _Watch:
     """Takes the place of ``resize_`` on one storage."""
-
-    was_called = False
 
     def __init__(self, storage: torch.UntypedStorage, reader: Reader) -> None:
         self._storage = weakref.ref(storage)
@@ -44,7 +37,6 @@ class _Watch:
     def __call__(self, size: int) -> Any:
         storage = self._storage()
         assert storage is not None
-        self.was_called = True
         for ref in self._readers:
             if (reader := ref()) is not None:
                 reader.before_resizing()

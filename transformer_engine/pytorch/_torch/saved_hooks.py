@@ -60,12 +60,21 @@ def active_pack_hook() -> Callable[[Tensor], Any] | None:
 
 def unpack_hooks_of(node: Any) -> list[Any]:
     """The hook of each tensor that the node has saved through hooks, and still holds."""
+    return [each.unpack_hook for each in _saved_through_hooks(node)]
+
+
+def packed_by(node: Any) -> list[Any]:
+    """What the pack hooks returned for those tensors."""
+    return [each.data for each in _saved_through_hooks(node)]
+
+
+def _saved_through_hooks(node: Any) -> list[Any]:
     saved: list[Any] = []
     for name in _saved_attributes(node.__class__):
         with contextlib.suppress(RuntimeError):  # a backward has freed them
             value = getattr(node, name)
             saved += value if isinstance(value, tuple) else [value]
-    return [each.unpack_hook for each in saved if each is not None and each.unpack_hook is not None]
+    return [each for each in saved if each is not None and each.unpack_hook is not None]
 
 
 @functools.cache
@@ -129,7 +138,8 @@ def _check_the_stack() -> bool:
     is_on_top = active_pack_hook() is upper and private.hooks_are_allowed()
     node = checks.tiny(requires_grad=True).sin().grad_fn
     remove_hooks(upper)
-    return is_on_top and active_hooks() is None and unpack_hooks_of(node) == [torch.clone]
+    is_named = unpack_hooks_of(node) == [torch.clone] and packed_by(node)[0].numel() == 4
+    return is_on_top and active_hooks() is None and is_named
 
 
 @checks.behaviour("hooks that a node pushes end with that node", checks.OFFLOADED_BACKWARD)

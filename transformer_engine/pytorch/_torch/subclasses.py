@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from . import checks, patches, private
+from . import checks, data_assignments, patches, private
 
 _TAG_PRIORITY = 3  # ahead of torch's own taggers, which begin at 10
 # Torch leaves this dispatch key to other libraries. It comes before autograd, and unlike the key
@@ -36,8 +36,8 @@ def make_hollow(
 class Offloading(Protocol):
     """What torch has to ask of the engine's tensor classes, at calls that offer no hook."""
 
-    def before_data_assignment(self, source: Tensor) -> None:
-        """Gives ``source`` memory if it needs some, since ``other.data = source`` will copy it."""
+    def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None:
+        """Gives ``source`` memory if it needs some, since ``tensor`` is about to share that."""
 
     def parameter_on(self, cls: type, data: Any, requires_grad: bool) -> Tensor | None:
         """Returns ``cls(data)`` if ``data`` is offloaded, and otherwise None."""
@@ -48,13 +48,13 @@ class Offloading(Protocol):
 
 _SAVED_AS = "_te_device"  # on a storage in the host's memory, the device that it stands for
 _stand_ins: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
-_refused_classes: set[type] = set()
 
 
 def support_offloading(user: Offloading, device_type: str) -> None:
     """Makes all the changes to torch that offloaded tensors need. See ``patches.release``."""
     changes = _foreach_lists, _parameter_constructor, _device_tags, _placeholder_kernel
-    for patch in (_data_check(device_type), _storage_data_query, *changes):
+    data_assignments.watch(user, device_type)
+    for patch in (_storage_data_query, *changes):
         patch.add_user(user)
 
 
@@ -65,7 +65,7 @@ def make_placeholder(tensor: Tensor) -> Tensor:
     keyed = private.make_wrapper(_Wrapper, tensor.shape, tensor.stride(), **options)
     with placeholders_as_they_are():
         lend_storage(keyed, tensor)
-        private.tensor_data.__set__(tensor, keyed)
+        data_assignments.assign_unheard(tensor, keyed)
     private.forbid_data_pointer(tensor)
     return tensor
 
@@ -159,42 +159,6 @@ def _device_tags() -> Iterator[None]:
     private.storage_taggers[:] = [each for each in private.storage_taggers if each != _TAGGER]
 
 
-def refuse_as_data(cls: type, device_type: str) -> None:
-    """Makes ``other.data = source`` raise if only the source is of this wrapper class.
-
-    Torch would leave ``other`` with no memory, and crash at its next use.
-    """
-    _refused_classes.add(cls)
-    if device_type in ("cpu", "cuda"):
-        _data_check(device_type).add_user(cls)
-
-
-@functools.cache
-def _data_check(device_type: str) -> patches.Patch:
-    """Replaces the only operator in ``other.data = source``, which is a check of the two."""
-    check = private.check_data_assignment
-
-    def kernel(other: Tensor, source: Tensor) -> bool:
-        if any(isinstance(source, cls) and not isinstance(other, cls) for cls in _refused_classes):
-            return False
-        users: Any = () if source is other or type(source) is Tensor else list(patch.users)
-        for user in users:
-            if user not in _refused_classes:
-                user.before_data_assignment(source)
-        with private.no_torch_function_at_all():
-            return check._op_dk(private.COMPOSITE_KEY, other, source)
-
-    @patches.Patch
-    def patch() -> Iterator[None]:
-        library = torch.library.Library("aten", "IMPL")
-        for key in (f"Autograd{device_type.upper()}", device_type.upper()):
-            library.impl(check, kernel, key)
-        yield
-        library._destroy()
-
-    return patch
-
-
 @functools.cache
 def guarded_class(cls: type, guard: type, thread: int | None) -> Any:
     """Returns a subclass of ``cls`` whose calls ``guard`` intercepts, except on one thread.
@@ -259,27 +223,12 @@ def _check_wrappers() -> bool:
     return type(result) is Tensor and vars(result)["made_by"] is torch.ops.aten.sin.default
 
 
-@checks.behaviour(
-    "an assignment to .data is heard in time to give its source memory",
-    checks.OFFLOADED_WEIGHTS,
-    checks.FP8_WEIGHTS,
-)
-def _check_data_assignments() -> bool:
-    source, values, other, heard = _wrapper(), checks.tiny(), checks.tiny(), []
-
-    class Assignments:
-        def before_data_assignment(self, tensor: Tensor) -> None:
-            if tensor is source:
-                heard.append(True)
-                lend_storage(source, values)
-
-    listener = Assignments()
-    try:
-        _data_check("cpu").add_user(listener)
-        other.data = source
-    finally:
-        patches.release(listener)
-    return bool(heard) and other.data_ptr() == values.data_ptr()
+@checks.behaviour("a wrapper that is lent a storage passes it on", checks.OFFLOADED_WEIGHTS)
+def _check_lending() -> bool:
+    source, values, other = _wrapper(), checks.tiny(), checks.tiny()
+    lend_storage(source, values)
+    other.data = source
+    return other.data_ptr() == values.data_ptr()
 
 
 @checks.behaviour(

@@ -18,7 +18,7 @@ from ..quantization.module_scales import Fp8Meta
 from .base import TransformerEngineBaseModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection
-from .saved import grouped_output, may_offload, must_stay, recomputable, restore, save, weight
+from .saved import may_offload, must_stay, recomputable, restore, save, weight
 from .splits import Splits, check_count, check_total, checked_splits
 
 __all__ = ["GroupedLinear"]
@@ -60,7 +60,7 @@ class _GroupedLinear(torch.autograd.Function):
             **ws,
             **bs,
             **{f"w{i}_param": must_stay(fc.parameters) for i, fc in enumerate(op.experts)},
-            y=grouped_output(y, op, [*xs][-1], *ws, *bs),
+            y=recomputable(y, op.forward, [*xs][-1], *ws, *bs, saved=False),
         )
         return y
 

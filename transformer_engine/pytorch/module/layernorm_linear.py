@@ -36,7 +36,7 @@ class _LayerNormLinear(torch.autograd.Function):
             ln_out=recomputable(
                 ln_out, norm.replay(ln_out), "x", "gamma", "beta", saved=fc.needs.weight
             ),
-            y=gemm_output(y, fc, "ln_out", "w", "b", saved=False, dense=True),
+            y=gemm_output(y, fc, "ln_out", "w", "b", saved=False),
         )
         return y, returned
 

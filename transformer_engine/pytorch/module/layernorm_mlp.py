@@ -45,9 +45,7 @@ class _LayerNormMLP(torch.autograd.Function):
             ln_out=recomputable(
                 ln_out, norm.replay(ln_out), "x", "gamma", "beta", saved=fc1.needs.weight
             ),
-            fc1_out=gemm_output(
-                fc1_out, fc1, "ln_out", "w1", "b1", saved=fc2.needs.input, dense=True
-            ),
+            fc1_out=gemm_output(fc1_out, fc1, "ln_out", "w1", "b1", saved=fc2.needs.input),
             act_out=recomputable(
                 act_out, act.forward, "fc1_out", saved=fc2.needs.weight, fused_share=share
             ),

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from .. import cpu_offload
 from .._torch import autograd_state
-from ..compute.grouped import GroupedOp
 from ..compute.linear import LinearOp
 from ..cpu_offload import RecomputeCandidate, Role
 from ..quantization.casts import Operand
@@ -32,8 +31,6 @@ class ReplaySpec(NamedTuple):
     function: Callable[..., Value]
     sources: tuple[str, ...]
     fused_share: float | None
-    is_dense_gemm: bool
-    is_grouped_gemm: bool
 
 
 # A layer makes dozens of declarations in each call. Looking up an enum's member is slow, and so is
@@ -60,31 +57,18 @@ def recomputable(
     With a ``fused_share``, backward can replay it itself for that share of the cost, and is
     handed ``DROPPED`` when it has to.
     """
-    how = _new(ReplaySpec, (replay, sources, fused_share, False, False))
+    how = _new(ReplaySpec, (replay, sources, fused_share))
     return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
 
 
-def gemm_output(
-    value: Tensor, op: LinearOp, *sources: str, saved: bool = True, dense: bool = False
-) -> Declaration:
+def gemm_output(value: Tensor, op: LinearOp, *sources: str, saved: bool = True) -> Declaration:
     """Declares a GEMM's output, which is recomputable unless that needs a collective.
 
-    Each rank plans alone, so the ranks could not match such collectives. With a ``dense`` input,
-    such as a norm's output, any row would show a change to the weight.
+    Each rank plans alone, so the ranks could not match such collectives.
     """
     if op.layout.communicates_in_forward:
         return may_offload(value, saved=saved)
-    how = _new(ReplaySpec, (op.forward, sources, None, dense, False))
-    return _new(Declaration, (value, _RECOMPUTABLE, saved, how))
-
-
-def grouped_output(value: Tensor, op: GroupedOp, *sources: str) -> Declaration:
-    """Declares a grouped GEMM's output, which is not saved here.
-
-    To check a replay, one look at it is cheaper than one at each expert's weight.
-    """
-    how = ReplaySpec(op.forward, sources, None, is_dense_gemm=False, is_grouped_gemm=True)
-    return Declaration(value, _RECOMPUTABLE, False, how)
+    return recomputable(value, op.forward, *sources, saved=saved)
 
 
 def weight(value: Value, *, saved: bool = True) -> Declaration:
@@ -195,7 +179,6 @@ def _offer(
 ) -> RecomputeCandidate:
     sources: list[Tensor | None] = []
     private: list[int] = []
-    weights: list[int] = []
     forms = []
     parameters = [p for each in table.values() if each.role is _MUST_STAY for p in each.value]
     for source in replay.sources:
@@ -204,17 +187,10 @@ def _offer(
         forms.append(len(own) if type(value) is Operand else 0)
         places = range(len(sources), len(sources) + len(own))
         sources += own
-        if role is _WEIGHT and not _is_own_cast(value, parameters):
-            weights += places
-        elif source != "x":
+        if _is_own_cast(value, parameters) if role is _WEIGHT else source != "x":
             private += places
     function = functools.partial(_on_flat_tensors, replay.function, forms)
-    in_every_row = weights if replay.is_dense_gemm else ()
-    in_result = frozenset(weights) if replay.is_grouped_gemm else ()
-    share = replay.fused_share
-    return RecomputeCandidate(
-        name, function, sources, results, share, private, in_every_row, in_result
-    )
+    return RecomputeCandidate(name, function, sources, results, replay.fused_share, private)
 
 
 def _is_own_cast(value: Value, parameters: Sequence[Tensor]) -> bool:

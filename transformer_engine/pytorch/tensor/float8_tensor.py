@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...placeholders.quantizers import Float8Quantizer
-from .._torch import checks, private, subclasses
+from .._torch import checks, data_assignments, private, subclasses
 from ..kernels import Quantize
 from ..quantization.casts import Cast, CurrentScale, KnownScale
 from . import operators, rounding, shards
@@ -61,7 +61,7 @@ class Float8Tensor(Float8Base):
         if data.itemsize != 1 or fp8_scale_inv.numel() != 1:
             raise ValueError("data needs one byte per element, and fp8_scale_inv a single value.")
         checks.FP8_WEIGHTS.require()
-        subclasses.refuse_as_data(Float8Tensor, data.device.type)
+        data_assignments.refuse_as_data(Float8Tensor, data.device.type)
         self = subclasses.make_hollow(
             cls, data.shape, data.stride(), dtype, data.device, data.storage_offset(), requires_grad
         )

@@ -35,7 +35,7 @@ class OffloadHandle:
     def __init__(self, layers: Any, names: Any, driver: Driver | None) -> None:
         self._layers, self._names = tuple(layers), names
         self._driver = driver  # until it is removed
-        self._last_report = OffloadReport(_layers=names)
+        self._last_report = OffloadReport(_layers=names, _is_exact=True)
 
     @property
     def layers(self) -> tuple[nn.Module, ...]:

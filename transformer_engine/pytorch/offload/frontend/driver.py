@@ -69,7 +69,7 @@ class Driver:
         """Removes all the hooks, and may be called again if it is interrupted."""
         self._running.clear()
         if self._tiles is not None:
-            self._tiles.abandon()
+            self._tiles.detach()
         self.engine.stop_observing()
         self._abandon_pass()
         for removable in self._removables:

@@ -8,23 +8,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch import autograd_state, module_calls, private
+from ..._torch import autograd_state, module_calls, patches
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.offloader import LayeredModel
 from ..platform.views import first_hidden_state
-from ..policy.budget import Budget
 from ..policy.fitting import Fitting
-from ..recompute.tape import RecomputeCandidate
 from ..runtime.engine import Engine
-from ..runtime.hooks import current_recorder
-from ..runtime.passes import carry_out
-from ..tiling import boundaries
-from ..tiling.host import TileRequest, TileSize
+from ..tiling import boundaries, edits
+from ..tiling.kept import KeptTensors
 from ..tiling.lazy import mark
 from ..tiling.scope import Scope
 from . import discovery
 from .module_hooks import PartHook
+from .tile_host import TileHost
 
 _WIDE_COPIES = 2  # of the hidden state's width
 
@@ -40,6 +37,7 @@ class TileHooks:
         self._engine = engine
         self._outside = list(_outside(model.module, model.layers))
         self._scope: Scope | None = None
+        self._kept = KeptTensors()
         self._marking: list[RemovableHandle] = []  # the hooks inside the layer that has the scope
         self._has_run_a_layer = False  # in this forward
         self._tiled: dict[tuple[int, Any], bool] = {}  # by layer and shape, in this step
@@ -65,7 +63,21 @@ class TileHooks:
     def end_pass(self, output: Any) -> Any:
         """Returns the model's output, in which only the logits may be lazy."""
         self._has_run_a_layer = False
-        return output if self._scope is None else self.close(output, self._wide)
+        output = output if self._scope is None else self.close(output, self._wide)
+        if not torch.is_grad_enabled():  # so no backward will look at the tiles' checks
+            self._engine.replay_watch.raise_if_any_differed()
+        return output
+
+    def _open(self, is_in_a_layer: bool) -> None:
+        self._scope = Scope(TileHost(self._engine, is_in_a_layer))
+        self._kept.add(self._scope)
+        self._scope.open()
+
+    def detach(self) -> None:
+        """Closes any scope, and leaves torch as it was. Lazy tensors stay readable."""
+        self.abandon()
+        self._kept.keep_all()
+        patches.release(self._kept)
 
     def abandon(self) -> None:
         """Closes the scope, if one is open, and materializes nothing."""
@@ -80,6 +92,7 @@ class TileHooks:
             return output
         output = boundaries.finish(scope, output, wide)
         self.abandon()
+        edits.settle_all()
         return output
 
     # Layers
@@ -93,12 +106,12 @@ class TileHooks:
             self._tiled[key] = self._fitting.plan.tiles_layers and _can_be_tiled(layer)
         if self._tiled[key] and not autograd_state.inside_autograd_function():
             self.abandon()
-            self._scope = Scope(TileHost(self._engine, is_in_a_layer=True))
+            self._open(is_in_a_layer=True)
             hook = PartHook(self._mark_input)
             for part in list(layer.modules())[1:]:
                 if next(part.parameters(), None) is not None:
                     self._marking.append(part.register_forward_pre_hook(hook, with_kwargs=True))
-            mark(hidden, self._scope)
+            self._mark(hidden)
 
     def exit_layer(self, output: Any) -> Any:
         """Returns the layer's output, materialized."""
@@ -110,8 +123,11 @@ class TileHooks:
 
     @never_compiled
     def _mark_input(self, part: nn.Module, args: Any, kwargs: Any) -> None:
+        self._mark(next(iter((*args, *kwargs.values())), None))
+
+    def _mark(self, tensor: Any) -> None:
         if self._scope is not None:
-            mark(next(iter((*args, *kwargs.values())), None), self._scope)
+            mark(tensor, self._scope)
 
     # What follows them
 
@@ -134,9 +150,8 @@ class TileHooks:
             return
         if self._scope is None and self._tiles_loss(hidden):
             self._hidden_width = hidden.size(-1)
-            self._scope = Scope(TileHost(self._engine, is_in_a_layer=False))
-        if self._scope is not None:
-            mark(hidden, self._scope)
+            self._open(is_in_a_layer=False)
+        self._mark(hidden)
 
     @unobserved
     def _tiles_loss(self, hidden: Tensor) -> bool:
@@ -154,35 +169,6 @@ class TileHooks:
         output = boundaries.materialized_if_narrow(output, self._wide)
         self.follow_the_layers(output)
         return output
-
-
-class TileHost:
-    """Gives one tiling scope its access to the engine, and has no state of its own."""
-
-    def __init__(self, engine: Engine, is_in_a_layer: bool) -> None:
-        assert engine.fitting is not None and isinstance(engine.policy, Budget)
-        self.is_exact = engine.fitting.is_exact
-        self.is_in_a_layer = is_in_a_layer
-        self.device = engine.resources.device
-        self.replay_watch = engine.replay_watch
-        self.trim = engine.manager.memory.trim
-        self._engine, self._policy, self._fitting = engine, engine.policy, engine.fitting
-
-    def size_tiles(self, request: TileRequest) -> TileSize:
-        running = min(self._engine.resources.ledger.resident, self._engine.largest_layer_bytes)
-        size, most_resident = self._fitting.size_tiles(request, running * self.is_in_a_layer)
-        carry_out(self._policy.make_room(most_resident))
-        return size
-
-    def after_tile(self) -> None:
-        if (probe := self._engine.resources.ledger.probe) is not None:
-            probe(0)
-        self.trim()
-
-    def add_candidate(self, candidate: RecomputeCandidate) -> None:
-        if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
-            with private.no_torch_function():
-                recorder.add_candidate(candidate)
 
 
 def _can_be_tiled(layer: nn.Module) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state, private, tensor_state
+from ..._torch import autograd_state, data_assignments, private, tensor_state
 from ..platform.views import View, placeholder_for
 
 
@@ -43,10 +43,10 @@ class CachedCast:
         """Frees its memory, unless a graph holds it too, which would read the placeholder."""
         if (copy := self._copy()) is not None and tensor_state.references_to(copy) == 1:
             self._is_freed = True
-            copy.data = placeholder_for(View.of(copy), copy.device)
+            data_assignments.assign_unheard(copy, placeholder_for(View.of(copy), copy.device))
 
     def refill(self, parameter: Tensor) -> None:
         if self._is_freed and (copy := self._copy()) is not None:
             with torch.inference_mode(False):
-                copy.data = parameter.detach().to(copy.dtype)
+                data_assignments.assign_unheard(copy, parameter.detach().to(copy.dtype))
         self._is_freed = False

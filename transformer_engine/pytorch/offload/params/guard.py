@@ -262,8 +262,12 @@ class TorchSupport:
             raise RuntimeError("This came from an offloaded weight. Take weight.detach().")
         return _call(overload, "", args, kwargs)
 
+    def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None:
+        if type(source) is not Tensor:
+            self._bring(source)
+
     @exclusive
-    def before_data_assignment(self, source: Tensor) -> None:
+    def _bring(self, source: Tensor) -> None:
         """Brings the values, which then stay, as they do for anyone who holds them."""
         if type(source) is OffloadedTensor and hasattr(source, "handle"):
             source.release()

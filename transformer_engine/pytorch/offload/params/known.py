@@ -1,6 +1,7 @@
 """Knows which storages belong to parameters, which autograd often saves as ordinary tensors."""
 
 import weakref
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -26,6 +27,7 @@ class KnownWeights:
         self.index = index  # None unless offload_weights
         self._fixed: ByStorage[bool] = ByStorage()
         self._seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._owners: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     @property
     def prefetcher(self) -> LayerPrefetcher | None:
@@ -51,6 +53,15 @@ class KnownWeights:
                 self._fixed.put(inner.untyped_storage(), True)
         if not any(map(nn.parameter.is_lazy, parameters)):
             self._seen[id(module)] = module
+            owners = [
+                part for part in module.modules() if any(True for _ in part.parameters(False))
+            ]
+            self._owners.update((id(part), part) for part in owners)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Yields those that the modules it has learned of have now."""
+        for module in list(self._owners.values()):
+            yield from module.parameters(False)
 
     def is_out_of_reach(self, storage: torch.UntypedStorage) -> bool:
         """Returns whether it is inside a wrapper that no pass has claimed, and so has to stay."""

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch import private, subclasses, tensor_state
+from ..._torch import data_assignments, private, subclasses, tensor_state
 from ..platform.threads import exclusive
 from ..platform.views import View, has_plain_storage, placeholder_for
 from ..tensors.handle import State
@@ -87,11 +87,12 @@ class OffloadedParam:
         self.queue.record_present(self.handle)
         if self.handle.state is State.OFFLOADING:
             self.handle.finish_transfer()
+            self.queue.device.record_filled(self.handle.stream)  # before any other stream writes
         values = self.handle.tensor(self._view)
         with private.no_torch_function():
             if (tensor := self.tensor) is not None:
                 if not self._shows(self.handle.storage):
-                    private.tensor_data.__set__(tensor, values)
+                    data_assignments.assign_unheard(tensor, values)
                 self.cast.refill(tensor)
 
     def _shows(self, storage: torch.UntypedStorage | None) -> bool:
@@ -113,7 +114,7 @@ class OffloadedParam:
                 if (view := View.of(tensor)) != self._view or self._placeholder is None:
                     nans = placeholder_for(view, tensor.device)
                     self._view, self._placeholder = view, subclasses.make_placeholder(nans)
-                private.tensor_data.__set__(tensor, self._placeholder)
+                data_assignments.assign_unheard(tensor, self._placeholder)
 
     def release(self) -> None:
         """Makes it an ordinary tensor again, on the handle's storage."""

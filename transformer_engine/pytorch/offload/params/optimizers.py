@@ -47,7 +47,7 @@ class TrainedModel(Protocol):
         """Called when an optimizer has stepped some of its parameters."""
 
 
-class OptimizerState:
+class OptimizerState(optimizer_calls.OptimizerWatcher):
     """Owns the list of a device's optimizers, and decides which of their tensors stay.
 
     ``optimizer_calls`` tells it of every step and every load, and so it finds even the optimizers

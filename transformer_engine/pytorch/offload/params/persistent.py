@@ -115,6 +115,7 @@ class PersistentHandle(Handle):
         if self.stored is not None:
             if self.state is State.OFFLOADING:
                 self.finish_transfer()  # that copy is still reading it
+                self._resources.device.record_filled(self.stream)
                 self._readers = set()
             self.share_with(self._resources.device.stream())
             self.stored, self._postponed = None, ()
@@ -163,6 +164,7 @@ class PersistentHandle(Handle):
             self._summary = None
             if self.summariser is not None:
                 name, summarise = self.summariser
+                device.join(self.stream)
                 with device.on(self.stream):
                     self._summary = name, summarise(bytes_of(self.storage)), self.stream
             super().offload()
@@ -220,6 +222,7 @@ class PersistentHandle(Handle):
             with self._resources.device.on(self.stream):
                 for change in self._postponed[self._applied :]:
                     change(bytes_of(self.storage))
+            self._resources.device.record_filled(self.stream)
             self._applied = len(self._postponed)
         except BaseException:
             self.storage, self.state = None, State.OFFLOADED
@@ -232,7 +235,7 @@ class PersistentHandle(Handle):
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
                 self._lease = resources.take_host_buffer(self.nbytes)
-        transfer = self._lease.buffer.copy(source, self.stream, writes=True)
+        transfer = self._lease.buffer.copy(source, resources.device.all_work(self.stream), True)
         if self._is_traced():
             resources.trace.add_transfer(transfer, self.nbytes, outbound=True)
         return _InHostBuffer(self._lease.buffer, transfer)
@@ -250,9 +253,6 @@ class PersistentHandle(Handle):
 
     def _reclaim(self) -> bool:
         return False  # its old memory could have missed a postponed change, or have had one
-
-    def _watch_for_resizing(self) -> None:
-        """Does nothing, since it is not offloaded while anyone could resize it."""
 
     def _is_traced(self) -> bool:
         """Evaluation, the optimizer's step and other threads' reads have no trace."""

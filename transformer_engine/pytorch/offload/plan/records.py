@@ -21,7 +21,7 @@ class TensorRecord:
     name: str  # unique in its layer
     nbytes: int
     saved_at: float = 1.0
-    ready_at: float = 1.0  # when it is filled, and may be offloaded
+    ready_at: float = 1.0  # when the program has let go of it, and it may be offloaded
     needed_at: float = 1.0  # when backward has to have it
     freed_at: float = 0.0  # when backward is done with it
     saved: bool = True  # if not, it is held only when a chosen replay reads it

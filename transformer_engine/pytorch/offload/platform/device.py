@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ....common import system
 from ....common.sizes import MIB
-from ..._torch import private
+from ..._torch import patches, private, stream_switches
+from .other_streams import OtherStreams
 from .views import bytes_of, hollow
 
 Mark = Any  # a moment on a device's clock
@@ -129,6 +130,25 @@ class Device:
     def hand_back(self, storage: torch.UntypedStorage, reader: Stream) -> None:
         """Lets another stream read a storage that the current one has allocated and filled."""
 
+    def all_work(self, stream: Stream) -> Stream:
+        """Returns a stream that follows this one and the program's. See Note [Other streams]."""
+        return stream
+
+    def join(self, stream: Stream) -> None:
+        """Makes the stream wait for all that the program has queued on any other."""
+
+    def record_filled(self, stream: Stream) -> None:
+        """Has each stream that the program switches to wait for this one's work so far."""
+
+    def lend(self, storage: torch.UntypedStorage) -> None:
+        """Lets any stream that the program switches to use memory that it did not allocate."""
+
+    def open(self) -> None:
+        """Begins to follow the program's streams."""
+
+    def close(self) -> None:
+        """Stops following them."""
+
     def wait_for(self, mark: Mark) -> None:
         """Makes the host wait until the device has got that far."""
 
@@ -186,6 +206,7 @@ class CudaDevice(Device):
         self._fences: dict[int, Mark] = {}  # one for each stream
         properties = torch.cuda.get_device_properties(where)
         self.shares_host_memory = bool(getattr(properties, "is_integrated", False))
+        self._others = OtherStreams(self)
 
     def stream(self) -> Stream:
         """Returns the current stream, always as the same object, so that ``is`` compares them."""
@@ -246,7 +267,8 @@ class CudaDevice(Device):
         return tuple.__new__(Copy, (start, end, lane, lane.copies))
 
     def on(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if stream is self.stream() else torch.cuda.stream(stream)
+        is_current = stream is self.stream()
+        return contextlib.nullcontext() if is_current else stream_switches.unheard(stream)
 
     def on_idle_stream(self) -> contextlib.AbstractContextManager[Any]:
         return self.on(self._idle_stream)
@@ -296,7 +318,7 @@ class CudaDevice(Device):
             return hollow(torch.uint8, self.where).new_empty(nbytes)
         # What is free there may be a result that the current stream has yet to read.
         stream.wait_stream(self.stream())
-        with torch.cuda.stream(stream):
+        with self.on(stream):
             return super().allocate(nbytes, stream)
 
     def record_use(self, tensor: Tensor, stream: Stream) -> None:
@@ -313,8 +335,27 @@ class CudaDevice(Device):
 
     def hand_back(self, storage: torch.UntypedStorage, reader: Stream) -> None:
         if (current := self.stream()) is not reader:
-            with torch.cuda.stream(reader):
+            with self.on(reader):
                 self.hand_over(bytes_of(storage), current)
+
+    def all_work(self, stream: Stream) -> Stream:
+        return self._others.all_work(stream)
+
+    def join(self, stream: Stream) -> None:
+        if (others := self._others.all_work(stream)) is not stream:
+            self.fence(others).wait(stream)
+
+    def record_filled(self, stream: Stream) -> None:
+        self._others.record_filled(stream)
+
+    def lend(self, storage: torch.UntypedStorage) -> None:
+        self._others.lend(storage)
+
+    def open(self) -> None:
+        stream_switches.watch(self._others)
+
+    def close(self) -> None:
+        patches.release(self._others)
 
     def wait_for(self, mark: Mark) -> None:
         mark.synchronize()

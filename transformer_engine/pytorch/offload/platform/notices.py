@@ -17,6 +17,7 @@ class Topic(Enum):
     NOTHING_FREED = auto()
     BUDGET_TOO_LOW = auto()
     STEP_OVER_BUDGET = auto()
+    INEXACT = auto()
     FRAGMENTATION = auto()
     OTHER_HOLDER = auto()
     OTHER_DEVICE = auto()

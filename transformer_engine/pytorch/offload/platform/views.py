@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..._torch import private
+from ..._torch import data_assignments, private
 from ..._torch.transforms import unobserved
 
 ALIGNMENT = 512  # the allocators', so that a range comes back aligned as it was
@@ -47,6 +47,11 @@ class View(NamedTuple):
             last += (size - 1) * stride
         return self.offset * self.dtype.itemsize, (last + 1) * self.dtype.itemsize
 
+    def aligned_range(self) -> tuple[int, int]:
+        """Returns ``byte_range``, from as much earlier as keeps a copy aligned as this is."""
+        start, end = self.byte_range()
+        return start - start % ALIGNMENT, end
+
 
 def bytes_of(storage: torch.UntypedStorage, start: int = 0, end: int | None = None) -> Tensor:
     """Returns a uint8 vector over ``storage``, with a version counter of its own."""
@@ -60,15 +65,14 @@ def copy_of(tensor: Tensor, view: View) -> Tensor:
     """Returns a copy with the same strides and alignment, since those may select a kernel."""
     if tensor.numel() == 0 or (view.offset == 0 and tensor.is_contiguous() and tensor.dim() < 2):
         return tensor.detach().clone()
-    start, end = view.byte_range()
-    start -= start % ALIGNMENT
+    start, end = view.aligned_range()
     return view.on(bytes_of(tensor.untyped_storage(), start, end).clone().untyped_storage(), start)
 
 
 def witness_of(tensor: Tensor) -> Tensor:
     """Returns an empty tensor that shares the version counter of ``tensor``, but not its memory."""
     witness = tensor.detach()
-    witness.data = hollow(tensor.dtype, tensor.device)
+    data_assignments.assign_unheard(witness, hollow(tensor.dtype, tensor.device))
     return witness
 
 
@@ -106,6 +110,12 @@ def has_plain_storage(tensor: Tensor) -> bool:
     return private.has_storage(tensor) and not (
         tensor.is_nested or tensor.is_quantized or private.is_lazy_zeros(tensor)
     )
+
+
+def has_other_data(parameter: Tensor, storage: torch.UntypedStorage) -> bool:
+    """Returns whether it has left ``storage``, as when a hook casts it for one call."""
+    with private.no_torch_function():
+        return has_plain_storage(parameter) and parameter.untyped_storage() is not storage
 
 
 def is_emptied(tensor: Tensor | None) -> bool:

@@ -42,5 +42,8 @@ class WeakList(Generic[_Value]):
     def remove(self, item: _Value) -> None:
         self._refs = [weakref.ref(other) for other in self.alive() if other is not item]
 
+    def clear(self) -> None:
+        self._refs = []
+
     def alive(self) -> list[_Value]:
         return [item for ref in self._refs if (item := ref()) is not None]

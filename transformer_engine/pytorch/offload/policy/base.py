@@ -72,8 +72,8 @@ class PassPolicy:
         """Returns whether the open layer might offload anything before it ends."""
         return False
 
-    def offload_early(self, filled: list[SavedStorage]) -> Orders:
-        """Returns the orders for storages that have been ``filled`` before their layer ends."""
+    def offload_early(self, final: list[SavedStorage]) -> Orders:
+        """Returns the orders for storages that the program has let go of in the open layer."""
         return ()
 
     def wants_operators(self, part: str | None = None) -> bool:

@@ -41,7 +41,8 @@ class Residents:
             if handle.stays_because:
                 staying += handle.resident_bytes
             elif handle.resident_bytes:
-                (self.offloaded if handle.stored or handle.replay else self.kept).append(saved)
+                is_leaving = handle.stored or handle.replay or handle.is_postponed
+                (self.offloaded if is_leaving else self.kept).append(saved)
         return staying
 
     def begin_backward(self, storages: Sequence[SavedStorage]) -> None:
@@ -214,7 +215,7 @@ class CappedPass(PassPolicy):
         self.awaits_backward = False
 
     def begin_backward(self) -> None:
-        storages = [saved for saved in self._log.storages() if saved.handle() is not None]
+        storages = [each for each in self._log.storages() if each.resident_bytes or each.is_absent]
         own = sum([saved.resident_bytes for saved in storages])
         others = self._live.residents_besides(self)
         evictable = sum(saved.resident_bytes for other in others for saved in other.offloaded)

@@ -1,5 +1,6 @@
 """One model's side of the plan for a step: what it tells the planner, and what it learns."""
 
+import contextlib
 import math
 from enum import Enum, auto
 from typing import NamedTuple
@@ -13,13 +14,13 @@ from ..platform.notices import log as logger
 from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
 from ..tensors.ledger import Kind
 from ..tensors.log import Memory, PassLog
-from ..tiling.host import TileRequest, TileSize
-from . import tile_sizes
+from ..tiling.trials import Trials
 from .activation_limit import ActivationLimiter
 from .base import Surroundings
 from .capped import LivePasses
 from .inventory import Inventory
 from .overruns import Overruns
+from .tile_room import TileRoom
 
 _BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
 
@@ -60,7 +61,8 @@ class Fitting:
         self.may_offload_state = goal.limits_the_step
         self.may_tile = goal.limits_the_step and recompute
         device, model = around.resources.device, around.offloader.model
-        self.limit = goal.limit(device.total_bytes())
+        self.device_bytes = device.total_bytes()
+        self.limit = goal.limit(self.device_bytes)
         self.inventory = Inventory(around.offloader, around.optimizers)
         self.layers = LayerMemory(model.layers, device.where)
         self.input, self.plan, self.profile = FirstInput(), StepPlan(), StepProfile()
@@ -69,6 +71,10 @@ class Fitting:
         self.lacked: tuple[float, object] = 0, None  # the most for any batch, by what was known
         self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
+        self.tile_room, self.trials = (
+            TileRoom(around, self._overruns),
+            Trials(around.resources.notices),
+        )
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
 
     # Before a pass
@@ -138,24 +144,15 @@ class Fitting:
             logger.info(step.describe_loss(self.plan, self.tiles_loss, loss, saved))
         return self.tiles_loss
 
-    def size_tiles(self, request: TileRequest, staying: int) -> tuple[TileSize, int]:
-        """Returns a tile size, and the saved bytes that may stay on the device meanwhile.
+    @property
+    def is_hopeless(self) -> bool:
+        """Returns whether the limit has no room even for a layer's input, output and gradients."""
+        return self.plan.available < 4 * self.input.nbytes
 
-        ``staying`` is the part of the saved bytes that cannot be evicted.
-        """
-        memory, budget = self._memory, self.plan.tile_budget
-        memory.trim()
-        other = self._resources.device.usage().used - self._resources.ledger.resident
-        available = memory.usable() - other - request.whole_bytes
-        if self.is_exact:
-            size = tile_sizes.exact_size(request, available - staying, budget, self.input.nbytes)
-        else:
-            limit = min(memory.limit, self._resources.device.total_bytes())
-            size = tile_sizes.inexact_size(request, available - staying, budget, limit)
-        nbytes = min(size.tile_rows, request.rows) * request.row_bytes + size.gathered_bytes
-        summed = min(request.summed_bytes, request.gathered_bytes)
-        self._overruns.record_tiles(other + staying + request.whole_bytes, nbytes, summed)
-        return size, available - nbytes
+    def unmeasured(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context whose allocations are not taken for the step's working memory."""
+        watch = self._limiter.watch
+        return contextlib.nullcontext() if watch is None else watch.paused()
 
     # After it
 

@@ -40,8 +40,8 @@ class _LayerCountPass(PassPolicy):
     def may_offload_early(self) -> bool:
         return len(self._log.layers) <= self._offloaded
 
-    def offload_early(self, filled: list[SavedStorage]) -> Orders:
-        return orders(Move.OFFLOAD, filled)
+    def offload_early(self, final: list[SavedStorage]) -> Orders:
+        return orders(Move.OFFLOAD, final)
 
     def end_layer(self) -> Orders:
         layers = self._log.layers

@@ -6,9 +6,9 @@ from ....common.sizes import MIB, format_bytes
 from ..platform.notices import Topic
 from ..profiling.working_memory import MemoryObservation
 from ..tensors.log import Memory
+from ..tiling.sizes import TILE_SHARE
 from .base import Surroundings
 from .inventory import Inventory
-from .tile_sizes import INEXACT_TILE_SHARE
 
 _ALLOWANCE = 1.05  # for what differs from one run to the next
 _WORTH_SAYING = 0.06  # of the least budget
@@ -31,11 +31,17 @@ class Overruns:
         self._is_over = False
         self._peak_after_backward = math.inf  # the allocator's, which may be an old one
         self._tiles_peak = 0  # the highest of any run of tiles
+        self._trials_peak = 0  # that the smallest trials of tiles would have had
+        self._has_sums = False  # exact ones, of weights' gradients
         self._inexact_peak = 0  # that any would have had with running sums, less its tile
 
-    def record_tiles(self, fixed: int, tile_bytes: int, summed_bytes: int) -> None:
+    def record_tiles(self, fixed: int, tile_bytes: int, summed_bytes: int, has_sums: bool) -> None:
         self._tiles_peak = max(self._tiles_peak, fixed + tile_bytes)
         self._inexact_peak = max(self._inexact_peak, fixed + summed_bytes)
+        self._has_sums |= self._is_exact and has_sums
+
+    def record_trial(self, least_peak: int) -> None:
+        self._trials_peak = max(self._trials_peak, least_peak)
 
     def record_pass(self, seen: MemoryObservation | None, step: Memory) -> bool:
         """Takes what was ``seen`` of a pass that held little. Returns whether tiles would help."""
@@ -47,7 +53,9 @@ class Overruns:
             why = "its layers or its loss needed more than was foreseen"
             self._warn_of_a_step(seen.peak.low, f"{why}. From now on they run in tiles")
             return True
-        self._least = max(self._least, seen.peak.high - step.optimizer_bytes)
+        self._least = max(
+            self._least, max(seen.peak.high, self._trials_peak) - step.optimizer_bytes
+        )
         if is_over and not self._is_over:
             self._is_over = True
             if not (self._inventory.expects_state and self._inventory.find_optimizers()):
@@ -84,8 +92,8 @@ class Overruns:
 
     def _warn(self, least: float, is_the_optimizers: bool = False) -> None:
         limit = self._memory.limit
-        if not (self._is_exact or is_the_optimizers):  # the tiles grow with the budget
-            least += INEXACT_TILE_SHARE * max(0, least - limit)
+        if self._tiles_peak and not is_the_optimizers:  # tiles and their sums grow with the budget
+            least += (1 + self._has_sums) * TILE_SHARE * max(0, least - limit)
         self._notices.warn(
             Topic.BUDGET_TOO_LOW,
             f"memory_budget ({format_bytes(limit)}) is less than a step needs. The least "
@@ -100,7 +108,7 @@ class Overruns:
             return ""
         if is_the_optimizers:
             return "exact=False would not help, since the optimizer's step needs the most."
-        cost = self._tiles_peak - (1 + INEXACT_TILE_SHARE) * self._inexact_peak
+        cost = self._tiles_peak - (1 + TILE_SHARE) * self._inexact_peak
         is_at_the_peak = self._tiles_peak > self._least - max(cost, _WORTH_SAYING * least)
         if cost > _WORTH_SAYING * least and is_at_the_peak:
             return f"exact=False would help, by up to {format_bytes(int(cost))}."

@@ -235,9 +235,9 @@ class PlannedPass(CappedPass):
     def may_offload_early(self) -> bool:
         return self.awaits_size or self._plan.otherwise is Action.OFFLOAD
 
-    def offload_early(self, filled: list[SavedStorage]) -> Orders:
+    def offload_early(self, final: list[SavedStorage]) -> Orders:
         action = self._plan.actions.get
-        chosen = [saved for saved in filled if action(saved.name) is _OFFLOAD_ACTION]
+        chosen = [saved for saved in final if action(saved.name) is _OFFLOAD_ACTION]
         return orders(OFFLOAD, self._starting(self._pacer.schedule(chosen))) if chosen else ()
 
     def wants_operators(self, part: str | None = None) -> bool:

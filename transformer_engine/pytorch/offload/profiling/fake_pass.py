@@ -14,6 +14,9 @@ from ..platform.notices import log
 from ..platform.views import has_plain_storage, tensors_in, tensors_of
 from .side_effects import CannotUndo, SideEffects
 
+# Unlike their kernels, these take fake tensors of mixed dtypes.
+_PRODUCTS = [getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "convolution")]
+
 
 class LayerBytes(NamedTuple):
     """The memory of one layer's forward and backward, apart from weights and their gradients."""
@@ -47,6 +50,8 @@ class _Allocations(dispatch.OperatorMode):
         written = tensors_in(dispatch.written_arguments(overload, args, kwargs))
         if "c10d" in overload.namespace or not all(map(fake_calls.is_fake, written)):
             raise RuntimeError("it communicates, or writes a tensor that is not its own")
+        if overload.overloadpacket in _PRODUCTS and len({t.dtype for t in tensors_in(args)}) > 1:
+            raise RuntimeError("its weights have another dtype, so a hook must be casting them")
         result = overload(*args, **kwargs)
         for tensor in tensors_in(result):
             self.number_of(tensor)

@@ -146,16 +146,17 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
     def tensor(saved: SavedStorage) -> TensorRecord:
         if saved.role is Role.WEIGHT:
             return TensorRecord(saved.name, saved.nbytes, at(saved.saved_first), is_weight=True)
-        delay = 0 if saved.is_filled else 1
+        # A module's tensors are saved after its kernels, and an operator's before.
+        delay = 0 if saved.is_declared else 1
         first, last = saved.saved_first, saved.saved_last
-        times = at(first), at(first + delay), at(last + delay), at(first + delay - 1)
+        ready = 1.0 if saved.let_go_at is None else at(saved.let_go_at)
+        times = at(first), ready, at(last + delay), at(first + delay - 1)
         return TensorRecord(saved.name, saved.nbytes, *times)
 
     own = [saved for saved in layer.storages if saved.is_saved and not saved.is_duplicate]
     tensors = [tensor(saved) for saved in own if saved.stayed_because is None]
     tensors += layer.unsaved_sources
     names = {record.name for record in tensors}
-    droppable = names - {saved.name for saved in own if saved.is_saved_again}
     replays = tuple(
         replace(
             replay,
@@ -163,7 +164,7 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
             sources=tuple(name if name in names else "" for name in replay.sources),
         )
         for replay in layer.replays
-        if (products := tuple(name for name in replay.products if name in droppable))
+        if (products := tuple(name for name in replay.products if name in names))
     )
     copies = {name for r in layer.replays if r.reads_only_weights for name in r.products}
     tensors = [replace(t, is_weight=True) if t.name in copies else t for t in tensors]

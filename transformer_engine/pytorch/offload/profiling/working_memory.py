@@ -4,8 +4,10 @@ The allocator knows only its highest peak, which may be an old one. Resetting it
 user's own measurements. So ``AllocatorWatch`` reads it often, and bounds what happened in between.
 """
 
+import contextlib
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..platform.device import Device
@@ -139,6 +141,12 @@ class AllocatorWatch:
         self._peak = self._peak.merged(peak).merged(Bounds(now.used, now.used))
         self._recent = self._recent.merged(bounds).merged(Bounds(other, other))
         self._last, self._other = now, other
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self.sample()
+        yield
+        self._last = self._device.usage()
 
     def record_forward(self) -> None:
         self._forward = self._forward.merged(self._take())

@@ -7,6 +7,7 @@ from ....common.sizes import KIB
 from ..._torch import tensor_state
 from ..plan.records import ReplayRecord, TensorRecord
 from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import has_other_data
 from ..tensors.handle import Handle, State
 from ..tensors.log import LayerState, Records, SavedStorage
 from .tape import Read, Tape, TapeStep, Value
@@ -22,7 +23,6 @@ class Chosen(NamedTuple):
     step: TapeStep
     frees: dict[int, Saved]  # the saved results that it lets go, by their index
     need: range  # the positions at which backward may run it
-    is_last: bool  # no other chosen step reads its results
 
 
 class ReplayChooser:
@@ -42,18 +42,22 @@ class ReplayChooser:
         self._saved: dict[Value, Saved | None] = {}
 
     def saved_as(self, value: Value) -> Saved | None:
-        """Returns the record and handle of ``value``, if it is an activation of this layer."""
+        """Returns the record and handle of ``value``, if this layer saved it for good."""
         if value in self._saved:
             return self._saved[value]
-        storage = None if value.is_overwritten else value.storage()
-        known = None if storage is None else self._records.find(storage)
-        if known is not None:
+        if (known := None if value.is_overwritten else self._find(value)) is not None:
             saved, handle = known
             is_ours = saved.is_saved and saved.saved_first >= self._layer.first_position
-            if not (is_ours and handle.aliases and saved.version == value.version):
+            if not (is_ours and handle.saves and saved.version == value.version) or (
+                value.is_local and handle.is_reachable
+            ):
                 known = None
         self._saved[value] = known
         return known
+
+    def _find(self, value: Value) -> Saved | None:
+        storage = value.storage()
+        return None if storage is None else self._records.find(storage)
 
     def describe(
         self, verified: Mapping[str, float | None]
@@ -105,10 +109,9 @@ class ReplayChooser:
 
     def _is_held_anyway(self, value: Value) -> bool:
         """Returns whether ``value`` is small and saved, or an earlier layer has it."""
-        storage = value.storage()
         if value.nbytes < SMALLEST_MOVED:
-            return id(storage) in self._small_saves
-        known = None if storage is None or value.is_local else self._records.find(storage)
+            return id(value.storage()) in self._small_saves
+        known = None if value.is_local else self._find(value)
         return known is not None and known[1].replay is None
 
     def choose(self, names: Mapping[str, object], failed: set[str]) -> list[Chosen]:
@@ -119,7 +122,7 @@ class ReplayChooser:
             chosen = self._with_needs(places, names)
             late = {
                 step.name
-                for _, step, _, need, _ in chosen
+                for _, step, _, need in chosen
                 if step.expires_at is not None and need[-1] > step.expires_at
             }
             if not late:
@@ -133,15 +136,13 @@ class ReplayChooser:
             step = self._steps[place]
             frees = self._frees(step) if step.name in names else {}
             positions = [end for saved, _ in frees.values() for end in (saved.first, saved.last)]
-            is_last = True
             for index, value in step.products.items():
                 if value in read_at and (index in frees or not self.saved_as(value)):
                     positions += read_at[value]
-                    is_last = False
             if not positions:
                 continue
             first, last = min(positions), max(positions)
-            chosen.append(Chosen(place, step, frees, range(first, last + 1), is_last))
+            chosen.append(Chosen(place, step, frees, range(first, last + 1)))
             for read in step.reads:
                 if read is not None and read.value is not None and read.tensor is None:
                     read_at.setdefault(read.value, []).extend((first, last))
@@ -189,5 +190,7 @@ def _is_unchanged(read: Read) -> bool:
     assert value is not None
     if tensor is None or value.is_overwritten:
         return not value.is_overwritten
+    if read.is_weight and has_other_data(tensor_state.view_base(tensor), tensor.untyped_storage()):
+        return False  # a replay would keep it on the device
     is_same_version = tensor_state.version(tensor) == value.version
     return is_same_version and tensor.untyped_storage() is value.storage()

@@ -1,12 +1,13 @@
 """Checksums of storages, and the watch that compares every replay with its forward."""
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state
+from ..._torch import autograd_state, optimizer_calls, private
 from ..._torch.transforms import unobserved
 from ..platform.device import Device, Mark, Stream
 from ..platform.views import View, bytes_of
@@ -14,8 +15,6 @@ from ..platform.views import View, bytes_of
 _WORD = 8  # bytes
 # A checksum sums the columns of so many words: a prime, so that values that move change column.
 _WIDTHS = [n for n in range(500, 1000) if all(n % factor for factor in range(2, 32))]
-_STRETCHES = 8
-_SHORTEST_STRETCH = 2048  # words
 
 
 def _words(storage: torch.UntypedStorage, start: int, shape: tuple[int, int], step: int) -> Tensor:
@@ -42,45 +41,44 @@ def _width_for(words: int) -> tuple[int, int]:
 
 
 def checksum_under(tensor: Tensor) -> Tensor:
-    """Returns the checksum of the bytes from the tensor's first element to its last."""
-    return checksum(tensor.untyped_storage(), *View.of(tensor).byte_range())
-
-
-def sample(storage: torch.UntypedStorage, view: View) -> Tensor:
-    """Returns a very cheap checksum: the sums of a few spread stretches, each a row or longer."""
-    words = storage.nbytes() // _WORD
-    row = view.shape[-1] * view.dtype.itemsize // _WORD + 1 if len(view.shape) > 1 else 0
-    length = min(words, max(row, _SHORTEST_STRETCH))
-    step = (words - length) // (_STRETCHES - 1)
-    return _words(storage, 0, (_STRETCHES, length), step).sum(1)
+    """Returns the checksum of the tensor's elements, and of nothing that lies between them."""
+    view = View.of(tensor)
+    if not tensor.numel():
+        return torch.zeros(1, dtype=torch.int64, device=tensor.device)
+    if view.extent > tensor.nbytes:
+        return checksum(view.on(tensor.untyped_storage()).contiguous().untyped_storage())
+    return checksum(tensor.untyped_storage(), *view.byte_range())
 
 
 class Expected(NamedTuple):
-    """A checksum or a sample that forward took."""
+    """A checksum that forward took."""
 
     values: Tensor
     stream: Stream  # the stream that computed it
 
+    def differs_from(self, tensor: Tensor, device: Device) -> bool:
+        """Returns whether the tensor has another checksum now. This waits for the device."""
+        if self.values.device == device.where:
+            device.hand_over(self.values, self.stream)
+        return not torch.equal(checksum_under(tensor), self.values)
 
-class ReplayWatch:
-    """Raises if a replay read or made other values than its forward, before they can be applied.
+
+class ReplayWatch(optimizer_calls.OptimizerWatcher):
+    """Raises if a replay made other values than its forward, before an optimizer can use them.
 
     The engine owns it, and replays call ``compare`` and then ``submit``. The CPU tells at once. A
-    GPU is asked when backward ends, and the host then waits only as far as the last replay.
+    GPU is asked when backward ends, and the host then waits only as far as the last replay. It is
+    asked sooner if an optimizer steps, and at once if a hook on a parameter could be one.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, parameters: Callable[[], Iterable[Tensor]]) -> None:
         self._device = device
+        self._parameters = parameters
         self._comparisons: list[tuple[str, Tensor, Tensor]] = []
         self._has_unsubmitted = False
         self._marks: dict[Stream, Mark] = {}  # the end of each stream's last comparison
         self._asks_after: int | None = None  # the backward whose end will check the comparisons
-        self._asks_at_once = not device.is_accelerator
-
-    def record_weight(self, weight: Tensor) -> None:
-        """Makes checks immediate if an optimizer steps ``weight`` before backward ends."""
-        if not self._asks_at_once and autograd_state.is_stepped_in_backward(weight):
-            self._asks_at_once = True
+        self._asks_at_once = True  # in that backward
 
     def compare(self, name: str, expected: Expected, found: Tensor) -> None:
         self._device.hand_over(expected.values, expected.stream)
@@ -91,14 +89,32 @@ class ReplayWatch:
         """Checks the new comparisons, now or when backward ends. Call it on their stream."""
         if not self._has_unsubmitted:
             return
-        self._marks[self._device.stream()] = self._device.mark()
-        self._has_unsubmitted = False
+        self._mark()
         task = autograd_state.backward_id()
-        if self._asks_at_once or task is None:
-            self.raise_if_any_differed()
-        elif task != self._asks_after:
+        if self._device.is_accelerator and task is not None and task != self._asks_after:
+            with private.no_torch_function():
+                self._asks_at_once = any(
+                    map(autograd_state.is_stepped_in_backward, self._parameters())
+                )
+            optimizer_calls.watch(self)
             autograd_state.after_backward(self.raise_if_any_differed)
             self._asks_after = task
+        if self._asks_at_once or task is None:
+            self.raise_if_any_differed()
+
+    def submit_later(self) -> None:
+        """Leaves a GPU's new comparisons for the next check, so that forward need not wait."""
+        if self._has_unsubmitted:
+            self._mark()
+        if not self._device.is_accelerator:
+            self.raise_if_any_differed()
+
+    def _mark(self) -> None:
+        self._marks[self._device.stream()] = self._device.mark()
+        self._has_unsubmitted = False
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.raise_if_any_differed()
 
     @unobserved
     def raise_if_any_differed(self) -> None:
@@ -118,7 +134,8 @@ class ReplayWatch:
         if differs:
             raise RuntimeError(
                 f"Could not recompute {culprits[0]}: it gave other values than in forward, so this "
-                "backward's gradients are wrong. Something that it reads was changed in place "
-                "since then, as by an optimizer's step or a write to .data, or its kernel does not "
-                "repeat itself. Make the change after backward, or pass recompute=False."
+                "step's results are wrong. Discard them. It or something that it reads was "
+                "written too late for the plan to allow for that, as by an optimizer's step "
+                "between forward and backward. Make the change after backward, or pass "
+                "recompute=False."
             )

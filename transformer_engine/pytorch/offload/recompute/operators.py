@@ -99,12 +99,11 @@ def _grouped_mm(call: Callable[..., Tensor], left: Tensor, right: Tensor, *rest:
     return result.masked_fill_(past[:, None] if by_rows else past, 0)
 
 
-class Operators(dict[int, Operator]):
-    """A cache of each overload's facts, keyed by its ``id`` because its own hash is slow."""
+_known: dict[int, Operator] = {}  # by each overload's id, because its own hash is slow
 
-    def learn(self, overload: Any) -> Operator:
-        operator = self[id(overload)] = _facts_of(overload)
-        return operator
+
+def operator_for(overload: Any) -> Operator:
+    return _known.get(id(overload)) or _known.setdefault(id(overload), _facts_of(overload))
 
 
 def _facts_of(overload: Any) -> Operator:

@@ -14,7 +14,7 @@ from ..tensors.handle import Handle
 from ..tensors.packed import Packed, PackedActivation, PackedSource
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
-from .checksums import ReplayWatch
+from .checksums import ReplayWatch, checksum
 from .tape import Computation
 
 
@@ -96,7 +96,8 @@ class Replay:
                 f"Could not recompute {computation.name}: {str(error).rstrip('.')}. If the model "
                 "runs without offloading, pass recompute=False."
             ) from error
-        for expected, found in computation.evidence(sources, results):
+        for index, expected in computation.checksums.items():
+            found = checksum(results[index].untyped_storage())
             self._watch.compare(computation.name, expected, found)
         for held in self._held:
             held.record_read()

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch import dispatch, kernel_settings, tensor_state
+from ..._torch import autograd_state, dispatch, kernel_settings, tensor_state
 from ..platform.device import Device, Stream
+from ..platform.reach import OwnAlias, is_reachable
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
-from .checksums import Expected, ReplayWatch, checksum_under, sample
+from .checksums import Expected
 from .operators import Operator
 
 Function = Callable[..., Sequence[Tensor]]
@@ -32,8 +33,6 @@ class RecomputeCandidate(NamedTuple):
     results: Sequence[Tensor]
     fused_share: float | None = None  # the share of the cost left, if its backward replays it
     private: Collection[int] = ()  # the sources that the module made, and showed to nobody
-    in_every_row: Collection[int] = ()  # the sources of which each result row uses every element
-    in_result: Collection[int] = ()  # the sources that cost more to check than the whole result
 
 
 class Value:
@@ -44,6 +43,8 @@ class Value:
     result = 0  # its index among that step's results
     title = ""  # the module and the operator that made it
     is_local = False  # its storage was made in this layer
+    is_activation = False  # it is local, or has a place in autograd's graph
+    alias: OwnAlias | None = None  # if a step holds it
     is_written = False  # it was written into a storage that was there already
     is_updated = False  # an operator that works in place made it
     is_overwritten = False
@@ -53,6 +54,11 @@ class Value:
         self.storage = weakref.ref(storage)
         self.nbytes = storage.nbytes()
         self.version = version
+
+    @property
+    def is_kept_by_the_program(self) -> bool:
+        """Returns whether the layer made it, and the program can reach it beside a step."""
+        return self.is_local and self.alias is not None and is_reachable(self.alias)
 
 
 class Read(NamedTuple):
@@ -68,15 +74,13 @@ class Computation:
     """The part of a step that a replay keeps. It holds none of the step's tensors."""
 
     is_in_place = False  # it writes its first source
-    sample: tuple[int, Expected] | None = None  # one result's index, and a sample of it
-    result_checksum: Expected | None = None  # a checksum of the first result
 
     def __init__(self, name: str, function: Function) -> None:
         self.name = name
         self._function = function
         self._settings = kernel_settings.current()
         self.layouts: dict[int, tuple[View, int]] = {}  # the large results, with storages' sizes
-        self.checksums: dict[int, Expected] = {}  # for each source that other code could write
+        self.checksums: dict[int, Expected] = {}  # of the results that were dropped
 
     def run(self, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
         """Returns the large results, or None if their layout differs from the first time."""
@@ -87,22 +91,6 @@ class Computation:
             if result.untyped_storage().nbytes() != nbytes or result.stride() != view.stride:
                 return None
         return found
-
-    def take_sample(self, index: int, storage: torch.UntypedStorage, stream: Stream) -> None:
-        """Samples result ``index`` as it is now, for every replay to be compared with."""
-        self.sample = index, Expected(sample(storage, self.layouts[index][0]), stream)
-
-    def evidence(
-        self, sources: Sequence[Any], results: dict[int, Tensor]
-    ) -> list[tuple[Expected, Tensor]]:
-        """Returns each checksum or sample that forward took, paired with its value now."""
-        pairs = [(then, checksum_under(sources[index])) for index, then in self.checksums.items()]
-        if self.sample is not None:
-            index, then = self.sample
-            pairs.append((then, sample(results[index].untyped_storage(), self.layouts[index][0])))
-        if self.result_checksum is not None:
-            pairs.append((self.result_checksum, checksum_under(results[0])))
-        return pairs
 
 
 class TapeStep:
@@ -131,12 +119,15 @@ class Tape:
     def __init__(
         self,
         device: Device,
-        watch: ReplayWatch,
+        first_node: int,
+        title_of_input: Callable[[], str],
         is_weight: Callable[[Tensor, torch.UntypedStorage], bool],
     ) -> None:
         self.device = device
         self.steps: list[TapeStep] = []
-        self._watch = watch
+        self._first_node = first_node  # the number of the first autograd node that the layer makes
+        self._title_of_input = title_of_input
+        self._aliases: list[OwnAlias] = []
         self._is_weight = is_weight
         self._values: dict[int, Value] = {}  # by the id of the storage
         self._weights: list[tuple[torch.UntypedStorage, TapeStep]] = []  # each with its reader
@@ -241,14 +232,10 @@ class Tape:
                 value = self._new_value(result, storage, title)
             elif value.maker is not None:  # two results share a storage
                 continue
-            value.maker, value.result, value.is_local = len(self.steps), index, True
+            value.maker, value.result = len(self.steps), index
+            value.is_local = value.is_activation = True
             step.products[index] = value
             computation.layouts[index] = View.of(result), value.nbytes
-        if candidate.in_every_row:
-            computation.take_sample(0, candidate.results[0].untyped_storage(), step.stream)
-        if candidate.in_result:
-            checksum = checksum_under(candidate.results[0])
-            computation.result_checksum = Expected(checksum, step.stream)
         self.steps.append(step)
         return step
 
@@ -256,15 +243,17 @@ class Tape:
         """Gives up the tensors that the steps hold."""
         for step in self.steps:
             step.reads.clear()
+        for value in self._values.values():
+            value.alias = None
+        self._aliases.clear()
         self._falsely_written.clear()
 
     def _read(
         self, step: TapeStep, candidate: RecomputeCandidate, index: int, tensor: Tensor
     ) -> Read:
-        """Returns the record of one source, with what will show whether it has changed.
+        """Returns the record of one source.
 
-        A weight, a buffer or an input may be written with no version counted. So a small one is
-        copied, and a large one gets a checksum, unless the result is checked in its place.
+        A weight, a buffer or an input may be written after its layer, so a small one is copied.
         """
         storage = tensor.untyped_storage()
         view = View.of(tensor)
@@ -276,26 +265,30 @@ class Tape:
         if self._record_use(value) is not None and not is_weight:
             return Read(view, value, None)
         base = tensor_state.view_base(tensor)
-        if is_weight:
-            self._watch.record_weight(base)
-        elif value.is_written and base is not tensor and base.grad_fn is None:
+        if not is_weight and value.is_written and base is not tensor and base.grad_fn is None:
             # It may be part of a scratch buffer that the next layer fills again, as Megatron's is.
             step.is_void |= value.nbytes >= SMALLEST_MOVED
-        is_exposed = not (value.is_local or base.grad_fn or index in candidate.private)
-        would_show = index in candidate.in_every_row or index in candidate.in_result
-        if (is_exposed and not would_show) or tensor.device != self.device.where:
+        if (node := base.grad_fn) is not None and not is_weight:
+            value.is_activation = True
+            value.is_local |= autograd_state.node_number(node) >= self._first_node
+        if not (value.is_local or value.title) and base.requires_grad:
+            value.title = self._title_of_input()
+        is_exposed = not (value.is_local or node or index in candidate.private)
+        if is_exposed or tensor.device != self.device.where:
             if tensor.numel() == 0 or view.extent < SMALLEST_MOVED or not value.nbytes:
                 return Read(view, None, copy_of(tensor, view))
             # A forward that updates it will do so again, perhaps before this one's backward.
             step.is_void |= value.is_updated
-            step.computation.checksums[index] = Expected(checksum_under(tensor), step.stream)
-        if is_weight:
-            self._weights.append((storage, step))
         if is_exposed and storage in self._falsely_written:
             tensor = view.on(storage)
             tensor_state.set_version(tensor, version)
-        elif isinstance(tensor, nn.Parameter):  # streaming will point it at other memory
+        elif isinstance(tensor, nn.Parameter) or not is_weight:  # `.data` may be assigned
             tensor = dispatch.alias_of(tensor)
+        if is_weight:
+            self._weights.append((storage, step))
+        else:
+            value.alias = OwnAlias(tensor)
+            self._aliases.append(value.alias)
         return Read(view, value, tensor, is_weight)
 
     def _record_use(self, value: Value | None) -> TapeStep | None:
@@ -309,7 +302,7 @@ class Tape:
     def _new_value(self, result: Tensor, storage: torch.UntypedStorage, title: str) -> Value:
         value = self._values[id(storage)] = Value(storage, tensor_state.version(result))
         value.title = title
-        value.is_local = True
+        value.is_local = value.is_activation = True
         return value
 
     def _replace(self, storage: torch.UntypedStorage, version: int) -> Value:

@@ -9,15 +9,16 @@ from torch import Tensor
 
 from ..._torch import dispatch
 from ..platform.device import Mark
-from ..platform.settings import SMALLEST_MOVED
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 from .checksums import checksum
 from .tape import TapeStep, Value
 
+_Bytes = tuple[Value, int, int]  # a value, and a range of it
+
 
 class Verifier:
-    """Runs each of one layer's steps a second time, straight away. ``LayerReplays`` owns it.
+    """Follows the values of one layer's steps, and may run each twice. ``LayerReplays`` owns it.
 
     It takes a checksum of every value that a step makes or reads, and a last one when the layer
     ends. A step passes if each of its own is the last of that value. That catches what no version
@@ -26,60 +27,75 @@ class Verifier:
 
     def __init__(self, resources: DeviceResources) -> None:
         self._resources = resources
-        # When each step began, had run, and had been checked, or None if it did not get so far.
-        self._marks: dict[TapeStep, tuple[Mark, Mark, Mark] | None] = {}
-        self._checksums: defaultdict[Value, list[tuple[TapeStep, Tensor]]] = defaultdict(list)
+        # When each trial began, had checked its sources, had run, and had checked its results.
+        self._marks: dict[TapeStep, list[Mark]] = {}
+        self._checksums: defaultdict[_Bytes, list[tuple[TapeStep, Tensor]]] = defaultdict(list)
+
+    def follow(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
+        """Takes the checksums of a step that has just run."""
+        self._add_sources(step, [None, *sources[1:]] if step.computation.is_in_place else sources)
+        for value in step.products.values():
+            self._add(step, (value, 0, value.nbytes), value.storage())
 
     def run(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         """Runs ``step`` again. It fails if there is no memory for that.
 
         For a step that works in place, ``sources`` begins with a copy of what it overwrote.
         """
-        self._marks[step] = None
+        device, marks = self._resources.device, self._marks.setdefault(step, [])
         with self._resources.trace.during(Activity.SETUP), suppress(torch.OutOfMemoryError):
-            self._run(step, sources)
+            device.join(step.stream)  # a checksum also reads what the step did not
+            marks.append(device.mark())
+            self._add_sources(step, sources)
+            marks.append(device.mark())
+            if (results := _run_again(step, sources)) is not None:
+                marks.append(device.mark())
+                for index, value in step.products.items():
+                    self._add(step, (value, 0, value.nbytes), results[index].untyped_storage())
+                marks.append(device.mark())
+        device.record_filled(step.stream)
 
-    def _run(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
-        device = self._resources.device
+    def _add_sources(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         for read, source in zip(step.reads, sources):
-            if source is None or read is None or read.value is None or read.is_weight:
-                continue
-            if read.value.nbytes >= SMALLEST_MOVED:
-                self._checksums[read.value].append((step, checksum(source.untyped_storage())))
-        start = device.mark()
-        # Forward copies small sources. Over a plain layer's many operators, that adds up.
-        for read in step.reads if step.operator else ():
-            if read is not None and read.value is None and read.tensor is not None:
-                read.tensor.clone()
-        results = dispatch.as_kernels(step.computation.run, sources)
-        if results is not None and step.operator == "grouped_mm":
-            results[0].clone()  # as long as forward takes to zero what lies past the last group
-        end = device.mark()
-        if results is None:
-            return
-        step.computation.evidence(sources, results)
-        checked = device.mark()
-        for index, value in step.products.items():
-            self._checksums[value].append((step, checksum(results[index].untyped_storage())))
-        self._marks[step] = start, end, checked
+            if source is not None and read is not None and (value := read.value) and source.numel():
+                span = read.view.byte_range() if value.maker is None else (0, value.nbytes)
+                self._add(step, (value, *span), source.untyped_storage())
 
-    def verdicts(self) -> dict[str, float | None]:
-        """Waits for the device, and returns the seconds each step adds, or None if it failed."""
-        device = self._resources.device
-        failed: set[TapeStep] = set()
+    def _add(self, step: TapeStep, key: _Bytes, storage: torch.UntypedStorage | None) -> None:
+        assert storage is not None
+        self._checksums[key].append((step, checksum(storage, *key[1:])))
+
+    def failures(self) -> set[TapeStep]:
+        """Waits for the device, and returns the steps that a replay would not repeat."""
+        failed = {step for step, marks in self._marks.items() if len(marks) < 4}
         if self._checksums:
-            device.synchronize()  # the steps may have been on several streams
-        for value, taken in self._checksums.items():
+            self._resources.device.synchronize()  # the steps may have been on several streams
+        for (value, *span), taken in self._checksums.items():
             storage = None if value.is_overwritten else value.storage()
             is_there = storage is not None and storage.nbytes() == value.nbytes
-            last = checksum(storage) if storage is not None and is_there else taken[-1][1]
+            last = checksum(storage, *span) if storage is not None and is_there else taken[-1][1]
             failed.update(step for step, found in taken if not torch.equal(found, last))
+        return failed
+
+    def verdicts(self, failed: set[TapeStep]) -> dict[str, float | None]:
+        """Returns the seconds that each step which ran twice adds, or None if it ``failed``."""
         return {step.name: None if step in failed else self._seconds(step) for step in self._marks}
 
-    def _seconds(self, step: TapeStep) -> float | None:
-        if (marks := self._marks[step]) is None:
-            return None
-        start, end, checked = marks
-        seconds = self._resources.device.seconds
-        # The evidence is gathered in forward too.
-        return seconds(start, end) * (step.fused_share or 1.0) + 2 * seconds(end, checked)
+    def _seconds(self, step: TapeStep) -> float:
+        device, marks = self._resources.device, self._marks[step]
+        sources, run, results = map(device.seconds, marks, marks[1:])
+        if step.fused_share is not None:
+            return run * step.fused_share
+        # A result is checked when it is dropped and when it is made again. The CPU follows all.
+        return run + 2 * results + (0 if device.is_accelerator else 2 * (sources + results))
+
+
+def _run_again(step: TapeStep, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:
+    # Forward copies small sources. Over a plain layer's many operators, that adds up.
+    for read in step.reads if step.operator else ():
+        if read is not None and read.value is None and read.tensor is not None:
+            read.tensor.clone()
+    results = dispatch.as_kernels(step.computation.run, sources)
+    if results is not None and step.operator == "grouped_mm":
+        results[0].clone()  # as long as forward takes to zero what lies past the last group
+    return results

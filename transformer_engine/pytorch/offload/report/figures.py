@@ -50,7 +50,7 @@ def rows_of(layer: LayerState) -> Iterator[Row]:
         seen[title] += 1
         name = title if seen[title] == 1 else f"{title}#{seen[title]}"
         note = None if saved.stayed_because is None else saved.stayed_because.value
-        if saved.action is not Action.KEEP and not saved.is_freed:
+        if saved.is_held or (saved.action is not Action.KEEP and not saved.is_freed):
             note = "other code still holds it"
         role = Role.RECOMPUTABLE if saved.action is Action.RECOMPUTE else saved.role
         yield Row(index, name, role.value, saved.action.value, saved.nbytes, saved.is_freed, note)

@@ -39,6 +39,7 @@ class OffloadReport:
     _memory: Memory | None = None  # under memory_budget, once the pass has had a backward
     _earlier_gradients_bytes: int = 0
     _left_alone: Sequence[str] = ()  # the systems that own some of the model's state
+    _is_exact: bool | None = None  # None in a report from before tiles were tried
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as JSON-ready data. Tensor names may change between releases."""
@@ -47,6 +48,7 @@ class OffloadReport:
             "device": self._device,
             **({} if self._layers is None else {"layers": list(self._layers)}),
             **asdict(self._totals),
+            **({} if self._is_exact is None else {"exact": self._is_exact}),
             **({} if self._memory is None else {"memory": asdict(self._memory)}),
             **({"left_alone": list(self._left_alone)} if self._left_alone else {}),
             "tensors": [asdict(row) for row in self._rows],
@@ -75,6 +77,8 @@ class OffloadReport:
             self._totals, self._other_holders, self._visiting_bytes, self._memory
         )
         summary += [f"state     what {each} owns is left alone" for each in self._left_alone]
+        if self._is_exact is False:
+            summary.append("exact     no: tiles may have changed the rounding")
         return "\n".join([*table.tensor_lines(self._rows), "", *layers, *summary, *self._warnings])
 
 
@@ -85,6 +89,7 @@ def make_report(
     layers: Sequence[str],
     share: float,
     shared: Notices,
+    is_exact: bool,
 ) -> OffloadReport:
     """Reads an audited log, which waits for the device. Its ``share`` is of the device's stores."""
     logs, stores = log.with_derived(), resources.stores
@@ -124,6 +129,7 @@ def make_report(
         log.step,
         log.earlier_gradients_bytes,
         () if offloader is None else offloader.other_owners(),
+        is_exact,
     )
 
 
@@ -139,8 +145,8 @@ def warn_if_nothing_freed(
     stays = {saved.stayed_because for saved in storages if saved.stayed_because}
     if Stay.DISK_FAILED in stays or log.other_holders:  # each has had its own warning
         return
-    if any(saved.action is not Action.KEEP for saved in storages):
-        reason = "other code still holds the tensors that were offloaded"
+    if any(saved.is_held or saved.action is not Action.KEEP for saved in storages):
+        reason = "other code still holds the tensors that were to be offloaded"
     elif not storages:
         reason = f"no saved tensor reaches {format_bytes(SMALLEST_MOVED)}, and smaller ones stay"
     else:

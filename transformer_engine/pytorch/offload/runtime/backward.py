@@ -28,8 +28,9 @@ from ..tensors.packed import (
 from ..tensors.trace import Activity
 from . import other_holders
 from .names import Names, Site
-from .passes import Pass, Ticket, carry_out, tidy
+from .passes import Pass, carry_out, tidy
 from .recorder import LayerRecorder
+from .tickets import Ticket
 
 
 class Backward:
@@ -176,9 +177,9 @@ class _Derivation:
     @never_compiled
     def pack(self, tensor: Tensor) -> Ticket:
         if self._recorder is None:
-            return PackedInPlace(tensor), None, None, -1
+            return Ticket((PackedInPlace(tensor), None, None, -1))
         packed = self._recorder.pack(tensor)
-        return packed, self._pass, self._recorder.layer, self._pass.log.position
+        return Ticket((packed, self._pass, self._recorder.layer, self._pass.log.position))
 
     def close_layer(self) -> None:
         recorder, self._recorder = self._recorder, None

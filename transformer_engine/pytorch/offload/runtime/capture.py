@@ -1,17 +1,18 @@
 """Turns each tensor that a layer saves into its packed form, with a handle and a record."""
 
 import math
+import weakref
 
 import torch
 from torch import Tensor, nn
 
-from ..._torch import autograd_state, tensor_state
+from ..._torch import autograd_state, private, tensor_state
 from ..params import offloaded_param
 from ..params.known import KnownWeights, has_passing_cast, is_offloaded_weight
 from ..params.saved_weights import SavedWeightHandle
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import ALIGNMENT, View, has_plain_storage, inner_tensors
+from ..platform.views import ALIGNMENT, View, has_other_data, has_plain_storage, inner_tensors
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Read, Value
 from ..stores.ranges import Range
@@ -77,8 +78,10 @@ class _TensorClassifier:
                 and autograd_state.node_number(base.grad_fn) < self._casts_from
                 and not has_passing_cast(parameter)
             )
-        if issubclass(type(base), nn.Parameter) or self._weights.has(storage):
+        if self._weights.has(storage):
             return True
+        if issubclass(type(base), nn.Parameter):
+            return base is tensor or not has_other_data(base, storage)
         if not self._frozen_dtypes or base.requires_grad:
             return False
         # Autocast's copy of a frozen weight has no link to it. A wrong guess is harmless.
@@ -89,7 +92,7 @@ class LayerCapture:
     """Adds a layer to a pass, enters its storages there, and makes room for their bytes.
 
     It deals with one tensor at a time. Its subclass, ``LayerRecorder``, follows the layer's course:
-    it sets ``_stream`` and ``_offloads_early``, and offloads what collects in ``_unfilled``.
+    it sets ``_stream`` and ``_offloads_early``, and offloads what collects in ``_in_reach``.
     """
 
     def __init__(
@@ -117,12 +120,13 @@ class LayerCapture:
         self._current_stream = pass_.resources.device.stream
         self._stream: Stream = None  # that the running node was issued on
         self._offloads_early = False
-        self._unfilled: list[SavedStorage] = []  # not yet filled, as far as we know
+        self._in_reach: list[SavedStorage] = []  # of the program, as far as we know
         self._small: tuple[SmallTensors, Charge] | None = None
         self._small_storages: set[int] = set()  # by their ids
         self._replays: LayerReplays | None = None
+        self._views_of_weights: list[tuple[PackedInPlace, Tensor, str]] = []
         self._node = -1  # torch's count of nodes, at the latest save
-        self._copies: dict[Value, torch.UntypedStorage] = {}  # of small sources that nobody saved
+        self._copies: dict[Value, torch.UntypedStorage] = {}  # of sources that others could write
 
     def _capture(
         self, tensor: Tensor, name: str, wrapper: Tensor | None = None, need: range | None = None
@@ -155,6 +159,9 @@ class LayerCapture:
                 return self._keep(tensor, nbytes)
             start, end = _span_to_move(storage, start, end)
         handle = Handle(self._resources, storage, (start, end), self._stream)
+        base = tensor_state.view_base(tensor) if private.is_any_autocast_on() else None
+        if base is not None and autograd_state.parameter_cast_into(base) is not None:
+            handle.cast = weakref.ref(base)
         if not self._resources.settings.offload_activations:
             handle.stay(Stay.ACTIVATIONS_ARE_OFF)
         saved = self._enter(handle, storage, name, _ACTIVATION, label, version, need)
@@ -162,9 +169,7 @@ class LayerCapture:
         if saved.name is name:
             saved.title = self._names.title_of(name, tensor, need is None)
         if self._offloads_early:
-            self._unfilled.append(saved)
-        if known is not None and self._was_dropped_earlier(*known):
-            known[0].is_saved_again = saved.is_duplicate = True
+            self._in_reach.append(saved)
         return PackedActivation(handle, tensor, version)
 
     def _keep(self, tensor: Tensor, nbytes: int) -> Packed:
@@ -198,15 +203,11 @@ class LayerCapture:
         else:  # reading it for a replay is not saving it here
             saved.record_need(need)
 
-    def _was_dropped_earlier(self, saved: SavedStorage, handle: Handle) -> bool:
-        return handle.replay is not None and saved.saved_first < self.layer.first_position
-
     def _share(
         self, saved: SavedStorage, handle: Handle, tensor: Tensor, version: int, span: Range
     ) -> bool:
         """Returns whether this save can share an earlier ``handle``, which it widens if need be."""
-        # Joining an earlier layer's dropped handle would chain replays through the whole model.
-        if saved.version != version or self._was_dropped_earlier(saved, handle):
+        if saved.version != version or handle.replay is not None:
             return False
         if self._stream is not handle.stream:
             if not saved.was_saved_whole:  # the compute stream may not have waited for this part
@@ -245,7 +246,7 @@ class LayerCapture:
             name = self._names.unique(name)
         saved = SavedStorage(name, role, handle, self._log.position, version)
         if label is not None and label.is_declared:
-            saved.is_filled = True
+            saved.is_declared = True
         if need is None:
             self.layer.nbytes += saved.nbytes
         else:
@@ -293,11 +294,14 @@ class LayerCapture:
     ) -> Packed:
         if is_offloaded_weight(storage):
             return offloaded_param.pack(tensor)
+        base = tensor_state.view_base(tensor)
         if self.pass_.weights is None or (
             wrapper is None and self._weights.is_out_of_reach(storage)
         ):
-            return PackedInPlace(tensor)
-        base = tensor_state.view_base(tensor)
+            packed = PackedInPlace(tensor)
+            if base is not tensor and type(base) is nn.Parameter:
+                self._views_of_weights.append((packed, base, name))
+            return packed
         parameter = autograd_state.parameter_cast_into(base)
         # The Parameter goes first: its guard is what protects the cast.
         source = None if parameter is None else self._claim(parameter, name, None)
@@ -308,6 +312,13 @@ class LayerCapture:
             source.casts.add(handle)
             handle.cast_of = source
         return PackedWeight(handle.tensor, tensor)
+
+    def _capture_former_weights(self) -> None:
+        """Takes as activations the weights that only the graph still has."""
+        views, self._views_of_weights = self._views_of_weights, []
+        for packed, parameter, name in views:
+            if has_other_data(parameter, packed.tensor.untyped_storage()):
+                packed.become(self._capture(packed.tensor, name))
 
     def _claim(self, owner: Tensor, name: str, wrapper: Tensor | None) -> SavedWeightHandle | None:
         assert self.pass_.weights is not None
@@ -326,10 +337,11 @@ class LayerCapture:
     def _hold(self, read: Read, name: str, need: range, stream: Stream) -> Packed:
         tensor, value = read.tensor, read.value
         assert tensor is not None and value is not None
-        storage = tensor.untyped_storage()
         self._stream = stream
         if read.is_weight:
-            return self._capture_weight(tensor, storage, name, None)
+            return self._capture_weight(tensor, tensor.untyped_storage(), name, None)
+        is_kept_by_the_program = value.is_kept_by_the_program
+        storage = tensor.untyped_storage()
         if value.nbytes < SMALLEST_MOVED:
             if id(storage) in self._small_storages:
                 return PackedInPlace(tensor)
@@ -337,10 +349,14 @@ class LayerCapture:
                 return self._keep(read.view.on(self._copies[value]), 0)
             copy = self._copies[value] = storage.clone()  # which nobody else can write to
             return self._keep(read.view.on(copy), value.nbytes)
+        if is_kept_by_the_program:  # which may write to it
+            if value not in self._copies:
+                self._copies[value] = storage.clone()
+            tensor = read.view.on(self._copies[value])
         # A slice of an activation would keep all of it, so all of it must be able to leave.
-        if tensor.nbytes >= value.nbytes or not (value.is_local or tensor.grad_fn):
+        if tensor.nbytes >= value.nbytes or not value.is_activation:
             return self._capture(tensor, name, need=need)
         whole = tensor.detach().as_strided((value.nbytes // tensor.itemsize,), (1,), 0)
         packed = self._capture(whole, name, need=need)
         assert isinstance(packed, PackedActivation)
-        return PackedSource(packed.handle, read.view, value.version)
+        return PackedSource(packed.handle, read.view, tensor_state.version(whole))

@@ -16,6 +16,7 @@ from ..._torch import (
     backward_calls,
     checks,
     compiler,
+    data_assignments,
     dispatch,
     module_calls,
     patches,
@@ -39,7 +40,7 @@ from ..policy.budget import Budget
 from ..recompute.checksums import ReplayWatch
 from ..report.report import OffloadReport, make_report, warn_if_nothing_freed
 from ..tensors.log import PassLog
-from ..tensors.packed import PackedInPlace
+from ..tensors.packed import PackedActivation, PackedInPlace
 from ..tensors.resources import DeviceResources, warn_if_in_memory
 from ..tensors.trace import Activity, Trace
 from .backward import Backward
@@ -48,9 +49,10 @@ from .manager import DeviceManager
 from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
 from .other_holders import HolderSearch
-from .passes import Pass, Ticket, audit, carry_out, tidy
+from .passes import Pass, audit, carry_out, move_postponed, tidy
 from .recorder import LayerRecorder
 from .replays import LayerReplays
+from .tickets import Reassignments, Ticket
 
 _CPU = torch.device("cpu")
 
@@ -87,6 +89,7 @@ class Engine:
         self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
         self._passes: WeakList[Pass] = WeakList()
+        self._reassignments = Reassignments(self._passes.alive)
         self._open: Callable[[], Pass | None] = _nothing  # the pass that the next layer joins
         self._running: Callable[[], Backward | None] = _nothing
         self._layers_met = 0  # the most that a pass has had
@@ -113,9 +116,10 @@ class Engine:
             checks.OFFLOADED_WEIGHTS.require()
         index = WeightIndex(resources, manager.queue) if self.settings.offload_weights else None
         fitting = policy.fitting if isinstance(policy, Budget) else None
+        weights = KnownWeights(index, offloader)
         parts = (
-            KnownWeights(index, offloader),
-            ReplayWatch(manager.device),
+            weights,
+            ReplayWatch(manager.device, weights.parameters),
             Failures(resources, policy),
         )
         self.manager, self.resources, self.policy = manager, resources, policy
@@ -133,7 +137,8 @@ class Engine:
     def close(self) -> None:
         """Leaves the device's manager. Graphs that are already built still work."""
         self.manager.leave(self)
-        patches.release(self)
+        for user in (self, self._reassignments, self.replay_watch):
+            patches.release(user)
 
     def offloaded_bytes(self) -> int:
         storages = [] if self._latest is None else self._latest.storages()
@@ -160,7 +165,7 @@ class Engine:
         layers_so_far = [] if self.recorder is None else self.recorder.pass_.log.layers
         site = Site() if self.recorder is None else self.recorder.site
         self.end_pass()
-        self._passes = WeakList()
+        self._passes.clear()
         self._layers_met = 0
         self.release_weights()
         self.manager.leave(self)
@@ -175,13 +180,14 @@ class Engine:
         return max((each.nbytes for each in self._latest.layers), default=0) if self._latest else 0
 
     def report(self) -> OffloadReport:
+        is_exact = self.fitting is None or self.fitting.trials.are_exact
         if self._latest is None:
-            return OffloadReport(_layers=self.layer_names)
+            return OffloadReport(_layers=self.layer_names, _is_exact=is_exact)
         for log in self._latest.with_derived():
             audit(log, is_final=False)
         share, shared = self.manager.share_of(self), self.manager.notices
         return make_report(
-            self._latest, self.resources, self.offloader, self.layer_names, share, shared
+            self._latest, self.resources, self.offloader, self.layer_names, share, shared, is_exact
         )
 
     # Forward
@@ -290,6 +296,7 @@ class Engine:
         recorder = self.recorder
         self.recorder = None
         if recorder is None:
+            move_postponed(self.resources)
             return
         pass_ = recorder.pass_
         pass_.log.trace.tick(Activity.ELSEWHERE)
@@ -314,6 +321,7 @@ class Engine:
 
     @unobserved
     def end_forward(self) -> None:
+        move_postponed(self.resources)
         if (pass_ := self._open()) is not None:
             carry_out(pass_.policy.end_forward())
         self.end_pass()
@@ -334,6 +342,7 @@ class Engine:
 
     def _begin_pass(self) -> Pass:
         backward_calls.watch(self)
+        data_assignments.watch(self._reassignments, self.resources.device.where.type)
         self.replay_watch.raise_if_any_differed()
         resources = self.resources
         if not self._in_flight():
@@ -356,7 +365,7 @@ class Engine:
             return self.observer.hide(self.pack, tensor)
         is_traced = private.dispatch_mode_count() and compiler.is_tracing()
         if self.recorder is None or is_traced:
-            return PackedInPlace(tensor), None, None, -1
+            return Ticket((PackedInPlace(tensor), None, None, -1))
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
             self.notice_device(tensor)
         if self._looks_for_modules:  # a context is never told its layer, and FSDP swaps parameters
@@ -365,7 +374,9 @@ class Engine:
         recorder = self.recorder
         pass_ = recorder.pass_
         log = self._latest = pass_.log
-        return recorder.pack(tensor), pass_, recorder.layer, log.position
+        return pass_.tickets.issue(
+            tensor, recorder.pack(tensor), pass_, recorder.layer, log.position
+        )
 
     # Backward
 
@@ -377,6 +388,9 @@ class Engine:
         if (probe := self.resources.ledger.probe) is not None:
             hooks += backward_calls.around_each_node(roots, self._first_node_outside, probe)
         return hooks
+
+    def after_backward_call(self) -> None:
+        pass
 
     @property
     def is_in_backward(self) -> bool:
@@ -397,6 +411,15 @@ class Engine:
 
     @never_compiled
     def unpack(self, ticket: Ticket) -> Tensor:
+        tensor, packed = self._unpack(ticket), ticket[0]
+        has_left = type(packed) is PackedActivation and (
+            packed.handle.stored or packed.handle.replay
+        )
+        if has_left and autograd_state.may_run_foreign_code():
+            packed.handle.lend()
+        return tensor
+
+    def _unpack(self, ticket: Ticket) -> Tensor:
         packed, pass_, layer, position = ticket
         task = private.backward_number()
         if self.observer is not None and task >= 0:
@@ -410,7 +433,7 @@ class Engine:
                 return packed.load()
         if transforms.is_transformed():
             with transforms.outside_transforms():
-                return self.unpack(ticket)
+                return self._unpack(ticket)
         if pass_ is None or layer is None or task < 0 or pass_.resources is not self.resources:
             return packed.load()
         if not layer.is_closed:  # nothing of it has been evicted, and forward may go on
@@ -439,6 +462,7 @@ class Engine:
 
     def _before_first_backward(self, pass_: Pass) -> None:
         pass_.has_had_backward = True
+        move_postponed(self.resources)
         pass_.policy.record_backward()
         audit(pass_.log, is_final=not self.policy.is_manual)
         # With a second derivative, this pass is only part of the step, and others may free memory.

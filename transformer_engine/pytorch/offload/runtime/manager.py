@@ -80,6 +80,7 @@ class DeviceManager:
 
     def join(self, user: DeviceUser) -> None:
         self._users.add(user)
+        self.device.open()
         if user.fitting is not None and user.fitting.may_offload_state:
             optimizer_calls.watch(self.optimizers)
             self.optimizers.models.add(user.fitting)
@@ -100,6 +101,7 @@ class DeviceManager:
             for handle in copies:
                 handle.release()
             patches.release(self._support)
+            self.device.close()
         if not self.optimizers.models.alive():
             patches.release(self.optimizers)
             self.planner.start_afresh()

@@ -126,6 +126,9 @@ class Names:
         assert self._paths is not None
         return _titled(self._paths.running(self.site), operator)
 
+    def title_of_input(self) -> str:
+        return self.title_here("input")
+
     def title_of(self, name: str, tensor: Tensor, is_saved: bool) -> str:
         """Returns the title of a tensor that no module has declared."""
         if self._paths is None:

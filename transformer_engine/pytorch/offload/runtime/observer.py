@@ -9,13 +9,12 @@ from torch import Tensor
 from ..._torch import autograd_state, compiler, dispatch, private
 from ..._torch.compiler import never_compiled
 from ..platform.views import View, has_plain_storage, is_wrapper_type
-from ..recompute.operators import Call, Operator, Operators, results_of
+from ..recompute.operators import Call, Operator, operator_for, results_of
 from ..recompute.tape import RecomputeCandidate, Tape
 from .replays import LayerReplays
 
 _Result = TypeVar("_Result")
 _NO_KEYWORDS: dict[str, Any] = {}
-_operators = Operators()
 
 
 class Observer(dispatch.OperatorMode):
@@ -47,7 +46,7 @@ class Observer(dispatch.OperatorMode):
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or _NO_KEYWORDS
-        operator = _operators.get(id(overload)) or _operators.learn(overload)
+        operator = operator_for(overload)
         if operator.is_view or self.is_paused or autograd_state.backward_id() is not None:
             return operator.call(*args, **kwargs)
         if types and operator.call is not overload and any(map(is_wrapper_type, types)):
@@ -104,8 +103,6 @@ def _run_as_step(
     candidate = RecomputeCandidate(
         name, call, [None, *tensors[1:]] if is_blank else tensors, results_of(returned)
     )
-    if operator.name == "grouped_mm" and args[1].nbytes > returned.nbytes:  # every expert's weight
-        candidate = candidate._replace(in_result=[1])
     step = tape.add(candidate, title, operator)
     if step is None:
         _record_effects(tape, operator, args, kwargs, returned, title)

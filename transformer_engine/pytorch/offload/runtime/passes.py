@@ -8,9 +8,9 @@ from ..plan.records import Action
 from ..platform.weak import ByStorage
 from ..policy.base import EVICT, PREFETCH, Orders, PassPolicy
 from ..tensors.log import LayerState, PassLog, Records
-from ..tensors.packed import Packed
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity, Trace
+from .tickets import Tickets
 
 
 @dataclass(eq=False)
@@ -27,6 +27,7 @@ class Pass:
     weights: PassWeights | None = None  # None unless they may be offloaded
     is_derived: bool = False  # it is what another pass's backward saved
     records: Records = field(default_factory=Records)
+    tickets: Tickets = field(default_factory=Tickets)
     marked_to_stay: ByStorage[bool] = field(default_factory=ByStorage)
     has_had_backward: bool = False  # other than one that its own forward called
     backward: Any = None  # the latest Backward
@@ -37,10 +38,6 @@ class Pass:
         return not (self.has_had_backward and all(log.is_audited for log in self.log.derived))
 
 
-# What autograd is given for a saved tensor: it, with its pass, its layer and its position.
-Ticket = tuple[Packed, Pass, LayerState, int] | tuple[Packed, None, None, int]
-
-
 def audit(log: PassLog, is_final: bool) -> None:
     """Records where each storage is. Between forward and backward, the most are offloaded."""
     if log.is_audited:
@@ -48,6 +45,7 @@ def audit(log: PassLog, is_final: bool) -> None:
     for saved in [saved for layer in log.layers for saved in layer.storages]:
         if (handle := saved.handle()) is not None:
             saved.stayed_because = saved.stayed_because or handle.stays_because
+            saved.is_held = handle.is_postponed
             if handle.storage is None:
                 saved.is_freed = handle.is_freed
                 saved.action = Action.RECOMPUTE if handle.replay else Action.OFFLOAD
@@ -71,6 +69,16 @@ def carry_out(orders: Orders, timed: Trace | None = None) -> None:
         else:
             with timed.during(Activity.SETUP):  # growing the pool blocks the host
                 handle.offload()
+
+
+def move_postponed(resources: DeviceResources) -> None:
+    """Offloads and evicts what was to leave earlier, if the program has since let go of it."""
+    for charge, evicts in list(resources.postponed.items()):
+        handle = charge()
+        if handle is None or not handle.is_reachable:
+            resources.postponed.pop(charge, None)
+            if handle is not None:
+                handle.evict() if evicts else handle.offload()
 
 
 def tidy(resources: DeviceResources, layer: LayerState) -> None:

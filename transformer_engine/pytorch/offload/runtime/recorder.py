@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from ..._torch import private, transforms
 from ..params.offloaded_param import is_closed
-from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage
 from ..recompute.tape import RecomputeCandidate
 from ..tensors.handle import Stay
@@ -14,7 +13,7 @@ from ..tensors.log import Role
 from ..tensors.packed import Packed, PackedActivation, PackedInPlace
 from ..tensors.trace import Trace
 from .capture import LayerCapture
-from .passes import carry_out
+from .passes import carry_out, move_postponed
 from .replays import LayerReplays
 
 _RECOMPUTABLE = Role.RECOMPUTABLE  # looking up an enum's member is slow
@@ -53,19 +52,6 @@ class LayerRecorder(LayerCapture):
         self.pass_.marked_to_stay.put(storage, True)
         if known := self._records.find(storage):
             known[1].stay(Stay.MARKED)
-
-    def mark_filled(self, tensor: Tensor) -> None:
-        """Lets a tensor leave as soon as it is saved, or now if it has been."""
-        storage = tensor.untyped_storage()
-        is_large = has_plain_storage(tensor) and storage.nbytes() >= SMALLEST_MOVED
-        if self._names.label_of(storage) is not None or not is_large:
-            return
-        if tensor.device != self._where or self._classifier.is_weight(tensor, storage):
-            return
-        self._names.label(storage, self._names.title_here("marked"), Role.MAY_OFFLOAD, True)
-        if known := self._records.find(storage):
-            known[0].is_filled = True
-            self._offload_filled()
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Takes a way to recompute tensors, by calling the next three methods."""
@@ -119,13 +105,9 @@ class LayerRecorder(LayerCapture):
         if type(tensor) is not Tensor and is_closed(tensor):  # a weight, outside its layer's turn
             return PackedInPlace(tensor)
         packed = self._capture(tensor, name)
-        if type(packed) is PackedActivation:
-            if self._replays and (
-                maker := self._replays.tape.record_saved(tensor.untyped_storage())
-            ):
-                packed.backward_can_replay = maker.fused_share is not None
-            if self._unfilled and self._unfilled[-1].is_filled:
-                self._offload_filled()
+        if type(packed) is PackedActivation and self._replays:
+            maker = self._replays.tape.record_saved(tensor.untyped_storage())
+            packed.backward_can_replay = maker is not None and maker.fused_share is not None
         return packed
 
     def discard(self) -> None:
@@ -135,6 +117,7 @@ class LayerRecorder(LayerCapture):
     def close(self) -> None:
         layer = self.layer
         layer.last_position = self._log.position
+        self._capture_former_weights()
         if self._replays is None:
             self._policy.review_layer()
         else:
@@ -144,6 +127,7 @@ class LayerRecorder(LayerCapture):
                 saved.first = layer.first_position
                 saved.last = layer.last_position
         layer.is_closed = True
+        move_postponed(self._resources)
         carry_out(self._policy.end_layer(), self._timed)
         self._log.budget_bytes = self._policy.budget_bytes
 
@@ -157,8 +141,8 @@ class LayerRecorder(LayerCapture):
         self._names.begin_node(self._node)
         if self._policy.is_timed:
             self._tick()
-        if self._unfilled:
-            self._offload_filled()
+        if self._in_reach:
+            self._offload_unreachable()
         if due := self._policy.begin_node():
             carry_out(due, self._timed)
 
@@ -166,17 +150,18 @@ class LayerRecorder(LayerCapture):
     def _timed(self) -> Trace | None:
         return self._log.trace if self._policy.is_timed else None
 
-    def _offload_filled(self) -> None:
-        """Offloads the filled storages. An operator may fill a tensor after it has saved it."""
-        position = self._log.position
-        unfilled, whole = [], []
-        for saved in self._unfilled:
-            if not (saved.is_filled or saved.saved_first < position):
-                unfilled.append(saved)
-            elif (handle := saved.handle()) and handle.is_whole:  # a range may yet be widened
-                whole.append(saved)
-        self._unfilled = unfilled
-        carry_out(self._policy.offload_early(whole), self._timed)
+    def _offload_unreachable(self) -> None:
+        """Offloads the storages that the program has let go of. See Note [Reach]."""
+        in_reach, final = [], []
+        for saved in self._in_reach:
+            if (handle := saved.handle()) is not None and handle.is_reachable:
+                in_reach.append(saved)
+            elif handle is not None:
+                saved.let_go_at = self._log.position
+                final.append(saved)
+        self._in_reach = in_reach
+        if final:
+            carry_out(self._policy.offload_early(final), self._timed)
 
     # Replays
 
@@ -187,6 +172,7 @@ class LayerRecorder(LayerCapture):
             self._policy.review_layer()
             replays.drop(candidates, self._hold)
         self._replays = None  # it holds aliases of weights, which would look like foreign owners
+        self._copies.clear()
         for saved in self.layer.storages:
             if not saved.is_saved and (handle := saved.handle()) and handle.storage is not None:
                 self._count(handle)

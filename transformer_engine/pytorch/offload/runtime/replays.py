@@ -1,21 +1,19 @@
 """Manages one layer's replays, from the first recorded step until their products are dropped."""
 
-import contextlib
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from torch import Tensor, UntypedStorage
 
 from ..._torch import tensor_state
 from ..plan.records import Action
-from ..platform.device import Device, Stream
-from ..platform.views import bytes_of
+from ..platform.device import Stream
 from ..recompute.candidates import Chosen, ReplayChooser, source_name
-from ..recompute.checksums import Expected, ReplayWatch, checksum_under
+from ..recompute.checksums import Expected, ReplayWatch, checksum
 from ..recompute.replay import Blank, HeldSource, Replay
 from ..recompute.tape import Read, RecomputeCandidate, Tape, TapeStep
 from ..recompute.verification import Verifier
 from ..tensors.log import LayerState
-from ..tensors.packed import Packed, PackedActivation, PackedInPlace, PackedSource
+from ..tensors.packed import Packed, PackedInPlace, PackedSource
 from .names import Names
 from .passes import Pass
 
@@ -38,13 +36,15 @@ class LayerReplays:
         is_weight: Callable[[Tensor, UntypedStorage], bool],
         watch: ReplayWatch,
     ) -> None:
-        self.tape = Tape(pass_.resources.device, watch, is_weight)
+        self.tape = Tape(
+            pass_.resources.device, names.site.first_node, names.title_of_input, is_weight
+        )
         self._pass = pass_
         self.policy = pass_.policy
         self._layer = layer
         self._names = names
         self._watch = watch
-        self._verifier: Verifier | None = None
+        self._verifier = Verifier(pass_.resources)
 
     # During the layer
 
@@ -74,20 +74,24 @@ class LayerReplays:
         return self.policy.tries_replays and name not in self.policy.verified
 
     def verify(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
+        """The CPU need not wait for an answer, so there every pass looks for unseen writes."""
         if self.needs_verifying(step.name):
-            self._verifier = self._verifier or Verifier(self._pass.resources)
             self._verifier.run(step, sources)
+        elif not self.tape.device.is_accelerator:
+            self._verifier.follow(step, sources)
 
     # When it ends
 
     def finish(self, small_saves: Container[int]) -> ReplayChooser:
         """Returns the chooser of replays. If they were verified, it describes them in the log."""
         layer = self._layer
+        failed = self._verifier.failures()
+        for step in failed:
+            step.is_void = True
         chooser = ReplayChooser(self.tape, layer, self._pass.records, small_saves)
         if not self.policy.tries_replays:
             return chooser
-        if self._verifier is not None:
-            self.policy.record_verified(self._verifier.verdicts())
+        self.policy.record_verified(self._verifier.verdicts(failed))
         verified = self.policy.verified
         layer.replays, unsaved = chooser.describe(verified)
         layer.unsaved_sources = list(unsaved.values())
@@ -109,7 +113,6 @@ class LayerReplays:
         failed = {name for name in (*others, *self.policy.verified) if not self.policy.trusts(name)}
         chosen = chooser.choose(wanted, failed)
         replays: dict[int | None, Replay] = {}
-        sourced = []
         for choice in reversed(chosen):
             names = wanted.get(choice.step.name, ())
             sources = [
@@ -120,14 +123,13 @@ class LayerReplays:
             replays[choice.place] = Replay(
                 self._pass.resources, self._watch, choice.step.computation, sources, handles
             )
-            sourced.append((choice, sources))
         unsaved = [saved.handle() for saved in self._layer.storages if not saved.is_saved]
         for source in [HeldSource(handle) for handle in unsaved if handle is not None]:
             for replay in replays.values():
                 replay.record_held(source)
         self.tape.let_go()
-        for choice, sources in sourced:
-            self._guard(choice, sources)
+        for choice in chosen:
+            self._take_checksums(choice)
         for choice in chosen:
             for saved, handle in choice.frees.values():
                 saved.last = choice.need[-1]
@@ -167,35 +169,16 @@ class LayerReplays:
         name = names[index] if index < len(names) else ""
         return hold(read, name or source_name(step, index), need, step.stream)
 
-    def _guard(self, chosen: Chosen, sources: Sequence[Packed | None]) -> None:
-        """Takes the checksums and sample, beyond the tape's, that the replay is checked against."""
-        # The user may have joined a side stream already, so the allocator is told of these reads.
-        computation = chosen.step.computation
+    def _take_checksums(self, chosen: Chosen) -> None:
+        """Takes those of the results that are about to be dropped, which their replay must match.
+
+        Those are final, so this covers every write to them, and to all that they come from. What a
+        module's backward recomputes by itself was never shown to the program, nor was its source.
+        """
         device = self._pass.resources.device
-        # Whoever else still has an activation could write to it with no version counted.
-        for index, source in enumerate(sources):
-            if type(source) is PackedSource or type(source) is PackedActivation:
-                handle = source.handle
-                if handle.has_other_holders and index not in computation.checksums:
-                    with _after_this_stream(device, handle.stream):
-                        tensor = source.load()
-                        device.record_use(tensor, handle.stream)
-                        values = checksum_under(tensor)
-                    computation.checksums[index] = Expected(values, handle.stream)
-        # A fault anywhere in a chain shows at its end. A fused backward does not use the replay.
-        if chosen.is_last and chosen.step.fused_share is None and computation.sample is None:
-            index, (_, handle) = next(iter(chosen.frees.items()))
+        for index, (_, handle) in chosen.frees.items() if chosen.step.fused_share is None else ():
             assert handle.storage is not None
-            if handle.stream is not device.stream():
-                device.record_use(bytes_of(handle.storage), handle.stream)
-            with _after_this_stream(device, handle.stream):
-                computation.take_sample(index, handle.storage, handle.stream)
-
-
-@contextlib.contextmanager
-def _after_this_stream(device: Device, stream: Stream) -> Iterator[None]:
-    """Enters ``stream`` after a wait: the current one may yet read memory that is free there."""
-    current = device.stream()
-    with device.on(stream):
-        device.follow(current)
-        yield
+            device.join(handle.stream)
+            with device.on(handle.stream):
+                expected = Expected(checksum(handle.storage), handle.stream)
+            chosen.step.computation.checksums[index] = expected

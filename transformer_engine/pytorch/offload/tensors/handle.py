@@ -17,15 +17,16 @@ import sys
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..._torch import resizing, tensor_state
+from ..._torch import tensor_state
+from ..platform import reach
 from ..platform.device import StoredBytes, Stream, Transfer
 from ..platform.notices import Topic
-from ..platform.views import View, bytes_of, witness_of
+from ..platform.views import View, bytes_of
 from .ledger import Kind
 from .resources import DeviceResources
 
@@ -60,6 +61,13 @@ class Replayable(Protocol):
         """Makes the dropped storages again, and gives each to its handle's ``refill``."""
 
 
+class Evicted(NamedTuple):
+    """Describes a saved view of a storage that has left. Nobody can change it any more."""
+
+    view: View
+    version: int
+
+
 class Handle:
     """Owns a range of one storage, which all its saved views share, and is in one ``State``.
 
@@ -69,6 +77,9 @@ class Handle:
 
     It lives as long as a saved tensor needs it, and frees everything by dying. The stored copy or
     replay is kept to the end, so that a retained graph can be evicted again.
+
+    While the program can reach the storage, it does not move: see Note [Reach]. It is *postponed*,
+    and one that was to be evicted no longer counts in the ledger, since it is the program's memory.
     """
 
     # Defaults on the class keep a handle cheap to make.
@@ -77,7 +88,8 @@ class Handle:
     stored: StoredBytes | None = None
     replay: Replayable | None = None
     stays_because: Stay | None = None
-    views: tuple[View, ...] = ()  # the geometry of the aliases that were swapped for empty tensors
+    cast: weakref.ref[Tensor] | None = None  # the copy of a Parameter that it is, under autocast
+    _alias_count = 0  # how many of its saves are tensors
     _transfer: Transfer | None = None
     _missing_bytes = 0  # what the storage lacks in front, if only a range of it was prefetched
     _last_view: tuple[View, Tensor] | None = None  # kept because it is often asked for again
@@ -95,8 +107,9 @@ class Handle:
         self.storage: torch.UntypedStorage | None = storage
         self.start, self.end = span
         self.nbytes = self.end - self.start
-        self.aliases: list[Tensor] = []  # one for each save, which shares its version counter
+        self.saves: list[Tensor | Evicted] = []  # each an alias, until the storage leaves
         self.charge = resources.ledger.open(self, self.kind)  # also a weak reference to the handle
+        reach.add_holder(self)
 
     @property
     def resident_bytes(self) -> int:
@@ -114,10 +127,23 @@ class Handle:
         return self.storage is None and (self._released is None or self._released() is None)
 
     @property
-    def has_other_holders(self) -> bool:
-        """Returns whether it is on the device, and a tensor besides its own uses its storage."""
-        own = len(self.aliases) - len(self.views) + (self._last_view is not None)
-        return self.storage is not None and tensor_state.tensors_sharing(self.storage) > own
+    def tensor_count(self) -> int:
+        """Counts autocast's cache as ours too, since the program cannot look into that."""
+        cast = None if self.cast is None else self.cast()
+        is_cached = cast is not None and tensor_state.references_to(cast) > 0
+        return self._alias_count + (self._last_view is not None) + is_cached
+
+    @property
+    def is_reachable(self) -> bool:
+        return reach.is_reachable(self)
+
+    @property
+    def is_postponed(self) -> bool:
+        return self.charge in self._resources.postponed
+
+    def version_of(self, slot: int) -> int:
+        save = self.saves[slot]
+        return save.version if type(save) is Evicted else tensor_state.version(save)  # type: ignore[arg-type]
 
     def stands_for(self, storage: torch.UntypedStorage) -> bool:
         """Returns whether ``storage`` is its own, or the one that it let go of."""
@@ -128,11 +154,12 @@ class Handle:
     # While it is being saved
 
     def attach(self, alias: Tensor) -> int:
-        """Takes an alias to keep until the storage goes. Returns its place in ``aliases``."""
-        self.aliases.append(alias)
+        """Takes an alias to keep until the storage goes. Returns its place in ``saves``."""
+        self.saves.append(alias)
+        self._alias_count += 1
         if self._released is not None:  # it has gone already, so this must not hold it back
-            self._hollow_aliases()
-        return len(self.aliases) - 1
+            self._give_up_aliases()
+        return len(self.saves) - 1
 
     def widen(self, span: tuple[int, int]) -> None:
         self.start, self.end, self.nbytes = *span, span[1] - span[0]
@@ -156,9 +183,11 @@ class Handle:
         if self.storage.nbytes() < self.end:
             self.stays_because = Stay.EMPTIED
             return
+        if self.saves and self.is_reachable:
+            self._resources.postponed.setdefault(self.charge, False)
+            return
         source = bytes_of(self.storage, self.start, self.end)
         self._resources.device.record_use(source, self.stream)
-        self._watch_for_resizing()
         try:
             stored = self._start_offload(source)
             self._cover_abandonment(stored.offloaded)
@@ -173,14 +202,20 @@ class Handle:
         """Frees the device memory, first offloading it and waiting for that if need be."""
         if self.stored is None:
             self.offload()
+        has_waited = self.state is OFFLOADING  # for the program's streams too, as its copy has
         self.finish_transfer()
-        if self.storage is None or self.stays_because or not (self.stored or self.replay):
+        if self.storage is None or self.stays_because:
+            return
+        if not (self.stored or self.replay):
+            self._resources.postponed[self.charge] = True
+            self._uncount()
             return
         device = self._resources.device
+        if not has_waited:
+            device.join(self.stream)
         if self.replay and device.is_accelerator:
-            is_shown = len(self.aliases) > len(self.views)
-            device.record_use(self.aliases[-1] if is_shown else bytes_of(self.storage), self.stream)
-        self._hollow_aliases()
+            device.record_use(bytes_of(self.storage), self.stream)
+        self._give_up_aliases()
         state = DROPPED if self.replay else OFFLOADED
         self._last_view = None
         self._released, self.storage, self.state = weakref.ref(self.storage), None, state
@@ -190,6 +225,7 @@ class Handle:
 
     def prefetch(self) -> None:
         """Starts the copy back to the device, if the storage is offloaded."""
+        self._resources.postponed.pop(self.charge, None)
         if self.state is not OFFLOADED or self._reclaim():
             return
         assert self.stored is not None
@@ -210,6 +246,7 @@ class Handle:
         if self.state is DROPPED:
             storage = result.untyped_storage()
             self._resources.device.hand_back(storage, self.stream)
+            self._resources.device.record_filled(self.stream)
             self.storage, self._last_view, self.state = storage, (view, result), RESIDENT
             self.count()
 
@@ -227,19 +264,30 @@ class Handle:
             if self.state is PREFETCHING:
                 self.finish_transfer()
         assert self.storage is not None
-        if self.storage.nbytes() < self.end - self._missing_bytes:
-            raise RuntimeError(
-                "A tensor that was saved for backward had its storage freed, and not filled again "
-                "before backward needed it."
-            )
+        self.check_size()
         if self._last_view is not None and self._last_view[0] == view:
             tensor = self._last_view[1]
         else:
             tensor = view.on(self.storage, self._missing_bytes)
-            if self.aliases:  # to a weight, it would look like a foreign owner
+            if self.saves:  # to a weight, it would look like a foreign owner
                 self._last_view = view, tensor
         self._resources.device.hand_over(tensor, self.stream)
         return tensor
+
+    def check_size(self) -> None:
+        if self.storage is not None and self.storage.nbytes() < self.end - self._missing_bytes:
+            raise RuntimeError(
+                "A tensor that was saved for backward had its storage freed, and not filled again "
+                "before backward needed it."
+            )
+
+    def lend(self) -> None:
+        """Forgets its copy or its replay, since the program has its storage and may write it."""
+        self.finish_transfer()
+        if self.storage is not None:
+            self._resources.device.record_filled(self.stream)  # or a copy may still be reading it
+            self._resources.device.lend(self.storage)
+            self.stored = self.replay = None
 
     def finish_transfer(self) -> None:
         """Makes the compute stream wait for the copy under way, if any."""
@@ -253,13 +301,15 @@ class Handle:
                 self._uncount()
                 raise
             self._stay_after(error)
+        if self.state is PREFETCHING:
+            self._resources.device.record_filled(self.stream)
         self._transfer, self.state = None, RESIDENT
         _under_way.pop(id(self), None)
 
     # Parts of the above
 
     def _start_offload(self, source: Tensor) -> StoredBytes:
-        return self._resources.offload(source, self.stream)
+        return self._resources.offload(source, self._resources.device.all_work(self.stream))
 
     def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
         return self._resources.prefetch(stored, target, self.stream)
@@ -270,12 +320,12 @@ class Handle:
     def _uncount(self) -> None:
         self._resources.ledger.amend(self.charge, 0)
 
-    def _hollow_aliases(self) -> None:
-        """Swaps each alias for an empty tensor. It may be unpacked, so it cannot be changed."""
-        done = len(self.views)
-        solid = self.aliases[done:]
-        views = (*self.views, *map(View.of, solid))
-        self.aliases[done:], self.views = [*map(witness_of, solid)], views
+    def _give_up_aliases(self) -> None:
+        saves: list[Tensor | Evicted] = [
+            Evicted(View.of(save), tensor_state.version(save)) if isinstance(save, Tensor) else save
+            for save in self.saves
+        ]
+        self.saves, self._alias_count = saves, 0
 
     def _cover_abandonment(self, transfer: Transfer) -> None:
         """Keeps the memory from being reused during ``transfer`` if the graph is dropped."""
@@ -287,8 +337,6 @@ class Handle:
         """Takes back a storage that someone else kept alive, in place of making a second one."""
         storage = None if self._released is None else self._released()
         if storage is None or storage.nbytes() < self.end - self._missing_bytes:
-            return False
-        if resizing.was_resized(storage):
             return False
         self.storage, self.state = storage, RESIDENT
         self.count()
@@ -302,17 +350,12 @@ class Handle:
             "offload_dir to another disk.",
         )
 
-    def _watch_for_resizing(self) -> None:
-        assert self.storage is not None
-        resizing.watch(self.storage, self)
 
-    def before_resizing(self) -> None:
-        """Evicts the storage before its owner resizes it, so that no copy reads freed memory.
+class OffloadedCopy(Handle):
+    """Holds the values that a storage had when it was evicted, while the storage itself goes on."""
 
-        The alternative, ``record_stream`` on the copy's stream, would hold every offloaded storage
-        for as long as the host runs ahead.
-        """
-        self.evict()
+    def _reclaim(self) -> bool:
+        return False
 
 
 # The handles that have a copy under way, by id. It is several times cheaper than weakref.finalize.

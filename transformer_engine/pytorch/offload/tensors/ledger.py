@@ -27,6 +27,7 @@ class Charge(weakref.ref[Any]):
     """Counts bytes for as long as their owner lives. Only the ledger writes it."""
 
     __slots__ = ("kind", "nbytes")
+    __eq__, __hash__ = object.__eq__, object.__hash__  # even once its owner has died
     kind: Kind
     nbytes: int
 

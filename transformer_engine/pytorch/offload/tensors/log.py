@@ -34,13 +34,14 @@ class SavedStorage:
     # Defaults on the class keep a record cheap to make.
     title = ""  # what reports call it, if not by its name
     is_saved = True  # if not, only a replay holds it
-    is_filled = False  # by the time it was saved, and not only by the next node
+    is_declared = False  # by one of our modules
+    let_go_at: int | None = None  # the position by which the program had, if in its own layer
     was_saved_whole = False  # the first view to be saved covered all of the storage
     is_duplicate = False  # another record accounts for the same bytes
-    is_saved_again = False  # a later layer saved it after it was dropped, so dropping is futile
     # Where it was between forward and backward:
     action = Action.KEEP
     is_freed = False
+    is_held = False  # it was to leave, but the program could still reach it
     stayed_because: Stay | None = None
 
     def __init__(self, name: str, role: Role, handle: Handle, position: int, version: int) -> None:

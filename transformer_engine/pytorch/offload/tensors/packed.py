@@ -32,8 +32,7 @@ class Packed(Protocol):
         """Returns the saved tensor, ready for the current stream."""
 
 
-def _modified(witness: Tensor, expected: int, view: View | Tensor) -> RuntimeError:
-    found = tensor_state.version(witness)
+def _modified(found: int, expected: int, view: View | Tensor) -> RuntimeError:
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: [{view.dtype} {list(view.shape)}] is at version {found}; expected version "
@@ -48,18 +47,26 @@ class SmallTensors:
 class PackedInPlace:
     """Holds a tensor that stays where it is."""
 
-    __slots__ = ("_counted_with", "_expected_version", "_tensor")
+    __slots__ = ("_counted_with", "_expected_version", "_successor", "tensor")
 
     def __init__(self, tensor: Tensor, counted_with: SmallTensors | None = None) -> None:
         self._counted_with = counted_with
+        self._successor: Packed | None = None
         # Holding an operator's own output would be a cycle that no collector can see.
-        self._tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
-        self._expected_version = tensor_state.version(self._tensor)
+        self.tensor = tensor.detach() if counted_with is None or tensor.requires_grad else tensor
+        self._expected_version = tensor_state.version(self.tensor)
+
+    def become(self, successor: Packed) -> None:
+        """Hands its tensor over, since that may leave after all."""
+        if tensor_state.version(self.tensor) == self._expected_version:
+            self._successor, self.tensor = successor, LEFT_TO_BACKWARD
 
     def load(self) -> Tensor:
-        if tensor_state.version(self._tensor) != self._expected_version:
-            raise _modified(self._tensor, self._expected_version, self._tensor)
-        return self._tensor
+        if self._successor is not None:
+            return self._successor.load()
+        if (version := tensor_state.version(self.tensor)) != self._expected_version:
+            raise _modified(version, self._expected_version, self.tensor)
+        return self.tensor
 
 
 class PackedActivation:
@@ -78,12 +85,14 @@ class PackedActivation:
         return self.backward_can_replay and self.handle.state is DROPPED
 
     def load(self) -> Tensor:
-        alias = self.handle.aliases[self._slot]
-        views = self.handle.views
-        view = views[self._slot] if self._slot < len(views) else None
-        if tensor_state.version(alias) != self._expected_version:
-            raise _modified(alias, self._expected_version, view or alias)
-        return alias if view is None else self.handle.tensor(view)
+        save = self.handle.saves[self._slot]
+        view, version = (save, tensor_state.version(save)) if isinstance(save, Tensor) else save
+        if version != self._expected_version:
+            raise _modified(version, self._expected_version, view)
+        if not isinstance(view, Tensor):
+            return self.handle.tensor(view)
+        self.handle.check_size()
+        return view
 
 
 @dataclass(eq=False, slots=True)
@@ -95,9 +104,8 @@ class PackedSource:
     version: int
 
     def load(self) -> Tensor:
-        witness = self.handle.aliases[0]
-        if tensor_state.version(witness) != self.version:
-            raise _modified(witness, self.version, self.view)
+        if (version := self.handle.version_of(0)) != self.version:
+            raise _modified(version, self.version, self.view)
         return self.handle.tensor(self.view)
 
 
@@ -112,8 +120,8 @@ class PackedWeight:
 
     def load(self) -> Tensor:
         tensor = self.bring(self._view)
-        if tensor_state.version(self._witness) != self._expected_version:
-            raise _modified(self._witness, self._expected_version, self._view)
+        if (version := tensor_state.version(self._witness)) != self._expected_version:
+            raise _modified(version, self._expected_version, self._view)
         return tensor
 
 
@@ -131,8 +139,8 @@ class PackedWrapper:
             setattr(self._witness, name, getattr(tensor, name).new_empty(0))
 
     def load(self) -> Tensor:
-        if tensor_state.version(self._witness) != self._expected_version:
-            raise _modified(self._witness, self._expected_version, self._view)
+        if (version := tensor_state.version(self._witness)) != self._expected_version:
+            raise _modified(version, self._expected_version, self._view)
         inner = {name: packed.load() for name, packed in self.inner.items()} | self._others
         unflatten = type(self._witness).__tensor_unflatten__
         return unflatten(inner, self._metadata, self._view.shape, self._view.stride)

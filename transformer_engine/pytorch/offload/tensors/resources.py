@@ -15,7 +15,7 @@ from ..stores import disk_speed
 from ..stores.disk import DiskStore
 from ..stores.host_buffers import BufferLease
 from ..stores.tiers import Stores
-from .ledger import Ledger
+from .ledger import Charge, Ledger
 from .trace import Trace
 
 
@@ -34,6 +34,8 @@ class DeviceResources:
         self.notices = notices
         self.ledger = Ledger()
         self.trace = Trace(device, self.ledger)
+        # The handles that are to leave once the program lets go, and whether each is to be evicted.
+        self.postponed: dict[Charge, bool] = {}
         self.tracing_thread: int | None = None  # that ran the latest layer with offloaded weights
         self._stores = stores
 

@@ -31,7 +31,7 @@ def materialized_if_narrow(output: Any, wide: float) -> Any:
 def finish(scope: Scope, output: Any, wide: float) -> Any:
     """Materializes ``output``, and what hooks or modules have kept, before the weights change."""
     output = materialized_if_narrow(output, wide)
-    for tensor in [alive for ref in scope.lazy_tensors if (alive := ref()) is not None]:
+    for tensor in scope.alive():
         state = state_of(tensor)
         if not (state.is_materialized or state.has_views or _comes_from_logits(tensor, wide)):
             materialized(tensor)

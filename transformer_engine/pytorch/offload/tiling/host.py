@@ -2,35 +2,38 @@
 
 from typing import NamedTuple, Protocol
 
+from torch import Tensor
+
 from ..platform.device import Device
 from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
+from ..tensors.handle import Handle
+from .trials import Room, Trials
 
 
 class TileRequest(NamedTuple):
     """The memory that one run over all the tiles would like."""
 
-    rows: int
-    row_bytes: int  # what each row of a tile takes
+    tile_bytes: int
     whole_bytes: int  # its results, which it allocates whatever the tile size
     gathered_bytes: int = 0  # the operands that it would collect, to sum over all rows at once
     least_gathered_bytes: int = 0  # the least of those, if it runs the tiles several times
     summed_bytes: int = 0  # what running sums would take in place of gathered operands
 
 
-class TileSize(NamedTuple):
-    tile_rows: int
-    gathered_bytes: int
-
-
-class Host(Protocol):
+class Host(Room, Protocol):
     is_exact: bool  # whether every sum over rows has to be taken at once, to keep the usual bits
     is_in_a_layer: bool
+    limit: float  # on the device's memory
     device: Device
     replay_watch: ReplayWatch
+    trials: Trials
 
-    def size_tiles(self, request: TileRequest) -> TileSize:
-        """Returns the tile size for a run that is about to begin, and frees memory for it."""
+    def room(self) -> int:
+        """Returns the bytes that a run could have, once saved tensors have made way for it."""
+
+    def make_room(self, request: TileRequest) -> int:
+        """Frees memory for a run that is about to begin, and returns the bytes it may gather."""
 
     def after_tile(self) -> None: ...
 
@@ -39,3 +42,6 @@ class Host(Protocol):
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Records a way to recompute the tensor that has just been materialized."""
+
+    def offload_a_copy(self, tensor: Tensor) -> Handle | None:
+        """Returns a handle on the present values of its storage, unless no store can take them."""

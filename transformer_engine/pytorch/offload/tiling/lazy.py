@@ -13,15 +13,16 @@ from ..._torch import autograd_state, callers, dispatch, private, subclasses, te
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from ..platform.views import function_name, has_plain_storage, tensors_in
-from . import composites, tracing
-from .graph import Form, Input, Op, RowValue, next_serial, ops_behind
-from .materializing import LazyState, state_of
+from . import composites, tracing, writes
+from .graph import ALIGNMENT, Form, Input, Op, RowValue, next_serial, ops_behind
+from .kept import keep_values
+from .materializing import LazyState, ViewOfAPart, state_of
 from .nodes import CallNode
-from .program import ALIGNMENT
 from .rules import Rules, Tracer, is_in_order
 from .scope import Scope
 
 _Function = Callable[..., Any]
+_ON_THE_WAY = "_run", "_call", "__torch_function__"  # from a call on one of our tensors
 _scopes: dict[int, Scope] = {}  # the scope of each marked tensor, by the tensor's id
 
 
@@ -146,6 +147,8 @@ def _call(
     elif may_record and (function is tracing.by_rows or tracing.may_be_traced(function, kwargs)):
         with private.no_torch_function():
             result = record(function, args, kwargs)
+            if name == "clone" and type(result) is LazyTensor and not result.requires_grad:
+                unobserved(keep_values)(result, True)
         if result is not NotImplemented:
             return result
     return _run(function, name, args, kwargs)
@@ -154,7 +157,7 @@ def _call(
 def _answers_itself(name: str, state: LazyState, args: Sequence[Any]) -> bool:
     """Returns whether the call is about the shape or the gradient, and so needs no values."""
     if name in tracing.ABOUT_THE_GRADIENT:
-        if state.is_changed or (state.is_materialized and not state.value.requires_grad):
+        if not state.has_own_node:
             return False
         hook = getattr(args[1], "func", args[1]) if name == "register_hook" else None
         # FSDP's hooks only hear of backward, and read no gradient.
@@ -181,7 +184,8 @@ def _differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if type(tensor) is LazyTensor:
             state_of(tensor).value.is_watched = True
     inputs = [
-        materialized(t) if type(t) is LazyTensor and state_of(t).is_changed else t for t in inputs
+        materialized(t) if type(t) is LazyTensor and not state_of(t).has_own_node else t
+        for t in inputs
     ]
     outputs, rest, kwargs = _replaced((outputs, rest, kwargs), materialized)
     with private.no_torch_function():
@@ -190,16 +194,66 @@ def _differentiate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _run(function: _Function, name: str, args: Any, kwargs: Any) -> Any:
     """Calls ``function`` as if no tensor were lazy or marked."""
-    # ``.data`` counts as a write, because it hides later ones.
-    writes = tracing.is_in_place(name) or name == "data" or kwargs.get("inplace")
-    written = tensors_in([args[:1] if writes else (), kwargs.get("out")])
+    first = args[0] if args else None
+    is_in_place = tracing.is_in_place(name) or kwargs.get("inplace")
+    written = tensors_in([first if is_in_place else (), kwargs.get("out")])
+    is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
+    if is_collective or (name in tracing.GIVE_THE_ADDRESS and not writes.is_our_call(_ON_THE_WAY)):
+        written = tensors_in((args, kwargs) if is_collective else first)
+    for tensor in written:  # before the other arguments are materialized, and save it
+        if type(tensor) is not LazyTensor:
+            writes.expose(tensor)
+    reals: dict[int, Tensor] = {}
+
+    def real(lazy: Tensor) -> Tensor:
+        is_written = any(lazy is each for each in written)
+        reals[id(lazy)] = materialized(lazy, is_written)
+        if is_written:
+            writes.expose(reals[id(lazy)])
+        return reals[id(lazy)]
+
+    real_args, real_kwargs = _replaced((args, kwargs), real)
+    result = _run_unmarked(function, real_args, real_kwargs)
     with private.no_torch_function():
-        for tensor in written:
-            if type(tensor) is Marked:
-                _scopes[id(tensor)].before_writing(tensor)
-    args, kwargs = _replaced(
-        (args, kwargs), lambda t: materialized(t, any(t is w for w in written))
-    )
+        for lazy in [each for each in tensors_in((args, kwargs)) if id(each) in reals]:
+            if state_of(lazy).is_alone and _has_a_view_of(reals[id(lazy)], result):
+                if lazy is not first:
+                    materialized(lazy, is_written=True)
+                    return _run(function, name, args, kwargs)
+                derive = functools.partial(_derive, function, real_args[1:], real_kwargs)
+                return _with_lazy_views(result, lazy, reals[id(lazy)], derive)
+    return result
+
+
+def _has_a_view_of(real: Tensor, result: Any) -> bool:
+    plain = filter(has_plain_storage, tensors_in(result))
+    return any(tensor.untyped_storage() is real.untyped_storage() for tensor in plain)
+
+
+def _with_lazy_views(result: Any, lazy: Tensor, real: Tensor, derive: _Function) -> Any:
+    leaves, spec = private.tree_flatten(result)
+    for place, leaf in enumerate(leaves):
+        if leaf is real:
+            leaves[place] = lazy
+        elif _has_a_view_of(real, leaf):
+            state = ViewOfAPart(lazy, functools.partial(derive, place), leaf)
+            leaves[place] = _InPlaceOf.apply(leaf, functools.partial(_new, leaf, state))
+    return private.tree_unflatten(leaves, spec)
+
+
+class _InPlaceOf(torch.autograd.Function):
+    """Gives a new lazy tensor the history of a real one."""
+
+    @staticmethod
+    def forward(ctx: Any, real: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return *gradients, None
+
+
+def _run_unmarked(function: _Function, args: Any, kwargs: Any) -> Any:
     marked: list[Tensor] = [t for t in tensors_in((args, kwargs)) if type(t) is Marked]
     try:
         for tensor in marked:
@@ -266,7 +320,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
             state.derive = functools.partial(_derive, function, args[1:], kwargs, place)
             state_of(base).views.append(weakref.ref(view))
     results = [
-        result if out.is_made_of_rows else materialized(result)
+        result if out.is_made_of_rows or is_view else materialized(result)
         for result, out in zip(results, outputs)
     ]
     return private.tree_unflatten(results, spec)
@@ -274,8 +328,6 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
 
 def _tracer_for(tensor: Tensor, rules: Rules) -> Tracer:
     state = None if type(tensor) is Marked else state_of(tensor)
-    if state is not None:
-        state.check_views()
     tracer = rules.tracer(tensor if state is None else state.value, tensor.shape, tensor.stride())
     tracer.may_be_written = state is not None and state.may_be_rebound
     return tracer
@@ -308,7 +360,7 @@ def _add_node(
     inputs = [inp for op in reversed(ops) for inp in op.inputs]
     sources = {inp: source for t in lazy for inp, source in state_of(t).sources.items()}
     for inp in filter(read.__contains__, inputs):
-        sources[inp] = unobserved(scope.source_for)(read[inp], not inp.by_rows)
+        sources[inp] = unobserved(scope.source_for)(read[inp], inp.by_rows)
     by_value = {state_of(tensor).value: tensor for tensor in lazy}
     given: list[tuple[Input | None, Tensor]] = [
         (inp, read[inp] if inp.value is None else by_value[inp.value])
@@ -317,6 +369,9 @@ def _add_node(
     ]
     values: list[Any] = [out.content for out in outputs]
     scope.record_ops(ops)
+    for inp in inputs:
+        if inp.value is not None and inp.requires_grad:
+            inp.value.has_readers = True
 
     def make_results() -> list[Tensor]:
         if written is not None:
@@ -333,8 +388,7 @@ def _add_node(
 def _new(like: Tensor, state: LazyState) -> Tensor:
     tensor = subclasses.make_hollow(LazyTensor, like.shape, like.stride(), like.dtype, like.device)
     vars(tensor)["_te_state"] = state
-    if state.scope.is_open:
-        state.scope.lazy_tensors.append(weakref.ref(tensor))
+    state.scope.lazy_tensors.append(weakref.ref(tensor))
     return tensor
 
 

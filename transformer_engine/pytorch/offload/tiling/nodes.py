@@ -13,22 +13,20 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state, kernel_settings, private, tensor_state
+from ..._torch import autograd_state, kernel_settings, private
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
-from ..recompute.checksums import Expected, checksum_under
 from .backward import TiledBackward
+from .edits import SourceEdits
 from .graph import Input, Op, RowValue, ops_behind
 from .host import Host
-from .program import Evaluation
 
 
 class Saved(NamedTuple):
     """What backward needs, to run again all that one value came from."""
 
-    evaluation: Evaluation
-    tensors: Mapping[Input, Tensor]
-    expected: Mapping[Input, Expected]
+    settings: list[Any]  # the kernels'
+    sources: Mapping[Input, tuple[Tensor, SourceEdits | None]]
 
 
 class GradientRouter:
@@ -87,25 +85,18 @@ class PendingGradients:
 
     def _run(self, roots: Sequence[RowValue]) -> None:
         saves = [self.saved[root] for root in roots]
-        tensors = {inp: tensor for saved in saves for inp, tensor in saved.tensors.items()}
-        expected = {inp: then for saved in saves for inp, then in saved.expected.items()}
-        watch = self._host.replay_watch
-        for inp, then in expected.items():
-            watch.record_weight(tensor_state.view_base(tensors[inp]))
-            watch.compare("a tiled part of the model", then, checksum_under(tensors[inp]))
-        watch.submit()
-        backward = TiledBackward({root: self._roots[root] for root in roots}, tensors)
-        evaluation = saves[0].evaluation
-        settings, tile_rows = evaluation.settings, evaluation.tile_rows
+        sources = {inp: source for saved in saves for inp, source in saved.sources.items()}
+        backward = TiledBackward({root: self._roots[root] for root in roots}, sources)
+        settings = saves[0].settings
         with private.without_autocast():
-            found = kernel_settings.run_under(settings, backward.run, self._host, tile_rows)
+            found = kernel_settings.run_under(settings, backward.run, self._host)
         for root in roots:
             del self._roots[root], self.saved[root]
         for inp, gradient in found.items():
             earlier = self._found.get(inp)
             self._found[inp] = gradient if earlier is None else earlier + gradient
             if inp.value is not None:
-                self.saved.setdefault(inp.value, Saved(evaluation, tensors, {}))
+                self.saved.setdefault(inp.value, Saved(settings, sources))
 
 
 class CallNode(torch.autograd.Function):
@@ -154,31 +145,35 @@ class MaterializeNode(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def forward(
-        ctx: Any, lazy: Tensor, router: GradientRouter, values: list[Tensor], saved: Saved
+        ctx: Any,
+        lazy: Tensor,
+        router: GradientRouter,
+        values: list[Tensor],
+        value: RowValue,
+        saved: Saved,
     ) -> Any:
         ctx.set_materialize_grads(False)
-        distinct = {id(tensor): tensor for tensor in saved.tensors.values()}
-        places = {inp: list(distinct).index(id(tensor)) for inp, tensor in saved.tensors.items()}
-        ctx.router, ctx.places, ctx.saved = router, places, saved._replace(tensors={})
+        distinct = {id(tensor): tensor for tensor, _ in saved.sources.values()}
+        places = {key: place for place, key in enumerate(distinct)}
+        ctx.sources = {inp: (places[id(t)], edits) for inp, (t, edits) in saved.sources.items()}
+        ctx.router, ctx.value, ctx.settings = router, value, saved.settings
         ctx.save_for_backward(*distinct.values())
         return values[0].detach()
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return None, None, None, None
-        saved = unpacked(ctx)
-        (value,) = saved.evaluation.program.targets
-        pending: PendingGradients = ctx.router.current()
-        pending.saved[value] = saved
-        if value.is_watched:
-            return gradient, None, None, None
-        pending.add_root(value, gradient)
-        return None, None, None, None
+        if gradient is not None:
+            pending: PendingGradients = ctx.router.current()
+            pending.saved[ctx.value] = unpacked(ctx)
+            if not ctx.value.is_watched:
+                pending.add_root(ctx.value, gradient)
+        return gradient if ctx.value.is_watched else None, None, None, None, None
 
 
 def unpacked(node: Any) -> Saved:
-    """Returns what the node of a ``MaterializeNode`` saved, with its tensors unpacked."""
-    tensors = autograd_state.take_saved_tensors(node)
-    return node.saved._replace(tensors={inp: tensors[i] for inp, i in node.places.items()})
+    """Returns what the node of a ``MaterializeNode`` saved, and lets go of it as autograd does."""
+    tensors, sources = autograd_state.take_saved_tensors(node), node.sources
+    if not private.keeps_graph():
+        node.sources = {}
+    return Saved(node.settings, {inp: (tensors[i], edits) for inp, (i, edits) in sources.items()})

@@ -8,12 +8,9 @@ from torch import Tensor
 
 from ..._torch import kernel_settings
 from ..recompute.operators import results_of
-from .graph import Form, Input, Op, RowValue, ops_behind
+from .graph import ALIGNMENT, Form, Input, Op, RowValue, ops_behind
 from .host import Host, TileRequest
-
-# Tiles begin at multiples of this, so that a vectorised kernel meets each element as it would in
-# the whole. Nor is any shorter, since libraries multiply a few rows by other means.
-ALIGNMENT = 64
+from .sizes import choose_tiling
 
 # Called in place of each operation's function, with the operation, its operands and the tile.
 Runner = Callable[[Op, list[Tensor], range], Sequence[Tensor]]
@@ -44,25 +41,16 @@ class Program:
         return sum(sizes) + 3 * widest
 
     def tiles(self, length: int) -> Iterator[range]:
-        """Yields the tiles in which a target has rows, less aligned ends in which none has."""
+        """Yields the tiles in which a target has rows."""
         total = self.total_rows
         starts = range(0, max(1, total - ALIGNMENT + 1), length)
-        for start, stop in zip(starts, [*starts[1:], total]):
-            if tile := self._trimmed(range(start, stop)):
+        for tile in map(range, starts, [*starts[1:], total]):
+            spans = (target.op.rows.span(tile) for target in self.targets)
+            if any(span.start < span.stop for span in spans):
                 yield tile
 
-    def _trimmed(self, tile: range) -> range:
-        ends = []
-        for rows in [target.op.rows for target in self.targets]:
-            if rows.chosen is None:
-                return tile
-            if len(inside := rows.chosen[rows.span(tile)]):
-                ends += [int(inside[0]), int(inside[-1])]
-        if not ends:
-            return range(0)
-        start = min(min(ends), max(tile.start, tile.stop - ALIGNMENT)) // ALIGNMENT * ALIGNMENT
-        stop = (max(ends) // ALIGNMENT + 1) * ALIGNMENT
-        return range(start, tile.stop if tile.stop - stop < ALIGNMENT else stop)
+    def tile_bytes(self, length: int) -> int:
+        return min(length, self.total_rows) * self.row_bytes
 
     def as_matrices(self, tensors: Mapping[Input, Tensor]) -> dict[Input, Tensor]:
         """Returns the sources as ``run`` takes them, copying each tensor at most once."""
@@ -104,16 +92,17 @@ class Evaluation:
 
     def __init__(self, value: RowValue, shape: torch.Size, host: Host) -> None:
         self.program = program = Program([value])
-        self.settings = kernel_settings.current()
         nbytes = shape.numel() * value.dtype.itemsize
-        request = TileRequest(program.total_rows, program.row_bytes, nbytes)
-        self.tile_rows = host.size_tiles(request).tile_rows
+        self._tiling = kernel_settings.run_under(
+            value.op.settings, choose_tiling, program, host, nbytes
+        )
+        host.make_room(TileRequest(program.tile_bytes(self._tiling.rows), nbytes))
         self._shape = shape
         self._host = host
 
     def __call__(self, *sources: Tensor) -> list[Tensor]:
         """Returns the value, given its program's sources. Call it through ``as_kernels``."""
-        return [kernel_settings.run_under(self.settings, self._materialize, sources)]
+        return [kernel_settings.run_under(self._tiling.settings, self._materialize, sources)]
 
     def _materialize(self, sources: Sequence[Tensor]) -> Tensor:
         program = self.program
@@ -121,7 +110,7 @@ class Evaluation:
         matrices = program.as_matrices(dict(zip(program.sources, sources)))
         whole = torch.empty(self._shape, dtype=value.dtype, device=value.device)
         matrix = whole.view(value.op.rows.count, value.width)
-        for tile in program.tiles(self.tile_rows):
+        for tile in program.tiles(self._tiling.rows):
             matrix[value.op.rows.span(tile)] = program.run(matrices, tile)[0]
             self._host.after_tile()
         return whole

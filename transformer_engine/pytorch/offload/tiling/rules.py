@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -135,7 +136,9 @@ class Rules:
             args, kwargs = private.tree_unflatten(filled, spec)
             return function(*args, **kwargs)
 
-        return self._add(Op(on_tiles, inputs, rows, form), leading)
+        op = Op(on_tiles, inputs, rows, form)
+        op.name = function.__qualname__ if isinstance(function, FunctionType) else str(function)
+        return self._add(op, leading)
 
     def _gemm(self, left: Tracer, right: Tensor, bias: Tensor | None = None) -> list[Tracer]:
         """Records a GEMM. A tracer for ``right`` or ``bias`` is refused, as it has no storage."""
@@ -144,7 +147,9 @@ class Rules:
         weights = [self._source(t, by_rows=False) for t in (right, bias) if t is not None]
         leading, rows = _common_rows([left])
         inputs = [self._input(left, leading), *weights]
-        return self._add(Op(_multiply, inputs, rows, Form.GEMM), leading)
+        op = Op(_multiply, inputs, rows, Form.GEMM)
+        op.name = "a matrix product"
+        return self._add(op, leading)
 
     def _cut(self, name: str, overload: Any, args: Any, kwargs: dict[str, Any]) -> list[Tracer]:
         operand, *rest = args
@@ -241,8 +246,9 @@ class Rules:
 
     def _add(self, op: Op, leading: torch.Size) -> list[Tracer]:
         """Returns the results of ``op``. A tile of no rows shows their widths and dtypes."""
-        where = next((inp.value or self.sources[inp]).device for inp in op.inputs if inp.by_rows)
-        empties = [_no_rows(inp, where) if inp.by_rows else self.sources[inp] for inp in op.inputs]
+        empties = [
+            _no_rows(inp, op.device) if inp.by_rows else self.sources[inp] for inp in op.inputs
+        ]
         function = op.function
         results = results_of(dispatch.as_kernels(function, *empties))
         flat = [result.dim() == 1 for result in results]

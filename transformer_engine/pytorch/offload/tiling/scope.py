@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._torch import checks, saved_hooks
-from ..._torch.transforms import unobserved
+from ..._torch import checks, dispatch, saved_hooks
+from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from .graph import Form, Op
 from .host import Host
 from .nodes import GradientRouter
 from .sources import Source
+from .writes import WriteWatch
 
 _Result = TypeVar("_Result")
 _TEMPORARIES = 3
@@ -38,14 +39,26 @@ class Scope:
         self.is_open = True
         self.marked: list[weakref.ref[Tensor]] = []
         self.lazy_tensors: list[weakref.ref[Tensor]] = []
+        self.ops: list[Op] = []
         self._saved: dict[tuple[int, int], int] = {}  # the bytes of values that autograd would keep
         self._widest = 0
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._hooks = saved_hooks.active_hooks()
         self._stream = host.device.stream()
+        self._watch = WriteWatch()
+
+    def open(self) -> None:
+        # Under any dispatch mode, forward-mode derivatives take formulas that round differently.
+        if not (has_dual_tensors() or is_transformed()):
+            dispatch.push_mode_beneath_others(self._watch)
 
     def close(self) -> None:
         self.is_open, self._hooks = False, None
+        dispatch.remove_mode(self._watch)
+
+    def alive(self) -> list[Tensor]:
+        """Returns its lazy tensors that the program still has."""
+        return [tensor for ref in self.lazy_tensors if (tensor := ref()) is not None]
 
     def on_its_stream(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Calls ``function`` on the scope's stream, after the current stream's work so far."""
@@ -53,7 +66,9 @@ class Scope:
         caller = device.stream()
         with device.on(self._stream):
             device.follow(caller)
-            return function(*args)
+            result = function(*args)
+        device.record_filled(self._stream)
+        return result
 
     @unobserved
     def hand_over(self, values: Tensor) -> None:
@@ -61,6 +76,7 @@ class Scope:
         self.host.device.hand_over(values, self._stream)
 
     def record_ops(self, ops: Sequence[Op]) -> None:
+        self.ops += ops
         for op in ops:
             self._widest = max(self._widest, max(op.result_bytes) * op.rows.count)
             if not op.saves_nothing and (op.form is not Form.GEMM or op.inputs[1].requires_grad):
@@ -72,18 +88,11 @@ class Scope:
         """Returns about how much higher the peak would have been, had no tensor been lazy."""
         return sum(self._saved.values()) + _TEMPORARIES * self._widest
 
-    def source_for(self, tensor: Tensor, is_weight: bool) -> Source:
+    def source_for(self, tensor: Tensor, by_rows: bool) -> Source:
         source = self._sources.get(id(tensor))
-        if source is None or source.tensor is not tensor or source.has_changed:
-            source = self._sources[id(tensor)] = Source(tensor, is_weight, self.host.device)
+        if source is None or source.tensor is not tensor or not source.is_as_recorded:
+            source = self._sources[id(tensor)] = Source(tensor, by_rows, self.host, self.is_open)
         return source
-
-    def before_writing(self, tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        for source in list(self._sources.values()):
-            if source.tensor.untyped_storage() is storage:
-                self.on_its_stream(source.keep_a_copy)
-        self.host.device.follow(self._stream)
 
     @property
     def is_inside_another_checkpoint(self) -> bool:

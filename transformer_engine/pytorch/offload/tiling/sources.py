@@ -1,52 +1,124 @@
-"""The real tensors that a lazy one comes from, and the proof that they have not changed."""
+"""The real tensors that a lazy one comes from, which keep their values whatever is written."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from ..._torch import private, resizing, tensor_state
-from ..._torch.transforms import unobserved
-from ..platform.device import Device
-from ..platform.views import is_emptied
+from ..._torch import dispatch, resizing, tensor_state
+from ..platform.settings import SMALLEST_MOVED
+from ..platform.views import View, is_emptied
 from ..recompute.checksums import Expected, checksum_under
+from ..tensors.handle import Handle
+from . import writes
+from .edits import TILES, SourceEdits, stand_in
+from .host import Host
+
+_CHANGED = (
+    "This tensor was made lazy to stay within memory_budget, and can no longer be computed: a "
+    "weight or an input that it comes from has been written since, neither by the model's forward "
+    "nor by an update that followed a backward. Keep tensor.detach().clone() in its place."
+)
 
 
 class Source:
     """A real tensor, which the lazy tensors that need it keep alive and the graph does not.
 
-    An optimizer may write a weight with no version counted, so a weight has a checksum too.
+    It is copied when it is exposed, or at once if it is small. See Note [Writes around tiles].
     """
 
-    def __init__(self, tensor: Tensor, is_weight: bool, device: Device) -> None:
-        self.tensor = tensor
-        self.version = tensor_state.version(tensor)
-        self.expected: Expected | None = None
-        if tensor.device != device.where or not tensor.numel():
-            return
-        device.record_use(tensor, device.stream())  # it may be another stream's, and is read later
-        if is_weight and tensor_state.view_base(tensor).grad_fn is None:
-            self.expected = Expected(checksum_under(tensor), device.stream())
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                resizing.watch(tensor.untyped_storage(), self)
+    _copy: Tensor | None = None
+    _offloaded_copy: Handle | None = None
+    _new_data: Tensor | None = None
+    _was_exposed = False
 
-    @unobserved
-    def keep_a_copy(self) -> None:
-        """Copies the tensor before it is written or freed. Gradients reach the original."""
-        with private.no_torch_function(), torch.enable_grad():
-            if not self.has_changed:
-                copy = self.tensor.clone()
-                self.tensor, self.version, self.expected = copy, tensor_state.version(copy), None
-
-    before_resizing = keep_a_copy  # FSDP empties a module's weights as soon as it has returned
+    def __init__(self, tensor: Tensor, by_rows: bool, host: Host, is_watched: bool) -> None:
+        """A source ``is_watched`` if each operator that writes to it will be heard of."""
+        self.tensor, self._host = tensor, host
+        self._alias, self._view = dispatch.alias_of(tensor), View.of(tensor)
+        self._version = tensor_state.version(tensor)
+        # It keeps the tensor's present place in the graph, and no memory.
+        self._place = stand_in(tensor, self._alias.new_empty(()).expand(tensor.shape))
+        device = host.device
+        if tensor.device == device.where:  # it may be another stream's, and is read later
+            device.record_use(tensor, device.stream())
+        self._expected = Expected(checksum_under(tensor), device.stream())
+        is_vector = not by_rows and math.prod(tensor.shape[:-1]) == 1
+        is_slight = is_vector or self._view.extent < SMALLEST_MOVED
+        self._is_a_weight = not (by_rows or is_slight)
+        if is_slight or not is_watched:
+            self._copy = writes.Exposure(tensor).copy(self._view, device)
+        writes.listen(tensor.untyped_storage(), self)
+        if self._is_a_weight and torch.distributed.is_available():
+            resizing.watch(tensor.untyped_storage(), self)
 
     @property
-    def has_changed(self) -> bool:
-        """Returns whether autograd has counted a write to the tensor, or it was emptied."""
-        return tensor_state.version(self.tensor) != self.version or is_emptied(self.tensor)
+    def nbytes(self) -> int:
+        return self._alias.nbytes
 
-    def has_other_values(self, device: Device) -> bool:
-        """Returns whether the weight's checksum has changed. This waits for the device."""
-        if self.expected is None:
-            return False
-        device.hand_over(self.expected.values, self.expected.stream)
-        is_here = self.tensor.device == device.where
-        return not (is_here and torch.equal(checksum_under(self.tensor), self.expected.values))
+    @property
+    def is_as_recorded(self) -> bool:
+        """Returns whether a later call on its tensor may share it."""
+        return self._copy is None and self._offloaded_copy is None and not self._has_changed
+
+    @property
+    def awaits_an_update(self) -> bool:
+        """Returns whether it is a trained weight itself, and no copy or cast of one."""
+        base = tensor_state.view_base(self.tensor)
+        return self.is_as_recorded and base.is_leaf and base.requires_grad
+
+    @property
+    def _has_changed(self) -> bool:
+        return tensor_state.version(self._alias) != self._version or is_emptied(self._alias)
+
+    def before_exposure(self, exposure: writes.Exposure) -> None:
+        if self.is_as_recorded:
+            self._copy = exposure.copy(self._view, self._host.device)
+        if exposure.new_data is not None and exposure.tensor is self.tensor:
+            self._new_data = exposure.new_data.data
+        self._was_exposed = True
+
+    def before_resizing(self) -> None:
+        """Takes a copy, since FSDP empties a module's weights as soon as it has returned."""
+        if self.is_as_recorded:
+            self._copy = writes.Exposure(self._alias).copy(self._view, self._host.device)
+
+    def offload_a_copy(self) -> None:
+        """Keeps its values off the device, for a lazy tensor that may never be read."""
+        self._offloaded_copy = self._host.offload_a_copy(self._alias)
+        self._was_exposed = True
+        if self._offloaded_copy is None:
+            self.before_resizing()
+
+    def values(self, is_in_forward: bool) -> Tensor:
+        """Returns a tensor with the values that were recorded, or raises."""
+        if self._offloaded_copy is not None:
+            self._copy, self._offloaded_copy = self._offloaded_copy.tensor(self._view), None
+        if self._copy is not None:
+            return self._copy
+        device = self._host.device
+        if self._has_changed or (
+            not is_in_forward and self._expected.differs_from(self._alias, device)
+        ):
+            raise RuntimeError(_CHANGED)
+        if is_in_forward:
+            self._host.replay_watch.compare(TILES, self._expected, checksum_under(self._alias))
+        return self.tensor if self.tensor.is_set_to(self._alias) else self._alias
+
+    def for_saving(self) -> tuple[Tensor, SourceEdits | None]:
+        """Returns what a node should save for backward, and what follows that until then."""
+        if self._has_changed or self._offloaded_copy is not None:
+            return stand_in(self._place, self.values(False)), None
+        edits = SourceEdits(self._alias, self._expected, self._host)
+        edits.owner, edits.new_data = id(self.tensor), self._new_data
+        if self._copy is not None:
+            edits.take_copy(
+                self._copy, self._alias.untyped_storage() if self._was_exposed else None
+            )
+        if self._is_a_weight and self._new_data is None:
+            return self.tensor, edits
+        # A later write that counts a version is no error, unless autograd would have saved this.
+        saved = stand_in(self._place, self._alias)
+        if not saved.is_inference():
+            tensor_state.set_version(saved, self._version)
+        return saved, edits

@@ -3,8 +3,8 @@
 Note [Exact sums]
 Adding up what each tile contributes would round otherwise than the whole does. So an exact run
 *gathers* the operands of each such sum from the tiles, and then takes it at once. If they do not
-all fit, the tiles run several times, and each *round* gathers some of them. A GEMM's operands can
-be cut by columns, since each column of its result has a sum of its own.
+all fit, the tiles run several times, and each *round* gathers some of them. A large one is cut by
+columns, since each column of a GEMM's result has a sum of its own.
 """
 
 import itertools
@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..._torch import autograd_state
-from .graph import Form, Input, Op
+from .graph import ALIGNMENT, Form, Input, Op, is_transposed
+from .trials import Operand, Trial
 
-_COLUMN_ALIGNMENT = 64
-_MOST_ROUNDS = 16  # give or take: more rounds would save memory, but take far too long
+MOST_ROUNDS = 16  # give or take: more rounds would save memory, but take far too long
 # Running an operation again under autograd also makes its result, and one product of that size.
 _COPIES_TO_RUN_AGAIN = 3
 
@@ -59,52 +59,76 @@ def whole_bytes(ops: Sequence[Op]) -> int:
     return bytes_of([SumPart(op, range(op.results[0][0])) for op in ops])
 
 
-def least_bytes(ops: Sequence[Op]) -> int:
-    """Returns the bytes that ``rounds`` gathers at once, however few are available."""
-    floor = whole_bytes(ops) // _MOST_ROUNDS
-    needs = [
-        bytes_of([SumPart(op, range(0))]) + floor if _can_be_cut(op) else whole_bytes([op])
-        for op in ops
-    ]
-    return max(needs, default=0)
+def column_bytes(op: Op) -> int:
+    """Returns the bytes to gather for each column of its result."""
+    first, second = (bytes_of([SumPart(op, range(count))]) for count in (0, 1))
+    return second - first
 
 
-def rounds(ops: Sequence[Op], available: int) -> list[list[SumPart]]:
-    """Splits the sums into rounds that fit. There is always one, for the rows' own gradients."""
+def can_be_cut(op: Op) -> bool:
+    widths = {inp.width for inp in op.trained_weights}
+    return op.form is Form.GEMM or (op.form is Form.ELEMENTWISE and widths == {op.results[0][0]})
+
+
+def cut(op: Op, columns: int) -> list[SumPart]:
+    """Returns parts of so many columns. The last takes any rest that is too narrow."""
+    width = op.results[0][0]
+    starts = range(0, max(1, width - ALIGNMENT + 1), columns)
+    return [SumPart(op, each) for each in map(range, starts, [*starts[1:], width])]
+
+
+def rounds(parts: Sequence[SumPart], available: int) -> list[list[SumPart]]:
+    """Splits ``parts`` into rounds that fit. There is always one, for the rows' own gradients."""
     found: list[list[SumPart]] = [[]]
-    for op in reversed(ops):
-        width, start = op.results[0][0], 0
-        while start < width:
-            stop = _last_column(found[-1], op, start, available)
-            if stop == start and found[-1]:
-                found.append([])
-                continue
-            if stop == start:
-                stop = min(width, start + _COLUMN_ALIGNMENT) if _can_be_cut(op) else width
-            found[-1].append(SumPart(op, range(start, stop)))
-            start = stop
+    for part in parts:
+        if found[-1] and bytes_of([*found[-1], part]) > available:
+            found.append([])
+        found[-1].append(part)
     return found
 
 
-def _last_column(others: Sequence[SumPart], op: Op, start: int, available: int) -> int:
-    """Returns where a part that begins at ``start`` must stop, to fit beside ``others``."""
+def trial_of(parts: Sequence[SumPart]) -> Trial:
+    """Returns the trial of taking one operation's sums in these parts."""
+    op, lengths = parts[0].op, tuple(len(part.columns) for part in parts)
+    rows, (width, dtype) = op.rows.count, op.results[0]
 
-    def total(stop: int) -> int:
-        return bytes_of([*others, SumPart(op, range(start, stop))])
+    def operand(inp: Input) -> Operand:
+        shape = [rows, inp.width] if inp.by_rows else [*inp.shape]
+        if inp.width == width and not (op.form is Form.GEMM and inp.by_rows):
+            shape[-1] = -1
+        return Operand(tuple(shape), inp.dtype, inp.device, inp.is_transposed)
 
-    width = op.results[0][0]
-    if total(width) <= available:
-        return width
-    if not _can_be_cut(op):
-        return start
-    columns = max(0, available - total(start)) // (total(start + 1) - total(start))
-    stop = min(start + columns, width - _COLUMN_ALIGNMENT)
-    return max(start, stop // _COLUMN_ALIGNMENT * _COLUMN_ALIGNMENT)
+    def sums(*tensors: Tensor) -> list[Tensor]:
+        *operands, gradient = tensors
+        found = _sums(op, operands, gradient, None)
+        return [found[inp] for inp in op.trained_weights]
+
+    operands = *map(operand, op.inputs), Operand((rows, -1), dtype, op.device)
+    results = tuple(map(operand, op.trained_weights))
+    name, copies = f"the weights' gradient in {op.name}", 1 if op.form is Form.GEMM else 2
+    return Trial(name, sums, operands, results, width, lengths, copies)
 
 
-def _can_be_cut(op: Op) -> bool:
-    widths = {inp.width for inp in op.trained_weights}
-    return op.form is Form.GEMM or (op.form is Form.ELEMENTWISE and widths == {op.results[0][0]})
+def _sums(
+    op: Op, operands: Sequence[Tensor], gradient: Tensor, matrix_out: Tensor | None
+) -> dict[Input, Tensor]:
+    """Returns its weights' gradients, by the very calls that autograd makes."""
+    if op.form is not Form.GEMM:
+        leaves = {inp: operand.detach() for inp, operand in zip(op.inputs, operands)}
+        weights = [leaves[inp].requires_grad_() for inp in op.trained_weights]
+        with torch.enable_grad():
+            result = op.function(*leaves.values())[0]
+        return dict(
+            zip(op.trained_weights, autograd_state.gradients([result], [gradient], weights))
+        )
+    rows, (_, matrix, *bias) = operands[0], op.inputs
+    found = {inp: gradient.sum(0) for inp in bias if inp.requires_grad}
+    if matrix.requires_grad and matrix.is_transposed:
+        out = None if matrix_out is None else matrix_out.t()
+        found[matrix] = torch.mm(gradient.t(), rows, out=out).t()
+    elif matrix.requires_grad:
+        found[matrix] = rows.t().mm(gradient)
+    return found
 
 
 class ExactSums:
@@ -148,40 +172,23 @@ class ExactSums:
                     operands.append(self._gathered[_name(inp, piece)])
                 else:
                     operands.append(matrices[inp][..., piece] if inp.shape else matrices[inp])
-            sum_up = self._sum_gemm if op.form is Form.GEMM else self._sum_by_autograd
-            sum_up(part, operands, gradient.expand(op.rows.count, len(part.columns)))
+            self._add(part, operands, gradient.expand(op.rows.count, len(part.columns)))
         self._gathered.clear()
 
-    def _sum_gemm(self, part: SumPart, operands: Sequence[Tensor], gradient: Tensor) -> None:
-        """Takes a GEMM's weight gradients with the very calls that autograd makes."""
-        rows, matrix, *_ = operands
-        _, matrix_input, *bias_input = part.op.inputs
-        columns = slice(part.columns.start, part.columns.stop)
-        if matrix_input.requires_grad:
-            if matrix_input not in self._totals:
-                self._totals[matrix_input] = _like(matrix, matrix.dtype, torch.empty)
-            target = self._totals[matrix_input][:, columns]
-            if _is_transposed(matrix):
-                torch.mm(gradient.t(), rows, out=target.t())
-            else:
-                target.copy_(rows.t().mm(gradient))
-        for inp, bias in zip(bias_input, operands[2:]):
-            if inp.requires_grad:
-                self._totals.setdefault(inp, torch.empty_like(bias))[columns] = gradient.sum(0)
-
-    def _sum_by_autograd(self, part: SumPart, operands: Sequence[Tensor], gradient: Tensor) -> None:
-        op, totals = part.op, self._totals
-        leaves = {inp: operand.detach() for inp, operand in zip(op.inputs, operands)}
-        weights = [leaves[inp].requires_grad_() for inp in op.trained_weights]
-        with torch.enable_grad():
-            result = op.function(*leaves.values())[0]
-        found = autograd_state.gradients([result], [gradient], weights)
-        for inp, piece in zip(op.trained_weights, found):
-            if piece.shape == inp.shape:
+    def _add(self, part: SumPart, operands: Sequence[Tensor], gradient: Tensor) -> None:
+        op, totals, columns = part.op, self._totals, slice(part.columns.start, part.columns.stop)
+        out = None
+        if op.form is Form.GEMM and (matrix := op.inputs[1]).requires_grad:
+            if matrix not in totals:
+                totals[matrix] = _like(operands[1], matrix.dtype, torch.empty)
+            out = totals[matrix][:, columns]
+        for inp, piece in _sums(op, operands, gradient, out).items():
+            if inp not in totals and piece.shape == inp.shape:
                 totals[inp] = piece
-            else:
-                total = totals.setdefault(inp, piece.new_empty(inp.shape))
-                total[..., part.columns_of(inp)] = piece
+            elif out is None or not piece.is_set_to(out):
+                if inp not in totals:
+                    totals[inp] = piece.new_empty(inp.shape)
+                totals[inp][..., columns] = piece
 
     def _gather(self, name: tuple[object, ...], piece: Tensor, op: Op, span: slice) -> None:
         if name not in self._gathered:  # the tiles may skip rows, which then count for nothing
@@ -216,7 +223,7 @@ class RunningSums:
         rows = self._rows.pop(op)
         _, matrix, *bias = op.inputs
         if (total := self._sums.get(matrix)) is not None:
-            if _is_transposed(total):
+            if is_transposed(total):
                 _add_product(total.t(), gradient.t(), rows)
             else:
                 _add_product(total, rows.t(), gradient)
@@ -243,12 +250,8 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _is_transposed(matrix: Tensor) -> bool:
-    return matrix.dim() == 2 and matrix.stride() == (1, matrix.size(0))
-
-
 def _like(weight: Tensor, dtype: torch.dtype, make: Callable[..., Tensor]) -> Tensor:
     """Returns a new tensor, laid out as autograd lays out the gradient of ``weight``."""
-    if _is_transposed(weight):
+    if is_transposed(weight):
         return make(weight.shape[::-1], dtype=dtype, device=weight.device).t()
     return make(weight.shape, dtype=dtype, device=weight.device)

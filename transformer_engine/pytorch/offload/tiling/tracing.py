@@ -38,6 +38,11 @@ _TRACED = {
     *("long", "type"),
 }
 _NOT_TRACED = {"backward", "record_stream", "requires_grad_", "retain_grad", "set_", "detach_"}
+# After these, any code may write the tensor with no version counted.
+GIVE_THE_ADDRESS = {
+    *("__array__", "__cuda_array_interface__", "__dlpack__", "data", "data_ptr", "numpy"),
+    *("storage", "untyped_storage"),
+}
 # These read only the shape, dtype and device of their second argument.
 TEMPLATE_COMES_SECOND = {"expand_as", "reshape_as", "to", "type_as", "view_as"}
 

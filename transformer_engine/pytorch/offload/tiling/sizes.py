@@ -1,0 +1,83 @@
+"""Chooses how many rows a tile has, and how many columns a sum takes at once.
+
+Both can change the rounding. So they go by the shapes, the limit and the trials, and never by how
+much memory happens to be free. A run then repeats itself, and resumes to the same bits.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ....common.sizes import GIB
+from ..._torch import kernel_settings
+from . import sums, trials
+from .graph import ALIGNMENT, Op
+from .host import Host
+
+if TYPE_CHECKING:
+    from .program import Program
+
+TILE_SHARE = 1 / 16  # of the limit, for a tile and for one piece of a sum
+_LONGEST_SHARE = 1 / 4  # the same, if only longer ones keep the bits
+_LARGEST_TILE = 2 * GIB  # more would save no time
+_LEAST_TILES = 16
+
+
+class Tiling(NamedTuple):
+    rows: int
+    settings: list[Any]  # the kernels'
+
+
+def choose_tiling(
+    program: "Program", host: Host, result_bytes: int, with_gradients: Container[Op] = ()
+) -> Tiling:
+    """Returns the usual tiling under the current settings, unless only another keeps the bits."""
+    row_bytes, total = program.row_bytes, program.total_rows
+    most = min(min(TILE_SHARE * host.limit, _LARGEST_TILE) / row_bytes, total / _LEAST_TILES)
+    usual = Tiling(1 << int(max(ALIGNMENT, most)).bit_length() - 1, kernel_settings.current())
+    if not host.is_exact:
+        host.trials.record_inexact(None)
+        return usual
+    reasons = []
+    for rows in _doublings(usual.rows, total, row_bytes, host, result_bytes):
+        tiles, wanted = list(program.tiles(rows)), []
+        for op in program.ops:
+            spans = [op.rows.span(tile) for tile in tiles]
+            lengths = [span.stop - span.start for span in spans]
+            wanted += trials.of_rows(op, lengths, op in with_gradients)
+        for settings in kernel_settings.steadier(usual.settings, host.device.is_accelerator):
+            reasons.append(host.trials.first_failure(wanted, settings, host))
+            if reasons[-1] is None:
+                return Tiling(rows, settings)
+    host.trials.record_inexact(reasons[0])
+    return usual
+
+
+def choose_parts(ops: Sequence[Op], host: Host, result_bytes: int) -> list[sums.SumPart]:
+    """Cuts the sums of ``ops`` by columns, as far as the limit asks and their bits allow."""
+    nbytes = max(TILE_SHARE * host.limit, sums.whole_bytes(ops) / sums.MOST_ROUNDS)
+    return [part for op in reversed(ops) for part in _parts_of(op, nbytes, host, result_bytes)]
+
+
+def _parts_of(op: Op, nbytes: float, host: Host, result_bytes: int) -> list[sums.SumPart]:
+    width, column_bytes = op.results[0][0], sums.column_bytes(op)
+    if not sums.can_be_cut(op):
+        return sums.cut(op, width)
+    usual, reasons = max(1, int(nbytes / column_bytes / ALIGNMENT)) * ALIGNMENT, []
+    for columns in _doublings(usual, width, column_bytes, host, result_bytes):
+        parts = sums.cut(op, columns)
+        wanted = [sums.trial_of(parts)] if len(parts) > 1 else []
+        reasons.append(host.trials.first_failure(wanted, kernel_settings.current(), host))
+        if reasons[-1] is None:
+            return parts
+    host.trials.record_inexact(reasons[0])
+    return sums.cut(op, usual)
+
+
+def _doublings(
+    length: int, total: int, unit_bytes: int, host: Host, result_bytes: int
+) -> Iterator[int]:
+    """Yields ``length``, and then ever longer ones for as long as there is memory for them."""
+    yield length
+    most = min(_LONGEST_SHARE * host.limit, host.room() - result_bytes)
+    while length < total and min(length := 2 * length, total) * unit_bytes <= most:
+        yield length
