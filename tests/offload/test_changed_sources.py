@@ -17,7 +17,7 @@ from tests.support import (
     recomputed,
     stack,
 )
-from transformer_engine.pytorch.offload.recompute.checksums import checksum
+from transformer_engine.pytorch.offload.tensors.checksums import checksum
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Offloading is on", "ignore:activation_budget"),
@@ -113,7 +113,9 @@ def test_a_fused_step_between_forward_and_backward(make):
         loss.backward()
 
 
-@pytest.mark.parametrize(("make", "name"), [(Plain, "shift"), (ours, "layer_norm_bias")])
+@pytest.mark.parametrize(
+    ("make", "name"), [(Plain, "shift"), (ours, "layer_norm_bias"), (ours, "fc1_bias")]
+)
 @pytest.mark.parametrize("counted", [True, False])
 def test_a_small_source_keeps_its_forward_values(make, name, counted):
     def program(runner):
@@ -127,10 +129,9 @@ def test_a_small_source_keeps_its_forward_values(make, name, counted):
 
 
 @pytest.mark.parametrize("change", ["in place", "freed"])
-@pytest.mark.parametrize(("make", "name"), [(Plain, "table"), (ours, "fc1_bias")])
-def test_a_change_that_torch_knows_of(make, name, change):
-    model, loss = after_a_forward(make, steps=0)
-    parameter = model[1].get_parameter(name)
+def test_a_change_that_torch_knows_of(change):
+    model, loss = after_a_forward(Plain, steps=0)
+    parameter = model[1].table
     if change == "freed":
         parameter.untyped_storage().resize_(0)
     else:

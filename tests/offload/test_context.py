@@ -255,19 +255,17 @@ def test_marks_do_nothing_outside_a_context():
         cpu_offload.mark_not_offload([randn()])
 
 
-@pytest.mark.parametrize("when", ["before", "after", "never"])
-def test_start_offload_sends_without_waiting_for_the_next_operator(when):
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_copy_starts_at_the_next_save_after_the_program_has_let_go(is_held):
     context, _ = te.get_cpu_offload_context(True, 1, 2)
-    x = randn(grad=True) + 1
+    held = [randn(grad=True) + 1]
     with context:
-        for _ in range(2 * (when == "before")):
-            cpu_offload.start_offload(x)
-        y = x.sin()
-        if when == "after":
-            cpu_offload.start_offload(x)
+        cpu_offload.start_offload(held[0])
+        y = held[0].sin()[:8].clone()
+        held = held * is_held
+        y = y.sin()
         report = context.report().to_dict()
-    assert (report["host_bytes"] + report["disk_bytes"] > 0) == (when != "never")
-    del y
+    assert (report["host_bytes"] + report["disk_bytes"] > 0) != is_held
 
 
 def test_held_tensors_are_not_reported_as_freed():
@@ -280,7 +278,8 @@ def test_held_tensors_are_not_reported_as_freed():
     report = check_program(program, num_layers=2)
     held = [row for row in report["tensors"] if row["note"] == "other code still holds it"]
     assert [row["layer"] for row in held] == [0, 1]
-    assert report["freed_bytes"] == report["offloaded_bytes"] - 2 * 256 * KIB
+    assert {(row["action"], row["freed"]) for row in held} == {("keep", False)}
+    assert report["freed_bytes"] == report["offloaded_bytes"]
 
 
 @pytest.mark.parametrize(

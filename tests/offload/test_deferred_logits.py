@@ -1,6 +1,7 @@
 """Under ``memory_budget`` logits are deferred, and every use of them gives the usual bits."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -23,7 +24,7 @@ from tests.offload.tiles import (
     tight,
     tokens,
 )
-from tests.support import DEVICE, WIDTH, assert_same
+from tests.support import DEVICE, WIDTH, assert_same, live_bytes
 
 ALL_ROWS = BATCH[0] * BATCH[1]
 
@@ -315,6 +316,11 @@ def test_evaluation_defers_them_too(mode):
     assert most_rows(check_tiles(program), WORDS) == 0
 
 
+def large_head():
+    """A small weight would simply be copied."""
+    return Tiny(words=2 * WORDS)
+
+
 def fused_step(model):
     torch.optim.AdamW(model.parameters(), fused=True).step()
 
@@ -323,22 +329,80 @@ CHANGES = {
     "a step": lambda model: torch.optim.SGD(model.parameters(), lr=0.1).step(),
     "a fused step": fused_step,
     "through data": lambda model: model.head.weight.data.mul_(2),
+    "by hand": lambda model: torch.no_grad()(model.head.weight.sub_)(model.head.weight.grad),
     "the bias alone": lambda model: model.head.bias.data.add_(1),
 }
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_read_after_the_head_has_changed_raises(change):
-    model, ids = Tiny(), tokens()
-    with tight(model):
+def test_they_keep_their_values_when_the_head_is_updated(change):
+    def program(model):
+        ids = tokens()
+        logits = model(ids)
+        last, copied = logits[:, -1], logits.detach().clone()
+        cross_entropy(logits, ids).backward()
+        CHANGES[change](model)
+        return logits.argmax(-1), last.tolist(), copied.amax(-1)
+
+    assert most_rows(check_tiles(program, large_head(), steps=2), WORDS) < ALL_ROWS
+
+
+def test_those_of_an_evaluation_outlast_later_steps():
+    def program(model):
+        with torch.no_grad():
+            logits = model(tokens())
+        for _ in range(2):
+            one_step(model)
+            fused_step(model)
+        return logits.tolist()
+
+    check_tiles(program, large_head())
+
+
+def test_they_outlast_an_update_inside_backward():
+    def program(model):
+        model.head.weight.register_post_accumulate_grad_hook(
+            lambda p: p.data.sub_(p.grad) is None or None
+        )
+        ids = tokens()
         logits = model(ids)
         cross_entropy(logits, ids).backward()
-        early = logits[:, :3]
-        kept = early.tolist()
-        CHANGES[change](model)
-        with pytest.raises(RuntimeError, match="has changed since.*Read it before"):
+        return logits.tolist()
+
+    check_tiles(program, large_head())
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(-1, None)])
+def test_a_clone_is_a_copy(rows):
+    @torch.no_grad()
+    def program(model):
+        clone = model(tokens())[:, rows].clone()
+        model.head.weight.mul_(2)
+        return clone.tolist()
+
+    check_tiles(program, large_head())
+
+
+def test_a_slice_that_is_kept_does_not_keep_the_hidden_state():
+    model, ids, kept, sizes = large_head(), tokens(), [], []
+    with tight(model):
+        for _ in range(6):
+            logits = model(ids)
+            kept.append(logits[:, -1].detach().clone())
+            cross_entropy(logits, ids).backward()
+            del logits
+            gc.collect()
+            sizes.append(live_bytes())
+    assert sizes[-1] - sizes[-3] < ALL_ROWS * WIDTH * 4
+
+
+def test_a_write_to_the_head_that_no_backward_led_to_raises():
+    model = large_head()
+    with tight(model), torch.no_grad():
+        logits = model(tokens())
+        model.head.weight.data.mul_(2)
+        with pytest.raises(RuntimeError, match="has been written since"):
             logits.tolist()
-        assert early.tolist() == kept
 
 
 def test_autocasts_copy_of_the_head_outlasts_a_step():
@@ -353,13 +417,73 @@ def test_autocasts_copy_of_the_head_outlasts_a_step():
     check_tiles(program)
 
 
-def test_a_write_to_a_part_that_was_built_alone_is_never_lost():
-    model = Tiny()
-    with tight(model), torch.no_grad():
-        logits = model(tokens())
-        logits[0].t().zero_()
-        with pytest.raises(RuntimeError, match="written in place"):
-            logits.sum()
+def a_column(logits):
+    logits.view(-1, WORDS)[:, 3] += 4
+
+
+def a_transposed_part(logits):
+    logits[0].t().mul_(0.5)
+
+
+def a_part_that_was_read_before(logits):
+    part = logits[:, 3:9].transpose(0, 1)
+    before = part.sum()
+    part.unsqueeze(0).add_(1)
+    return before
+
+
+def the_whole_under_a_part(logits):
+    part = logits[1, :4].t()
+    before = part.detach().sum()
+    logits.mul_(2)
+    return before + part.sin().sum()
+
+
+def a_whole_view_that_has_other_uses(logits):
+    flat = logits.view(-1, WORDS)
+    other = (flat * 2).logsumexp(-1).sum()
+    flat.t()[3].add_(1)
+    return other
+
+
+def a_part_through_its_address(logits):
+    part = logits.detach()[0, 2]
+    before = part.sum()
+    torch.from_dlpack(part).zero_()
+    return before
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        a_column,
+        a_transposed_part,
+        a_part_that_was_read_before,
+        the_whole_under_a_part,
+        a_whole_view_that_has_other_uses,
+        a_part_through_its_address,
+    ],
+)
+def test_a_view_can_be_edited(edit):
+    def loss_of(logits, ids):
+        other = edit(logits)
+        return cross_entropy(logits, ids) + (0 if other is None else other / 1e3)
+
+    check_tiles(with_loss(loss_of))
+
+
+def test_a_tensor_that_was_subtracted_may_be_updated():
+    def loss_of(logits, ids):
+        centre, noise = torch.zeros(WORDS, device=DEVICE), torch.rand(*BATCH, WORDS, device=DEVICE)
+        target = (logits.detach() - centre + noise).softmax(-1)
+        shifted = logits - centre
+        centre.add_(torch.rand_like(centre))
+        noise.zero_()
+        loss = -(target * shifted.log_softmax(-1)).sum(-1).mean()
+        centre.add_(1)
+        return loss
+
+    assert most_rows(check_tiles(with_loss(loss_of)), WORDS) == 0
 
 
 def test_their_own_gradient_can_be_hooked_retained_and_asked_for():

@@ -204,7 +204,7 @@ def test_outside_a_checkpoint_only_its_inputs_move():
         for f in stack(lambda: te.LayerNormMLP(WIDTH, 256))
     ]
     runner = Offloaded(layers, num_layers=3)
-    runner(randn(grad=True)).sum().backward()
+    runner(randn(grad=True) + 1).sum().backward()
     assert runner.report()["offloaded_bytes"] == 3 * 256 * KIB
 
 

@@ -79,17 +79,18 @@ def test_a_graph_may_be_dropped_during_a_transfer(host_budget, during):
 @pytest.mark.parametrize("refilled", [False, True])
 def test_a_storage_may_be_emptied_from_outside(host_budget, refilled):
     x, factor = randn(grad=True), randn()
-    expected, runner = (
-        factor.clone(),
-        Offloaded([], num_layers=1, model_layers=3, host_budget=host_budget),
-    )
+    runner = Offloaded([], num_layers=1, model_layers=3, host_budget=host_budget)
     y = runner(x, [lambda x: x * factor])
     factor.untyped_storage().resize_(0)
     y = runner(y + randn() * 0, [lambda x: x + 1] * 2)
-    if refilled:
-        factor.untyped_storage().resize_(expected.nbytes)
+    if not refilled:
+        with pytest.raises(RuntimeError, match="storage freed"):
+            y.sum().backward()
+        return
+    factor.untyped_storage().resize_(x.nbytes)
+    factor.data.fill_(3)
     y.sum().backward()
-    assert_same(x.grad, expected)
+    assert_same(x.grad, factor)
 
 
 def test_a_storage_that_is_emptied_before_it_is_sent_stays_its_owners():

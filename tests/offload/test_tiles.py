@@ -271,7 +271,7 @@ def test_an_error_in_a_layer_leaves_nothing_marked():
 
 def test_a_weight_that_changes_before_backward_is_an_error():
     model, ids = Tiny(Gated), tokens()
-    with tight(model), pytest.raises(RuntimeError, match="changed"):
+    with tight(model), pytest.raises(RuntimeError, match="changed too late"):
         loss = cross_entropy(model(ids), ids)
         model.layers[0].a.weight.data.mul_(2)
         loss.backward()

@@ -161,11 +161,8 @@ def test_an_unsaved_intermediate_is_read_by_replays_on_two_streams(side):
 @pytest.mark.usefixtures("slow_link")
 def test_a_layer_ends_before_the_stream_that_made_its_products(side):
     def layer(x):
-        held.append(aside(side, torch.tanh, x))  # so that it gets a checksum
-        with torch.cuda.stream(side):
-            return (held[-1] + 1).sin()
+        return aside(side, lambda: (x.tanh() + 1).sin())
 
-    held = []
     runner = Offloaded([layer], model_layers=2, activation_budget=0)
     for _ in range(3):
         x = randn(grad=True)

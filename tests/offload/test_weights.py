@@ -284,7 +284,7 @@ def test_with_weight_offloading_off_no_parameter_moves(via):
     addresses, runner = [p.data_ptr() for p in model.parameters()], via(model, num_layers=3)
     y = runner(inputs(256))
     assert [p.data_ptr() for p in model.parameters()] == addresses
-    assert runner.report()["offloaded_bytes"] == 3 * y.nbytes
+    assert runner.report()["offloaded_bytes"] == 2 * y.nbytes  # and not the model's input
 
 
 def test_remove_brings_the_weights_back():

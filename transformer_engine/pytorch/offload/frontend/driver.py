@@ -127,6 +127,8 @@ class Driver:
             if ends_pass and (prefetcher := self.engine.weights.prefetcher) is not None:
                 prefetcher.finish()
         self._running.pop()
+        if is_outermost and ends_pass and not torch.is_grad_enabled():  # so no backward will ask
+            self.engine.resources.checks.raise_if_any_differed()
 
     @never_compiled
     def _fail(self, module: nn.Module) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -63,10 +62,7 @@ class TileHooks:
     def end_pass(self, output: Any) -> Any:
         """Returns the model's output, in which only the logits may be lazy."""
         self._has_run_a_layer = False
-        output = output if self._scope is None else self.close(output, self._wide)
-        if not torch.is_grad_enabled():  # so no backward will look at the tiles' checks
-            self._engine.replay_watch.raise_if_any_differed()
-        return output
+        return output if self._scope is None else self.close(output, self._wide)
 
     def _open(self, is_in_a_layer: bool) -> None:
         self._scope = Scope(TileHost(self._engine, is_in_a_layer))

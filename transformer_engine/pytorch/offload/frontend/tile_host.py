@@ -29,7 +29,7 @@ class TileHost:
         self.is_in_a_layer = is_in_a_layer
         self.device = engine.resources.device
         self.limit = min(engine.manager.memory.limit, engine.fitting.device_bytes)
-        self.replay_watch = engine.replay_watch
+        self.checks = engine.resources.checks
         self.trim = engine.manager.memory.trim
 
     @property

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch import private, saved_hooks, subclasses
+from ..._torch.addresses import is_our_call
 from ..._torch.compiler import never_compiled
 from ..platform.threads import LOCK, exclusive
 from ..platform.views import function_name, has_plain_storage, tensors_in
@@ -35,10 +36,23 @@ def put_under_guard(tensor: Tensor, handle: PersistentHandle) -> None:
     OffloadedParam(tensor, handle, (_ClosedGuard, _OpenGuard))
 
 
+def _recording_an_alias(name: str) -> Callable[..., Any]:
+    """Returns a method after which the weight may be written unseen, as through ``.data``."""
+
+    def pass_on(self: Any, *args: Any) -> Any:
+        param = param_of(self)
+        if param is not None and param.open_to is not None and not is_our_call():
+            param.handle.record_aliased()
+        return getattr(own_class(self), name)(self, *args)
+
+    return never_compiled(pass_on)
+
+
 class _OpenGuard(Guarded):
     """Intercepts the calls of all threads but the one that it is open to."""
 
     __slots__ = ()
+    detach, data_ptr, __getitem__ = map(_recording_an_alias, ("detach", "data_ptr", "__getitem__"))
 
     @classmethod
     @never_compiled

@@ -4,6 +4,12 @@ Such a storage has a *host buffer* in pinned memory or on the disk. It is *clean
 its values, and is then evicted at no cost. A write makes it *dirty*, so that it is copied back
 first. It is never evicted while any tensor but our own shows its memory, so whoever has such a
 tensor reads and writes the true values. Callers hold ``LOCK``.
+
+Note [Unseen writes to weights]
+Inside its own layer a weight is an ordinary tensor, and a kernel may write it with no version
+counted. So a clean one has its checksum compared as it is evicted. The answer is waited for on the
+CPU, in a GPU's first step, and when the program first takes an alias. A weight that differs is then
+copied back after each turn. Otherwise a GPU answers when backward ends, in time only for an error.
 """
 
 import contextlib
@@ -16,16 +22,25 @@ import torch
 from torch import Tensor
 
 from ..._torch import autograd_state, tensor_state
+from ..._torch.transforms import unobserved
 from ..platform.device import StoredBytes, Stream, Transfer
 from ..platform.views import View, bytes_of
 from ..platform.weak import WeakList
 from ..stores.host_buffers import BufferLease, HostBuffer
+from ..tensors.checksums import Expected, checksum
 from ..tensors.handle import Handle, State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 
 _MOST_POSTPONED = 4
+_WAITED_CHECKS = 2  # one after a forward, and one after a backward
+_LOST_WRITE = (
+    "A layer wrote one of its offloaded weights through a raw pointer or an alias with no version, "
+    "which it had not done in its first step. That write is lost, so discard this step. To have it "
+    "kept, write through weight.data."
+)
+_checksum = unobserved(checksum)
 _HANDLE = "_te_handle"  # the attribute of the device's copy of the storage that leads here
 
 
@@ -65,6 +80,10 @@ class PersistentHandle(Handle):
     _summary: tuple[object, Tensor, Stream] | None = None
     _lease: BufferLease | None = None
     _postponed: tuple[Callable[[Tensor], object], ...] = ()
+    _checksum: Expected | None = None  # of the values in its host buffer
+    _is_unchecked = False  # its layer has had it since it was last evicted
+    _checks_to_wait_for = _WAITED_CHECKS
+    _is_written_unseen = _was_aliased = False
     _applied = 0  # how many of those the device's copy has had
 
     def __init__(
@@ -118,7 +137,22 @@ class PersistentHandle(Handle):
                 self._resources.device.record_filled(self.stream)
                 self._readers = set()
             self.share_with(self._resources.device.stream())
-            self.stored, self._postponed = None, ()
+            self.stored, self._postponed, self._checksum = None, (), None
+
+    def open_to_its_layer(self) -> None:
+        """Prepares for code that may write it unseen. See Note [Unseen writes to weights]."""
+        if self._is_written_unseen:
+            self.record_write()
+        elif self.stored is not None and self.storage is not None:
+            device, self._is_unchecked = self._resources.device, True
+            if self._checksum is None:
+                self._checksum = Expected(_checksum(self.storage), device.stream())
+                device.record_filled(device.stream())
+
+    def record_aliased(self) -> None:
+        """Has its next checks waited for, if the program has not taken an alias of it before."""
+        if not self._was_aliased:
+            self._was_aliased, self._checks_to_wait_for = True, _WAITED_CHECKS
 
     def keep_on_device(self, stays: bool) -> None:
         """Brings it to stay and gives up its host buffer, or else lets it be offloaded again."""
@@ -171,6 +205,8 @@ class PersistentHandle(Handle):
 
     def evict(self) -> None:
         self._finish_early_prefetch()
+        if self._is_unchecked:
+            self._look_for_unseen_writes()
         super().evict()
         if self._lease is not None and self.is_lent:  # the user may look at any moment
             self._lease.buffer.wait()
@@ -214,6 +250,21 @@ class PersistentHandle(Handle):
         if self.state is State.PREFETCHING:
             with contextlib.suppress(OSError):
                 self.finish_transfer()
+
+    @unobserved
+    def _look_for_unseen_writes(self) -> None:
+        device, checks = self._resources.device, self._resources.checks
+        if self._checksum is not None and self.storage is not None:
+            device.join(self.stream)
+            with device.on(self.stream):
+                if device.is_accelerator and not self._checks_to_wait_for:
+                    checks.compare(_LOST_WRITE, self._checksum, checksum(self.storage))
+                    checks.submit_later()
+                elif self._checksum.differs_from(bytes_of(self.storage), device):
+                    self._is_written_unseen = True
+                    self.record_write()
+            self._checks_to_wait_for = max(0, self._checks_to_wait_for - 1)
+        self._is_unchecked = False
 
     def _catch_up(self) -> None:
         """Applies the postponed changes. A failure loses only this copy, and not the buffer."""

@@ -102,6 +102,7 @@ class LayerPrefetcher:
         self._opened = [param for param in params if param is not None]
         for param in self._opened:
             param.open()
+            param.handle.open_to_its_layer()
         has_casts = any(parameter.requires_grad for parameter in parameters)
         if has_casts and not (is_backward or torch.is_grad_enabled()):
             self._has_stopped_the_cache = torch.is_autocast_cache_enabled()

@@ -20,6 +20,10 @@ from .base import EVICT, OFFLOAD, PREFETCH, Orders, PassPolicy, orders
 _FIRST, _LAST = attrgetter("first"), attrgetter("last")
 
 
+def _copy_order(saved: SavedStorage) -> float:
+    return math.inf if saved.let_go_at is None else saved.let_go_at
+
+
 class Residents:
     """Queues one pass's resident storages in the order in which any pass should evict them."""
 
@@ -201,7 +205,9 @@ class CappedPass(PassPolicy):
         layer = self._log.layers[-1]
         yield from orders(OFFLOAD, self._to_offload(layer))
         yield from self.admit(0)
-        self._fixed += layer.small_bytes + self.residents.add(layer.storages)
+        self._fixed += layer.small_bytes + self.residents.add(
+            sorted(layer.storages, key=_copy_order)
+        )
 
     def leave_layers(self) -> Orders:
         return self.evict_down_to(self.between)

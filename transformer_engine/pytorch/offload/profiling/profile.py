@@ -143,6 +143,9 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
     def at(position: int) -> float:
         return 0.0 if position < layer.first_position else shares.get(position, 1.0)
 
+    # The link's time begins as a window opens, and what is not ready then waits for the next.
+    opens = at(layer.first_position + layer.reads[-1]) if layer.reads else 0.0
+
     def tensor(saved: SavedStorage) -> TensorRecord:
         if saved.role is Role.WEIGHT:
             return TensorRecord(saved.name, saved.nbytes, at(saved.saved_first), is_weight=True)
@@ -150,7 +153,8 @@ def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:
         delay = 0 if saved.is_declared else 1
         first, last = saved.saved_first, saved.saved_last
         ready = 1.0 if saved.let_go_at is None else at(saved.let_go_at)
-        times = at(first), ready, at(last + delay), at(first + delay - 1)
+        ready = float(ready > opens) if layer.reads else ready
+        times = at(first) - opens, ready, at(last + delay), at(first + delay - 1)
         return TensorRecord(saved.name, saved.nbytes, *times)
 
     own = [saved for saved in layer.storages if saved.is_saved and not saved.is_duplicate]

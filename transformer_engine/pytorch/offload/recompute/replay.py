@@ -10,11 +10,11 @@ from ..._torch import dispatch
 from ..._torch.transforms import unobserved
 from ..platform.device import Stream
 from ..platform.views import View, is_emptied
+from ..tensors.checksums import checksum, too_late
 from ..tensors.handle import Handle
 from ..tensors.packed import Packed, PackedActivation, PackedSource
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
-from .checksums import ReplayWatch, checksum
 from .tape import Computation
 
 
@@ -29,13 +29,11 @@ class Replay:
     def __init__(
         self,
         resources: DeviceResources,
-        watch: ReplayWatch,
         computation: Computation,
         sources: list[Packed | None],
         handles: Mapping[int, Handle],
     ) -> None:
         self._resources = resources
-        self._watch = watch
         self._computation = computation
         self._sources = sources
         self._handles = [(index, handle.charge) for index, handle in handles.items()]
@@ -59,7 +57,7 @@ class Replay:
         """Runs the replays that its sources need, and then this one."""
         with self._resources.trace.during(Activity.REPLAY):
             dispatch.as_kernels(self._run_chain)
-        self._watch.submit()
+        self._resources.checks.submit()
 
     def _run_chain(self) -> None:
         """Runs the chain of replays from a stack, since it may be too long for recursion."""
@@ -98,7 +96,7 @@ class Replay:
             ) from error
         for index, expected in computation.checksums.items():
             found = checksum(results[index].untyped_storage())
-            self._watch.compare(computation.name, expected, found)
+            self._resources.checks.compare(too_late(computation.name), expected, found)
         for held in self._held:
             held.record_read()
         for index, readers in self._readers.items():

@@ -18,7 +18,7 @@ from ..platform.device import Device, Stream
 from ..platform.reach import OwnAlias, is_reachable
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, copy_of, has_plain_storage
-from .checksums import Expected
+from ..tensors.checksums import Expected
 from .operators import Operator
 
 Function = Callable[..., Sequence[Tensor]]
@@ -310,6 +310,6 @@ class Tape:
         value = self._values[id(storage)] = Value(storage, version)
         if earlier is not None:
             earlier.is_overwritten = True
-            value.is_local = earlier.is_local
+            value.is_local, value.is_activation = earlier.is_local, earlier.is_activation
             value.is_written = earlier.is_written  # a collective counts no version
         return value

@@ -1,7 +1,7 @@
 """The proof that a step gives its forward's bits, and what it costs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..._torch import dispatch
 from ..platform.device import Mark
+from ..tensors.checksums import checksum
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
-from .checksums import checksum
 from .tape import TapeStep, Value
 
 _Bytes = tuple[Value, int, int]  # a value, and a range of it
@@ -77,17 +77,23 @@ class Verifier:
             failed.update(step for step, found in taken if not torch.equal(found, last))
         return failed
 
-    def verdicts(self, failed: set[TapeStep]) -> dict[str, float | None]:
+    def verdicts(
+        self, failed: set[TapeStep], is_saved: Callable[[Value], object]
+    ) -> dict[str, float | None]:
         """Returns the seconds that each step which ran twice adds, or None if it ``failed``."""
-        return {step.name: None if step in failed else self._seconds(step) for step in self._marks}
+        return {
+            step.name: None if step in failed else self._seconds(step, is_saved)
+            for step in self._marks
+        }
 
-    def _seconds(self, step: TapeStep) -> float:
+    def _seconds(self, step: TapeStep, is_saved: Callable[[Value], object]) -> float:
         device, marks = self._resources.device, self._marks[step]
         sources, run, results = map(device.seconds, marks, marks[1:])
         if step.fused_share is not None:
             return run * step.fused_share
-        # A result is checked when it is dropped and when it is made again. The CPU follows all.
-        return run + 2 * results + (0 if device.is_accelerator else 2 * (sources + results))
+        # A saved result is checked when it is dropped, and when it is made again.
+        checks = 2 * results if any(map(is_saved, step.products.values())) else 0
+        return run + checks + (0 if device.is_accelerator else 2 * (sources + results))
 
 
 def _run_again(step: TapeStep, sources: Sequence[Tensor | None]) -> dict[int, Tensor] | None:

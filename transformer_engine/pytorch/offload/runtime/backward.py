@@ -15,7 +15,6 @@ from ..params.known import KnownWeights
 from ..platform.notices import Topic
 from ..platform.views import has_plain_storage
 from ..platform.weak import ByStorage
-from ..recompute.checksums import ReplayWatch
 from ..tensors.log import LayerState, PassLog, Role, SavedStorage
 from ..tensors.packed import (
     LEFT_TO_BACKWARD,
@@ -41,9 +40,7 @@ class Backward:
     The pass holds it, so it holds only the pass's parts.
     """
 
-    def __init__(
-        self, pass_: Pass, task: int, weights: KnownWeights, watch: ReplayWatch, is_nested: bool
-    ) -> None:
+    def __init__(self, pass_: Pass, task: int, weights: KnownWeights, is_nested: bool) -> None:
         self.task = task  # see autograd_state.backward_id
         self.is_nested = is_nested  # forward called it, and will go on afterwards
         self.has_failed = False
@@ -56,7 +53,6 @@ class Backward:
         self._own_weights = pass_.weights
         self._is_derived = pass_.is_derived
         self._weights = weights
-        self._watch = watch
         self._top_layer = sum(layer.is_closed for layer in self._log.layers) - 1
         self._derivation: _Derivation | None = None
         self._is_idle = True  # all is on the device, so the policy has nothing to say
@@ -148,7 +144,7 @@ class Backward:
             log = PassLog(self._log.trace)
             self._log.derived.append(log)
             derived = Pass(self._resources, log, self._policy.derive(log), is_derived=True)
-            self._derivation = _Derivation(derived, self._weights, self._watch)
+            self._derivation = _Derivation(derived, self._weights)
             if self._log.has_checkpoints:  # what they recompute is saved past our hooks
                 other_holders.record(self._log, other_holders.SECOND_DERIVATIVE, notices)
         return self._derivation
@@ -157,10 +153,9 @@ class Backward:
 class _Derivation:
     """Owns a derived pass's open layer, and is its pack hook. Its origin's backward calls it."""
 
-    def __init__(self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch) -> None:
+    def __init__(self, pass_: Pass, weights: KnownWeights) -> None:
         self._pass = pass_
         self._weights = weights
-        self._watch = watch
         self._recorder: _DerivedRecorder | None = None
 
     def record_unpacked(
@@ -170,7 +165,7 @@ class _Derivation:
         if getattr(saved_hooks.active_pack_hook(), "func", None) != self.pack:
             saved_hooks.push_hooks(saved_hooks.PackHook(self.pack), unpack)
         if self._recorder is None:
-            self._recorder = _DerivedRecorder(self._pass, self._weights, self._watch, layer)
+            self._recorder = _DerivedRecorder(self._pass, self._weights, layer)
             self._recorder.open()
         self._recorder.record_unpacked(packed, tensor)
 
@@ -190,10 +185,8 @@ class _Derivation:
 class _DerivedRecorder(LayerRecorder):
     """Reuses the handles of tensors that were just unpacked, so that none is counted twice."""
 
-    def __init__(
-        self, pass_: Pass, weights: KnownWeights, watch: ReplayWatch, origin: LayerState
-    ) -> None:
-        super().__init__(pass_, weights, watch, Names(None, {}, Site()))
+    def __init__(self, pass_: Pass, weights: KnownWeights, origin: LayerState) -> None:
+        super().__init__(pass_, weights, Names(None, {}, Site()))
         self.layer.origin = origin.index if origin.origin is None else origin.origin
         self._unpacked: ByStorage[Packed] = ByStorage()
 

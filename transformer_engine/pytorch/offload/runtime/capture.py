@@ -6,14 +6,13 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from ..._torch import autograd_state, private, tensor_state
+from ..._torch import autograd_state, tensor_state
 from ..params import offloaded_param
 from ..params.known import KnownWeights, has_passing_cast, is_offloaded_weight
 from ..params.saved_weights import SavedWeightHandle
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import ALIGNMENT, View, has_other_data, has_plain_storage, inner_tensors
-from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import Read, Value
 from ..stores.ranges import Range
 from ..tensors.handle import Handle, Stay
@@ -99,7 +98,6 @@ class LayerCapture:
         self,
         pass_: Pass,
         weights: KnownWeights,
-        watch: ReplayWatch,
         names: Names,
         module: int | None = None,
     ) -> None:
@@ -113,7 +111,7 @@ class LayerCapture:
         self._weights = weights
         self.layer = LayerState(len(self._log.layers), self._log.position + 1, module=module)
         self._log.layers.append(self.layer)
-        self._names, self.site, self._watch = names, names.site, watch
+        self._names, self.site = names, names.site
         self._weights_stay = pass_.weights is None
         drops_casts = self._policy.recomputes and self._weights_stay
         self._classifier = _TensorClassifier(self._where, names, weights, drops_casts)
@@ -159,7 +157,7 @@ class LayerCapture:
                 return self._keep(tensor, nbytes)
             start, end = _span_to_move(storage, start, end)
         handle = Handle(self._resources, storage, (start, end), self._stream)
-        base = tensor_state.view_base(tensor) if private.is_any_autocast_on() else None
+        base = tensor_state.view_base(tensor) if tensor.itemsize == 2 else None
         if base is not None and autograd_state.parameter_cast_into(base) is not None:
             handle.cast = weakref.ref(base)
         if not self._resources.settings.offload_activations:

@@ -20,6 +20,7 @@ from ..._torch import (
     dispatch,
     module_calls,
     patches,
+    plain_routines,
     private,
     saved_hooks,
     transforms,
@@ -37,7 +38,6 @@ from ..platform.views import has_plain_storage, inner_tensors
 from ..platform.weak import WeakList
 from ..policy.base import PolicyMaker, Surroundings
 from ..policy.budget import Budget
-from ..recompute.checksums import ReplayWatch
 from ..report.report import OffloadReport, make_report, warn_if_nothing_freed
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedActivation, PackedInPlace
@@ -110,6 +110,7 @@ class Engine:
         )
         if policy.recompute:
             checks.RECOMPUTATION.require()
+            plain_routines.keep(self, where.type)
         if policy.has_memory_budget:
             checks.OFFLOADED_OPTIMIZERS.require()
         if self.settings.offload_weights or policy.has_memory_budget:
@@ -117,14 +118,11 @@ class Engine:
         index = WeightIndex(resources, manager.queue) if self.settings.offload_weights else None
         fitting = policy.fitting if isinstance(policy, Budget) else None
         weights = KnownWeights(index, offloader)
-        parts = (
-            weights,
-            ReplayWatch(manager.device, weights.parameters),
-            Failures(resources, policy),
-        )
+        resources.checks.parameters = weights.parameters
+        failures = Failures(resources, policy)
         self.manager, self.resources, self.policy = manager, resources, policy
         self.offloader, self.fitting = offloader, fitting
-        self.weights, self.replay_watch, self._failures = parts
+        self.weights, self._failures = weights, failures
         manager.join(self)
 
     def release_weights(self) -> None:
@@ -137,7 +135,7 @@ class Engine:
     def close(self) -> None:
         """Leaves the device's manager. Graphs that are already built still work."""
         self.manager.leave(self)
-        for user in (self, self._reassignments, self.replay_watch):
+        for user in (self, self._reassignments, self.resources.checks):
             patches.release(user)
 
     def offloaded_bytes(self) -> int:
@@ -232,7 +230,7 @@ class Engine:
         index = len(log.layers)
         log.trace.tick(Activity.FORWARD, index, log.position)
         names = Names(self._paths, self._titles[index], site)
-        recorder = LayerRecorder(pass_, self.weights, self.replay_watch, names, place)
+        recorder = LayerRecorder(pass_, self.weights, names, place)
         if (earlier := self.weights.index) is not None:
             if nbytes := earlier.bytes_to_prepare(index):
                 carry_out(pass_.policy.admit(nbytes))
@@ -343,7 +341,7 @@ class Engine:
     def _begin_pass(self) -> Pass:
         backward_calls.watch(self)
         data_assignments.watch(self._reassignments, self.resources.device.where.type)
-        self.replay_watch.raise_if_any_differed()
+        self.resources.checks.raise_if_any_differed()
         resources = self.resources
         if not self._in_flight():
             resources.ledger.begin_step()
@@ -390,7 +388,8 @@ class Engine:
         return hooks
 
     def after_backward_call(self) -> None:
-        pass
+        if autograd_state.backward_id() is None:
+            self.resources.checks.raise_if_any_differed()
 
     @property
     def is_in_backward(self) -> bool:
@@ -454,9 +453,7 @@ class Engine:
                 self.end_pass()
             if not pass_.has_had_backward:
                 self._before_first_backward(pass_)
-        backward = pass_.backward = Backward(
-            pass_, task, self.weights, self.replay_watch, is_nested
-        )
+        backward = pass_.backward = Backward(pass_, task, self.weights, is_nested)
         autograd_state.after_backward(functools.partial(self._end_backward, pass_, backward))
         return backward
 

@@ -45,7 +45,7 @@ def audit(log: PassLog, is_final: bool) -> None:
     for saved in [saved for layer in log.layers for saved in layer.storages]:
         if (handle := saved.handle()) is not None:
             saved.stayed_because = saved.stayed_because or handle.stays_because
-            saved.is_held = handle.is_postponed
+            saved.is_held = handle.is_postponed and not handle.resident_bytes
             if handle.storage is None:
                 saved.is_freed = handle.is_freed
                 saved.action = Action.RECOMPUTE if handle.replay else Action.OFFLOAD

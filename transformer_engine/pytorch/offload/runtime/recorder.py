@@ -80,7 +80,7 @@ class LayerRecorder(LayerCapture):
     def replays(self) -> LayerReplays:
         if self._replays is None:
             self._replays = LayerReplays(
-                self.pass_, self.layer, self._names, self._classifier.is_weight, self._watch
+                self.pass_, self.layer, self._names, self._classifier.is_weight
             )
         return self._replays
 

@@ -8,12 +8,13 @@ from ..._torch import tensor_state
 from ..plan.records import Action
 from ..platform.device import Stream
 from ..recompute.candidates import Chosen, ReplayChooser, source_name
-from ..recompute.checksums import Expected, ReplayWatch, checksum
 from ..recompute.replay import Blank, HeldSource, Replay
 from ..recompute.tape import Read, RecomputeCandidate, Tape, TapeStep
 from ..recompute.verification import Verifier
+from ..tensors.checksums import Expected, checksum
 from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedInPlace, PackedSource
+from ..tensors.trace import Activity
 from .names import Names
 from .passes import Pass
 
@@ -34,7 +35,6 @@ class LayerReplays:
         layer: LayerState,
         names: Names,
         is_weight: Callable[[Tensor, UntypedStorage], bool],
-        watch: ReplayWatch,
     ) -> None:
         self.tape = Tape(
             pass_.resources.device, names.site.first_node, names.title_of_input, is_weight
@@ -43,7 +43,6 @@ class LayerReplays:
         self.policy = pass_.policy
         self._layer = layer
         self._names = names
-        self._watch = watch
         self._verifier = Verifier(pass_.resources)
 
     # During the layer
@@ -91,7 +90,7 @@ class LayerReplays:
         chooser = ReplayChooser(self.tape, layer, self._pass.records, small_saves)
         if not self.policy.tries_replays:
             return chooser
-        self.policy.record_verified(self._verifier.verdicts(failed))
+        self.policy.record_verified(self._verifier.verdicts(failed, chooser.saved_as))
         verified = self.policy.verified
         layer.replays, unsaved = chooser.describe(verified)
         layer.unsaved_sources = list(unsaved.values())
@@ -121,15 +120,20 @@ class LayerReplays:
             ]
             handles = {index: handle for index, (_, handle) in choice.frees.items()}
             replays[choice.place] = Replay(
-                self._pass.resources, self._watch, choice.step.computation, sources, handles
+                self._pass.resources, choice.step.computation, sources, handles
             )
         unsaved = [saved.handle() for saved in self._layer.storages if not saved.is_saved]
         for source in [HeldSource(handle) for handle in unsaved if handle is not None]:
             for replay in replays.values():
                 replay.record_held(source)
         self.tape.let_go()
+        log = self._pass.log
+        if self.policy.is_timed:  # the link goes on working meanwhile
+            log.trace.tick(Activity.FORWARD, self._layer.index, log.position)
         for choice in chosen:
             self._take_checksums(choice)
+        if self.policy.is_timed:
+            log.trace.tick(Activity.ELSEWHERE)
         for choice in chosen:
             for saved, handle in choice.frees.values():
                 saved.last = choice.need[-1]

@@ -15,12 +15,13 @@ from ..stores import disk_speed
 from ..stores.disk import DiskStore
 from ..stores.host_buffers import BufferLease
 from ..stores.tiers import Stores
+from .checksums import ChecksumWatch
 from .ledger import Charge, Ledger
 from .trace import Trace
 
 
 class DeviceResources:
-    """Holds one engine's ledger and settings, and leads to the stores of its device.
+    """Holds one engine's ledger, checks and settings, and leads to the stores of its device.
 
     The engine makes it, and points ``trace`` at the trace of whichever pass is running. Every copy
     of a saved tensor starts in ``offload`` or ``prefetch``, so that trace sees them all.
@@ -32,7 +33,7 @@ class DeviceResources:
         self.device = device
         self.settings = settings
         self.notices = notices
-        self.ledger = Ledger()
+        self.ledger, self.checks = Ledger(), ChecksumWatch(device)
         self.trace = Trace(device, self.ledger)
         # The handles that are to leave once the program lets go, and whether each is to be evicted.
         self.postponed: dict[Charge, bool] = {}

@@ -13,11 +13,11 @@ from ..._torch.transforms import unobserved
 from ..platform.reach import OwnAlias, is_reachable
 from ..platform.views import View, witness_of
 from ..platform.weak import WeakList
-from ..recompute.checksums import Expected, checksum_under
+from ..tensors.checksums import Expected, checksum_under, too_late
 from . import writes
 from .host import Host
 
-TILES = "a tiled part of the model"
+TILES = too_late("a tiled part of the model")
 _unsettled: WeakList["Edits"] = WeakList()  # those that hold memory which they may not need
 
 
@@ -50,7 +50,7 @@ class Edits:
         device = self._host.device
         if self.was_exposed or not device.is_accelerator:
             return self._expected.differs_from(tensor, device)
-        self._host.replay_watch.compare(TILES, self._expected, checksum_under(tensor))
+        self._host.checks.compare(TILES, self._expected, checksum_under(tensor))
         return False
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
@@ -86,7 +86,7 @@ class SourceEdits(Edits):
     def for_backward(self, saved: Tensor, is_saved: Callable[[], bool]) -> tuple[Tensor, bool]:
         """Returns what tiles must read, and whether autograd would have had other values."""
         if self.before is None:
-            self._host.replay_watch.compare(TILES, self._expected, checksum_under(saved))
+            self._host.checks.compare(TILES, self._expected, checksum_under(saved))
             return saved, False
         may_matter = not self.has_new_version and is_saved()
         is_edited = may_matter and (self.new_data is not None or self.differs(saved))
@@ -102,7 +102,9 @@ class ValueEdits(Edits):
 
     def settle(self) -> None:
         assert self._now is not None
-        if not is_reachable(self._now):
+        if is_reachable(self._now):
+            self.was_exposed = True  # to code that no scope watches
+        else:
             _unsettled.remove(self)
             if self.edited() is None:
                 self._now = None

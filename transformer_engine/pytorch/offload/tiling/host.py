@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..platform.device import Device
-from ..recompute.checksums import ReplayWatch
 from ..recompute.tape import RecomputeCandidate
+from ..tensors.checksums import ChecksumWatch
 from ..tensors.handle import Handle
 from .trials import Room, Trials
 
@@ -26,7 +26,7 @@ class Host(Room, Protocol):
     is_in_a_layer: bool
     limit: float  # on the device's memory
     device: Device
-    replay_watch: ReplayWatch
+    checks: ChecksumWatch
     trials: Trials
 
     def room(self) -> int:

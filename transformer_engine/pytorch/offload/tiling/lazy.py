@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import autograd_state, callers, dispatch, private, subclasses, tensor_state
+from ..._torch.addresses import is_our_call
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from ..platform.views import function_name, has_plain_storage, tensors_in
@@ -198,7 +199,7 @@ def _run(function: _Function, name: str, args: Any, kwargs: Any) -> Any:
     is_in_place = tracing.is_in_place(name) or kwargs.get("inplace")
     written = tensors_in([first if is_in_place else (), kwargs.get("out")])
     is_collective = (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-    if is_collective or (name in tracing.GIVE_THE_ADDRESS and not writes.is_our_call(_ON_THE_WAY)):
+    if is_collective or (name in tracing.GIVE_THE_ADDRESS and not is_our_call(_ON_THE_WAY)):
         written = tensors_in((args, kwargs) if is_collective else first)
     for tensor in written:  # before the other arguments are materialized, and save it
         if type(tensor) is not LazyTensor:

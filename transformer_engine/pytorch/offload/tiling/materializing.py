@@ -185,7 +185,7 @@ class LazyState:
         sources = [self.sources[inp] for inp in evaluation.program.sources]
         tensors = {source: source.values(scope.is_open) for source in dict.fromkeys(sources)}
         operands = [tensors[source] for source in sources]
-        host.replay_watch.submit_later()
+        host.checks.submit_later()
         with torch.inference_mode(is_inference):
             (values,) = dispatch.as_kernels(evaluation, *operands)
             if not is_inference:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ..._torch import checks, dispatch, saved_hooks
+from ..._torch import addresses, checks, dispatch, patches, saved_hooks
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from .graph import Form, Op
 from .host import Host
@@ -48,6 +48,7 @@ class Scope:
         self._watch = WriteWatch()
 
     def open(self) -> None:
+        addresses.watch(self._watch)
         # Under any dispatch mode, forward-mode derivatives take formulas that round differently.
         if not (has_dual_tensors() or is_transformed()):
             dispatch.push_mode_beneath_others(self._watch)
@@ -55,6 +56,7 @@ class Scope:
     def close(self) -> None:
         self.is_open, self._hooks = False, None
         dispatch.remove_mode(self._watch)
+        patches.release(self._watch)
 
     def alive(self) -> list[Tensor]:
         """Returns its lazy tensors that the program still has."""

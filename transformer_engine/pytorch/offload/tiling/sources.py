@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._torch import dispatch, resizing, tensor_state
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, is_emptied
-from ..recompute.checksums import Expected, checksum_under
+from ..tensors.checksums import Expected, checksum_under
 from ..tensors.handle import Handle
 from . import writes
 from .edits import TILES, SourceEdits, stand_in
@@ -102,7 +102,7 @@ class Source:
         ):
             raise RuntimeError(_CHANGED)
         if is_in_forward:
-            self._host.replay_watch.compare(TILES, self._expected, checksum_under(self._alias))
+            self._host.checks.compare(TILES, self._expected, checksum_under(self._alias))
         return self.tensor if self.tensor.is_set_to(self._alias) else self._alias
 
     def for_saving(self) -> tuple[Tensor, SourceEdits | None]:

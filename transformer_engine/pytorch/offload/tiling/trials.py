@@ -129,7 +129,7 @@ def _verdict(trial: Trial, settings: list[Any], room: Room, known: dict[int, boo
 
 
 def _agrees(trial: Trial, block: int, settings: list[Any]) -> bool:
-    with torch.inference_mode(False), private.without_autocast(), torch.no_grad():
+    with private.without_autocast(), torch.no_grad():
         operands = list(_random(trial.operands, block))
         whole = trial.function(*operands)
         differences = []

@@ -8,16 +8,14 @@ an operator that does, or a call that gives its address away. Whoever listens to
 copy. A write that nobody hears of is found by a checksum, and raises.
 """
 
-import sys
 import weakref
-from collections.abc import Container
-from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from ..._torch import dispatch, private
+from ..._torch.addresses import is_our_call
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..platform.device import Device
@@ -25,7 +23,6 @@ from ..platform.views import View, copy_of, has_plain_storage, is_wrapper_type
 from ..recompute.operators import operator_for
 
 _LISTENERS = "_te_listeners"  # the attribute of a storage that lists them
-_OURS = __name__.partition(".")[0]
 
 
 class Exposure:
@@ -65,18 +62,11 @@ def expose(tensor: Tensor, new_data: Tensor | None = None) -> None:
                     listener.before_exposure(exposure)
 
 
-def is_our_call(on_the_way: Container[str]) -> bool:
-    """Returns whether this package made the call, looking past the functions ``on_the_way``."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name in on_the_way:
-        frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_OURS)
-
-
 class WriteWatch(dispatch.OperatorMode):
     """Exposes, as a dispatch mode, what operators write. A ``Scope`` has one while it is open.
 
-    It also exposes what the program detaches, since ``.data`` and ``numpy()`` begin with that.
+    It also exposes what the program takes the address of, and what it detaches, since ``.data``
+    and ``numpy()`` begin with that.
     """
 
     @never_compiled
@@ -89,6 +79,9 @@ class WriteWatch(dispatch.OperatorMode):
         if operator.writes:
             for tensor in operator.written_by(args, kwargs):
                 expose(tensor)
-        elif operator.name == "detach" and not is_our_call(["__torch_dispatch__"]):
+        elif operator.name == "detach" and not is_our_call():
             expose(args[0])
         return operator.call(*args, **kwargs)
+
+    def before_address_is_taken(self, tensor: Tensor) -> None:
+        expose(tensor)

@@ -1,4 +1,4 @@
-"""Checksums of storages, and the watch that compares every replay with its forward."""
+"""Checksums of storages, and the watch that raises if one is not as it was."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -63,26 +63,37 @@ class Expected(NamedTuple):
         return not torch.equal(checksum_under(tensor), self.values)
 
 
-class ReplayWatch(optimizer_calls.OptimizerWatcher):
-    """Raises if a replay made other values than its forward, before an optimizer can use them.
+def too_late(name: str) -> str:
+    """Returns the error for a replay that has not repeated its forward."""
+    return (
+        f"Could not recompute {name}: it gave other values than in forward, so this step's results "
+        "are wrong. Discard them. It or something that it reads has changed too late for the plan "
+        "to allow for that, as by an optimizer's step between forward and backward. Make the "
+        "change after backward, or pass recompute=False."
+    )
 
-    The engine owns it, and replays call ``compare`` and then ``submit``. The CPU tells at once. A
-    GPU is asked when backward ends, and the host then waits only as far as the last replay. It is
+
+class ChecksumWatch(optimizer_calls.OptimizerWatcher):
+    """Raises if values have changed unseen, before an optimizer can use what came of them.
+
+    Replays, tiles and weights call ``compare`` and then ``submit``. The CPU tells at once. A GPU is
+    asked when backward ends, and the host then waits only as far as the last comparison. It is
     asked sooner if an optimizer steps, and at once if a hook on a parameter could be one.
     """
 
-    def __init__(self, device: Device, parameters: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
-        self._parameters = parameters
+        self.parameters: Callable[[], Iterable[Tensor]] = tuple  # that an optimizer may step
         self._comparisons: list[tuple[str, Tensor, Tensor]] = []
         self._has_unsubmitted = False
         self._marks: dict[Stream, Mark] = {}  # the end of each stream's last comparison
         self._asks_after: int | None = None  # the backward whose end will check the comparisons
         self._asks_at_once = True  # in that backward
 
-    def compare(self, name: str, expected: Expected, found: Tensor) -> None:
+    def compare(self, error: str, expected: Expected, found: Tensor) -> None:
+        """Takes a checksum, and the message to raise if it is not the expected one."""
         self._device.hand_over(expected.values, expected.stream)
-        self._comparisons.append((name, expected.values, found))
+        self._comparisons.append((error, expected.values, found))
         self._has_unsubmitted = True
 
     def submit(self) -> None:
@@ -94,7 +105,7 @@ class ReplayWatch(optimizer_calls.OptimizerWatcher):
         if self._device.is_accelerator and task is not None and task != self._asks_after:
             with private.no_torch_function():
                 self._asks_at_once = any(
-                    map(autograd_state.is_stepped_in_backward, self._parameters())
+                    map(autograd_state.is_stepped_in_backward, self.parameters())
                 )
             optimizer_calls.watch(self)
             autograd_state.after_backward(self.raise_if_any_differed)
@@ -129,13 +140,7 @@ class ReplayWatch(optimizer_calls.OptimizerWatcher):
         _, expected, found = zip(*comparisons)
         with self._device.on_idle_stream():  # the current one may have much more queued
             differs = not torch.equal(torch.cat(expected), torch.cat(found))
-            culprits = [name for name, *pair in comparisons if differs and not torch.equal(*pair)]
+            errors = [error for error, *pair in comparisons if differs and not torch.equal(*pair)]
         self._comparisons, self._marks, self._has_unsubmitted = [], {}, False
         if differs:
-            raise RuntimeError(
-                f"Could not recompute {culprits[0]}: it gave other values than in forward, so this "
-                "step's results are wrong. Discard them. It or something that it reads was "
-                "written too late for the plan to allow for that, as by an optimizer's step "
-                "between forward and backward. Make the change after backward, or pass "
-                "recompute=False."
-            )
+            raise RuntimeError(errors[0])
