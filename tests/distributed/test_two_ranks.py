@@ -296,6 +296,30 @@ def dtensor_weights_in_compiled_layers_are_no_activations(via):
     assert WIDE * 320 * 4 not in {row["bytes"] for row in report["tensors"]}
 
 
+class Reducing(nn.Linear):
+    """It all-reduces two tensors after their use, and autograd has saved one of them."""
+
+    def forward(self, x):
+        addend, factor = x.detach().flip(0), x.detach().roll(1, 0)
+        y = (super().forward(x) + addend).tanh() * factor
+        dist.all_reduce(addend)
+        dist.all_reduce(factor)
+        return x + y + addend
+
+
+@scenario({"memory_budget": MIB}, {"activation_budget": 0}, BY_COUNT)
+def a_collective_writes_a_tensor_after_its_use(**goal):
+    def run(runner):
+        torch.manual_seed(dist.get_rank())
+        losses = [loss_of(runner(randn(256, WIDE, grad=True))) for _ in range(2)]
+        sum(losses).backward()
+        return losses, gradients(runner.layers)
+
+    model = stack(lambda: Reducing(WIDE, WIDE), 3)
+    expected = run(Hooked(copy.deepcopy(model)))
+    assert_same(run(Hooked(model, layers=list(model), **goal)), expected)
+
+
 class Looped(nn.Module):
     """A model that enters the context in its own forward, as a wrapper expects."""
 

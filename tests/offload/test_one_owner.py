@@ -153,7 +153,10 @@ def test_the_last_handle_leaves_torch_as_it_was(tmp_path):
             lists = optimizers._foreach_supported_types, torch.serialization._package_registry
             check = torch._C._dispatch_dump("aten::_has_compatible_shallow_copy_type")
             functions = Optimizer.load_state_dict, torch.autograd._engine_run_backward
-            return [*map(list, (*hooks, *lists)), check, *functions, nn.Parameter.__new__]
+            routine = torch._C._dispatch_dump("aten::linalg_svdvals")
+            switches = getattr(torch._C, "_cuda_setStream", None), torch.Stream.__enter__
+            others = nn.Parameter.__new__, routine, *switches * (DEVICE == "cuda")
+            return [*map(list, (*hooks, *lists)), check, *functions, *others]
 
         before, models = looks(), [Deep(), Deep()]
         attributes = [sorted(vars(module)) for module in models[0].modules()]
@@ -163,7 +166,7 @@ def test_the_last_handle_leaves_torch_as_it_was(tmp_path):
                     train(model, torch.optim.AdamW(model.parameters()))
                 average = copy.deepcopy(models[0])
             assert all(now != then for now, then in zip(looks(), before))
-        assert looks() == before
+        assert looks() == before and "data_ptr" not in vars(torch.Tensor)
         assert attributes == [sorted(vars(module)) for module in models[0].modules()]
         assert not any(vars(p) for model in (*models, average) for p in model.parameters())
     """

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
+from tests.offload import writers
 from tests.support import (
     DEVICE,
     MIB,
@@ -74,6 +75,19 @@ def aliasing(x):
     return a * b.sigmoid() + c.t().sin().t() + (top * bottom).mean()
 
 
+class Writer(writers.Writing):
+    """It writes nothing until a rule tells it what to write, and how."""
+
+    def __init__(self):
+        super().__init__(None, None)
+
+
+def start_writing(model, write, target):
+    for layer in model.modules():
+        if isinstance(layer, Writer):
+            layer.write, layer.target = write, target
+
+
 KINDS = {
     "plain": lambda: Block(WIDE, WIDE, dropout=0.1),
     "fused": lambda: te.LayerNormMLP(WIDE, WIDE, activation="swiglu", normalization="RMSNorm"),
@@ -82,6 +96,7 @@ KINDS = {
     "statistics": lambda: nn.Sequential(nn.BatchNorm1d(WIDE), nn.RReLU(), nn.Linear(WIDE, WIDE)),
     "checkpointed": Checkpointed,
     "frozen": lambda: te.LayerNormLinear(WIDE, WIDE).requires_grad_(False),
+    "writing": Writer,
     "side stream": TwoStreams,
     "side stream in a child": lambda: nn.Sequential(nn.LayerNorm(WIDE), TwoStreams()),
 }
@@ -97,6 +112,9 @@ PHASES = [
     hypothesis.Phase.generate,
     *[hypothesis.Phase.shrink] * ("TE_RANDOM_PROGRAMS" in os.environ),
 ]
+# A GPU raises if a write that torch cannot see begins after the first step.
+WRITES = st.sampled_from(writers.SEEN + writers.UNSEEN * (DEVICE == "cpu"))
+TARGETS = st.sampled_from(writers.Writing.OF_ONE_CALL)
 ROWS = st.sampled_from([8, 176, 256, 400])
 MOST_ROWS, LEAST_ROOM = 1500, 44 * MIB  # no untouched model fits that many in that little
 LONG_ROWS = st.sampled_from([100, 700, 1100, MOST_ROWS])
@@ -149,6 +167,7 @@ class Training(stateful.RuleBasedStateMachine):
     def build(self, kinds, goal, via, weights, host_budget):
         self.baseline, self.goal, self.seed = resources(), goal, 0
         model = nn.Sequential(*(KINDS[kind]() for kind in kinds)).to(DEVICE)
+        self.has_a_writer = "writing" in kinds
         off = Offloaded(copy.deepcopy(model))
         options = goal | {"offload_weights": weights, "host_budget": host_budget}
         if via == "enable_offload" or "memory_budget" in goal:
@@ -205,6 +224,12 @@ class Training(stateful.RuleBasedStateMachine):
                 return runner(randn(rows, WIDE))
 
         self.on_both(action)
+
+    @stateful.precondition(lambda self: self.has_a_writer)
+    @stateful.rule(write=WRITES, what=TARGETS, rows=ROWS)
+    def write_with_no_version(self, write, what, rows):
+        self.on_both(lambda runner, losses: start_writing(runner.layers, write, what))
+        self.steps(rows, count=1)
 
     @stateful.rule(rows=ROWS, index=st.integers(0, 4), in_backward=st.booleans())
     def raise_an_error(self, rows, index, in_backward):
@@ -371,6 +396,12 @@ class WholeSteps(stateful.RuleBasedStateMachine):
         for _ in range(count):
             self.forward(rows, loss)
             self.backward(-1, retain=False)
+
+    @stateful.precondition(lambda self: len(self.losses) < 2)
+    @stateful.rule(write=WRITES, what=TARGETS, rows=LONG_ROWS)
+    def write_with_no_version(self, write, what, rows):
+        self.do(lambda model, losses: start_writing(model, write, what))
+        self.steps(rows, "cross entropy", count=1)
 
     @stateful.rule(rows=LONG_ROWS, mode=st.sampled_from([torch.no_grad, torch.inference_mode]))
     def evaluate(self, rows, mode):

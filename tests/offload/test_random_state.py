@@ -38,7 +38,7 @@ class States(stateful.RuleBasedStateMachine):
     has_new_copy = False  # made since the latest pass, so that no plan has counted it
 
     @stateful.initialize(
-        layer=st.sampled_from(["plain", "ours", "checkpointed", "restless"]),
+        layer=st.sampled_from(["plain", "ours", "checkpointed", "restless", "with a kernel"]),
         optimizer=st.sampled_from(STEPPERS),
         room=st.sampled_from(ROOMS),
         host_budget=st.sampled_from([None, None, 2 * MIB]),

@@ -522,3 +522,22 @@ def test_without_recompute_no_operator_is_observed():
         with te.enable_offload(model, max_slowdown=0.1, recompute=recompute):
             model(randn())
     assert modes == [1] * 4 + [0] * 4
+
+
+@pytest.mark.cpu
+@pytest.mark.usefixtures("slow_link")
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh", "eigvals"])
+def test_a_function_whose_routine_depends_on_dispatch_modes_keeps_its_bits(name):
+    def layer(x):
+        square = x.detach()[:WIDTH].double()
+        seen.append(getattr(torch.linalg, name)(square + square.t()))
+        return x.sin().sin()
+
+    def program(runner):
+        seen.clear()
+        loss_of(runner(randn(grad=True))).backward()
+        return seen.copy()
+
+    seen = []
+    model = stack(lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), Lambda(layer)))
+    check_program(program, model, via=Hooked, activation_budget=0)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import transformer_engine.pytorch as te
 from tests.support import (
+    MIB,
     Block,
     Hooked,
     assert_same,
@@ -181,3 +182,112 @@ def test_the_engine_waits_before_it_allocates_on_a_side_stream(recompute):
     for _ in range(3):
         loss_of(runner(randn(grad=True))).backward()
     assert runner.report()["freed_bytes"] > 0
+
+
+class Aside(nn.Module):
+    """Its side stream tells the allocator nothing, and relies on autograd to hold what it reads."""
+
+    def __init__(self, body, side):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDE, WIDE), nn.Linear(WIDE, WIDE)
+        self.body, self.side, self.seen = body, side, None
+
+    def forward(self, x):
+        return x + self.body(self, x, self.side())
+
+
+def statistics(self, x, side, enter=torch.cuda.stream):
+    hidden = self.up(x).tanh()
+    side.wait_stream(torch.cuda.current_stream())
+    with enter(side), torch.no_grad():
+        self.seen = hidden.abs().amax()
+    return self.down(hidden)
+
+
+def statistics_in_torchs_generic_stream(self, x, side):
+    generic = torch.Stream(side.stream_id, side.device_index, side.device_type)
+    return statistics(self, x, side, lambda _: generic)
+
+
+def a_weights_norm(self, x, side):
+    side.wait_stream(torch.cuda.current_stream())
+    y = self.down(self.up(x).tanh())
+    with torch.cuda.stream(side), torch.no_grad():  # with no wait for what has brought the weight
+        self.seen = self.up.weight.norm()
+    return y
+
+
+class LateWeightGradient(torch.autograd.Function):
+    """Its side stream waits before the tensors are unpacked, and so before they are prefetched."""
+
+    @staticmethod
+    def forward(ctx, x, weight, side):
+        ctx.save_for_backward(x, weight)
+        ctx.side = side
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        main = torch.cuda.current_stream()
+        ctx.side.wait_stream(main)
+        x, weight = ctx.saved_tensors
+        with torch.cuda.stream(ctx.side):
+            of_weight = gradient.t() @ x
+        of_x = gradient @ weight
+        main.wait_stream(ctx.side)
+        of_weight.record_stream(main)
+        return of_x, of_weight, None
+
+
+def a_weights_gradient(self, x, side):
+    return LateWeightGradient.apply(self.up(x).sin() + 1, self.down.weight, side)
+
+
+def a_saved_buffer_filled_later(self, x, side):
+    """Only backward reads the values, so the streams are joined just before that."""
+    buffer = torch.empty_like(x)
+    y = Remembering.apply(self.up(x), buffer)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        buffer.data.fill_(0.5)
+    return self.down(y)
+
+
+class Remembering(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, buffer):
+        ctx.save_for_backward(buffer)
+        return x / 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+UNTOLD = [
+    statistics,
+    statistics_in_torchs_generic_stream,
+    a_weights_norm,
+    a_weights_gradient,
+    a_saved_buffer_filled_later,
+]
+ALL_GOALS = GOALS | {"all fits": {"memory_budget": "auto"}, "tiles": {"memory_budget": MIB}}
+
+
+@pytest.mark.parametrize("goal", ALL_GOALS)
+@pytest.mark.parametrize("body", UNTOLD)
+def test_a_program_with_no_race_gets_none(body, goal):
+    def run(runner):
+        torch.manual_seed(1)
+        seen = []
+        for _ in range(4):
+            loss = loss_of(runner(randn(256, WIDE, grad=True)))
+            torch.cuda.current_stream().wait_stream(side)
+            loss.backward()
+            seen += [layer.seen for layer in runner.layers]
+        return seen, gradients(runner.layers)
+
+    side = torch.cuda.Stream()
+    model = stack(lambda: Aside(body, lambda: side))
+    expected = run(Hooked(copy.deepcopy(model)))
+    assert_same(run(Hooked(model, **ALL_GOALS[goal])), expected)

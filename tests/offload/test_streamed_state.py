@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import transformer_engine.pytorch as te
+from tests.offload import writers
 from tests.offload.state import (
     WEIGHT,
     WIDE,
@@ -250,6 +251,15 @@ class Restless(Block):
         return super().forward(x)
 
 
+class WithAKernel(Block):
+    """The same after the weight's use, by a kernel that torch cannot see if there is a stand-in."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        (writers.UNSEEN or writers.SEEN)[0](self.mlp[0].weight)
+        return y
+
+
 class Checkpointed(Block):
     def __init__(self, **options):
         super().__init__(WIDE, WIDE)
@@ -301,6 +311,7 @@ SELECTIVE = functools.partial(create_selective_checkpoint_contexts, [torch.ops.a
 LAYERS = {
     "plain": lambda: Block(WIDE, WIDE, dropout=0.1),
     "restless": lambda: Restless(WIDE, WIDE),
+    "with a kernel": lambda: WithAKernel(WIDE, WIDE),
     "ours": lambda: te.LayerNormMLP(WIDE, WIDE, device="cpu"),
     "checkpointed": lambda: Checkpointed(use_reentrant=False),
     "reentrant": lambda: Checkpointed(use_reentrant=True),

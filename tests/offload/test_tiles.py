@@ -57,6 +57,23 @@ def transposed(self, x):
     return x + self.c(self.inner(x))
 
 
+def shared_expert(self, x):
+    """A view of the norm's result goes to a tiled part, and to something that mixes tokens."""
+    rows = self.n(x).view(-1, WIDTH)
+    shared = self.c(self.a(rows) * self.b(rows))
+    return x + (rows.flip(0) + shared).view_as(x)
+
+
+def cast_for_each_call():
+    """Its frozen weights are kept in FP8, as under diffusers' layerwise casting."""
+    layer = Gated()
+    for linear in (layer.a, layer.b, layer.c):
+        linear.requires_grad_(False).to(torch.float8_e4m3fn)
+        linear.register_forward_pre_hook(lambda module, _: module.float() and None)
+        linear.register_forward_hook(lambda module, *_: module.to(torch.float8_e4m3fn) and None)
+    return layer
+
+
 def by_columns(self, x):
     y = self.c(self.inner(x))
     return x + (y.transpose(1, 2) @ x / 1e3).mean(1, keepdim=True)
@@ -95,6 +112,8 @@ LAYERS = {
     "mixing first": gated(mixing_first),
     "transposed": gated(transposed),
     "by columns": gated(by_columns),
+    "a shared expert": gated(shared_expert),
+    "weights cast for each call": cast_for_each_call,
     "our MLP": Ours,
     "our gated MLP": lambda: Ours(activation="swiglu", normalization="RMSNorm", bias=False),
     "all that ours returns": lambda: Ours(return_bias=True, return_layernorm_output=True),

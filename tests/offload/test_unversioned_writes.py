@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 
 import transformer_engine.pytorch as te
-from tests.offload.writers import SEEN, UNSEEN, WIDE, Writing
-from tests.support import DEVICE, MIB, assert_same, gradients, loss_of, randn, stack
+from tests.offload.writers import SEEN, UNSEEN, WIDE, Writing, through_data
+from tests.support import DEVICE, MIB, Lambda, assert_same, gradients, loss_of, randn, stack
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("slow_link")]
 GOALS = {
@@ -86,3 +87,30 @@ def test_one_that_begins_after_the_plan_was_made(write, target, goal):
 @pytest.mark.parametrize("write", SEEN + UNSEEN)
 def test_in_a_pass_with_no_backward(write, target):
     check(writing(write, target), GOALS["in tiles"], trains=False)
+
+
+class Rewriting(torch.autograd.Function):
+    """Its backward writes a tensor that others have saved too, as a fused kernel may."""
+
+    @staticmethod
+    def forward(ctx, x, write):
+        ctx.save_for_backward(x)
+        ctx.write = write
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        ctx.write(x)
+        return gradient * x, None
+
+
+@pytest.mark.parametrize("goal", GOALS)
+@pytest.mark.parametrize("write", [through_data, *UNSEEN])
+def test_a_write_in_backward_shows_in_the_nodes_that_follow(write, goal):
+    def layer():
+        return nn.Sequential(
+            nn.Linear(WIDE, WIDE), nn.Tanh(), Lambda(lambda x: Rewriting.apply(x, write))
+        )
+
+    check(stack(layer, 3), GOALS[goal])

@@ -46,14 +46,17 @@ UNSEEN += [through_numpy, through_its_storage] * (DEVICE == "cpu")
 class Writing(nn.Module):
     """A layer that writes one of its tensors, in each call from the ``first`` on."""
 
+    OF_ONE_CALL = (
+        *("a product before its use", "a product after its use"),
+        *("a saved result", "a norm's input", "an addend"),
+    )
     TARGETS = (
-        *(
-            "a product before its use",
-            "a product after its use",
-            "a saved result",
-            "a norm's input",
-        ),
-        *("an addend", "a weight after its use", "a bias", "a gain", "a buffer", "a kept result"),
+        *OF_ONE_CALL,
+        "a weight after its use",
+        "a bias",
+        "a gain",
+        "a buffer",
+        "a kept result",
     )
 
     def __init__(self, write, target, first=1):

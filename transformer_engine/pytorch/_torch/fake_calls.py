@@ -1,6 +1,8 @@
 """Calls a module on fake tensors, which have a shape and a device but no memory and no values."""
 
 import contextlib
+import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -16,8 +18,17 @@ def fake_tensors() -> Iterator[None]:
     """Makes every new tensor a fake one. A kernel that asks for one's address gets an error."""
     mode = private.FakeMode(allow_non_fake_inputs=True)
     mode._allow_unsafe_data_ptr_access = False
-    with mode, torch.autograd.set_multithreading_enabled(False):
-        yield
+    logger, thread = logging.getLogger(private.FakeMode.__module__), threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:  # or an operator's refusal is printed
+        return record.thread != thread
+
+    try:
+        logger.addFilter(is_anothers)
+        with mode, torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        logger.removeFilter(is_anothers)
 
 
 def is_fake(tensor: Tensor) -> bool:

@@ -351,6 +351,9 @@ class CudaDevice(Device):
     def lend(self, storage: torch.UntypedStorage) -> None:
         self._others.lend(storage)
 
+    def is_capturing(self) -> bool:
+        return is_capturing_a_graph()
+
     def open(self) -> None:
         stream_switches.watch(self._others)
 

@@ -66,7 +66,7 @@ class OtherStreams:
     @unobserved
     def after_switch(self, left: Stream) -> None:
         stream = self.current()
-        if stream is left or torch.cuda.is_current_stream_capturing():
+        if stream is left or self._device.is_capturing():
             return
         with self._lock:
             self._entered[threading.get_ident()] = stream

@@ -71,10 +71,8 @@ class Fitting:
         self.lacked: tuple[float, object] = 0, None  # the most for any batch, by what was known
         self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
-        self.tile_room, self.trials = (
-            TileRoom(around, self._overruns),
-            Trials(around.resources.notices),
-        )
+        self.tile_room = TileRoom(around, self._overruns)
+        self.trials = Trials(around.resources.notices)
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
 
     # Before a pass

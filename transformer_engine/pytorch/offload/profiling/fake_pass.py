@@ -52,7 +52,11 @@ class _Allocations(dispatch.OperatorMode):
             raise RuntimeError("it communicates, or writes a tensor that is not its own")
         if overload.overloadpacket in _PRODUCTS and len({t.dtype for t in tensors_in(args)}) > 1:
             raise RuntimeError("its weights have another dtype, so a hook must be casting them")
-        result = overload(*args, **kwargs)
+        if overload.name() == "aten::_grouped_mm":  # which takes fakes only in bfloat16
+            halves = (matrix.bfloat16() for matrix in args[:2])
+            result = overload(*halves, *args[2:], **kwargs).to(args[0].dtype)
+        else:
+            result = overload(*args, **kwargs)
         for tensor in tensors_in(result):
             self.number_of(tensor)
         self.timeline.append([n for n, ref in enumerate(self._storages) if ref() is not None])

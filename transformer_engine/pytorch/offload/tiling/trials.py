@@ -132,7 +132,6 @@ def _agrees(trial: Trial, block: int, settings: list[Any]) -> bool:
     with private.without_autocast(), torch.no_grad():
         operands = list(_random(trial.operands, block))
         whole = trial.function(*operands)
-        differences = []
         for piece in trial.pieces(block):
             cut = [_cut(*pair, piece) for pair in zip(operands, trial.operands)]
             try:
@@ -142,16 +141,14 @@ def _agrees(trial: Trial, block: int, settings: list[Any]) -> bool:
                     raise
                 return False  # this library does not have such a setting
             for part, result, like in zip(found, whole, trial.results):
-                differences.append(_differences(part, _cut(result, like, piece)))
-        total = torch.stack(differences).sum()
-        return torch.equal(total, torch.zeros_like(total))
+                if not _is_same(part, _cut(result, like, piece)):
+                    return False
+        return True
 
 
-def _differences(found: Tensor, expected: Tensor) -> Tensor:
-    """Returns whether any element differs. NaN, as from the root of a negative, equals NaN."""
-    return (
-        (found != expected).logical_and_((found == found).logical_or_(expected == expected)).any()
-    )
+def _is_same(found: Tensor, expected: Tensor) -> bool:
+    """Takes NaN, as from the root of a negative, to equal NaN."""
+    return torch.equal(found, expected) or torch.equal(found.nan_to_num(), expected.nan_to_num())
 
 
 def _cut(tensor: Tensor, like: Operand, piece: slice) -> Tensor:
