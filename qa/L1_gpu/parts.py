@@ -34,6 +34,7 @@ SAME_BITS = [
     for name in (
         *("default_kernels", "context", "replays", "tiles", "deferred_logits", "streams"),
         *("tiles_on_streams", "side_streams", "weights", "streamed_state", "optimizers"),
+        *("tile_trials", "families", "unversioned_writes"),
     )
 ]
 
@@ -54,7 +55,10 @@ PARTS: dict[str, list[Command]] = {
         Benchmark("step_times.py gpt1b-2k", "--layers 3", is_simulated=True),
         Benchmark("host_time.py"),
     ],
-    "bits": [Benchmark("tile_bits.py", "--shape 512 64 128"), Tests(" ".join(SAME_BITS))],
+    "bits": [
+        Benchmark("tile_bits.py", "--shape 512 64 128 --head 512 1024"),
+        Tests(" ".join(SAME_BITS)),
+    ],
     "kernels": [
         Benchmark("kernel_speed.py"),
         Benchmark("attention_memory.py", "--tokens 1024"),
@@ -74,7 +78,7 @@ PARTS: dict[str, list[Command]] = {
     ],
     "engine": [
         Tests(
-            "tests/offload tests/test_cli.py tests/test_torch_internals.py "
+            "tests/offload tests/test_cli.py tests/test_private_interfaces.py "
             + " ".join(f"--ignore={path}" for path in SAME_BITS)
         )
     ],

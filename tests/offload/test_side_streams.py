@@ -210,7 +210,6 @@ def statistics_in_torchs_generic_stream(self, x, side):
 
 
 def a_weights_norm(self, x, side):
-    side.wait_stream(torch.cuda.current_stream())
     y = self.down(self.up(x).tanh())
     with torch.cuda.stream(side), torch.no_grad():  # with no wait for what has brought the weight
         self.seen = self.up.weight.norm()
@@ -279,6 +278,7 @@ ALL_GOALS = GOALS | {"all fits": {"memory_budget": "auto"}, "tiles": {"memory_bu
 def test_a_program_with_no_race_gets_none(body, goal):
     def run(runner):
         torch.manual_seed(1)
+        torch.cuda.synchronize()
         seen = []
         for _ in range(4):
             loss = loss_of(runner(randn(256, WIDE, grad=True)))

@@ -114,6 +114,19 @@ def test_reading_and_writing_between_any_two_calls(kind, use):
     check_state(lambda model: list(program(model)))
 
 
+@pytest.mark.cuda
+def test_a_write_to_the_hosts_copy_is_not_taken_for_one_that_a_layer_made():
+    def program(model):
+        for _ in range(3):
+            model(batch()).backward()
+        for weight in weights(model):
+            USES["storage"](weight)
+        model(batch()).backward()
+        return everything(model)
+
+    check_state(program)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("view", ["detach", "data", "row", "state_dict", "gradient"])
 def test_a_view_that_is_held_stays_true_in_both_directions(view):

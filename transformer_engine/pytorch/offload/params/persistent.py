@@ -210,6 +210,7 @@ class PersistentHandle(Handle):
         super().evict()
         if self._lease is not None and self.is_lent:  # the user may look at any moment
             self._lease.buffer.wait()
+            self._checksum = None
 
     # On the host
 
@@ -217,7 +218,7 @@ class PersistentHandle(Handle):
         """Takes a change to its bytes, to make when it is next prefetched, if it can."""
         can = self.state is State.OFFLOADED and len(self._postponed) < _MOST_POSTPONED
         if can and not self.is_lent:
-            self._postponed = (*self._postponed, change)
+            self._postponed, self._checksum = (*self._postponed, change), None
             return True
         return False
 
@@ -240,7 +241,7 @@ class PersistentHandle(Handle):
             self.evict()
         if self.storage is not None or self._lease is None:
             return None
-        self.summariser = self._summary = None
+        self.summariser = self._summary = self._checksum = None
         return view.on(self._lease.buffer.lend())
 
     # Parts of the above

@@ -118,7 +118,7 @@ class Engine:
         index = WeightIndex(resources, manager.queue) if self.settings.offload_weights else None
         fitting = policy.fitting if isinstance(policy, Budget) else None
         weights = KnownWeights(index, offloader)
-        resources.checks.parameters = weights.parameters
+        resources.checks.follow(weights.parameters)
         failures = Failures(resources, policy)
         self.manager, self.resources, self.policy = manager, resources, policy
         self.offloader, self.fitting = offloader, fitting

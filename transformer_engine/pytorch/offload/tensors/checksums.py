@@ -1,6 +1,7 @@
 """Checksums of storages, and the watch that raises if one is not as it was."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -83,12 +84,19 @@ class ChecksumWatch(optimizer_calls.OptimizerWatcher):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.parameters: Callable[[], Iterable[Tensor]] = tuple  # that an optimizer may step
+        self._parameters: Callable[[], Callable[[], Iterable[Tensor]] | None] = lambda: None
         self._comparisons: list[tuple[str, Tensor, Tensor]] = []
         self._has_unsubmitted = False
         self._marks: dict[Stream, Mark] = {}  # the end of each stream's last comparison
         self._asks_after: int | None = None  # the backward whose end will check the comparisons
         self._asks_at_once = True  # in that backward
+
+    def follow(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        """Takes a method that lists what an optimizer may step.
+
+        It is held weakly, since a gradient leads here, and no collector sees through ``.grad``.
+        """
+        self._parameters = weakref.WeakMethod(parameters)
 
     def compare(self, error: str, expected: Expected, found: Tensor) -> None:
         """Takes a checksum, and the message to raise if it is not the expected one."""
@@ -104,9 +112,8 @@ class ChecksumWatch(optimizer_calls.OptimizerWatcher):
         task = autograd_state.backward_id()
         if self._device.is_accelerator and task is not None and task != self._asks_after:
             with private.no_torch_function():
-                self._asks_at_once = any(
-                    map(autograd_state.is_stepped_in_backward, self.parameters())
-                )
+                parameters = (self._parameters() or tuple)()
+                self._asks_at_once = any(map(autograd_state.is_stepped_in_backward, parameters))
             optimizer_calls.watch(self)
             autograd_state.after_backward(self.raise_if_any_differed)
             self._asks_after = task
