@@ -194,7 +194,7 @@ def main() -> None:
     for slowdown in args.slowdowns if "product" in args.run else ():
         results += product(f"max_slowdown={slowdown}", slowdown)
     print(f"{args.source} layers on {torch.cuda.get_device_name()}")
-    frontier.report(results, [])
+    frontier.report(results, {})
 
 
 if __name__ == "__main__":

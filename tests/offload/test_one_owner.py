@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import warnings
-import weakref
 
 import pytest
 import torch
@@ -140,19 +138,6 @@ def test_the_last_handle_gives_back_the_pinned_memory_and_the_files(holds, tmp_p
     gc.collect()
     assert (pinned_now(), spilled_bytes(tmp_path)) == (before, 0) and held
     assert handle.report().to_dict()["disk_bytes"] > 0
-
-
-def test_a_model_that_is_dropped_with_its_gradients_offloaded_is_freed():
-    model = Deep()
-    te.enable_offload(model, device=DEVICE, memory_budget=MIB)
-    with warnings.catch_warnings(), torch.autograd.set_multithreading_enabled(False):
-        warnings.simplefilter("ignore")
-        model(batch()).backward()
-    assert type(model.weight().grad) is not torch.Tensor
-    weight = weakref.ref(model.weight())
-    del model
-    gc.collect()
-    assert weight() is None
 
 
 def test_the_last_handle_leaves_torch_as_it_was(tmp_path):

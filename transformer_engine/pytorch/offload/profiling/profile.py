@@ -126,8 +126,11 @@ def _by_layer(log: PassLog) -> dict[int, list[Span]]:
 
 
 def _seconds(spans: Sequence[Span]) -> tuple[float, float]:
-    forward = seconds_in(spans, Activity.FORWARD)
-    return forward, seconds_in(spans, Activity.BACKWARD) or _BACKWARD_TO_FORWARD * forward
+    """Checksums give the link more time in forward, but the sum is that of the untouched layer."""
+    forward, checks = seconds_in(spans, Activity.FORWARD), seconds_in(spans, Activity.CHECK)
+    backward = seconds_in(spans, Activity.BACKWARD) or _BACKWARD_TO_FORWARD * forward
+    checks = min(checks, backward / 2)
+    return forward + checks, backward - checks
 
 
 def record_of(layer: LayerState, spans: Sequence[Span] = ()) -> LayerRecord:

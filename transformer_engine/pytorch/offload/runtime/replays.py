@@ -128,8 +128,8 @@ class LayerReplays:
                 replay.record_held(source)
         self.tape.let_go()
         log = self._pass.log
-        if self.policy.is_timed:  # the link goes on working meanwhile
-            log.trace.tick(Activity.FORWARD, self._layer.index, log.position)
+        if self.policy.is_timed:
+            log.trace.tick(Activity.CHECK, self._layer.index, log.position)
         for choice in chosen:
             self._take_checksums(choice)
         if self.policy.is_timed:

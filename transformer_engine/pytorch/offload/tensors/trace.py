@@ -13,6 +13,7 @@ class Activity(Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     REPLAY = "recompute"
+    CHECK = "check"  # the checksums of what forward drops
     STALL = "stall"
     SETUP = "setup"  # pinning and verification, which later steps do not repeat
     ELSEWHERE = "elsewhere"  # the loss, other microbatches, the optimizer
