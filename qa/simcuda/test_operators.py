@@ -67,6 +67,14 @@ def test_skipping_the_arithmetic_keeps_the_shapes_and_the_kernels(name):
     assert outline(compute=False) == outline(compute=True)
 
 
+@pytest.mark.parametrize("compute", [False, True])
+def test_only_values_that_were_computed_can_differ(compute):
+    simcuda.configure(compute=compute)
+    small, large = (torch.ones(size, device="cuda") for size in (8, 2**16))
+    assert not torch.equal(small, small + 1) and not torch.equal(large, small)
+    assert torch.equal(large, large + 1) != compute
+
+
 def seconds_of_its_kernel(work):
     with simcuda.trace() as spans:
         work()

@@ -86,7 +86,8 @@ class TestReplays:
         assert {"fc1.x_fp8", "fc1.y", "fc2.x_fp8"} <= names
 
     def test_a_write_to_one_experts_weight_is_caught(self):
-        runner, x = Hooked(stack(Mixture), activation_budget="30%"), randn(grad=True)
+        model = stack(lambda: Mixture(128, 128))  # a weight under 128 KiB would be copied
+        runner, x = Hooked(model, activation_budget="30%"), randn(1024, 128, grad=True)
         for _ in range(2):
             loss_of(runner(x)).backward()
         loss = loss_of(runner(x))

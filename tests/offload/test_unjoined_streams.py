@@ -28,7 +28,7 @@ def aside(stream, function, *arguments):
         return function(*arguments)
 
 
-def scribble(*_, nbytes=(256 * 1024, 32 * 1024, 509 * 8, 4 * WIDTH, 64)):
+def scribble(*_, nbytes=(256 * 1024, 32 * 1024, 512, 4 * WIDTH, 64)):
     held = [torch.ones(size, dtype=torch.uint8, device="cuda") for size in nbytes * 24]
     del held
 

@@ -15,7 +15,8 @@ from ..platform.views import View, bytes_of
 
 _WORD = 8  # bytes
 # A checksum sums the columns of so many words: a prime, so that values that move change column.
-_WIDTHS = [n for n in range(500, 1000) if all(n % factor for factor in range(2, 32))]
+_PRIMES = [n for n in range(32, 1000) if all(n % factor for factor in range(2, 32))]
+_LARGE = 2**18  # words. More need many columns to keep a GPU busy, and fewer need a short checksum.
 
 
 def _words(storage: torch.UntypedStorage, start: int, shape: tuple[int, int], step: int) -> Tensor:
@@ -37,7 +38,8 @@ def checksum(storage: torch.UntypedStorage, start: int = 0, end: int | None = No
 
 @functools.lru_cache(maxsize=256)
 def _width_for(words: int) -> tuple[int, int]:
-    width = min(_WIDTHS, key=lambda width: words % width) if words > _WIDTHS[-1] else max(1, words)
+    widths = [n for n in _PRIMES if (n > 500 if words >= _LARGE else n < 64)]
+    width = min(widths, key=lambda width: words % width) if words > widths[-1] else max(1, words)
     return width, words % width
 
 
