@@ -74,6 +74,9 @@ def test_calls_of_backward_are_heard(call):
         def before_backward_call(self, roots):
             return backward_calls.around_each_node(roots, first, lambda: heard.append("node"))
 
+        def after_backward_call(self):
+            heard.append("end")
+
         def backward_call_failed(self, error):
             heard.append(type(error))
 
@@ -83,10 +86,10 @@ def test_calls_of_backward_are_heard(call):
     y = y.cos()
     backward_calls.watch(watcher)
     call(y, x)
-    assert heard == ["node"] * 2
+    assert heard == ["node", "node", "end"]
     with pytest.raises(RuntimeError, match="a second time"):
         call(y, x)
-    assert heard[2:] == ["node", RuntimeError]
+    assert heard[3:] == ["node", RuntimeError]
 
 
 def test_active_pack_hook_and_inside_checkpoint():

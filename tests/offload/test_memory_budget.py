@@ -167,12 +167,12 @@ def beside_the_rest(gib):
 
 
 def too_low(model, budget, count, **options):
-    """The handle's one warning."""
+    """The handle's one warning, but for that of tiles which had no room to be tried."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with te.enable_offload(model, memory_budget=budget, **options):
             peak_of_steps(model, [count] * 3)
-    (message,) = [str(each.message) for each in caught]
+    (message,) = [text for each in caught if "no room to try" not in (text := str(each.message))]
     return message
 
 
@@ -251,7 +251,7 @@ class TestTheLimit:
 
     @pytest.mark.parametrize(
         ("words", "trained", "helps"),
-        [(256, "layers", True), (32000, "head", False), (256, "head", False)],
+        [(256, "layers", True), (32000, "head", True), (256, "head", False)],
     )
     def test_it_says_truly_whether_exact_false_would_help(self, words, trained, helps):
         def least_and_message(**options):

@@ -108,8 +108,10 @@ class Overruns:
             return ""
         if is_the_optimizers:
             return "exact=False would not help, since the optimizer's step needs the most."
-        cost = self._tiles_peak - (1 + TILE_SHARE) * self._inexact_peak
-        is_at_the_peak = self._tiles_peak > self._least - max(cost, _WORTH_SAYING * least)
+        inexact = self._inexact_peak + TILE_SHARE * max(0, self._inexact_peak - self._memory.limit)
+        peak = max(self._tiles_peak, self._trials_peak)
+        cost = least - inexact - max(0, self._least - peak)
+        is_at_the_peak = peak > self._least - max(cost, _WORTH_SAYING * least)
         if cost > _WORTH_SAYING * least and is_at_the_peak:
             return f"exact=False would help, by up to {format_bytes(int(cost))}."
         return "exact=False would not help."

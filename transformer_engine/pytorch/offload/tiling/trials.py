@@ -60,6 +60,7 @@ class Trial(NamedTuple):
         tensors, piece = (*self.operands, *self.results), max(self.lengths)
         cut = [each for each in tensors if -1 in each.shape]
         fixed = sum(each.nbytes(0) for each in tensors if each not in cut)
+        fixed += sum(each.nbytes(piece) for each in self.results)  # to compare them
         return fixed + int(self.copies * sum(each.nbytes(block + piece) for each in cut))
 
     def pieces(self, block: int) -> list[slice]:
@@ -129,21 +130,21 @@ def _verdict(trial: Trial, settings: list[Any], room: Room, known: dict[int, boo
 
 
 def _agrees(trial: Trial, block: int, settings: list[Any]) -> bool:
+    def agrees_in(piece: slice) -> bool:
+        cut = [_cut(*pair, piece) for pair in zip(operands, trial.operands)]
+        try:
+            found = kernel_settings.run_under(settings, trial.function, *cut)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError or settings == kernel_settings.current():
+                raise
+            return False  # this library does not have such a setting
+        expected = (_cut(*pair, piece) for pair in zip(whole, trial.results))
+        return all(map(_is_same, found, expected))
+
     with private.without_autocast(), torch.no_grad():
         operands = list(_random(trial.operands, block))
         whole = trial.function(*operands)
-        for piece in trial.pieces(block):
-            cut = [_cut(*pair, piece) for pair in zip(operands, trial.operands)]
-            try:
-                found = kernel_settings.run_under(settings, trial.function, *cut)
-            except RuntimeError as error:
-                if type(error) is not RuntimeError or settings == kernel_settings.current():
-                    raise
-                return False  # this library does not have such a setting
-            for part, result, like in zip(found, whole, trial.results):
-                if not _is_same(part, _cut(result, like, piece)):
-                    return False
-        return True
+        return all(map(agrees_in, trial.pieces(block)))
 
 
 def _is_same(found: Tensor, expected: Tensor) -> bool:
