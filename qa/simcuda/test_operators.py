@@ -73,6 +73,7 @@ def test_only_values_that_were_computed_can_differ(compute):
     small, large = (torch.ones(size, device="cuda") for size in (8, 2**16))
     assert not torch.equal(small, small + 1) and not torch.equal(large, small)
     assert torch.equal(large, large + 1) != compute
+    assert torch.equal(small.long(), small.long() + 1) != compute
 
 
 def seconds_of_its_kernel(work):

@@ -19,6 +19,7 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.offload.stock import causal_model, start_measuring
+from tests.offload.tiles import Tiny, tokens
 from tests.support import (
     DEVICE,
     KIB,
@@ -75,7 +76,7 @@ def test_what_fits_is_not_recorded_dropped_or_moved(options):
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("error")
 def test_a_step_that_only_just_fits_is_left_alone_too():
-    model, x = stack(count=12), randn()
+    model, x = Tiny(words=WIDTH, depth=12), tokens(1, 1024, words=WIDTH)
     before = start_measuring()
     loss_of(model(x)).backward()
     budget = before + int(1.6 * (torch.cuda.max_memory_allocated() - before))
