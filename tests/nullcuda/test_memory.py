@@ -89,7 +89,7 @@ def train(model, steps, tokens=16 * 1024):
         optimizer.zero_grad()
 
 
-def test_memory_budget_holds_for_a_stock_model():
+def test_memory_budget_holds_for_a_stock_model(replays_pass):
     """Its weights, gradients and moments come to 14 GiB, and its logits in float32 to 8."""
     model = stock_llama(4)
     te.enable_offload(model, device="cuda", memory_budget="10GiB")
@@ -99,7 +99,7 @@ def test_memory_budget_holds_for_a_stock_model():
 
 
 @pytest.mark.any_architecture
-def test_a_stock_model_trains_within_a_memory_fraction(limit_the_process):
+def test_a_stock_model_trains_within_a_memory_fraction(limit_the_process, replays_pass):
     model = stock_llama(4)
     limit_the_process(12 * GIB)
     handle = te.enable_offload(model, device="cuda", memory_budget="auto")

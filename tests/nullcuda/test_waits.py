@@ -59,7 +59,7 @@ def test_a_step_that_replays_waits_once_and_only_for_its_last_replay(replays_pas
 
 @pytest.mark.filterwarnings("ignore:memory_budget")
 @pytest.mark.parametrize("precision", [contextlib.nullcontext, lambda: torch.autocast("cuda")])
-def test_streamed_weights_gradients_and_optimizer_state_cost_no_wait(precision):
+def test_offloaded_state_costs_one_wait_for_the_weights_checksums(precision, replays_pass):
     model = stack(lambda: Block(1024, 4096), 6).cpu()
     handle = te.enable_offload(model, device="cuda", memory_budget=MIB, recompute=False)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
@@ -72,5 +72,5 @@ def test_streamed_weights_gradients_and_optimizer_state_cost_no_wait(precision):
         optimizer.step()
         optimizer.zero_grad()
 
-    assert steady_calls(train).waits == []
+    assert steady_calls(train).waits == ["event", "stream"]
     assert handle.report().to_dict()["memory"]["streamed_optimizer_bytes"] > 0

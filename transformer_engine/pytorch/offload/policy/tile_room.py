@@ -19,12 +19,16 @@ class TileRoom:
     def __init__(self, around: Surroundings, overruns: Overruns) -> None:
         self._device, self._ledger = around.resources.device, around.resources.ledger
         self._memory, self._overruns = around.memory, overruns
+        self._has_tried = False  # since the last run of tiles
 
     def available(self, staying: int) -> int:
         return int(_FITTING_SHARE * (self._memory.usable() - self._other() - staying))
 
     def for_tiles(self, request: TileRequest, staying: int, budget: int) -> tuple[int, int]:
         """Returns the bytes to gather, and the saved bytes that may stay meanwhile."""
+        if self._has_tried:  # or lasting tensors would settle in the trials' large blocks
+            self._has_tried = False
+            self._device.empty_cache()
         other = self._other()
         available = self._memory.usable() - other - request.whole_bytes
         left = _FITTING_SHARE * (available - staying) - request.tile_bytes
@@ -44,7 +48,7 @@ class TileRoom:
 
         Saved tensors make way only for the least, since batches of new lengths bring new trials.
         """
-        other = self._other()
+        other, self._has_tried = self._other(), True
         self._overruns.record_trial(other + staying + least)
         available = self._memory.usable() - other
         if is_hopeless or other > self._memory.limit:
