@@ -9,6 +9,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.nullcuda.models import llama_layers, step
 from tests.support import MIB, Block, stack
+from transformer_engine.pytorch._torch import patches, stream_switches
 
 
 def steady_calls(one_step):
@@ -74,3 +75,41 @@ def test_offloaded_state_costs_one_wait_for_the_weights_checksums(precision, rep
 
     assert steady_calls(train).waits == ["event", "stream"]
     assert handle.report().to_dict()["memory"]["streamed_optimizer_bytes"] > 0
+
+
+def set_and_restore(module, side):
+    main = module.current_stream()
+    module.set_stream(side)
+    module.set_stream(main)
+
+
+def enter(context):
+    with context:
+        pass
+
+
+SWITCHES = {
+    "torch.cuda.stream": lambda: enter(torch.cuda.stream(torch.cuda.Stream())),
+    "a CUDA stream": lambda: enter(torch.cuda.Stream()),
+    "a generic stream": lambda: enter(torch.Stream("cuda")),
+    "torch.cuda.set_stream": lambda: set_and_restore(torch.cuda, torch.cuda.Stream()),
+    "torch.accelerator": lambda: set_and_restore(torch.accelerator, torch.Stream("cuda")),
+}
+
+
+@pytest.mark.any_architecture
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_each_way_to_switch_streams_is_heard(switch):
+    class Watcher:
+        current = staticmethod(torch.cuda.current_stream)
+
+        def after_switch(self, left):
+            if self.current() != left:
+                heard.append(left == main)
+
+    heard, watcher, main = [], Watcher(), torch.cuda.current_stream()
+    stream_switches.watch(watcher)
+    SWITCHES[switch]()
+    patches.release(watcher)
+    SWITCHES[switch]()
+    assert heard == [True, False]
