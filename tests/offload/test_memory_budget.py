@@ -95,6 +95,7 @@ def test_freed_memory_can_go_back_between_the_operations_of_a_tile(monkeypatch):
     words = 1000
     model, ids = Tiny(words=words), tokens(1, 4 * 64, words=words)
     with tight(model):
+        cross_entropy(torch.tanh(model(ids) / 3) * 3, ids).backward()  # with the tiles' trials
         loss = cross_entropy(torch.tanh(model(ids) / 3) * 3, ids)
         monkeypatch.setattr(Device, "tidy", mark)
         with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:

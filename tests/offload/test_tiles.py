@@ -1,5 +1,6 @@
 """The parts of a layer that treat each token alone run in tiles, and give the usual bits."""
 
+import contextlib
 import copy
 import functools
 
@@ -288,12 +289,19 @@ def test_an_error_in_a_layer_leaves_nothing_marked():
     assert type(inputs[0]) is torch.Tensor
 
 
-def test_a_weight_that_changes_before_backward_is_an_error():
-    model, ids = Tiny(Gated), tokens()
-    with tight(model), pytest.raises(RuntimeError, match="changed too late"):
+@pytest.mark.parametrize("inner", [INNER, 1024])
+def test_a_weight_that_changes_before_backward(inner):
+    """A small one has a copy, but only the CPU can tell in time that it is needed."""
+
+    def program(model):
+        ids = tokens()
         loss = cross_entropy(model(ids), ids)
-        model.layers[0].a.weight.data.mul_(2)
+        model.layers[0].mlp[0].weight.data.mul_(2)
         loss.backward()
+
+    is_in_time = DEVICE == "cpu" and inner == INNER
+    with contextlib.nullcontext() if is_in_time else pytest.raises(RuntimeError, match="too late"):
+        check_tiles(program, Tiny(lambda: Block(inner=inner)))
 
 
 def test_recompute_false_defers_nothing():

@@ -11,7 +11,7 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.support import DEVICE, MIB, WIDTH, Block, assert_same, gradients
-from transformer_engine.pytorch.offload.tiling.program import Evaluation
+from transformer_engine.pytorch.offload.tiling.evaluation import Evaluation
 
 WORDS, INNER = 400, 160
 BATCH = 2, 150  # four tiles, of which one spans both sequences and the last is longer

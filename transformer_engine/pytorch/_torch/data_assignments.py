@@ -19,11 +19,11 @@ class AssignmentWatcher(Protocol):
     def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None: ...
 
 
-class _Thread(threading.local):
+class _Assigning(threading.local):
     is_assigning = False
 
 
-_thread = _Thread()
+_thread = _Assigning()
 _refused_classes: set[type] = set()
 
 

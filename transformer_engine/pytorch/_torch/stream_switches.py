@@ -32,11 +32,11 @@ class StreamWatcher(Protocol):
         """Takes the stream that was current until now."""
 
 
-class _Thread(threading.local):
+class _Switching(threading.local):
     is_unheard = False  # the engine itself is switching, or a wrapper is running already
 
 
-thread = _Thread()
+thread = _Switching()
 
 
 def watch(watcher: StreamWatcher) -> None:

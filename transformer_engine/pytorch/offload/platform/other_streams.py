@@ -13,24 +13,33 @@ A program that never switches streams pays for neither.
 
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from ..._torch.transforms import unobserved
 from .views import bytes_of
 
-if TYPE_CHECKING:
-    from .device import CudaDevice
-
 Stream = Any
+
+
+class HasStreams(Protocol):
+    """Describes the part of ``CudaDevice`` that is needed here."""
+
+    def stream(self) -> Stream: ...
+
+    def new_stream(self) -> Stream: ...
+
+    def fence(self, stream: Stream) -> Any: ...
+
+    def is_capturing(self) -> bool: ...
 
 
 class OtherStreams:
     """Owns what is known of the program's streams on one GPU. Its ``CudaDevice`` calls it."""
 
-    def __init__(self, device: "CudaDevice") -> None:
-        self._device: CudaDevice = weakref.proxy(device)
+    def __init__(self, device: HasStreams) -> None:
+        self._device: HasStreams = weakref.proxy(device)
         self._entered: dict[int, Stream] = {}  # by thread, the latest that it switched to
         self._left: set[Stream] = set()  # since the last `all_work`
         self._filled_on: dict[Stream, set[Stream]] = {}  # with those that have waited for it since

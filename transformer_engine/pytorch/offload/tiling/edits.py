@@ -32,13 +32,13 @@ class Edits:
     def __init__(self, tensor: Tensor, expected: Expected, host: Host) -> None:
         self.owner = id(tensor)  # the tensor that autograd would have saved
         self._view, self._expected, self._host = View.of(tensor), expected, host
-        self._witness, self._version = witness_of(tensor), tensor_state.version(tensor)
+        self._witness, self._first_version = witness_of(tensor), tensor_state.version(tensor)
         writes.listen(tensor.untyped_storage(), self)
 
     @property
     def has_new_version(self) -> bool:
         """Returns whether a write was counted. Then plain autograd needs none of it, or raises."""
-        return tensor_state.version(self._witness) != self._version
+        return tensor_state.version(self._witness) != self._first_version
 
     def before_exposure(self, exposure: writes.Exposure) -> None:
         self.was_exposed = True
@@ -124,7 +124,7 @@ def settle_all() -> None:
         edits.settle()
 
 
-class _Input(torch.autograd.Function):
+class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: object, tensor: Tensor, values: list[Tensor]) -> Tensor:
         return values[0].data
@@ -139,4 +139,4 @@ def stand_in(tensor: Tensor, values: Tensor) -> Tensor:
     if not tensor.requires_grad:
         return values.data
     with torch.inference_mode(False), torch.enable_grad():
-        return _Input.apply(tensor, [values])
+        return _StandIn.apply(tensor, [values])

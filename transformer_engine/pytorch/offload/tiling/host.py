@@ -37,9 +37,6 @@ class Host(Room, Protocol):
 
     def after_tile(self) -> None: ...
 
-    def trim(self) -> None:
-        """Gives freed memory back to the system, if enough has added up."""
-
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Records a way to recompute the tensor that has just been materialized."""
 

@@ -11,9 +11,10 @@ from ..._torch import dispatch, tensor_state
 from ..._torch.transforms import unobserved
 from ..recompute.tape import RecomputeCandidate
 from .edits import ValueEdits
+from .evaluation import Evaluation
 from .graph import Input, RowValue, is_saved_by, next_serial
 from .nodes import MaterializeNode, Saved, unpacked
-from .program import Evaluation, Program
+from .program import Program
 from .scope import Scope
 from .sources import Source
 

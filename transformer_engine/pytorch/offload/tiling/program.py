@@ -3,14 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
-from ..._torch import kernel_settings
 from ..recompute.operators import results_of
 from .graph import ALIGNMENT, Form, Input, Op, RowValue, ops_behind
-from .host import Host, TileRequest
-from .sizes import choose_tiling
 
 # Called in place of each operation's function, with the operation, its operands and the tile.
 Runner = Callable[[Op, list[Tensor], range], Sequence[Tensor]]
@@ -85,32 +81,3 @@ class Program:
             )
             del results
         return [alive[target.key] for target in self.targets]
-
-
-class Evaluation:
-    """Materializes one value from its sources. Each call gives the same bits, as a replay must."""
-
-    def __init__(self, value: RowValue, shape: torch.Size, host: Host) -> None:
-        self.program = program = Program([value])
-        nbytes = shape.numel() * value.dtype.itemsize
-        self._tiling = kernel_settings.run_under(
-            value.op.settings, choose_tiling, program, host, nbytes
-        )
-        host.make_room(TileRequest(program.tile_bytes(self._tiling.rows), nbytes))
-        self._shape = shape
-        self._host = host
-
-    def __call__(self, *sources: Tensor) -> list[Tensor]:
-        """Returns the value, given its program's sources. Call it through ``as_kernels``."""
-        return [kernel_settings.run_under(self._tiling.settings, self._materialize, sources)]
-
-    def _materialize(self, sources: Sequence[Tensor]) -> Tensor:
-        program = self.program
-        (value,) = program.targets
-        matrices = program.as_matrices(dict(zip(program.sources, sources)))
-        whole = torch.empty(self._shape, dtype=value.dtype, device=value.device)
-        matrix = whole.view(value.op.rows.count, value.width)
-        for tile in program.tiles(self._tiling.rows):
-            matrix[value.op.rows.span(tile)] = program.run(matrices, tile)[0]
-            self._host.after_tile()
-        return whole

@@ -5,16 +5,14 @@ much memory happens to be free. A run then repeats itself, and resumes to the sa
 """
 
 from collections.abc import Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ....common.sizes import GIB
 from ..._torch import kernel_settings
 from . import sums, trials
 from .graph import ALIGNMENT, Op
 from .host import Host
-
-if TYPE_CHECKING:
-    from .program import Program
+from .program import Program
 
 TILE_SHARE = 1 / 16  # of the limit, for a tile and for one piece of a sum
 _LONGEST_SHARE = 1 / 4  # the same, if only longer ones keep the bits
@@ -28,7 +26,7 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(
-    program: "Program", host: Host, result_bytes: int, with_gradients: Container[Op] = ()
+    program: Program, host: Host, result_bytes: int, with_gradients: Container[Op] = ()
 ) -> Tiling:
     """Returns the usual tiling under the current settings, unless only another keeps the bits."""
     row_bytes, total = program.row_bytes, program.total_rows

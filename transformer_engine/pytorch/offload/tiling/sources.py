@@ -36,7 +36,7 @@ class Source:
         """A source ``is_watched`` if each operator that writes to it will be heard of."""
         self.tensor, self._host = tensor, host
         self._alias, self._view = dispatch.alias_of(tensor), View.of(tensor)
-        self._version = tensor_state.version(tensor)
+        self._first_version = tensor_state.version(tensor)
         # It keeps the tensor's present place in the graph, and no memory.
         self._place = stand_in(tensor, self._alias.new_empty(()).expand(tensor.shape))
         device = host.device
@@ -69,7 +69,7 @@ class Source:
 
     @property
     def _has_changed(self) -> bool:
-        return tensor_state.version(self._alias) != self._version or is_emptied(self._alias)
+        return tensor_state.version(self._alias) != self._first_version or is_emptied(self._alias)
 
     def before_exposure(self, exposure: writes.Exposure) -> None:
         if self.is_as_recorded:
@@ -120,5 +120,5 @@ class Source:
         # A later write that counts a version is no error, unless autograd would have saved this.
         saved = stand_in(self._place, self._alias)
         if not saved.is_inference():
-            tensor_state.set_version(saved, self._version)
+            tensor_state.set_version(saved, self._first_version)
         return saved, edits

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..._torch import autograd_state
 from .graph import ALIGNMENT, Form, Input, Op, is_transposed
-from .trials import Operand, Trial
+from .trials import RandomTensor, Trial
 
 MOST_ROUNDS = 16  # give or take: more rounds would save memory, but take far too long
 # Running an operation again under autograd also makes its result, and one product of that size.
@@ -92,18 +92,18 @@ def trial_of(parts: Sequence[SumPart]) -> Trial:
     op, lengths = parts[0].op, tuple(len(part.columns) for part in parts)
     rows, (width, dtype) = op.rows.count, op.results[0]
 
-    def operand(inp: Input) -> Operand:
+    def operand(inp: Input) -> RandomTensor:
         shape = [rows, inp.width] if inp.by_rows else [*inp.shape]
         if inp.width == width and not (op.form is Form.GEMM and inp.by_rows):
             shape[-1] = -1
-        return Operand(tuple(shape), inp.dtype, inp.device, inp.is_transposed)
+        return RandomTensor(tuple(shape), inp.dtype, inp.device, inp.is_transposed)
 
     def sums(*tensors: Tensor) -> list[Tensor]:
         *operands, gradient = tensors
         found = _sums(op, operands, gradient, None)
         return [found[inp] for inp in op.trained_weights]
 
-    operands = *map(operand, op.inputs), Operand((rows, -1), dtype, op.device)
+    operands = *map(operand, op.inputs), RandomTensor((rows, -1), dtype, op.device)
     results = tuple(map(operand, op.trained_weights))
     name, copies = f"the weights' gradient in {op.name}", 1 if op.form is Form.GEMM else 2
     return Trial(name, sums, operands, results, width, lengths, copies)

@@ -24,7 +24,7 @@ _MOST_LENGTHS = 4  # of a selection's tiles. Past that, each is rounded down to 
 _WORKING_COPIES = 1.5  # of its operands and results, that any operation but a GEMM works in
 
 
-class Operand(NamedTuple):
+class RandomTensor(NamedTuple):
     """Describes one random tensor of a trial."""
 
     shape: tuple[int, ...]  # with -1 for the dimension that is cut, if it has that
@@ -33,7 +33,7 @@ class Operand(NamedTuple):
     is_transposed: bool = False
 
     @classmethod
-    def like(cls, inp: Input) -> "Operand":
+    def like(cls, inp: Input) -> "RandomTensor":
         shape = (-1, inp.width) if inp.by_rows else tuple(inp.shape)
         return cls(shape, inp.dtype, inp.device, inp.is_transposed)
 
@@ -49,8 +49,8 @@ class Trial(NamedTuple):
 
     name: str
     function: Callable[..., Sequence[Tensor]]
-    operands: tuple[Operand, ...]
-    results: tuple[Operand, ...]
+    operands: tuple[RandomTensor, ...]
+    results: tuple[RandomTensor, ...]
     total: int
     lengths: tuple[int, ...]  # of the pieces, in order
     copies: float = 1  # of its operands and results, that it works in
@@ -77,6 +77,9 @@ class Trial(NamedTuple):
 class Room(Protocol):
     def for_a_trial(self, wanted: int, least: int) -> contextlib.AbstractContextManager[int]:
         """Gives the bytes that a trial may take, which do not count as working memory."""
+
+    def trim(self) -> None:
+        """Lets the CPU's allocator give freed memory back."""
 
 
 class Trials:
@@ -124,13 +127,14 @@ def _verdict(trial: Trial, settings: list[Any], room: Room, known: dict[int, boo
             if block < trial.total and (tried := [n for n in known if block <= n <= trial.total]):
                 return known[max(tried)]
             with contextlib.suppress(torch.OutOfMemoryError):
-                known[block] = _agrees(trial, block, settings)
+                known[block] = _agrees(trial, block, settings, room)
                 return known[block]
     return None
 
 
-def _agrees(trial: Trial, block: int, settings: list[Any]) -> bool:
+def _agrees(trial: Trial, block: int, settings: list[Any], room: Room) -> bool:
     def agrees_in(piece: slice) -> bool:
+        room.trim()
         cut = [_cut(*pair, piece) for pair in zip(operands, trial.operands)]
         try:
             found = kernel_settings.run_under(settings, trial.function, *cut)
@@ -152,14 +156,14 @@ def _is_same(found: Tensor, expected: Tensor) -> bool:
     return torch.equal(found, expected) or torch.equal(found.nan_to_num(), expected.nan_to_num())
 
 
-def _cut(tensor: Tensor, like: Operand, piece: slice) -> Tensor:
+def _cut(tensor: Tensor, like: RandomTensor, piece: slice) -> Tensor:
     if -1 not in like.shape:
         return tensor
     part = tensor.narrow(like.shape.index(-1), piece.start, piece.stop - piece.start)
     return part if like.is_transposed else part.contiguous()
 
 
-def _random(operands: Sequence[Operand], length: int) -> Iterator[Tensor]:
+def _random(operands: Sequence[RandomTensor], length: int) -> Iterator[Tensor]:
     """Yields operands from a generator of its own. Whole numbers are zero, so may be indices."""
     for seed, operand in enumerate(operands):
         size, step = operand.size(length), -1 if operand.is_transposed else 1
@@ -183,8 +187,8 @@ def of_rows(op: Op, lengths: Sequence[int], has_backward: bool) -> list[Trial]:
     lengths = tuple(filter(None, lengths))
     if op.form in (Form.VIEW, Form.SELECTION) or lengths in ((), (total,)):
         return []
-    operands = tuple(map(Operand.like, op.inputs))
-    results = tuple(Operand((-1, width), dtype, op.device) for width, dtype in op.results)
+    operands = tuple(map(RandomTensor.like, op.inputs))
+    results = tuple(RandomTensor((-1, width), dtype, op.device) for width, dtype in op.results)
     forward = Trial(op.name, functools.partial(_forward, op), operands, results, total, lengths)
     places = [i for i, inp in enumerate(op.inputs) if inp.by_rows and inp.requires_grad]
     if op.form is not Form.GEMM:

@@ -42,11 +42,11 @@ class Exposure:
         return self._copies[view]
 
 
-class Listener(Protocol):
+class ExposureListener(Protocol):
     def before_exposure(self, exposure: Exposure) -> None: ...
 
 
-def listen(storage: torch.UntypedStorage, listener: Listener) -> None:
+def listen(storage: torch.UntypedStorage, listener: ExposureListener) -> None:
     """Tells ``listener`` of each exposure, for as long as it lives."""
     alive = [ref for ref in vars(storage).get(_LISTENERS, ()) if ref() is not None]
     vars(storage)[_LISTENERS] = [*alive, weakref.ref(listener)]
