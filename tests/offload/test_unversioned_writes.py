@@ -58,6 +58,7 @@ def writing(*how):
     return stack(lambda: Writing(*how), 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("goal", GOALS)
 @pytest.mark.parametrize("target", Writing.TARGETS)
 @pytest.mark.parametrize("write", SEEN)
