@@ -161,6 +161,13 @@ def test_training_in_less_room_than_the_logits(family):
     check_less_room_than_the_logits(CAUSAL_MODELS[family])
 
 
+@pytest.mark.long
+def test_tiles_fit_when_other_memory_is_most_of_the_budget():
+    other = torch.ones(2**29, device=DEVICE)
+    check_less_room_than_the_logits(CAUSAL_MODELS["llama"])
+    del other
+
+
 TILED_MODELS = {
     **CAUSAL_MODELS,
     "opt": lambda: causal_model("OPT", ffn_dim=128),

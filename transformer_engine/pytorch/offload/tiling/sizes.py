@@ -1,7 +1,7 @@
 """Chooses how many rows a tile has, and how many columns a sum takes at once.
 
-Both can change the rounding. So they go by the shapes, the limit and the trials, and never by how
-much memory happens to be free. A run then repeats itself, and resumes to the same bits.
+Both can change the rounding. So the usual size goes by the shapes and the limit, and free memory
+only chooses among sizes that keep the bits. A run then repeats itself, and resumes to the same bits.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -36,7 +36,7 @@ def choose_tiling(
         host.trials.record_inexact(None)
         return usual
     reasons = []
-    for rows in _doublings(usual.rows, total, row_bytes, host, result_bytes):
+    for rows in _lengths_to_try(usual.rows, total, row_bytes, host, result_bytes):
         tiles, wanted = list(program.tiles(rows)), []
         for op in program.ops:
             spans = [op.rows.span(tile) for tile in tiles]
@@ -61,7 +61,7 @@ def _parts_of(op: Op, nbytes: float, host: Host, result_bytes: int) -> list[sums
     if not sums.can_be_cut(op):
         return sums.cut(op, width)
     usual, reasons = max(1, int(nbytes / column_bytes / ALIGNMENT)) * ALIGNMENT, []
-    for columns in _doublings(usual, width, column_bytes, host, result_bytes):
+    for columns in _lengths_to_try(usual, width, column_bytes, host, result_bytes):
         parts = sums.cut(op, columns)
         wanted = [sums.trial_of(parts)] if len(parts) > 1 else []
         reasons.append(host.trials.first_failure(wanted, kernel_settings.current(), host))
@@ -71,11 +71,19 @@ def _parts_of(op: Op, nbytes: float, host: Host, result_bytes: int) -> list[sums
     return sums.cut(op, usual)
 
 
-def _doublings(
-    length: int, total: int, unit_bytes: int, host: Host, result_bytes: int
+def _lengths_to_try(
+    usual: int, total: int, unit_bytes: int, host: Host, result_bytes: int
 ) -> Iterator[int]:
-    """Yields ``length``, and then ever longer ones for as long as there is memory for them."""
-    yield length
-    most = min(_LONGEST_SHARE * host.limit, host.room() - result_bytes)
+    """Yields a shorter length if only that fits, then the usual, then the longer ones that fit.
+
+    The usual one may not fit where weights, or the rest of the process, fill most of the limit.
+    """
+    room, length = host.room() - result_bytes, min(usual, total)
+    halves = (length >> n for n in range(length.bit_length()))
+    fitting = next((half for half in halves if half * unit_bytes <= room), 0)
+    if ALIGNMENT <= fitting < length:
+        yield fitting // ALIGNMENT * ALIGNMENT
+    yield usual
+    most = min(_LONGEST_SHARE * host.limit, room)
     while length < total and min(length := 2 * length, total) * unit_bytes <= most:
         yield length
