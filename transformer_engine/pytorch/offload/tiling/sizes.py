@@ -1,7 +1,7 @@
 """Chooses how many rows a tile has, and how many columns a sum takes at once.
 
 Both can change the rounding. So the usual size goes by the shapes and the limit, and free memory
-only chooses among sizes that keep the bits. A run then repeats itself, and resumes to the same bits.
+only chooses among sizes that keep the bits. So a run repeats itself, and resumes to the same bits.
 """
 
 from collections.abc import Container, Iterator, Sequence
