@@ -39,6 +39,16 @@ def shards_far_apart():
     check(whole, targets(4, 9, words=WORDS // 2))
 
 
+def no_target_counts():
+    for tokens in (9, 0):
+        logits = shard(randn(4, tokens, WORDS))
+        target = torch.full((4, tokens), -100, device=logits.device)
+        found = loss_and_gradient(
+            te.parallel_cross_entropy, logits, target, 0.1, True, dist.group.WORLD
+        )
+        assert_same(found, (logits.new_zeros(()), torch.zeros_like(logits)))
+
+
 def argmax():
     whole = randn(8, 9, WORDS).round()  # with ties, inside a shard and across them
     _, found = te.parallel_cross_entropy(
@@ -55,7 +65,13 @@ def no_group_means_a_whole_vocabulary():
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (every_option, shards_far_apart, argmax, no_group_means_a_whole_vocabulary)
+    for scenario in (
+        every_option,
+        shards_far_apart,
+        no_target_counts,
+        argmax,
+        no_group_means_a_whole_vocabulary,
+    )
 }
 test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 

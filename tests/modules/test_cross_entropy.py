@@ -77,11 +77,24 @@ def test_extreme_logits():
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (2, 0), (0, 3)])
-def test_with_no_target_that_counts_the_mean_is_nan_and_the_gradient_zero(shape):
+def test_with_no_target_that_counts_the_mean_and_the_gradient_are_zero(shape):
     target = torch.full(shape, -100, device=DEVICE)
     logits = randn(*shape, WORDS)
     loss, grad = loss_and_gradient(te.parallel_cross_entropy, logits, target, reduce_loss=True)
-    assert loss.isnan() and grad.shape == logits.shape and not grad.any()
+    assert loss.item() == 0 and grad.shape == logits.shape and not grad.any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("reduce_loss", [False, True])
+def test_the_logits_of_an_ignored_target_may_be_anything(value, reduce_loss):
+    logits, target = randn(3, 5, WORDS), targets(3, 5)
+    target[0] = -100
+    spoiled = logits.masked_fill(target[..., None] == -100, value)
+    options = {"label_smoothing": 0.1, "reduce_loss": reduce_loss}
+    torch.testing.assert_close(
+        loss_and_gradient(te.parallel_cross_entropy, spoiled, target, **options),
+        loss_and_gradient(by_torch, logits, target, **options),
+    )
 
 
 def test_argmax_is_the_first_of_the_largest():

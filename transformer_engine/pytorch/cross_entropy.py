@@ -48,9 +48,10 @@ def parallel_cross_entropy(
         target: Indices into the whole vocabulary, the same on every rank. It has the first two
             dimensions of ``inp``, or is those flattened.
         label_smoothing: The share of each target that is spread evenly over the vocabulary.
-        reduce_loss: Whether to give the mean over the targets that count, and not each loss.
+        reduce_loss: Whether to give the mean over the targets that count, and not each loss. With
+            no such target it is 0.
         dist_process_group: The ranks that share the vocabulary. None means that it is whole.
-        ignore_idx: A target that does not count. Its loss and its gradient are zero.
+        ignore_idx: A target that does not count. Its loss and gradient are 0, whatever its logits.
         is_cg_capturable: Ignored: the host never waits for the device.
         overwrite_input: Lets backward write the gradient over ``inp``, which saves a tensor of
             that size and allows only one backward. It is not done if ``inp`` is not contiguous,
@@ -80,10 +81,9 @@ def parallel_cross_entropy(
         f"Each target must be from 0 to {settings.vocabulary - 1}, or ignore_idx ({ignore_idx}). "
         "If the vocabulary is sharded, pass its dist_process_group.",
     )
-    loss, argmax = _CrossEntropy.apply(inp, target, settings, return_argmax)
-    loss = torch.where(counts, loss, 0.0)
+    loss, argmax = _CrossEntropy.apply(inp, target, counts, settings, return_argmax)
     if reduce_loss:
-        loss = loss.sum() / counts.sum()
+        loss = loss.sum() / counts.sum().clamp(min=1)
     return (loss, argmax) if return_argmax else loss
 
 
@@ -112,14 +112,16 @@ class _Settings(NamedTuple):
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Computes each token's loss.
-
-    A target outside the vocabulary is taken, and matches no logit.
-    """
+    """Computes the loss of each token that ``counts``. The others' targets may be any number."""
 
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, target: Tensor, settings: _Settings, finds_argmax: bool
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        counts: Tensor,
+        settings: _Settings,
+        finds_argmax: bool,
     ) -> tuple[Tensor, Tensor | None]:
         place, is_here = _place_in_shard(target, logits.size(2), settings)
         picked = torch.where(is_here, logits.gather(2, place), 0.0)
@@ -142,8 +144,8 @@ class _CrossEntropy(torch.autograd.Function):
             ctx.mark_non_differentiable(argmax)
         ctx.settings = settings
         ctx.is_spent = False
-        ctx.save_for_backward(logits, target, peak[0], total)
-        return (total.log() + surprise).squeeze(2), argmax
+        ctx.save_for_backward(logits, target, counts, peak[0], total)
+        return (total.log() + surprise).squeeze(2).where(counts, 0.0), argmax
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -158,7 +160,7 @@ class _CrossEntropy(torch.autograd.Function):
                 "overwrite_input=False to parallel_cross_entropy."
             )
         settings = ctx.settings
-        logits, target, peak, total = ctx.saved_tensors
+        logits, target, counts, peak, total = ctx.saved_tensors
         ctx.is_spent = settings.overwrites
         # detach() shares the version counter, so another node that saved the logits will raise.
         grad = logits.detach() if settings.overwrites else logits.new_empty(logits.shape)
@@ -173,7 +175,8 @@ class _CrossEntropy(torch.autograd.Function):
                 values.sub_(of_all[block])
             grad[block] = values.scatter_add_(2, place[block], of_target[block])
             del values  # before the next block's are allocated
-        return grad, None, None, None
+        # Multiplying by zero would not do: the logits of padding need not be finite.
+        return grad.masked_fill_(~counts.unsqueeze(2), 0), None, None, None, None
 
 
 def _place_in_shard(target: Tensor, width: int, settings: _Settings) -> tuple[Tensor, Tensor]:
