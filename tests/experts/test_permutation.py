@@ -1,10 +1,12 @@
 """The permutation functions and the padding modules, against indexing by hand."""
 
+import functools
+
 import pytest
 import torch
 
 import transformer_engine.pytorch as te
-from tests.support import DEVICE, assert_same, randn
+from tests.support import DEVICE, assert_same, randn, simcuda
 
 TOKENS, EXPERTS, FEATURES = 37, 6, 24
 
@@ -92,15 +94,16 @@ def test_a_negative_index_is_no_choice_and_an_expert_may_be_chosen_twice():
     assert_same(te.moe_unpermute(rows, row_id_map, map_type="index"), expected)
 
 
-@pytest.mark.parametrize("surplus", [-9, 4])
-def test_copies_beyond_the_count_are_dropped_and_rows_beyond_the_copies_are_zeros(surplus):
+@pytest.mark.parametrize(("kind", "surplus"), [("index", -9), ("index", 4), ("mask", 4)])
+def test_an_index_drops_copies_beyond_the_count_and_rows_beyond_the_copies_are_zeros(kind, surplus):
     mask = random_mask()
     tokens, _ = sorted_pairs(mask)
     count = len(tokens) + surplus
+    routing = mask if kind == "mask" else torch.arange(EXPERTS, device=DEVICE).where(mask, -1)
 
     def ours(x):
-        rows, row_id_map = te.moe_permute(x, mask, count)
-        return rows, te.moe_unpermute(rows + 1, row_id_map)
+        rows, row_id_map = te.moe_permute(x, routing, count, map_type=kind)
+        return rows, te.moe_unpermute(rows + 1, row_id_map.clone())
 
     def by_hand(x):
         kept = tokens[:count]
@@ -180,6 +183,31 @@ def test_permuting_and_padding_at_once_equals_one_after_the_other(where):
     assert_agree(at_once, in_turn, randn(TOKENS, FEATURES), randn(TOKENS, EXPERTS))
 
 
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize("was_padded", [False, True])
+@pytest.mark.parametrize("align", [1, 8, 5])
+def test_unpermute_finds_the_rows_however_they_are_padded_by_now(align, was_padded, is_copied):
+    mask, x = random_mask(), randn(TOKENS, FEATURES)
+    (tokens, experts), counts = sorted_pairs(mask), mask.sum(0)
+    if was_padded:
+        row_id_map = te.moe_permute_and_pad_with_probs(x, mask.float(), mask, counts, 8)[2]
+    else:
+        row_id_map = te.moe_permute(x, mask, len(tokens))[1]
+    row_id_map = row_id_map.clone() if is_copied else row_id_map
+    padding = -counts % align
+    offsets = padding.cumsum(0) - padding
+    real = torch.arange(len(tokens), device=DEVICE) + offsets[experts]
+    inputs = randn(len(tokens) + int(padding.sum()), FEATURES), randn(TOKENS, EXPERTS)
+
+    def by_hand(rows, probs):
+        return [torch.zeros_like(x).index_add(0, tokens, rows[real] * probs[tokens, experts, None])]
+
+    needs_no_offsets = align == 1 or (align == 8 and was_padded)
+    for given in [offsets, offsets.cpu().int(), *[None] * needs_no_offsets]:
+        ours = functools.partial(te.moe_unpermute, row_id_map=row_id_map, pad_offsets=given)
+        assert_agree(lambda rows, p, ours=ours: [ours(rows, merging_probs=p)], by_hand, *inputs)
+
+
 def test_padding_adds_zeros_after_each_run():
     x = randn(20, 3, grad=True)
     padded, splits = te.Fp8Padding(3)(x, [17, 0, 3])
@@ -211,6 +239,10 @@ def misuses():
         "each chunk once": lambda: te.moe_sort_chunks_by_index(x, sizes, 0 * order),
         r"both be \[chunks\]": lambda: te.moe_sort_chunks_by_index(x, sizes, order[:1]),
         "align_size of 1": lambda: te.moe_permute_and_pad_with_probs(x, x, mask, sizes, 4),
+        "goes with a mask": lambda: te.moe_unpermute(
+            rows, ids, None, None, "index", None, ids[0, 0]
+        ),
+        "an integer for each expert": lambda: te.moe_unpermute(rows, ids, pad_offsets=sizes),
         "adds up to 3": lambda: te.Fp8Padding(2)(x, [1, 2]),
         "once padded to 16": lambda: te.Fp8Unpadding(2)(x, [1, 3]),
         "1 or more: got 0": lambda: te.Fp8Padding(2, 0),
@@ -220,4 +252,40 @@ def misuses():
 def test_bad_arguments_are_explained():
     for message, misuse in misuses().items():
         with pytest.raises(ValueError, match=message):
+            misuse()
+
+
+@pytest.mark.skipif(DEVICE == "cuda" and not simcuda, reason="A GPU is lost once it has asserted")
+def test_wrong_values_are_caught_wherever_they_are():
+    x, mask = randn(4, 8), torch.eye(4, dtype=torch.bool, device=DEVICE)
+    rows, ids = te.moe_permute(x, mask, 4)
+
+    def ints(*values):
+        return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+    def padded(routing, counts):
+        return te.moe_permute_and_pad_with_probs(x, mask.float(), routing, counts, 4)
+
+    wrong = [
+        ("holds 0 and 1", lambda: te.moe_permute(x, ints(0, 1, 2, 3)[:, None], 4)),
+        ("holds 0 and 1", lambda: te.moe_permute_with_probs(x, mask.float(), -mask.int(), -1)),
+        ("holds 0 and 1", lambda: padded(2 * mask, ints(1, 1, 1, 1))),
+        ("map_type='index'", lambda: te.moe_permute(x, ints(0, 1, 1, 0)[:, None], 4)),
+        ("more copies than", lambda: te.moe_permute(x, mask, 3)),
+        ("more copies than", lambda: te.moe_permute_with_probs(x, mask.float(), mask, 0)),
+        ("before any padding", lambda: padded(mask, ints(2, 0, 1, 1))),
+        ("before any padding", lambda: padded(mask, ints(4, 4, 4, 4).cpu())),
+        ("not come with 8 rows", lambda: te.moe_unpermute(rows.repeat(2, 1), ids.clone())),
+        ("not come with 3 rows", lambda: te.moe_unpermute(rows[:3], ids.clone())),
+        ("never falls", lambda: te.moe_unpermute(rows, ids, pad_offsets=ints(0, 1, 0, 0))),
+        ("never falls", lambda: te.moe_unpermute(rows, ids, pad_offsets=ints(-1, 0, 0, 0))),
+        ("beyond the input's 4", lambda: te.moe_unpermute(rows, ids, pad_offsets=ints(0, 0, 0, 1))),
+        ("adds? up to", lambda: te.moe_sort_chunks_by_index(x, ints(1, 2), ints(1, 0))),
+        ("adds? up to", lambda: te.moe_sort_chunks_by_index(x, ints(3, 2), ints(1, 0))),
+        ("0 or more", lambda: te.moe_sort_chunks_by_index(x, ints(5, -1), ints(1, 0))),
+        ("each chunk once", lambda: te.moe_sort_chunks_by_index(x, ints(1, 3), ints(1, 1))),
+        ("each chunk once", lambda: te.moe_sort_chunks_by_index(x, ints(1, 3), ints(-1, 0))),
+    ]
+    for message, misuse in wrong:
+        with pytest.raises(RuntimeError if DEVICE == "cuda" else ValueError, match=message):
             misuse()

@@ -9,6 +9,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.support import give_main_grads
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+from transformer_engine.pytorch import router
 
 BFLOAT16 = {"dtype": torch.bfloat16, "device": "cuda"}
 RECIPES = {None: None, "delayed": DelayedScaling(), "current": Float8CurrentScaling()}
@@ -46,6 +47,20 @@ def test_on_hopper_the_kernels_do_not_grow_with_the_experts(bias):
     assert (many == few) == (os.environ["NULLCUDA_SM"] == "90")
 
 
+@pytest.mark.parametrize("function", ["softmax", "sigmoid", "sqrtsoftplus"])
+def test_the_router_costs_no_wait(function):
+    logits = torch.empty(1000, 12, **BFLOAT16, requires_grad=True)
+    bias = None if function == "softmax" else logits.detach()[0].float()
+    with nullcuda.calls() as seen:
+        probs, mask = router.fused_topk_with_score_function(
+            logits, 4, False, 3, 2, 2.5, function, bias, "bitmap_u8"
+        )
+        mask, scores = router.fused_compute_score_for_moe_aux_loss(logits, 4, function)
+        loss = router.fused_moe_aux_loss(scores, mask.sum(0), mask.sum() // 4, 12, 4, 0.1)
+        (loss + probs.sum()).backward()
+    assert seen.waits == []
+
+
 @pytest.mark.parametrize("triton", ["0", "1"])
 def test_permutations_cost_no_wait(triton, monkeypatch):
     monkeypatch.setenv("NVTE_TRITON", triton)
@@ -55,6 +70,9 @@ def test_permutations_cost_no_wait(triton, monkeypatch):
     with nullcuda.calls() as seen:
         rows, each, row_id_map = te.moe_permute_with_probs(x, probs, mask, 2000)
         rows, each = te.moe_sort_chunks_by_index_with_probs(rows, each, chunks, chunks)
+        te.moe_unpermute(rows, row_id_map.clone(), pad_offsets=chunks)
+        te.moe_unpermute(te.moe_permute(x, mask.int(), 2000)[0], row_id_map.clone())
+        te.moe_permute_and_pad_with_probs(x, probs, mask, torch.arange(12), 16)
         padded, _ = te.Fp8Padding(2)(rows, [1999, 1])
         y = te.moe_unpermute(te.Fp8Unpadding(2)(padded, [1999, 1]), row_id_map, probs)
         rows, row_id_map = te.moe_permute(y, mask[:, :2].int(), -1, map_type="index")

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 
 
-def of_mask(mask: Tensor, rows: int, shifts: Tensor | None = None) -> Tensor:
-    """Returns the places for ``[tokens, experts]`` of bool.
-
-    Each expert's rows move down by its shift.
-    """
+def of_mask(mask: Tensor) -> Tensor:
+    """Returns the places for ``[tokens, experts]`` of bool."""
     counts = mask.t().reshape(-1).cumsum(0, dtype=torch.int32).view(mask.shape[::-1]).t()
-    if shifts is not None:
-        counts = counts + shifts.int()
-    return (counts - 1).where(mask & (counts <= rows), -1).contiguous()
+    return (counts - 1).where(mask, -1).contiguous()
+
+
+def shifted(places: Tensor, offsets: Tensor) -> Tensor:
+    """Returns a mask's places once each expert's rows have moved down by its offset."""
+    return (places + offsets.int()).where(places >= 0, -1)
 
 
 def of_indices(experts: Tensor, rows: int) -> Tensor:
     """Returns the places for ``[tokens, topk]`` of experts' numbers.
 
-    A negative number is no choice.
+    A negative number is no choice. Copies beyond ``rows`` are dropped.
     """
     flat = experts.reshape(-1)
     order = flat.where(flat >= 0, torch.iinfo(flat.dtype).max).argsort(stable=True)
