@@ -121,7 +121,9 @@ def worst_error(case, setup):
     shards = [x[own] for x, own in zip(case.inputs, (rows, columns, columns))]
     found, parts = _run(module, case, shards, call, grad[rows])
     expected = [x[own] for x, own in zip(whole, (rows, rows, columns, columns))]
-    return max(map(error, [*found, *map(setup.summed, parts)], [*expected, *others]))
+    largest = [each.clamp(min=-1e4) for each in module.largest["found"]]  # it may be infinite
+    found += [*map(setup.summed, parts), *largest[1:]]
+    return max(map(error, found, [*expected, *others, *largest[:1]]))
 
 
 def draw_case(seed, setup, ranks):

@@ -228,6 +228,35 @@ def dropout_has_the_gradients_of_its_own_mask():
         assert kept.sum().item() / (36 * 8 * 4) == pytest.approx(0.75, abs=0.08)
 
 
+def ranks_with_one_seed_drop_other_places():
+    """All inputs are alike, so only dropout sets one rank's results, or its heads', apart."""
+
+    def of_each_rank(x):
+        rows = x.new_zeros(4, x.numel())
+        rows[dist.get_rank()] = x.flatten()
+        return setup("four").summed(rows)
+
+    def tracker_with_one_seed():
+        tracker = te.CudaRNGStatesTracker()
+        tracker.add("model-parallel-rng", 5)
+        return lambda: tracker
+
+    q = torch.zeros(2, 8, 4, 8, device=DEVICE, dtype=DTYPE)
+    options = {"attention_dropout": 0.5, "attn_mask_type": "no_mask"}
+    for own in (setup("four"), setup("four", "a2a"), setup("both")):
+        for tracker in (None, tracker_with_one_seed()):
+            torch.manual_seed(0)
+            module = attention(own, 4, 4, **options, get_rng_state_tracker=tracker)
+            first, second = (module(q, q, q + 1) for _ in range(2))
+            by_head = of_each_rank(first.view(16, 4, 8)).view(64, 4, 8).transpose(0, 1)
+            assert len(of_each_rank(first).unique(dim=0)) == len(by_head.unique(dim=0)) == 4
+            assert not torch.equal(first, second)
+        model = layer(hidden_dropout=0.5, **own.options)
+        out = model(q.flatten(2) + torch.arange(32, device=DEVICE))
+        assert len(of_each_rank(out).unique(dim=0)) == 4
+        assert len(of_each_rank(torch.rand(8, device=DEVICE)).unique(dim=0)) == 1  # still in step
+
+
 def saved_bytes(module, tensors):
     storages = {}
 
@@ -399,23 +428,33 @@ def the_group_may_change_before_backward():
 
 
 def checkpoints_change_no_bit():
+    """The ranks have one seed. Between the two runs, another microbatch has another group."""
     torchs = torch.utils.checkpoint.checkpoint
     ways = (
-        lambda model, x: model(x),
-        lambda model, x: model(x, checkpoint_core_attention=True),
-        te.checkpoint,
-        functools.partial(torchs, use_reentrant=True),
-        functools.partial(torchs, use_reentrant=False),
+        lambda run, x: run(x),
+        lambda run, x: run(x, checkpoint_core_attention=True),
+        *(
+            functools.partial(checkpoint, use_reentrant=is_reentrant)
+            for checkpoint in (te.checkpoint, torchs)
+            for is_reentrant in (True, False)
+        ),
+        lambda run, x: torchs(lambda x: te.checkpoint(run, x), x, use_reentrant=True),
     )
-    for own in (setup("four"), setup("four", "a2a"), setup("both")):
-        outcomes = []
-        for way in ways:
-            model = layer(attention_dropout=0.1 if DEVICE == "cuda" else 0.0, **own.options)
-            torch.manual_seed(dist.get_rank())
-            x = randn(4, 2, 32, dtype=DTYPE, grad=True)
-            way(model, x).sum().backward()
-            outcomes.append([x.grad, gradients(model)])
-        assert_same(outcomes[1:], outcomes[:1] * 4)
+    angles, outcomes = te.RotaryPositionEmbedding(8)(16).to(DEVICE), []
+    dropout = {"attention_dropout": 0.1, "hidden_dropout": 0.1, "drop_path_rate": 0.1}
+    for way in ways:
+        model, pending = layer(**dropout), []
+        torch.manual_seed(0)
+        for own in (setup("four"), None, setup("pair", "a2a"), setup("both")):
+            model.set_context_parallel_group(**own.options if own else {"cp_group": None})
+            x = (randn(4, 2, 32, dtype=DTYPE) + dist.get_rank()).requires_grad_()
+            pending.append((x, way(functools.partial(model, rotary_pos_emb=angles), x)))
+        model.set_context_parallel_group(groups()["across"])
+        for _, out in pending:
+            out.square().sum().backward()
+        assert model.self_attention.core_attention.cp_group is groups()["across"]
+        outcomes.append([[x.grad for x, _ in pending], gradients(model)])
+    assert_same(outcomes[1:], outcomes[:1] * (len(ways) - 1))
 
 
 def ranks_with_unlike_offloading_get_the_same_bits(name, comm_type):
@@ -530,6 +569,7 @@ SCENARIOS = {
         one_rank_may_keep_its_mask_while_the_others_change,
         one_rank_may_have_copies_where_the_others_have_one_tensor,
         dropout_has_the_gradients_of_its_own_mask,
+        ranks_with_one_seed_drop_other_places,
         a_rank_saves_only_its_share,
         transfers_are_under_way_during_kernels,
         layers_with_rope_equal_one_process,

@@ -118,9 +118,46 @@ def packed_sequences_equal_one_process():
         assert_close_gradients({"qkv": grad}, {"qkv": expected_grad})
 
 
+def it_sees_the_largest_scores_of_one_process():
+    """They are what ``qk_clip`` goes by."""
+    outcomes = []
+    for make in (start, start_with_both_methods):
+        training = make(log_max_attention_logit=True)
+        training.step(0, replica=0)
+        cores = [layer.self_attention.core_attention for layer in training.gpt.decoder.layers]
+        outcomes.append(torch.stack([core.current_max_attn_logits for core in cores]))
+    assert outcomes[0].shape == (2, 4) and outcomes[0].min() > 0
+    torch.testing.assert_close(*outcomes, atol=0, rtol=0.03)
+
+
+def its_checkpoint_repeats_the_first_runs_group_and_dropout():
+    from megatron.core import tensor_parallel
+
+    training = start(**SHARED, attention_dropout=0.5)
+    core = training.gpt.decoder.layers[0].self_attention.core_attention
+    group, tracker = core.cp_group, tensor_parallel.get_cuda_rng_tracker()
+    (heads, size), (groups, _), _ = core._heads()
+    shards = [torch.randn(8, 2, n, size, device="cuda").bfloat16() for n in (heads, groups, groups)]
+    states, outcomes = tracker.get_states(), []
+
+    def run(*inputs):
+        return te.DotProductAttention.forward(core, *inputs)
+
+    for way in (run, lambda *inputs: tensor_parallel.checkpoint(run, False, *inputs)):
+        tracker.set_states(dict(states))
+        core.cp_group, inputs = group, [x.clone().requires_grad_() for x in shards]
+        out = way(*inputs)
+        core.cp_group = None
+        out.square().sum().backward()
+        outcomes.append([x.grad for x in inputs])
+    assert_same(*outcomes)
+
+
 SCENARIOS = {
     "against one process": it_trains_as_one_process_does,
     "offloaded": offloading_changes_no_bit,
+    "largest scores": it_sees_the_largest_scores_of_one_process,
+    "checkpointed": its_checkpoint_repeats_the_first_runs_group_and_dropout,
     "packed": packed_sequences_equal_one_process,
 }
 

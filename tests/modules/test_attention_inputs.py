@@ -37,6 +37,40 @@ def both_sides(bounds):
     return {"cu_seqlens_q": bounds, "cu_seqlens_kv": bounds}
 
 
+# Stacked inputs
+
+
+@pytest.mark.parametrize("dim", [-3, -2])
+@pytest.mark.parametrize("layout", ["sbhd", "bshd", "thd"])
+def test_inputs_may_come_stacked_in_one_tensor(layout, dim):
+    inputs, call = qkv(groups=HEADS), {}
+    q, k, v = inputs
+    if layout == "thd":
+        (q, k, v), call = (x[0] for x in inputs), both_sides(cumulative([3, 4]))
+    module = core(HEADS, qkv_format=layout)
+    for stacked in (
+        {"qkv_layer": torch.stack((q, k, v), dim)},
+        {"query_layer": q, "kv_layer": torch.stack((k, v), dim)},
+    ):
+        found = module(**stacked, qkv_interleave_dim=dim, **call)
+        assert_matches(found, module(q, k, v, **call), inputs)
+
+
+def test_inputs_that_are_missing_or_given_twice_are_refused():
+    q, k, v = qkv(groups=HEADS)
+    all_three, module = torch.stack((q, k, v), -3), core(HEADS)
+    for call, message in (
+        (lambda: module(q, k), "or qkv_layer alone"),
+        (lambda: module(q, qkv_layer=all_three), "or qkv_layer alone"),
+        (lambda: module(q, k, v, kv_layer=all_three[:, :, 1:]), "or qkv_layer alone"),
+        (lambda: module(q, kv_layer=all_three), "must end in \\(2, heads, size"),
+        (lambda: module(qkv_layer=all_three, qkv_interleave_dim=-2), "must end in \\(heads, 3"),
+        (lambda: module(qkv_layer=all_three, qkv_interleave_dim=2), "must be one of"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
 # Bounds
 
 
@@ -110,6 +144,20 @@ def test_what_cannot_be_obeyed_in_a_batch_is_refused(call, message):
         core()(*qkv(), **call)
 
 
+@pytest.mark.parametrize("layout", ["sbhd", "bshd"])
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_padded_bounds_of_a_batch_are_its_rows_starts_or_its_bounds_again(layout, device):
+    inputs = [x.transpose(0, 1) if layout == "sbhd" else x for x in qkv(5, 7)]
+    module = core(qkv_format=layout, attn_mask_type="padding", attention_type="cross")
+    call = {"cu_seqlens_q": cumulative([5, 2, 4]), "cu_seqlens_kv": cumulative([3, 7, 1])}
+    for starts in (call.values(), (cumulative([5] * 3), cumulative([7] * 3))):
+        padded = {f"{name}_padded": x.to(device, copy=True) for name, x in zip(call, starts)}
+        assert_same(module(*inputs, **call, **padded), module(*inputs, **call))
+    with pytest.raises(ValueError, match="must equal cu_seqlens_q, or rise"):
+        bounds = {"cu_seqlens_q": torch.tensor([0, 5, 7, 11])}
+        module(*inputs, **bounds, cu_seqlens_q_padded=torch.tensor([0, 5, 8, 12]))
+
+
 def test_a_layer_passes_on_the_lengths_of_its_own_keys():
     layer = randomized(gpt_layer(16, attn_input_format="bshd", self_attn_mask_type="no_mask"))
     x = randn(2, 6, 16)
@@ -167,6 +215,31 @@ def test_a_packed_batch_takes_only_a_mask_that_repeats_its_bounds():
     for mask in (band(7, 7, left=1), padding([3, 2], 4)):
         with pytest.raises(ValueError, match="may hide some"):
             module(*inputs, mask, **call)
+
+
+@pytest.mark.parametrize("kind", ["self", "cross"])
+@pytest.mark.parametrize("has_gaps", [False, True])
+def test_a_packed_batch_takes_only_a_pair_of_masks_that_repeats_its_bounds(kind, has_gaps):
+    inputs = [x[0] for x in qkv(7, 9)]
+    call = {"cu_seqlens_q": cumulative([2, 3]), "cu_seqlens_kv": cumulative([5, 1])}
+    if has_gaps:
+        call |= {
+            "cu_seqlens_q_padded": cumulative([4, 3]),
+            "cu_seqlens_kv_padded": cumulative([6, 3]),
+        }
+    module = core(qkv_format="thd", attn_mask_type="padding_causal", attention_type=kind)
+    of_q, of_kv = padding([2, 3], 4), padding([5, 1], 8)
+    for pair in ((of_q, of_kv), [of_q[:, 0, 0], of_kv.mT], (padding([7], 7), padding([7], 9))):
+        assert_same(module(*inputs, pair, **call), module(*inputs, **call))
+    for pair in (
+        (padding([2, 2], 4), of_kv),
+        (of_q, padding([4, 1], 8)),
+        (of_q, padding([0, 0], 8)),
+        (of_q, padding([4, 1], 4)),
+        (of_q, None),
+    ):
+        with pytest.raises(ValueError, match="may hide some"):
+            module(*inputs, pair, **call)
 
 
 @pytest.mark.parametrize("mask_type", ["causal", "no_mask"])
@@ -404,6 +477,24 @@ def test_a_layers_sinks_are_parameters_that_start_at_zero():
     assert not list(core(softmax_type="off-by-one").parameters())
 
 
+def test_sinks_that_are_off_by_one_are_zeros_outside_the_state_dict():
+    layer = gpt_layer(16, softmax_type="off-by-one", device="meta")
+    attention = layer.to_empty(device=DEVICE).bfloat16().self_attention.core_attention
+    assert_same(attention.softmax_offset, torch.zeros(4, device=DEVICE))
+    assert "softmax_offset" not in attention.state_dict()
+    assert attention.cpu().softmax_offset.is_cpu
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_sinks_that_are_off_by_one_get_a_gradient_if_asked(dtype):
+    inputs = [x.to(dtype) for x in qkv()]
+    modules = [core(softmax_type=kind) for kind in ("off-by-one", "learnable")]
+    for module in modules:
+        module.softmax_offset.requires_grad = True
+        module(*inputs).sum().backward()
+    assert_same(*(module.softmax_offset.grad for module in modules))
+
+
 def test_a_layer_passes_on_its_softcap_and_a_call_may_override_it():
     plain, x = randomized(gpt_layer(16)), randn(6, 2, 16) * 3
     capped = gpt_layer(16, softcap=0.5)
@@ -426,9 +517,16 @@ def test_a_bias_that_hides_every_key_gives_zeros_under_a_softcap():
 def test_a_module_that_was_pickled_without_the_newer_options_still_runs():
     module, inputs = core(), qkv()
     older = copy.copy(module)
-    for name in ("softcap", "softmax_type", "softmax_offset"):
+    for name in ("softcap", "softmax_type", "softmax_offset", "return_max_logit", "deterministic"):
         del vars(older)[name]
     assert_same(pickle.loads(pickle.dumps(older))(*inputs), module(*inputs))
+
+
+def test_a_module_that_was_pickled_without_its_zero_sinks_still_runs():
+    module, inputs = core(softmax_type="off-by-one"), qkv()
+    older = copy.copy(module)
+    older.softmax_offset = None
+    assert_same(pickle.loads(pickle.dumps(older)).to(DEVICE)(*inputs), module(*inputs))
 
 
 # Decoding

@@ -34,6 +34,7 @@ class Scoring(NamedTuple):
     groups: int
     sizes: tuple[int, int]
     dtype: torch.dtype
+    return_max_logit: bool
 
     @classmethod
     def drawn(cls, draw, mask_types):
@@ -51,6 +52,7 @@ class Scoring(NamedTuple):
             draw.choice([1, 2, HEADS]),
             draw.choice([(8, 8), (8, 8), (16, 8), (6, 10)]),
             torch.float16 if DEVICE == "cuda" and draw.random() < 0.7 else torch.float32,
+            draw.random() < 0.4,
         )
 
     def module(self, layout, kind="self"):
@@ -66,9 +68,13 @@ class Scoring(NamedTuple):
             softmax_scale=0.4,
             softmax_type=self.softmax_type,
             softcap=self.softcap,
+            return_max_logit=self.return_max_logit,
         )
         for offset in module.parameters():
             torch.nn.init.normal_(offset)
+        module.largest = {"found": [], "expected": []}
+        if self.return_max_logit:
+            module.register_forward_hook(set_largest_aside)
         return module
 
     def inputs(self, batch, queries, keys):
@@ -98,6 +104,21 @@ class Scoring(NamedTuple):
     @property
     def tolerance(self):
         return 1e-2 if self.dtype == torch.float16 else 2e-4
+
+
+def set_largest_aside(module, _, results):
+    module.largest["found"].append(results[1])
+    return results[0]
+
+
+def check_largest(scoring, module):
+    """The latest call's ``max_logit``, against the sequences that ``formula`` has had since."""
+    if scoring.return_max_logit:
+        found, expected = module.largest["found"].pop(), torch.stack(module.largest["expected"])
+        assert found.dtype == scoring.dtype and not found.requires_grad
+        limit = scoring.tolerance
+        torch.testing.assert_close(found.float(), expected.amax(0), rtol=limit, atol=limit)
+    module.largest["expected"].clear()
 
 
 def formula(scoring, module, call, inputs, row, queries, keys, excluded=None, case=None):
@@ -136,6 +157,10 @@ def formula(scoring, module, call, inputs, row, queries, keys, excluded=None, ca
         scores = (
             scores - call["alibi_slopes"].expand(shape[:2])[row, :, None, None] * distance.abs()
         )
+    shown = scores.detach().masked_fill(hidden, -math.inf).flatten(1)
+    module.largest["expected"].append(
+        torch.nn.functional.pad(shown, (0, 1), value=-math.inf).amax(1)
+    )
     weights = scores.exp() * ~hidden
     total = weights.sum(-1, keepdim=True)
     if scoring.softmax_type == "learnable":
@@ -237,6 +262,7 @@ def check_batch(draw):
         )
     leaves = [*inputs, *module.parameters(), call.get("core_attention_bias", torch.empty(0))]
     assert_matches(out, expected, leaves, scoring.tolerance)
+    check_largest(scoring, module)
 
 
 def packed(x, lengths, gaps):
@@ -287,6 +313,7 @@ def check_packed(draw):
         pieces += own, own.new_zeros(gap, own.size(1))
     leaves = [*inputs, *module.parameters(), call.get("core_attention_bias", torch.empty(0))]
     assert_matches(out, torch.cat(pieces), leaves, scoring.tolerance)
+    check_largest(scoring, module)
 
 
 @torch.no_grad()
@@ -351,6 +378,7 @@ def check_decoding(draw):
             torch.testing.assert_close(
                 out[index].float(), expected, rtol=0, atol=2 * scoring.tolerance
             )
+        check_largest(scoring, module)
 
 
 @contextlib.contextmanager

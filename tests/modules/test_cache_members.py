@@ -1,5 +1,7 @@
 """The members of ``InferenceParams`` that generation code reads and writes."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -76,6 +78,93 @@ def test_beam_search_reorders_the_cache(layout, one_has_finished):
     results = decode(cache, {key: third[key] for key in ids} | {"e": third["a"]}, layout)
     expected = [last_of(first[ids[p]], second[ids[p]], third[key]) for p, key in zip(parents, ids)]
     torch.testing.assert_close(results[:, 0], torch.stack([*expected, last_of(third["a"])]))
+
+
+def replaced(move):
+    def reorder(cache, parents):
+        manager = cache.cache_manager
+        manager.cache = {
+            n: tuple(move(x, parents) for x in both) for n, both in manager.cache.items()
+        }
+        return cache
+
+    return reorder
+
+
+def in_place(cache, parents):
+    for store in cache.cache_manager.cache[1]:
+        store.data[: len(parents)] = store[parents]
+    return cache
+
+
+def into_another_cache(cache, parents):
+    other = te.InferenceParams(len(parents), 8, HEADS, SIZE)
+    other.allocate_memory(1)
+    other.sequence_len_offset = cache.sequence_len_offset
+    if cache.sequences:
+        other.pre_step(dict.fromkeys(range(len(parents)), 4))
+    for target, store in zip(other.cache_manager.cache[1], cache.cache_manager.cache[1]):
+        target.copy_(store[parents])
+    return other
+
+
+REORDERINGS = {
+    "indexed": replaced(lambda x, parents: x[parents]),
+    "selected": replaced(lambda x, parents: x.index_select(0, parents)),
+    "row by row": replaced(lambda x, parents: torch.stack([x[n] for n in parents.tolist()])),
+    "through the host": replaced(lambda x, rows: x.cpu().double()[rows.cpu()].to(x)),
+    "in place": in_place,
+    "into another cache": into_another_cache,
+}
+
+
+def padded_prompts():
+    """Three prompts and their padding. A real key of negative zeros must not pass for padding."""
+    prompts = randn(3, 4, HEADS, SIZE)
+    prompts[:, 2] = -0.0
+    hidden = torch.tensor([[0, 0, 0, 0], [1, 1, 0, 0], [0, 1, 0, 1]], device=DEVICE).bool()
+    return prompts, hidden
+
+
+def assert_continues(cache, prompts, hidden):
+    new = randn(len(prompts), 1, HEADS, SIZE)
+    found = attention()(new, new, new, inference_params=cache)[:, 0]
+    expected = [last_of(x[~mask], last) for x, mask, last in zip(prompts, hidden, new)]
+    torch.testing.assert_close(found, torch.stack(expected))
+
+
+@pytest.mark.parametrize("uses_pre_step", [False, True])
+@pytest.mark.parametrize("parents", [[1, 2, 0], [2, 2, 1], [1, 0]], ids=str)
+@pytest.mark.parametrize("how", REORDERINGS)
+def test_each_row_takes_its_padding_along(how, parents, uses_pre_step):
+    (prompts, hidden), cache = padded_prompts(), te.InferenceParams(4, 8)
+    if uses_pre_step:
+        cache.pre_step(dict.fromkeys(range(3), 4))
+    attention()(prompts, prompts, prompts, hidden[:, None, None], inference_params=cache)
+    cache.sequence_len_offset = 4
+    cache = REORDERINGS[how](cache, torch.tensor(parents, device=DEVICE))
+    if uses_pre_step:
+        cache.pre_step(dict.fromkeys(range(len(parents)), 1))
+    assert_continues(cache, prompts[parents], hidden[parents])
+
+
+def test_prompts_are_repeated_for_their_beams_with_padding_that_came_late():
+    (prompts, hidden), cache = padded_prompts(), te.InferenceParams(6, 8)
+    hidden[:, :3] = False
+    for span, mask in ((slice(3), None), (slice(3, 4), hidden[:, None, None, 3:])):
+        attention()(*[prompts[:, span]] * 3, mask, inference_params=cache)
+        cache.sequence_len_offset = span.stop
+    replaced(lambda x, _: x[:3].repeat_interleave(2, 0))(cache, None)
+    assert_continues(cache, prompts.repeat_interleave(2, 0), hidden.repeat_interleave(2, 0))
+
+
+def test_a_cache_that_was_pickled_with_its_padding_beside_it_keeps_that():
+    (prompts, hidden), cache = padded_prompts(), te.InferenceParams(3, 8)
+    attention()(prompts, prompts, prompts, inference_params=cache)
+    cache.sequence_len_offset = 4
+    del cache._is_padded
+    cache._padding = {1: torch.cat([hidden, torch.zeros_like(hidden)], 1)}
+    assert_continues(pickle.loads(pickle.dumps(cache)), prompts, hidden)
 
 
 def test_mistakes_are_named():

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_engine.pytorch as te
-from transformer_engine.pytorch.attention import flash, sdpa
+from transformer_engine.pytorch.attention import flash
 
 GIB, TOKENS = 2**30, 8192
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
@@ -18,9 +18,8 @@ IS_HOPPER = torch.cuda.get_device_capability() == (9, 0)
 
 
 @pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    """Any warning is an error, and no shape has been seen."""
-    monkeypatch.setattr(sdpa, "_cudnn_shapes", set())
+def strict():
+    """Any warning is an error."""
     torch.use_deterministic_algorithms(False)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -42,6 +41,7 @@ def measure(queries=(1, TOKENS), keys=None, sizes=(128, 128), call=dict, dtype=N
     before = torch.cuda.memory_allocated()
     with nullcuda.calls() as seen:
         out = module(*(x.requires_grad_() for x in inputs), **keywords)
+        out = out[0] if module.return_max_logit else out
         out.backward(torch.empty_like(out))
     return seen, torch.cuda.max_memory_allocated() - before
 
@@ -177,11 +177,44 @@ def test_we_give_flash_attention_the_heads_that_torch_would(dropout):
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="only Hopper prefers cuDNN")
-def test_lengths_that_vary_stop_asking_cudnn_for_plans():
-    lengths = [1024 + 16 * step for step in range(8)]
-    first, again = ([kinds(measure((1, n))[0]) for n in lengths] for _ in range(2))
-    assert first == again == [{"cudnn"}] * 4 + [{"flash"}] * 4
+def test_only_round_lengths_ask_cudnn_for_plans_whatever_came_before():
+    lengths = [512 * (1 + step // 2) + 16 * (step % 2) for step in range(12)]
+    for order in (lengths, lengths[::-1]):
+        found = {n: kinds(measure((1, n))[0]) for n in order}
+        assert [found[n] for n in lengths] == [{"cudnn"}, {"flash"}] * 6
     assert cuda.cudnn_sdp_enabled()
+
+
+def test_the_largest_scores_take_no_wait_and_no_more_memory_than_backward():
+    _, plain = measure((1, 2 * TOKENS))
+    seen, peak = measure((1, 2 * TOKENS), return_max_logit=True)
+    assert not seen.waits and peak < 1.1 * plain
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": torch.float32},
+        {"queries": (TOKENS,), "call": skewed},
+        {"call": t5_bias, "attn_mask_type": "no_mask"},
+    ],
+)
+@pytest.mark.parametrize("allowed", ["0", "1"])
+def test_upstreams_variable_makes_backward_deterministic(options, allowed, monkeypatch):
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", allowed)
+    modes = set()
+
+    class Listener(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "attention_backward" in operator.name():
+                modes.add(torch.are_deterministic_algorithms_enabled())
+            return operator(*args, **kwargs or {})
+
+    with Listener():
+        seen, _ = measure(**{"queries": (1, 2048)} | options)
+    assert modes == {allowed == "0"} and not torch.are_deterministic_algorithms_enabled()
+    assert allowed == "1" or kinds(seen) <= {"flash", "efficient"}
 
 
 def test_layers_wait_once_between_them_for_what_the_host_must_know():

@@ -51,6 +51,23 @@ class Layer(nn.Module):
         return self.layer(x.flatten(0, 1) if is_packed else x, **self.call()).view(x.shape)
 
 
+class WithLargestScores(Layer):
+    """Its attention is scaled by its largest scores, so those count in every result."""
+
+    def __init__(self):
+        super().__init__({}, dict)
+        core = self.layer.self_attention.core_attention
+        core.return_max_logit = True
+        core.register_forward_hook(lambda _, __, results: results[0] * results[1].mean())
+
+
+@pytest.mark.long
+def test_the_largest_scores_are_the_same_under_a_budget_and_in_tiles(slow_link):
+    x = randn(2, LENGTH, WIDTH, dtype=DTYPE)
+    check_offloading(stack(WithLargestScores, 2), x, via=Hooked, activation_budget=0, steps=2)
+    check_tiles(lambda model: loss_of(model(x)).backward(), stack(WithLargestScores, 2))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("form", FORMS)
 def test_a_budget_replays_it_with_the_same_bits(form, slow_link):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._torch.compiler import never_compiled
 from .attention.masks import Mask
 from .attention.multi_head_attention import CompositeModule, MultiheadAttention
-from .attention.parallel.groups import GivenGroups
+from .attention.parallel.groups import GivenGroups, own_dropout
 from .common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from .module import LayerNorm, LayerNormMLP, RMSNorm
 from .module.function import autocast_dtype
@@ -248,7 +248,8 @@ class TransformerLayer(CompositeModule):
         if isinstance(branch, tuple):
             branch, residual = branch
         if self.training and self.hidden_dropout:
-            branch = F.dropout(branch, self.hidden_dropout)
+            with own_dropout(self._context_groups(), branch):
+                branch = F.dropout(branch, self.hidden_dropout)
         if self.training and self.drop_path_rate and drops_path:
             shape = [1] * branch.dim()
             batch = self.attn_input_format.index("b")

@@ -47,7 +47,7 @@ def suits_flash(
     q: Tensor, v: Tensor, terms: Terms, settings: AttentionSettings, sequences: int
 ) -> bool:
     return (
-        not (terms.change_scores or settings.softcap)
+        not (terms.change_scores or settings.needs_scores)
         and flash.takes(q, v, settings.dropout)
         and sequences <= flash.MOST_SEQUENCES
         and transforms.runs_functions_plainly()
@@ -77,8 +77,11 @@ def _attend_band(
 def _attend_seen(
     q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
 ) -> Tensor:
+    if settings.reports_largest:
+        return blockwise.report_largest(q, k, terms, band, settings)
     is_plain = band.needs_no_mask and terms.sinks is None and q.size(3) == v.size(3)
-    if is_plain and q.itemsize == 2 and q.is_cuda and not (terms.change_scores or settings.softcap):
+    needs_more = terms.change_scores or settings.softcap or settings.forces_determinism
+    if is_plain and q.itemsize == 2 and q.is_cuda and not needs_more:
         return sdpa.attend(q, k, v, None, bool(band.hides_later), settings)
     if suits_flash(q, v, terms, settings, q.size(0)) and flash.takes_band(band):
         return flash.attend_rows(q, k, v, terms.sinks, band, settings)

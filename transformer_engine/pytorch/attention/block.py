@@ -31,6 +31,33 @@ def attend(
     return out if zeroed is None else replayable(f"{settings.name}.masked", _zeroed, out, zeroed)
 
 
+def report_largest(
+    q: Tensor, k: Tensor, terms: Terms, band: Band, settings: AttentionSettings
+) -> Tensor:
+    """Returns each query's report, as ``[batch, length, heads, 2]``: see Note [Largest scores]."""
+    with without_autocast(q):
+        scores, zeroed = _scores(q, k, terms, band, settings)
+    reports = F.pad(scores.amax(-1, keepdim=True).transpose(1, 2), (0, 1), value=1)
+    return reports if zeroed is None else _zeroed(reports, zeroed)
+
+
+def _scores(
+    q: Tensor, k: Tensor, terms: Terms, band: Band, settings: AttentionSettings
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the masked scores in the dtype of ``q``, and the queries that see no key."""
+    batch, queries, heads, size = q.shape
+    # The heads that share keys are stacked, so that the keys need no copies.
+    stacked = (q * settings.scale).transpose(1, 2).reshape(batch, k.size(2), -1, size)
+    scores = (stacked @ k.to(q.dtype).permute(0, 2, 3, 1)).view(batch, heads, queries, -1)
+    bias = None if terms.bias is None else terms.bias.to(q.dtype)
+    if bias is not None and settings.is_bias_pre_scale:
+        scores, bias = scores + bias * settings.scale, None
+    if settings.softcap:
+        scores = (scores / settings.softcap).tanh() * settings.softcap
+    mask, zeroed = _mask(terms._replace(bias=bias), band, settings.pattern, q)
+    return scores if mask is None else scores + mask, zeroed
+
+
 def _by_formula(
     q: Tensor, k: Tensor, v: Tensor, terms: Terms, band: Band, settings: AttentionSettings
 ) -> Tensor:
@@ -38,18 +65,7 @@ def _by_formula(
     dtype = torch.promote_types(q.dtype, torch.float32)
     batch, queries, heads, _ = q.shape
     groups = k.size(2)
-    wide = q.to(dtype) * settings.scale
-    # The heads that share keys are stacked, so that the keys need no copies.
-    stacked = wide.transpose(1, 2).reshape(batch, groups, -1, q.size(3))
-    scores = (stacked @ k.to(dtype).permute(0, 2, 3, 1)).view(batch, heads, queries, -1)
-    bias = None if terms.bias is None else terms.bias.to(dtype)
-    if bias is not None and settings.is_bias_pre_scale:
-        scores, bias = scores + bias * settings.scale, None
-    if settings.softcap:
-        scores = (scores / settings.softcap).tanh() * settings.softcap
-    mask, zeroed = _mask(terms._replace(bias=bias), band, settings.pattern, wide)
-    scores = scores if mask is None else scores + mask
-
+    scores, zeroed = _scores(q.to(dtype), k, terms, band, settings)
     sinks = scores.new_full((), -math.inf) if terms.sinks is None else terms.sinks.to(dtype)
     top = torch.maximum(scores.amax(-1, keepdim=True), sinks).detach()
     top = top.masked_fill(top == -math.inf, 0)  # a bias may hide every key

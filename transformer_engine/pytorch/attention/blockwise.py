@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._torch import autograd_state, transforms
+from ..distributed import rng
 from ..module.function import without_autocast
 from ..module.saved import replayable
-from . import block, flash, sdpa
+from . import block, determinism, flash, sdpa
 from .pattern import Band
 from .scores import AttentionSettings, Terms
 
@@ -41,7 +42,7 @@ def attend(
         (planes, rows), most = _mask_size(terms, band), _MASK_TO_QUERIES * q.numel()
     inputs = q, k, v, *terms
     built = planes * rows * band.keys
-    if not built or _may_be_kept(built, inputs):
+    if (not built or _may_be_kept(built, inputs)) and not settings.forces_determinism:
         return block.attend(q, k, v, terms, band, settings)
     if not transforms.runs_functions_plainly():
         warnings.warn(
@@ -50,13 +51,35 @@ def attend(
             stacklevel=2,
         )
         return block.attend(q, k, v, terms, band, settings)
-    most = max(most, _LEAST_BLOCK.get(q.device.type, 0))
-    width = min(band.keys, band.high - band.low + _MOST_ROWS)
-    rows = min(_MOST_ROWS, max(_LEAST_ROWS, most // (planes * width) // _LEAST_ROWS * _LEAST_ROWS))
-    blocks = _Blocks(band, rows, settings, q, v)
+    blocks = _Blocks(_cut(band, max(1, planes), most, q), settings, q, v)
     return replayable(
         f"{settings.name}.blocks", functools.partial(_InBlocks.apply, blocks), *inputs
     )
+
+
+def report_largest(
+    q: Tensor, k: Tensor, terms: Terms, band: Band, settings: AttentionSettings
+) -> Tensor:
+    """Returns each query's report, as ``[batch, length, heads, 2]``: see Note [Largest scores]."""
+    reports = [
+        block.report_largest(q[:, rows], k[:, columns], terms.part(rows, columns), own, settings)
+        for rows, columns, own in _cut(band, len(q) * q.size(2), q.numel(), q)
+    ]
+    return torch.cat(reports[::-1], 1)
+
+
+def _cut(band: Band, planes: int, most: int, q: Tensor) -> list[tuple[slice, slice, Band]]:
+    """Returns the queries, keys and band of blocks that have about ``most`` elements each.
+
+    ``planes`` is their batch times their heads. The last queries come first, since their blocks are
+    the widest, so that the rest reuse their memory.
+    """
+    most = max(most, _LEAST_BLOCK.get(q.device.type, 0))
+    width = min(band.keys, band.high - band.low + _MOST_ROWS)
+    size = min(_MOST_ROWS, max(_LEAST_ROWS, most // (planes * width) // _LEAST_ROWS * _LEAST_ROWS))
+    firsts = reversed(range(0, band.queries, size))
+    spans = (slice(first, min(first + size, band.queries)) for first in firsts)
+    return [(rows, *band.seen_by(rows)) for rows in spans]
 
 
 def _may_be_kept(elements: int, inputs: Sequence[Tensor | None]) -> bool:
@@ -94,11 +117,14 @@ class _Blocks:
     """Holds one call's blocks, with the state that lets each run of them repeat the first."""
 
     def __init__(
-        self, band: Band, rows: int, settings: AttentionSettings, q: Tensor, v: Tensor
+        self,
+        parts: list[tuple[slice, slice, Band]],
+        settings: AttentionSettings,
+        q: Tensor,
+        v: Tensor,
     ) -> None:
         self.settings = settings
-        self._band = band
-        self._rows = rows
+        self.parts = parts
         self._device = q.device
         self._backends = sdpa.backends_for_any_shape()
         # Without a gradient to compute, flash attention takes more heads, and drops other scores.
@@ -106,39 +132,23 @@ class _Blocks:
             self._backends = [x for x in self._backends if x != SDPBackend.FLASH_ATTENTION]
         self._random_state: Tensor | None = None
 
-    def __iter__(self) -> Iterator[tuple[slice, slice, Band]]:
-        """Yields each block's queries, keys and band.
-
-        The widest come first, so that the rest reuse their memory.
-        """
-        for first in reversed(range(0, self._band.queries, self._rows)):
-            rows = slice(first, min(first + self._rows, self._band.queries))
-            yield rows, *self._band.seen_by(rows)
-
     @contextlib.contextmanager
     def as_in_forward(self) -> Iterator[None]:
         """Makes the code inside use the same kernels and random numbers as the first run."""
+        generator = rng.generator_of(self._device)
         with sdpa_kernel(self._backends):
             if not self.settings.dropout:
                 yield
             elif self._random_state is None:
-                self._random_state = self._generator().get_state()
+                self._random_state = generator.get_state()
                 yield
             else:
-                present = self._generator().get_state()
+                present = generator.get_state()
                 try:
-                    self._generator().set_state(self._random_state)
+                    generator.set_state(self._random_state)
                     yield
                 finally:
-                    self._generator().set_state(present)
-
-    def _generator(self) -> torch.Generator:
-        is_cuda = self._device.type == "cuda"
-        return (
-            torch.cuda.default_generators[self._device.index]
-            if is_cuda
-            else torch.default_generator
-        )
+                    generator.set_state(present)
 
 
 def _part(tensors: Sequence[Any], rows: slice, columns: slice) -> list[Any]:
@@ -164,7 +174,7 @@ class _InBlocks(torch.autograd.Function):
         assert q is not None and v is not None
         out = q.new_empty(*q.shape[:3], v.size(3))
         with blocks.as_in_forward():
-            for rows, columns, band in blocks:
+            for rows, columns, band in blocks.parts:
                 out[:, rows] = _attend_part(_part(plain, rows, columns), band, blocks.settings)
         return out
 
@@ -183,12 +193,13 @@ class _InBlocks(torch.autograd.Function):
                 x if x is None else x.detach().requires_grad_(n) for x, n in zip(inputs, needs)
             ]
         with blocks.as_in_forward():
-            for rows, columns, band in blocks:
+            for rows, columns, band in blocks.parts:
                 with torch.enable_grad():
                     part = _part(inputs, rows, columns)
                     out = _attend_part(part, band, blocks.settings)
                 sources = [part[index] for index in wanted]
-                found = autograd_state.gradients([out], [grad[:, rows]], sources, builds_graph)
+                with determinism.mode(blocks.settings.forces_determinism):
+                    found = autograd_state.gradients([out], [grad[:, rows]], sources, builds_graph)
                 targets = _part(totals, rows, columns)
                 for index, each in zip(wanted, found):
                     targets[index].add_(each)

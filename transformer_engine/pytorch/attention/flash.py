@@ -10,6 +10,7 @@ from torch.backends import cuda
 from .._torch import attention_calls, autograd_state
 from .._torch.attention_calls import FlashCall
 from ..module.function import without_autocast
+from . import determinism
 from .packing import Packing
 from .pattern import Band
 from .scores import AttentionSettings
@@ -97,7 +98,7 @@ def attend_rows(
     Every query must see a key, and every key must be seen.
     """
     call = FlashCall(band.queries, band.keys, settings.dropout, settings.scale, *band.window_at_end)
-    return _Flash.apply(q, k, v, sinks, call, Sequences(), Sequences())
+    return _Flash.apply(q, k, v, sinks, call, settings.forces_determinism, Sequences(), Sequences())
 
 
 def attend_sequences(
@@ -119,7 +120,7 @@ def attend_sequences(
     call = FlashCall(
         queries, keys, settings.dropout, settings.scale, min(left, keys), min(right, keys)
     )
-    return _Flash.apply(q, k, v, sinks, call, *sequences)
+    return _Flash.apply(q, k, v, sinks, call, settings.forces_determinism, *sequences)
 
 
 def head_size(q: Tensor, v: Tensor) -> int:
@@ -165,6 +166,7 @@ class _Flash(torch.autograd.Function):
         v: Tensor,
         sinks: Tensor | None,
         call: FlashCall,
+        forces_determinism: bool,
         rows: Sequences,
         columns: Sequences,
     ) -> Tensor:
@@ -184,6 +186,7 @@ class _Flash(torch.autograd.Function):
                 out = (out * (totals - logits).sigmoid()[..., None]).to(out.dtype)
                 totals = torch.logaddexp(totals, logits)
         ctx.call = call
+        ctx.forces_determinism = forces_determinism
         ctx.save_for_backward(q, k, v, sinks, out, totals, *seed, *rows, *columns)
         return out
 
@@ -202,16 +205,17 @@ class _Flash(torch.autograd.Function):
         if sinks is not None and ctx.needs_input_grad[3]:
             dsinks = sinks_gradient(sinks, grad, out, totals)
         size, sides = head_size(q, v), (rows, columns, columns)
-        grads = attention_calls.flash_attention_backward(
-            [
-                as_input(side.closed_up(x), size)
-                for side, x in zip((rows, *sides, rows), (grad, q, k, v, out))
-            ],
-            rows.closed_up(totals).transpose(-1, -2).contiguous(),
-            (seed, unused),
-            rows.bounds,
-            columns.bounds,
-            ctx.call,
-        )
+        with determinism.mode(ctx.forces_determinism):
+            grads = attention_calls.flash_attention_backward(
+                [
+                    as_input(side.closed_up(x), size)
+                    for side, x in zip((rows, *sides, rows), (grad, q, k, v, out))
+                ],
+                rows.closed_up(totals).transpose(-1, -2).contiguous(),
+                (seed, unused),
+                rows.bounds,
+                columns.bounds,
+                ctx.call,
+            )
         dq, dk, dv = (s.restored(g[..., : x.size(-1)]) for s, g, x in zip(sides, grads, (q, k, v)))
-        return dq, dk, dv, dsinks, None, None, None
+        return dq, dk, dv, dsinks, None, None, None, None

@@ -1,4 +1,10 @@
-"""Implements the key-value cache for incremental decoding."""
+"""Implements the key-value cache for incremental decoding.
+
+Note [Padding in the cache]
+Clients move the cache's rows about in any way they like, in place or not, so only what is in a row
+stays with it. The key of a padded token is therefore stored as negative zeros, which every copy and
+cast keeps. Real keys get 0 added to them, which turns negative zeros positive and changes no score.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -80,7 +86,7 @@ class InferenceParams:
         """Returns an object whose ``cache`` maps each layer's number to its keys and values.
 
         They are ``[batch, max_sequence_length, heads, d]``, in the order of :attr:`sequences`.
-        Between steps an entry may be replaced, as beam search does.
+        Between steps their rows may be reordered, as beam search does, and keep their padding.
         """
         return CacheManager(self)
 
@@ -105,7 +111,16 @@ class InferenceParams:
         self.sequence_len_offset = self.batch_size_offset = 0
         self._sequences: dict[Any, tuple[int, int]] = {}  # id -> row of the cache, and length
         self._step: RaggedStep | None = None
-        self._padding: dict[Hashable, Tensor] = {}  # of the layers that have been told of any
+        self._is_padded: dict[Hashable, bool] = {}  # whether each layer so far may hold padding
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_is_padded" not in state:  # an earlier release kept the padding beside the keys
+            masks = vars(self).pop("_padding", {})
+            self._is_padded = {layer: layer in masks for layer in self._cache}
+            for layer, mask in masks.items():
+                keys, values = self._cache[layer]
+                self._cache[layer] = _marked(keys, mask[: len(keys)]), values
 
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
         """Says how many new tokens each sequence has, by any id, in the order of the batch.
@@ -143,7 +158,6 @@ class InferenceParams:
 
         for layer, (keys, values) in self._cache.items():
             self._cache[layer] = ordered(keys), ordered(values)
-        self._padding = {layer: ordered(marks) for layer, marks in self._padding.items()}
         self._sequences = dict(zip(self._sequences, enumerate(self._step.ends)))
         self._step = self._step.in_first_rows()
 
@@ -183,20 +197,20 @@ class InferenceParams:
         end = self._length_after(new)
         self._check_length(end)
         stores = self._stores(layer, key, value, padding is not None)
-        fresh = [key, value]
-        if len(stores) > 2:
-            fresh.append(stores[2].new_zeros(batch, new) if padding is None else padding)
+        is_padded = self._is_padded[layer]
+        fresh = [_marked(key.to(stores[0].dtype), padding) if is_padded else key, value]
         if step is None:
             rows = slice(first_row, first_row + batch)
             for store, tokens in zip(stores, fresh):
                 store[rows, end - new : end] = tokens
-            keys, values, *marked = (store[rows, :end] for store in stores)
-            return keys, values, marked[0] if marked else None
+            keys, values = (store[rows, :end] for store in stores)
+            return keys, values, _padding_of(keys) if is_padded else None
         step.write(
             stores, [x.flatten(0, 1) for x in fresh], tuple(row * new for row in range(batch))
         )
-        keys, values, *marked = (x[:, :end].index_select(0, step.rows_on(key)) for x in stores)
-        return keys, values, either(step.past_the_ends(key), marked[0] if marked else None)
+        keys, values = (x[:, :end].index_select(0, step.rows_on(key)) for x in stores)
+        held = _padding_of(keys) if is_padded else None
+        return keys, values, either(step.past_the_ends(key), held)
 
     def _extend_packed(
         self, layer: Hashable, key: Tensor, value: Tensor, firsts: tuple[int, ...]
@@ -207,14 +221,13 @@ class InferenceParams:
         """
         step = self._packed_step()
         stores = self._stores(layer, key, value, has_padding=False)
-        marks = [key.new_zeros(len(key), dtype=torch.bool) for _ in stores[2:]]
-        step.write(stores, [key, value, *marks], firsts)
-        keys, values, *padding = (
-            x.flatten(0, 1).index_select(0, step.held_on(key)) for x in stores
-        )
-        if padding:
+        is_padded = self._is_padded[layer]
+        key = _marked(key.to(stores[0].dtype), None) if is_padded else key
+        step.write(stores, [key, value], firsts)
+        keys, values = (x.flatten(0, 1).index_select(0, step.held_on(key)) for x in stores)
+        if is_padded:
             host_reads.require(
-                ~padding[0].any(),
+                ~_padding_of(keys).any(),
                 "This cache holds tokens that a mask or cu_seqlens marked as padding, which 'thd' "
                 "cannot hide. Give pre_step() the real lengths, or decode in 'bshd' or 'sbhd'.",
             )
@@ -231,7 +244,7 @@ class InferenceParams:
     def _stores(
         self, layer: Hashable, key: Tensor, value: Tensor, has_padding: bool
     ) -> list[Tensor]:
-        """Returns a layer's keys, values and perhaps their padding, each by row and position."""
+        """Returns a layer's keys and values by row and position, and notes if it has padding."""
         size = self.max_batch_size, self.max_sequence_length
         if layer not in self._cache:
             self._cache[layer] = (
@@ -250,9 +263,16 @@ class InferenceParams:
             self._unused.remove(layer)
             keys, values = keys.to(key), values.to(value)
         self._cache[layer] = self._with_all_rows(keys), self._with_all_rows(values)
-        if has_padding and layer not in self._padding:
-            self._padding[layer] = key.new_zeros(size, dtype=torch.bool)
-        return [*self._cache[layer], *([self._padding[layer]] if layer in self._padding else [])]
+        if layer not in self._is_padded:  # any earlier tokens are another cache's, with its padding
+            self._is_padded[layer] = not self._is_first_step()
+        if has_padding and not self._is_padded[layer]:
+            self._is_padded[layer] = True
+            self._cache[layer][0].add_(0.0)
+        return list(self._cache[layer])
+
+    def _is_first_step(self) -> bool:
+        step = self._step
+        return self.sequence_len_offset == 0 if step is None else step.counts == step.ends
 
     def _check_length(self, length: int) -> None:
         if length > self.max_sequence_length:
@@ -272,6 +292,11 @@ class CacheManager:
     def cache(self) -> Cache:
         self._owner._order_rows()
         return self._owner._cache
+
+    @cache.setter
+    def cache(self, cache: Cache) -> None:
+        self._owner._order_rows()
+        self._owner._cache = cache
 
 
 class RaggedStep:
@@ -342,6 +367,17 @@ class RaggedStep:
         if key not in self._uploaded:
             self._uploaded[key] = upload(make(), like)
         return self._uploaded[key]
+
+
+def _marked(keys: Tensor, padding: Tensor | None) -> Tensor:
+    """Returns keys as a layer with padding stores them: see Note [Padding in the cache]."""
+    keys = keys + 0.0
+    return keys if padding is None else keys.masked_fill(padding[..., None, None], -0.0)
+
+
+def _padding_of(keys: Tensor) -> Tensor:
+    head = keys[..., 0, :]
+    return ((head == 0) & head.signbit()).all(-1)
 
 
 def running_total(lengths: list[int]) -> list[int]:

@@ -64,10 +64,14 @@ def for_packed(
         return arbitrary(mask, (rows.count, q.size(1), rows.longest, columns.longest), q)
     if mask is None:
         return None
-    if isinstance(mask, Tensor) and host_reads.can_read(mask):
+    tensors = [mask] if isinstance(mask, Tensor) else list(mask)
+    if all(isinstance(each, Tensor) and host_reads.can_read(each) for each in tensors):
         spans = tuple(zip(rows.spans, columns.spans))
-        find = functools.partial(_hides_packed_tokens, mask, pattern, spans)
-        if not host_reads.read(reader, ("packed", pattern, spans), find, mask):
+        if isinstance(mask, Tensor):
+            find = functools.partial(_hides_packed_tokens, mask, pattern, spans)
+        else:
+            find = functools.partial(_pair_hides_packed_tokens, tensors, spans)
+        if not host_reads.read(reader, ("packed", len(tensors), pattern, spans), find, *tensors):
             return None
     raise ValueError(
         "In 'thd', cu_seqlens says which tokens are real, and this attention_mask may hide some "
@@ -184,6 +188,26 @@ def _hides_packed_tokens(
     if is_square and not extra_masks.hides_more([(whole, pattern.band(queries, keys))]):
         return False
     return extra_masks.hides_more(_by_sequence(whole, pattern, spans))
+
+
+def _pair_hides_packed_tokens(pair: list[Tensor], spans: tuple[tuple[range, range], ...]) -> bool:
+    """Returns whether the queries' or the keys' padding mask may mark a token of a sequence.
+
+    As in ``_by_sequence``, a mask has a row for each sequence, or one for all the tokens.
+    """
+    if len(pair) != 2:
+        return True
+    for mask, side in zip(pair, zip(*spans)):
+        rows = torch.atleast_2d(mask.cpu())
+        is_flat = rows.numel() == len(rows) * max(rows.shape[1:])
+        if mask.dtype != torch.bool or not is_flat or len(rows) not in (1, len(side)):
+            return True
+        rows = rows.flatten(1)
+        for index, span in enumerate(side):
+            own = rows[0, span.start : span.stop] if len(rows) == 1 else rows[index, : len(span)]
+            if len(own) < len(span) or own.any():
+                return True
+    return False
 
 
 def _by_sequence(

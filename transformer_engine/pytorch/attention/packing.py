@@ -137,12 +137,17 @@ class Packing:
         It returns None if it is known that there is no such token.
         """
         bounds = self.bounds
-        if self._spans is not None and sum(map(len, self._spans)) == self._tokens:
+        if self._is_known_to_be_full:
             return None
         if self._starts_on_device is None:
             return torch.arange(self._tokens, device=bounds.device) >= bounds[-1]
         sequence, position = locate(self._starts_on_device, self._tokens)
         return (position < 0) | (position >= bounds.diff()[sequence])
+
+    @functools.cached_property
+    def _is_known_to_be_full(self) -> bool:
+        """Keeps its first answer for a checkpoint's second run, even if the spans are read later."""
+        return self._spans is not None and sum(map(len, self._spans)) == self._tokens
 
     @functools.cached_property
     def _starts_on_device(self) -> Tensor | None:

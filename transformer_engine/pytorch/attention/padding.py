@@ -105,9 +105,11 @@ def past_lengths(given: Given, x: Tensor, totals: Tensor | int | None = None) ->
         f"{name} must rise in steps of at most the rows' length, {length}. {advice}",
     )
     if given.starts is not None:
+        steps = given.starts.diff() if given.bounds.is_cpu else upload(given.starts, x).diff()
         host_reads.require(
-            (given.starts.diff() == length).all(),
-            f"{name}_padded must rise in steps of the rows' length, {length}. {advice}",
+            (steps == length).all() | (steps == upload(given.bounds, steps).diff()).all(),
+            f"{name}_padded must equal {name}, or rise in steps of the rows' length, {length}. "
+            f"{advice}",
         )
     return beyond(upload(lengths, x), length)
 

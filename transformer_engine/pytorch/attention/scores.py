@@ -22,6 +22,13 @@ class AttentionSettings(NamedTuple):
     dropout: float
     softcap: float  # 0 for none
     is_bias_pre_scale: bool
+    forces_determinism: bool  # in backward, though torch's deterministic mode is off
+    reports_largest: bool = False  # see Note [Largest scores]
+
+    @property
+    def needs_scores(self) -> bool:
+        """Returns whether the call does something with its scores that no fused kernel does."""
+        return bool(self.softcap) or self.reports_largest
 
 
 class Terms(NamedTuple):

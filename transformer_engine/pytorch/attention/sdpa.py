@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,10 +16,9 @@ from ..module.saved import replayable
 from .scores import AttentionSettings
 
 HEAD_ALIGNMENT = 8
-# cuDNN, which is the fastest on Hopper, takes about a second to plan each new shape. So only the
-# first few shapes get it. Each keeps its kernel, because a checkpoint's second run needs the same.
-_MOST_CUDNN_SHAPES = 4
-_cudnn_shapes: set[Hashable] = set()
+# cuDNN, which is the fastest on Hopper, takes about a second to plan each new shape. So it gets
+# only lengths that are multiples of this. Fixed ones mostly are, and varying ones seldom.
+_CUDNN_LENGTH_STEP = 512
 _SWITCHES = {
     SDPBackend.FLASH_ATTENTION: cuda.flash_sdp_enabled,
     SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled,
@@ -51,7 +49,7 @@ def attend(
     q, k, v = _with_usable_heads(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     if not q.is_cuda:
         out = _call(q, k, v, mask, is_causal, settings)
-    elif _may_use_cudnn((q.shape, k.shape, size, is_causal, mask is None)):
+    elif q.size(2) % _CUDNN_LENGTH_STEP == k.size(2) % _CUDNN_LENGTH_STEP == 0:
         out = _call_on_gpu(q, k, v, mask, is_causal, settings)
     else:
         with without_cudnn(q):
@@ -81,12 +79,6 @@ def _with_usable_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor,
     else:
         keys = values = max(keys, values)
     return widened(q, keys), widened(k, keys), widened(v, values)
-
-
-def _may_use_cudnn(shape: Hashable) -> bool:
-    if len(_cudnn_shapes) < _MOST_CUDNN_SHAPES and cuda.cudnn_sdp_enabled():
-        _cudnn_shapes.add(shape)
-    return shape in _cudnn_shapes
 
 
 def _call(

@@ -1,11 +1,13 @@
 """Keeps named random streams, so ranks can draw alike in one place and differently in another."""
 
 import contextlib
+import hashlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from .._torch.transforms import unobserved
 from ..common_types import TrackerGetter
 
 
@@ -14,6 +16,12 @@ def _generator() -> torch.Generator:
         return torch.default_generator
     index = torch.cuda.current_device()  # this initialises CUDA, which makes the generators
     return torch.cuda.default_generators[index]
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """Returns the generator that operators on a tensor's device draw from."""
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
 
 
 def set_rng_state(new_state: Tensor, device: int | str | torch.device = -1) -> None:
@@ -75,3 +83,26 @@ def forked(
     if get_tracker is None:
         return contextlib.nullcontext()
     return get_tracker().fork() if name is None else get_tracker().fork(name)
+
+
+@contextlib.contextmanager
+def branched(device: torch.device, branch: int) -> Iterator[None]:
+    """Draws from a stream that follows from the generator's state and from ``branch`` alone.
+
+    So ranks with one seed draw differently, and whatever rewinds the generator repeats the stream.
+    The generator itself moves on by one draw, which keeps such ranks in step.
+    """
+    generator = generator_of(device)
+    torch.rand((), device=device)
+    outer = generator.get_state()
+    try:
+        generator.manual_seed(_seed_for(outer, branch))
+        yield
+    finally:
+        generator.set_state(outer)
+
+
+@unobserved
+def _seed_for(state: Tensor, branch: int) -> int:
+    digest = hashlib.blake2b(bytes(state.tolist()) + str(branch).encode(), digest_size=7)
+    return int.from_bytes(digest.digest(), "little")

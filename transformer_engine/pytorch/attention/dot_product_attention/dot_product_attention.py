@@ -2,33 +2,31 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import cpu_offload, distributed
+from ... import distributed
 from ..._torch.compiler import never_compiled
 from ...common_types import DeviceLike, ProcessGroup, TrackerGetter
 from ...distributed.rng import forked
 from ...module.base import TransformerEngineBaseModule
-from ...module.function import autocast_dtype
-from ...module.parameters import ParameterSpec, sharded_along
+from ...module.parameters import ParameterSpec, real_device, resolve_device, sharded_along
 from ...module.saved import replayable
 from ...options import check_choice, check_other_options, check_probability, divide
 from ...uploads import upload
 from ...utils import init_method_constant
-from .. import layouts, scores
+from .. import determinism, inputs, layouts, max_logits, scores
 from ..inference import InferenceParams
 from ..masks import Mask
 from ..packing import Given
-from ..parallel import spread
-from ..parallel.groups import GivenGroups, Groups
+from ..parallel import reruns, spread
+from ..parallel.groups import GivenGroups, Groups, own_dropout
 from ..pattern import Pattern
 from ..scores import AttentionSettings, Terms
 
-FORMATS = "sbhd", "bshd", "thd"
 _SOFTMAX_TYPES = "vanilla", "off-by-one", "learnable"
 
 
@@ -53,13 +51,16 @@ class DotProductAttention(TransformerEngineBaseModule):
         cp_group: With the other ``cp_`` arguments, as in :meth:`set_context_parallel_group`.
         softmax_scale: By default, one over the square root of the size of a head.
         softmax_type: ``"vanilla"``, or a sink that adds ``exp(offset)`` to the softmax's
-            denominator. The offset is 0 for ``"off-by-one"``. For ``"learnable"`` it is the
-            parameter ``softmax_offset``, which has one value for each head and starts at 0.
+            denominator. The offsets are ``softmax_offset``, one for each head: zeros for
+            ``"off-by-one"``, and a parameter that starts at zero for ``"learnable"``.
+        return_max_logit: Whether to return each head's largest score too, with no gradient.
         softcap: Turns each scaled score ``s`` into ``softcap * tanh(s / softcap)``, unless it is 0.
     """
 
     # For a module that was pickled without them
     softmax_type = "vanilla"
+    return_max_logit = False
+    deterministic = False
     softcap = 0.0
     cp_group: GivenGroups = None
     cp_global_ranks: Sequence[int] | None = None
@@ -91,6 +92,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         cp_comm_type: str | None = "p2p",
         softmax_scale: float | None = None,
         softmax_type: str | None = "vanilla",
+        return_max_logit: bool | None = False,
         softcap: float | None = 0.0,
         name: str | None = None,
         **other: Any,
@@ -103,7 +105,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             get_rng_state_tracker=get_rng_state_tracker,
         )
         check_other_options(self, other)
-        check_choice("qkv_format", qkv_format, FORMATS)
+        check_choice("qkv_format", qkv_format, inputs.FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
         check_probability("attention_dropout", attention_dropout)
         Pattern.parse(attn_mask_type, window_size, bottom_right_diagonal)
@@ -122,6 +124,8 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.bottom_right_diagonal = bottom_right_diagonal
         self.layer_number, self.attention_type = layer_number, attention_type
         self.softcap = _checked_softcap(softcap or 0.0)
+        self.deterministic = determinism.is_asked_for()
+        self.return_max_logit = bool(return_max_logit)
         self.softmax_type = softmax_type or "vanilla"
         check_choice("softmax_type", self.softmax_type, _SOFTMAX_TYPES)
         self.softmax_offset = None
@@ -159,29 +163,42 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.cp_comm_type = cp_comm_type
 
     def _context_groups(self) -> Groups | None:
-        """Returns the ranks that share a sequence now.
+        """Returns the ranks that share a sequence now, or did in a checkpoint's first run.
 
         They are checked each time, because clients also assign to the attributes directly.
         """
-        return Groups.checked(self.cp_group, self.cp_comm_type)
+        return reruns.as_in_first_run(self, Groups.checked(self.cp_group, self.cp_comm_type))
 
     def _add_softmax_offset(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
-        """Adds the parameter ``softmax_offset``, if the softmax is learnable.
+        """Adds ``softmax_offset``, if the softmax has sinks.
 
         A module that holds this one calls it again, to say where its parameters are.
         """
+        heads = self.num_attention_heads // self.tp_size
         if self.softmax_type == "learnable":
             del self.softmax_offset
             spec = ParameterSpec(init_method_constant(0.0), sharded_along(0))
-            heads = self.num_attention_heads // self.tp_size
             self._add_parameter("softmax_offset", [heads], spec, (dtype, device))
+        elif self.softmax_type == "off-by-one":  # no buffer, since to_empty would spoil its zeros
+            place = resolve_device(device)
+            place = real_device() if place.type == "meta" else place
+            self.softmax_offset = torch.zeros(heads, dtype=torch.float32, device=place)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Lets ``to`` and its kin choose the device of a ``softmax_offset`` that is not learned."""
+        if self.softmax_type == "off-by-one" and (offset := self.softmax_offset) is not None:
+            device = fn(offset.new_empty(0)).device
+            if device != offset.device and device.type != "meta":
+                moved = offset.detach().to(device)
+                self.softmax_offset = moved.requires_grad_(offset.requires_grad)
+        return super()._apply(fn, recurse)
 
     @never_compiled
     def forward(
         self,
-        query_layer: Tensor,
-        key_layer: Tensor,
-        value_layer: Tensor,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
         attention_mask: Mask = None,
         qkv_format: str | None = None,
         cu_seqlens_q: Tensor | None = None,
@@ -200,9 +217,12 @@ class DotProductAttention(TransformerEngineBaseModule):
         alibi_slopes: Tensor | None = None,
         inference_params: InferenceParams | None = None,
         softcap: float | None = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
         **other: Any,
-    ) -> Tensor:
-        """Computes attention. An argument that the constructor has too overrides it for this call.
+    ) -> Any:
+        """Returns ``out[, max_logit]``. An argument that the constructor has too overrides it.
 
         Args:
             attention_mask: True excludes. For padding it is ``[b, 1, 1, s]``, or a pair of those
@@ -218,10 +238,14 @@ class DotProductAttention(TransformerEngineBaseModule):
             alibi_slopes: ``[heads]`` or ``[b, heads]``, if not the usual ones.
             inference_params: A key-value cache to extend and attend to. The keys' lengths or mask
                 then describe either the new keys or all of them.
+            qkv_layer: All three inputs in one tensor, as ``kv_layer`` is the keys and the values.
+            qkv_interleave_dim: Where they are stacked: -3 before the heads, or -2 after them.
         """
         check_other_options(self, other)
         layout = qkv_format or self.qkv_format
-        q, k, v = self._inputs(query_layer, key_layer, value_layer, layout)
+        given = query_layer, key_layer, value_layer
+        apart = inputs.separated(given, qkv_layer, kv_layer, qkv_interleave_dim)
+        q, k, v = inputs.checked(apart, layout, self._heads())
         scores.check_bias(core_attention_bias_type, core_attention_bias, alibi_slopes)
         is_self_attention = self.attention_type == "self"
         cache = inference_params if is_self_attention else None
@@ -239,6 +263,7 @@ class DotProductAttention(TransformerEngineBaseModule):
             self.attention_dropout if self.training else 0.0,
             self.softcap if softcap is None else _checked_softcap(softcap),
             core_attention_bias_type == "pre_scale_bias",
+            self.deterministic and q.is_cuda and not determinism.is_torchs_mode_on(),
         )
         request = layouts.Request(
             self,
@@ -267,50 +292,25 @@ class DotProductAttention(TransformerEngineBaseModule):
             self._slopes(alibi_slopes, shape, q) if core_attention_bias_type == "alibi" else None,
             self._sinks(q),
         )
-        run = functools.partial(self._run, attend, settings)
+        run = functools.partial(self._run, attend, settings, groups)
         if checkpoint_core_attention and torch.is_grad_enabled():
             tracker = self.get_rng_state_tracker
-            out = distributed.checkpoint(run, q, k, v, *terms, get_rng_state_tracker=tracker)
+            out = distributed.checkpoint(
+                run, q, k, v, *terms, get_rng_state_tracker=tracker, use_reentrant=False
+            )
         else:
             out = run(q, k, v, *terms)
-        return _flattened(self._scope, layout, out)
+        out = _flattened(self._scope, layout, out)
+        if self.return_max_logit:
+            return out, max_logits.by_head(attend, q, k, terms, settings, groups)
+        return out
 
-    def _inputs(self, q: Tensor, k: Tensor, v: Tensor, layout: str) -> list[Tensor]:
-        """Returns the checked inputs, with the batch first and in the dtype to compute in."""
-        check_choice("qkv_format", layout, FORMATS)
-        heads, groups = (
-            self.num_attention_heads // self.tp_size,
-            self.num_gqa_groups // self.tp_size,
-        )
+    def _heads(self) -> list[tuple[int, int]]:
+        """Returns the number and the size of this rank's query, key and value heads."""
+        heads = self.num_attention_heads // self.tp_size
+        groups = self.num_gqa_groups // self.tp_size
         key_size, value_size = self.kv_channels
-        expected = (heads, key_size), (groups, key_size), (groups, value_size)
-        dtype = autocast_dtype(q)
-        inputs = []
-        for name, x, tail in zip(("query", "key", "value"), (q, k, v), expected):
-            if x.dim() != len(layout) or x.shape[-2:] != tail:
-                raise ValueError(
-                    f"In the format {layout!r}, {name}_layer needs {len(layout)} dimensions "
-                    f"that end in (heads, size) = {tail}: got {tuple(x.shape)}."
-                )
-            x = cpu_offload.materialized(x if dtype is None else x.to(dtype))
-            inputs.append(x.transpose(0, 1) if layout == "sbhd" else x)
-        q, k, v = inputs
-        has_other_batch = layout != "thd" and k.size(0) != q.size(0)
-        if k.shape[:-2] != v.shape[:-2] or (has_other_batch and 1 not in (len(q), len(k))):
-            raise ValueError(
-                "Queries, keys and values need the same batch, and keys and values the same "
-                f"length: with the batch first, they are {[tuple(x.shape) for x in inputs]}."
-            )
-        if not q.dtype == k.dtype == v.dtype:
-            raise TypeError(
-                f"Queries, keys and values need one dtype: got {[x.dtype for x in inputs]}. "
-                "Convert them with .to(), or use torch.autocast."
-            )
-        return (
-            [x.expand(len(k) if len(q) == 1 else len(q), -1, -1, -1) for x in inputs]
-            if has_other_batch
-            else inputs
-        )
+        return [(heads, key_size), (groups, key_size), (groups, value_size)]
 
     def _slopes(self, given: Tensor | None, shape: tuple[int, ...], q: Tensor) -> Tensor:
         if given is None:
@@ -329,7 +329,7 @@ class DotProductAttention(TransformerEngineBaseModule):
     def _sinks(self, q: Tensor) -> Tensor | None:
         if self.softmax_type == "vanilla":
             return None
-        if self.softmax_offset is None:
+        if self.softmax_offset is None:  # in a module that was pickled without its zeros
             return q.new_zeros(1, q.size(-2), 1, 1)
         return self.softmax_offset.to(q.device).view(1, q.size(-2), 1, 1)
 
@@ -337,13 +337,16 @@ class DotProductAttention(TransformerEngineBaseModule):
         self,
         attend: Any,
         settings: AttentionSettings,
+        groups: Groups | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
         *terms: Tensor | None,
     ) -> Tensor:
-        is_tracked = settings.dropout and not self.sequence_parallel
-        with forked(self.get_rng_state_tracker if is_tracked else None):
+        if not settings.dropout:
+            return attend(q, k, v, Terms(*terms), settings=settings)
+        tracker = None if self.sequence_parallel else self.get_rng_state_tracker
+        with forked(tracker), own_dropout(groups, q):
             return attend(q, k, v, Terms(*terms), settings=settings)
 
 

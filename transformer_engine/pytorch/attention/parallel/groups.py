@@ -1,5 +1,6 @@
 """Finds the ranks that share a sequence, from ``cp_group`` and ``cp_comm_type``."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -7,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...common_types import ProcessGroup
-from ...distributed import collectives
+from ...distributed import collectives, rng
 from ...options import check_choice
 from . import chunks
 
@@ -77,6 +78,11 @@ class Groups(NamedTuple):
         for group in self.levels:
             dist.broadcast(x, group=group, group_src=0)
         return x
+
+
+def own_dropout(groups: Groups | None, x: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Gives each rank its own random numbers on the device of ``x``, since it has other tokens."""
+    return contextlib.nullcontext() if groups is None else rng.branched(x.device, groups.rank)
 
 
 def _size(group: ProcessGroup | None) -> int:

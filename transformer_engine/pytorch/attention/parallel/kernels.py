@@ -16,7 +16,7 @@ from torch.backends import cuda
 
 from ..._torch import attention_calls
 from ..._torch.attention_calls import FlashCall
-from .. import flash
+from .. import determinism, flash
 from ..scores import AttentionSettings
 from ..sdpa import widened
 from .halves import Halves
@@ -25,7 +25,7 @@ from .schedule import RingPiece, has_window
 
 def exists_for(q: Tensor, v: Tensor, settings: AttentionSettings) -> bool:
     """Returns whether a kernel here takes the call, given that it has no mask or bias."""
-    if settings.softcap or settings.dropout == 1:
+    if settings.needs_scores or settings.dropout == 1:
         return False
     if q.is_cpu:
         return cuda.flash_sdp_enabled() and not (settings.dropout or has_window(settings.pattern))
@@ -79,12 +79,13 @@ class _OnGpu(Kernel):
         self, piece: RingPiece, tensors: Sequence[Tensor], logs: Tensor, random_state: Sequence[Any]
     ) -> list[Tensor]:
         _, q, k, v, _ = tensors
-        grads = attention_calls.flash_attention_backward(
-            self._inputs(tensors, flash.head_size(q, v)),
-            logs.movedim(0, -1).contiguous(),
-            random_state,
-            *self._call(piece, q, k),
-        )
+        with determinism.mode(self._settings.forces_determinism):
+            grads = attention_calls.flash_attention_backward(
+                self._inputs(tensors, flash.head_size(q, v)),
+                logs.movedim(0, -1).contiguous(),
+                random_state,
+                *self._call(piece, q, k),
+            )
         return [grad.movedim(-3, 0)[..., : x.size(-1)] for grad, x in zip(grads, (q, k, v))]
 
     @staticmethod
