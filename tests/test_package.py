@@ -37,9 +37,12 @@ PUBLIC_MODULES = [
     "pytorch.module.rmsnorm",
     "pytorch.ops",
     "pytorch.ops.op",
+    "pytorch.optimizers",
+    "pytorch.optimizers.fused_adam",
     "pytorch.permutation",
     "pytorch.quantization",
     "pytorch.quantized_tensor",
+    "pytorch.router",
     "pytorch.tensor",
     "pytorch.tensor.mxfp8_tensor",
     "pytorch.tensor.utils",
@@ -94,13 +97,13 @@ def test_public_names_and_signatures_are_as_released():
 
 
 def test_the_version_is_the_interfaces_with_ours_as_a_suffix():
-    assert re.fullmatch(r"2\.5\.0\+offload\.\d+\.\d+\.\d+", transformer_engine.__version__)
+    assert re.fullmatch(r"2\.13\.0\+offload\.\d+\.\d+\.\d+", transformer_engine.__version__)
     assert importlib.metadata.version("transformer-engine") == transformer_engine.__version__
 
 
 @pytest.mark.parametrize(
     "name",
-    ["optimizers", "graph", "cpu_offload_v1", "cpp_extensions"],
+    ["graph", "cpu_offload_v1", "cpp_extensions"],
 )
 def test_names_that_would_switch_a_clients_feature_on_are_absent(name):
     with pytest.raises(ImportError):
@@ -151,9 +154,9 @@ def test_hidden_imports_are_seen():
     }
 
 
-LAYERS = """apex_substitute cross_entropy permutation transformer attention module cpu_offload
-offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization kernels ops utils
-options uploads constants common_types _torch"""
+LAYERS = """apex_substitute cross_entropy router permutation optimizers transformer attention module
+cpu_offload offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization
+kernels ops utils options uploads constants common_types _torch"""
 ENGINE = (
     "frontend runtime report policy profiling tiling recompute params tensors plan stores platform"
 )

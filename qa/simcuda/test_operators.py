@@ -167,3 +167,12 @@ def test_indices_that_travel_as_bytes_keep_their_values_when_arithmetic_is_skipp
     simcuda.configure(compute=False)
     indices = torch.arange(2**16)
     assert indices.view(torch.uint8).cuda().cpu().view(torch.int64).equal(indices)
+
+
+@pytest.mark.parametrize(("last", "launches"), [(torch.float32, 1), (torch.float16, 3)])
+def test_copying_a_list_is_one_kernel_if_it_has_one_dtype(last, launches):
+    sources = [torch.full((4,), 1.5, device="cuda", dtype=torch.bfloat16) * n for n in range(3)]
+    targets = [torch.empty(4, device="cuda", dtype=t) for t in (torch.float32, torch.float32, last)]
+    with simcuda.trace() as spans:
+        torch._foreach_copy_(targets, sources)
+    assert len(spans) == launches and [each[3].item() for each in targets] == [0, 1.5, 3]

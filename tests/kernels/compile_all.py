@@ -11,12 +11,16 @@ from triton.runtime.jit import JITFunction
 from transformer_engine.pytorch.compute.activation import ACTIVATIONS
 from transformer_engine.pytorch.kernels import Norm, Quantize
 from transformer_engine.pytorch.kernels import triton as launchers
+from transformer_engine.pytorch.kernels.types import AdamSettings
 
 CAPABILITY = int(sys.argv[1])
 TYPES = {
     torch.bfloat16: "*bf16",
     torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.int16: "*i16",
     torch.int32: "*i32",
+    torch.int64: "*i64",
     torch.uint8: "*u8",
     torch.float8_e4m3fn: "*fp8e4nv",
     torch.float8_e5m2: "*fp8e5",
@@ -57,6 +61,10 @@ launchers.row_dots(x, places[:, 0], x)
 for name in ("gelu", "qgeglu", "relu", "sreglu", "swiglu"):
     y = launchers.activation(x, ACTIVATIONS[name], None)
     launchers.activation_backward_and_replay(y, x, ACTIVATIONS[name], None, name != "relu", None)
+for dtypes in ("b f f f f", "b b b b i", "h h f f"):
+    kinds = {"b": torch.bfloat16, "f": torch.float32, "h": torch.float16, "i": torch.int16}
+    lists = [[x.to(kinds[letter])] for letter in dtypes.split()]
+    launchers.adam(x, lists, AdamSettings(0.1, 0.9, 0.99, 1e-8, 0.1, "h" not in dtypes, 1))
 if CAPABILITY >= 89:
     e4m3 = Quantize(torch.float8_e4m3fn, torch.ones(()), torch.zeros(()))
     e5m2 = e4m3._replace(dtype=torch.float8_e5m2)

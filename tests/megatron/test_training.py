@@ -3,14 +3,18 @@
 import functools
 import importlib.metadata
 import os
+import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import transformer_engine.pytorch as te
 from tests import ranks
 from tests.megatron.test_gpt import SWIGLU
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
 
 pytestmark = pytest.mark.cuda
 DELAYED = {"fp8": "hybrid", "fp8_amax_history_len": 4, "fp8_amax_compute_algo": "max"}
@@ -22,6 +26,31 @@ OFFLOADED = {
     "cpu_offloading_weights": True,
     "batch": 64,  # large enough to move
 }
+PRECISION_AWARE = {"use_precision_aware_optimizer": True}
+EIGHT_BYTES = PRECISION_AWARE | {
+    "exp_avg_dtype": torch.bfloat16,
+    "exp_avg_sq_dtype": torch.bfloat16,
+}
+SCALED_STATE = PRECISION_AWARE | {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.float16}
+SCALED_STATE |= {"main_params_dtype": torch.float16}
+ON_THE_CPU = PRECISION_AWARE | {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
+GPT_OSS = SWIGLU | {
+    "softmax_type": "learnable",
+    "window_size": (4, 0),
+    "window_attn_skip_freq": 2,
+    "num_query_groups": 2,
+    "num_moe_experts": 4,
+    "moe_grouped_gemm": True,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_permute_fusion": True,
+    "moe_router_fusion": True,
+    "moe_router_load_balancing_type": "none",
+    "add_bias_linear": True,
+    "bias_dropout_fusion": False,
+    "activation_func_clamp_value": 7.0,
+    "glu_linear_offset": 1.0,
+}
+TINY = {"num_layers": 1, "hidden_size": 16, "ffn_hidden_size": 16, "num_attention_heads": 2}
 
 
 def start(**options):
@@ -48,6 +77,50 @@ def resuming_gives_the_same_bits(**options):
     assert expected[0][-1] < first_loss - 0.3
     if options.get("cpu_offloading"):
         assert resumed.gpt.decoder.offload_context.report().to_dict()["freed_bytes"] > 0
+
+
+def checkpoints_of_torchs_adamw_train_on(sharded_optimizer):
+    """A release with no FusedAdam saved these after two steps, and then took two more."""
+    from tests.megatron.training import shared_folder
+
+    release = importlib.metadata.version("megatron-core")
+    name = "distributed" if sharded_optimizer else "plain"
+    training = start(seed=1, sharded_optimizer=sharded_optimizer, **TINY)
+    with shared_folder() as folder:
+        if dist.get_rank() == 0:
+            zipfile.ZipFile(ROOT / "tests/data/megatron_adamw_format_2.zip").extractall(folder)
+        dist.barrier()
+        training.load(f"{folder}/{release}/{name}")
+        losses, weights = torch.load(Path(folder, release, f"{name}.pt"), map_location="cuda")
+    before = training.weights()
+    found, after = training.steps([2, 3])
+    assert found == pytest.approx(losses[dist.get_rank()], abs=2e-3)
+    moved, expected = (
+        torch.cat([(each[key].float() - before[key]).flatten() for key in before])
+        for each in (after, weights)
+    )
+    assert (moved - expected).norm() < 0.03 * expected.norm()
+
+
+def precision_aware_fp8_weights_follow_their_masters():
+    """A rank has all, part or none of each weight. The rate makes them outgrow their scales."""
+    options = DELAYED | FP8_PARAM
+    first = (training := start(**options, adam=PRECISION_AWARE | {"lr": 0.03})).weights()
+    losses, weights = training.steps(range(6))
+    held = {name: value for name, value in weights.items() if isinstance(value, list)}
+    dist.all_gather_object(everyones := [None, None], held)
+    assert_same(*everyones)
+    assert all(scale > 2 * first[name][1] for name, (_, scale) in held.items())
+    assert all((data & 0x7F).max() < 0x7E for data, _ in held.values())
+    assert losses == pytest.approx(start(**options, adam={"lr": 0.03}).steps(range(6))[0], abs=0.1)
+
+
+def a_model_like_gpt_oss_trains_its_sinks():
+    resuming_gives_the_same_bits(sharded_optimizer=True, adam=EIGHT_BYTES, **GPT_OSS)
+    before = (training := start(**GPT_OSS)).weights()
+    _, after = training.steps([0])
+    sinks = [name for name in before if name.endswith("softmax_offset")]
+    assert len(sinks) == 2 and all((before[name] != after[name]).all() for name in sinks)
 
 
 def fp8_weights_load_at_another_tensor_parallel_size():
@@ -119,6 +192,20 @@ SCENARIOS = {
     "resumes dense": resumes(size=2, **SWIGLU),
     "resumes offloaded": resumes(sharded_optimizer=True, **OFFLOADED),
     "resumes offloaded with the plain optimizer": resumes(**OFFLOADED),
+    "resumes with the distributed optimizer": resumes(sharded_optimizer=True),
+    "resumes precision-aware": resumes(sharded_optimizer=True, adam=EIGHT_BYTES),
+    "resumes with scaled state": resumes(sharded_optimizer=True, adam=SCALED_STATE),
+    "resumes with state on the CPU": resumes(sharded_optimizer=True, adam=ON_THE_CPU),
+    "resumes precision-aware fp8_param": resumes(**DELAYED, **FP8_PARAM, adam=PRECISION_AWARE),
+    "resumes precision-aware with current scaling": resumes(
+        **CURRENT, **FP8_PARAM, adam=EIGHT_BYTES
+    ),
+    "precision-aware fp8_param": precision_aware_fp8_weights_follow_their_masters,
+    "resumes from torch's AdamW": functools.partial(checkpoints_of_torchs_adamw_train_on, False),
+    "resumes from torch's AdamW, distributed": functools.partial(
+        checkpoints_of_torchs_adamw_train_on, True
+    ),
+    "sinks": a_model_like_gpt_oss_trains_its_sinks,
     "resumes delayed scaling": resumes(size=2, **DELAYED),
     "resumes current scaling": resumes(**CURRENT),
     "resumes fp8_param with delayed scaling": resumes(**DELAYED, **FP8_PARAM, **SWIGLU),

@@ -33,8 +33,9 @@ _OTHER_GROUPS = (
 
 
 class Training:
-    """A fresh model and its optimizer. ``options`` go to Megatron's ``TransformerConfig``.
+    """A fresh model and its optimizer.
 
+    ``adam`` goes to Megatron's ``OptimizerConfig``, and ``options`` to its ``TransformerConfig``.
     It replaces Megatron's process groups, so only the latest one can run.
     """
 
@@ -47,6 +48,7 @@ class Training:
         batch=BATCH,
         sequence=SEQUENCE,
         clip=1.0,
+        adam=None,
         **options,
     ):
         parallel_state.destroy_model_parallel()
@@ -75,7 +77,6 @@ class Training:
         gpt = GPTModel(config, spec, VOCABULARY, sequence, position_embedding_type="rope")
         self.gpt = gpt
         self.batch, self.sequence = batch, sequence
-        self.sharded_optimizer = sharded_optimizer
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=sharded_optimizer,
@@ -84,12 +85,12 @@ class Training:
         )
         self.model = DistributedDataParallel(config, ddp_config, Float16Module(config, gpt.cuda()))
         optimizer_config = OptimizerConfig(
-            lr=2e-3,
             clip_grad=clip,
             bf16=True,
             params_dtype=torch.bfloat16,
             fp8_recipe=config.fp8_recipe,
             use_distributed_optimizer=sharded_optimizer,
+            **{"lr": 2e-3} | (adam or {}),
         )
         self.optimizer = get_megatron_optimizer(optimizer_config, [self.model])
 
@@ -131,17 +132,9 @@ class Training:
         dist_checkpointing.save(self._sharded_state(is_loading=False), folder)
 
     def load(self, folder):
-        """The two repairs for the distributed optimizer are those in docs/distributed.md."""
-        if self.sharded_optimizer:
-            self.optimizer.step()
         state = dist_checkpointing.load(self._sharded_state(is_loading=True), folder)
         self.gpt.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
-        if self.sharded_optimizer:
-            for part in self.optimizer.chained_optimizers:
-                adam = part.optimizer
-                for entry in adam.state.values():
-                    entry["step"] = torch.tensor(float(adam.param_groups[0]["step"]))
 
     def load_model(self, folder):
         state = dist_checkpointing.load({"model": self.gpt.sharded_state_dict()}, folder)

@@ -103,6 +103,7 @@ OPTIMIZERS = {
     "transformers' Adafactor": lambda m: pytest.importorskip("transformers").Adafactor(
         m.parameters(), beta1=0.9
     ),
+    "FusedSGD": lambda m: te.optimizers.FusedSGD(m.parameters(), lr=0.1, momentum=0.9),
     "the user's own": lambda m: Lion(m.parameters()),
     "a global statistic": lambda m: Normalised(m.parameters(), momentum=0.9),
 }

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -25,8 +26,8 @@ from .compiler import never_compiled
 class OptimizerWatcher:
     """Hears of optimizers. This base class does nothing about them."""
 
-    def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
-        """May return a function that does the step. Any closure has run when that is called."""
+    def before_step(self, optimizer: Optimizer) -> Callable[..., None] | None:
+        """May return a function that does the step, which gets the arguments after the closure."""
         return None
 
     def after_step(self, optimizer: Optimizer) -> None:
@@ -36,6 +37,14 @@ class OptimizerWatcher:
         """Returns the ``state_dict`` that is to be loaded."""
         return saved
 
+    def after_torchs_load(self, optimizer: Optimizer) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context around the optimizer's own hooks after a load, which may add state."""
+        return contextlib.nullcontext()
+
+    def take_copy(self, optimizer: Optimizer, copy: Tensor) -> Tensor:
+        """Returns what the optimizer's ``state_dict`` is to have for a new copy of some state."""
+        return copy
+
 
 @patches.Patch
 def _hooks() -> Iterator[None]:
@@ -43,8 +52,16 @@ def _hooks() -> Iterator[None]:
 
     @functools.wraps(load)
     def load_state_dict(self: Optimizer, state_dict: Any) -> None:
-        # It comes after the optimizer's own hooks, which must see the state as it was saved.
-        with self.register_load_state_dict_pre_hook(_before_loading):
+        def after_loading(optimizer: Optimizer) -> None:
+            for watcher in list(_watchers):
+                stack.enter_context(watcher.after_torchs_load(optimizer))
+
+        with (
+            contextlib.ExitStack() as stack,
+            # It comes after the optimizer's own hooks, which must see the state as it was saved.
+            self.register_load_state_dict_pre_hook(_before_loading),
+            self.register_load_state_dict_post_hook(after_loading, prepend=True),
+        ):
             load(self, state_dict)
 
     before = register_optimizer_step_pre_hook(_before_any_step)
@@ -94,6 +111,23 @@ def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
     return twin
 
 
+def placed_copy(optimizer: Optimizer, copy: Tensor) -> Tensor:
+    """Lets the engine offload a copy that ``state_dict`` has made, before the next is made."""
+    for watcher in list(_watchers):
+        copy = watcher.take_copy(optimizer, copy)
+    return copy
+
+
+def scale_and_overflow(scaler: Any, optimizer: Optimizer) -> tuple[Tensor | None, Tensor]:
+    """Returns what a ``GradScaler``'s gradients are still scaled by, and 1 if any is not finite."""
+    record = scaler._per_optimizer_states[id(optimizer)]
+    scale, is_scaled = private.scale_on_device(scaler), record["stage"].name != "UNSCALED"
+    if is_scaled:
+        private.check_for_inf(scaler, optimizer)
+    flags = (flag.to(scale.device) for flag in record["found_inf_per_device"].values())
+    return scale if is_scaled else None, sum(flags, torch.zeros_like(scale)).clamp(max=1)
+
+
 def _before_loading(optimizer: Optimizer, saved: Any) -> Any:
     for watcher in list(_watchers):
         saved = watcher.before_loading(optimizer, saved)
@@ -122,7 +156,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     with torch.enable_grad():
         loss = None if closure is None else closure()
-    steps[0]()
+    steps[0](*args[2:], **{name: value for name, value in kwargs.items() if name != "closure"})
     return (twin_of(optimizer, []), lambda: loss), {}
 
 

@@ -96,6 +96,15 @@ PATHS: dict[str, dict[str, str]] = {
     "the trials of tiles": {"CUBLASLT": "torch._C:_BlasBackend.Cublaslt"},
     "FP8 products": {"scaled_mm": "torch:_scaled_mm"},
     "checks of values on the device": {"assert_on_device": "torch:_assert_async"},
+    "the fused optimizers": {
+        "copy_each": "torch:_foreach_copy_",
+        "fused_adam": "torch:_fused_adam_",
+        "fused_adamw": "torch:_fused_adamw_",
+        "multiply_each": "torch:_foreach_mul_",
+        "norm_of_each": "torch:_foreach_norm",
+        "check_for_inf": "torch.amp:GradScaler._check_inf_per_device",
+        "scale_on_device": "torch.amp:GradScaler._get_scale_async",
+    },
     "RMSNorm": {
         "rms_norm": "torch:_fused_rms_norm",
         "rms_norm_backward": "torch:ops.aten._fused_rms_norm_backward.default._op",

@@ -82,7 +82,7 @@ def activation_backward_and_replay(
     """
     arguments = dy, x, kind, quantize, bias_grad
     makes_fp8 = quantize is not None or replay_quantize is not None
-    result = _try_triton("activation_backward_and_replay", (*arguments, replay_quantize), makes_fp8)
+    result = try_triton("activation_backward_and_replay", (*arguments, replay_quantize), makes_fp8)
     return result or (*activation_backward(*arguments), activation(x, kind, replay_quantize))
 
 
@@ -147,11 +147,12 @@ def _launchers() -> ModuleType | None:
 
 
 def _run(name: str, *arguments: Any, makes_fp8: bool = False) -> Any:
-    result = _try_triton(name, arguments, makes_fp8)
+    result = try_triton(name, arguments, makes_fp8)
     return getattr(reference, name)(*arguments) if result is None else result
 
 
-def _try_triton(name: str, arguments: tuple[Any, ...], makes_fp8: bool) -> Any:
+def try_triton(name: str, arguments: tuple[Any, ...], makes_fp8: bool = False) -> Any:
+    """Returns what the launcher does, or None if the twin has to run. A tensor comes first."""
     x = arguments[0]
     if name in _failed or not uses_triton(x) or (makes_fp8 and not has_fp8_hardware(x.device)):
         return None

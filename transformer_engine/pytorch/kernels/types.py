@@ -43,3 +43,17 @@ class Norm(NamedTuple):
     rms: bool
     eps: float
     zero_centered_gamma: bool
+
+
+class AdamSettings(NamedTuple):
+    """Holds the numbers of one step of Adam. Those that are tensors stay on the device."""
+
+    lr: float | Tensor
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    decouples: bool  # the decay from the gradient, as AdamW does
+    step: float | Tensor  # counted from 1. Infinity leaves the bias uncorrected.
+    grad_scale: Tensor | None = None  # which the gradients are divided by
+    found_inf: Tensor | None = None  # nothing changes if it is 1

@@ -40,6 +40,16 @@ def local_part(tensor: Tensor) -> Any:
     return tensor_state.local_tensor(tensor) if is_sharded(tensor) else tensor
 
 
+def sharded_like(local: Tensor, like: Any) -> Tensor:
+    """Returns ``local`` as this rank's part of a DTensor that lies as ``like``, if that is one."""
+    if not is_sharded(like):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    whole = {"shape": like.shape, "stride": torch.empty(like.shape, device="meta").stride()}
+    return DTensor.from_local(local, like.device_mesh, like.placements, **whole)
+
+
 def shard_of(whole: Tensor, like: Any) -> Tensor:
     """Returns what this rank would hold of ``whole``, if it were sharded as ``like`` is."""
     from torch.distributed.tensor import distribute_tensor

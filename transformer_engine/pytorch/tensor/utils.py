@@ -14,9 +14,15 @@ from torch import Tensor
 
 from .. import kernels
 from ..common_types import ProcessGroup
+from . import stepped_weights
 from .float8_tensor import Float8Tensor
 
-__all__ = ["cast_master_weights_to_fp8", "quantize_master_weights", "replace_raw_data"]
+__all__ = [
+    "cast_master_weights_to_fp8",
+    "post_all_gather_processing",
+    "quantize_master_weights",
+    "replace_raw_data",
+]
 
 _COLUMNS = 1024  # the kernels take matrices, and cannot launch one very long row
 
@@ -41,6 +47,17 @@ def replace_raw_data(tensor: Float8Tensor, new_raw_data: Tensor) -> None:
         )
     new_raw_data.copy_(tensor._data)
     tensor._data = new_raw_data
+    stepped_weights.start_gathering(tensor)
+
+
+def post_all_gather_processing(model_weights: Tensor | Sequence[Tensor]) -> None:
+    """Says that the ranks have gathered these weights, so that ``FusedAdam`` may rescale them.
+
+    Those that are not in FP8 are passed over.
+    """
+    for weight in [model_weights] if isinstance(model_weights, Tensor) else model_weights:
+        if isinstance(weight, Float8Tensor):
+            stepped_weights.record_gather(weight)
 
 
 def cast_master_weights_to_fp8(
@@ -84,6 +101,7 @@ def cast_master_weights_to_fp8(
         }
         for index, shard in enumerate(shards):
             _write(shard, scales[shard.weight._fp8_dtype][index])
+            stepped_weights.record_agreed_scale(shard.weight)
             if hasattr(shard.weight, "clear_high_precision_init_val"):
                 shard.weight.clear_high_precision_init_val()
 

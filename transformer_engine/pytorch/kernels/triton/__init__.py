@@ -4,6 +4,7 @@ Importing this imports Triton.
 """
 
 from .activations import activation, activation_backward, activation_backward_and_replay
+from .adam import adam
 from .casts import amax, cast, cast_to_fit, cast_transposed, transpose
 from .norms import norm
 from .rotation import rope
@@ -13,6 +14,7 @@ __all__ = [
     "activation",
     "activation_backward",
     "activation_backward_and_replay",
+    "adam",
     "amax",
     "cast",
     "cast_to_fit",

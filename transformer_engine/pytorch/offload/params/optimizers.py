@@ -26,11 +26,9 @@ from .offloaded_param import handle_of, param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .offloader import ParamOffloader
 from .persistent import PersistentHandle
+from .sliced_steps import SlicedStep, Update, sliced_step_of, state_bytes
 from .transfer_queue import TransferQueue
 
-MOMENTS = 2  # that an optimizer is taken to keep for each weight, until it has stepped
-_TORCHS = "Adadelta Adafactor Adagrad Adam Adamax ASGD Muon NAdam RAdam RMSprop Rprop SGD"
-_SLICEABLE = {("transformers", "Adafactor"), *(("torch", name) for name in _TORCHS.split())}
 _TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
 _TEMPORARIES = 2  # of the weights' size, that a step may make
 _OPERANDS = 3  # that a step which is not in slices prefetches, beside its own temporaries
@@ -98,14 +96,16 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         self._stepped = {id(p) for offloader in offloaders for p in offloader.found.stepped}
 
     def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
-        return self._kept == math.inf and self._room >= MOMENTS * sum(_sizes_of(optimizer))
+        return self._kept == math.inf and self._room >= _all_state_bytes(optimizer)
 
     def _slots(self, parameters: Iterable[Tensor] | None = None) -> Iterator[_Slot]:
         wanted = self._stepped if parameters is None else set(map(id, parameters))
         for optimizer in list(self._optimizers):
             for parameter, state in list(optimizer.state.items()):
-                if id(parameter) in wanted and isinstance(state, dict):
-                    yield from ((state, key) for key in list(state) if self._can_move(state[key]))
+                if id(parameter) in wanted:
+                    yield from (
+                        (own, key) for own, key in _slots_in(state) if self._can_move(own[key])
+                    )
 
     def _can_move(self, value: Any) -> bool:
         return type(value) is OffloadedTensor or can_be_offloaded(value, self._where)
@@ -151,9 +151,10 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         for optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
             for state in [optimizer.state[p] for p in parameters if p in optimizer.state]:
+                for own, key in _slots_in(state):
+                    if type(value := own[key]) is OffloadedTensor:
+                        own[key] = value.on_host() if to_the_host else value.released()
                 for key, value in list(state.items()) if isinstance(state, dict) else ():
-                    if type(value) is OffloadedTensor:
-                        value = state[key] = value.on_host() if to_the_host else value.released()
                     if to_the_host and isinstance(value, Tensor):
                         state[key] = value.cpu()
 
@@ -174,7 +175,15 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         self._room -= value.nbytes
         return self._staying(value) if self._room >= 0 else self._offloaded(value)
 
-    # Loading
+    # Saving and loading
+
+    @exclusive
+    def take_copy(self, optimizer: Optimizer, copy: Tensor) -> Tensor:
+        is_ours = optimizer in self._optimizers and self.models.alive() and self._can_move(copy)
+        if is_ours and not self._queue.has_room_for(copy.nbytes):
+            copy = self._offloaded(copy)
+            self._queue.evict_unused()
+        return copy
 
     @exclusive
     def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
@@ -191,6 +200,16 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         self._queue.evict_unused()
         return {**saved, "state": states}
 
+    @contextlib.contextmanager
+    def after_torchs_load(self, optimizer: Optimizer) -> Iterator[None]:
+        """Places the state that it loads by itself, as ``FusedAdam`` does."""
+        if optimizer in self._optimizers and not self._has_room_for_moments(optimizer):
+            watched_state.watch(optimizer, self._take_new)
+        try:
+            yield
+        finally:
+            watched_state.unwatch(optimizer)
+
     def _loaded(self, value: Any, parameter: Tensor) -> Any:
         if not (type(value) is Tensor and value.is_floating_point() and value.dim()):
             return value
@@ -201,22 +220,22 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
     # Stepping
 
     @exclusive
-    def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
+    def before_step(self, optimizer: Optimizer) -> Callable[..., None] | None:
         """Returns a function that does the whole step, if it is to be done in slices."""
         if not self._is_ours(optimizer):
             return None
         watched_state.unwatch(optimizer)  # in case the latest step failed
-        is_known = optimizer_calls.step_name(optimizer) in _SLICEABLE
-        is_sliceable = is_known and not optimizer.defaults.get("differentiable")
-        nbytes = 0 if is_sliceable else _OPERANDS * max(_sizes_of(optimizer), default=0)
+        step = sliced_step_of(optimizer)
+        nbytes = 0 if step else _OPERANDS * max(_sizes_of(optimizer), default=0)
         if nbytes > self.operand_bytes:  # the plan allows for it from the next pass on
             self._kept = max(0, self._kept - nbytes + self.operand_bytes)
             self.operand_bytes, self._is_sorted = nbytes, False
         if not self._is_sorted:
             self.offload(self._kept)
             self.bring_back()
-        if is_sliceable:
-            return None if self._fits_whole(optimizer) else lambda: self._step_in_slices(optimizer)
+        if step is not None:
+            in_slices = functools.partial(self._step_in_slices, optimizer, step)
+            return None if self._fits_whole(optimizer, step) else in_slices
         self._queue.stepping_thread = threading.get_ident()
         for param in map(param_of, parameters_of(optimizer)):
             if param is not None and param.open_to is not None:  # so it will not see the step
@@ -225,13 +244,13 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             watched_state.watch(optimizer, self._take_new)
         return None
 
-    def _fits_whole(self, optimizer: Optimizer) -> bool:
+    def _fits_whole(self, optimizer: Optimizer, step: SlicedStep) -> bool:
         if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
             return False
-        if any(not h.stays for p in parameters_of(optimizer) for h in _needs(optimizer, p)):
+        if any(not h.stays for p in parameters_of(optimizer) for h in _needs(optimizer, step, p)):
             return False
-        copies = _TEMPORARIES + MOMENTS * (not optimizer.state)
-        return copies * sum(_sizes_of(optimizer)) < self._queue.available()
+        new_state = 0 if optimizer.state else _all_state_bytes(optimizer)
+        return _TEMPORARIES * sum(_sizes_of(optimizer)) + new_state < self._queue.available()
 
     @exclusive
     def after_step(self, optimizer: Optimizer) -> None:
@@ -243,6 +262,8 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
 
     @exclusive
     def _take_new(self, value: Any, replaced: Any) -> Any:
+        if value is not replaced and _is_fp8(value):
+            value._data = self._take_new(value._data, None)
         if value is replaced or not self._can_move(value):
             return value
         self._queue.evict_unused(recent=_TENSORS_FOR_A_PARAMETER)
@@ -250,29 +271,36 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             return self._placed(value)
         return self._offloaded(value) if _is_offloaded(replaced) else self._staying(value)
 
-    def _step_in_slices(self, optimizer: Optimizer) -> None:
-        items = []
+    def _step_in_slices(
+        self, optimizer: Optimizer, step: SlicedStep, *args: Any, **kwargs: Any
+    ) -> None:
+        with step.taking(*args, **kwargs) as update:
+            self._update_slices(optimizer, step, update)
+
+    def _update_slices(self, optimizer: Optimizer, step: SlicedStep, update: Update) -> None:
+        items, unmade = [], 0
         for group in optimizer.param_groups:
-            for parameter in (p for p in group["params"] if p.grad is not None):
-                nbytes = _TENSORS_FOR_A_PARAMETER * parameter.nbytes
-                items.append(((group, parameter), _needs(optimizer, parameter), nbytes))
-        unmade = sum(p.nbytes for (_, p), *_ in items if not optimizer.state.get(p))
-        to_come = min(MOMENTS * unmade, max(0, self._room))
-        queue, step, done, begun = self._queue, optimizer_calls.bare_step(optimizer), 0, 0
+            for parameter in filter(step.has_work_for, group["params"]):
+                state = state_bytes(optimizer, parameter)
+                unmade += 0 if optimizer.state.get(parameter) else state
+                nbytes = 2 * parameter.nbytes + state  # with its gradient
+                items.append(((group, parameter), _needs(optimizer, step, parameter), nbytes))
+        to_come = min(unmade, max(0, self._room))
+        queue, done, begun = self._queue, 0, 0
         outer_thread = queue.scheduled_thread  # it may be stepping inside backward
         try:
             with LOCK, contextlib.closing(queue.in_slices(items, to_come)) as slices:
                 queue.scheduled_thread = threading.get_ident()
                 for members in slices:
                     parameters = [parameter for _, parameter in members]
-                    for handle in (h for p in parameters for h in _needs(optimizer, p)):
+                    for handle in (h for p in parameters for h in _needs(optimizer, step, p)):
                         handle.share_with(queue.device.stream())  # a failed read raises here
                     known = {(id(p), key) for p in parameters for key in optimizer.state.get(p, ())}
                     begun = done + len(members)
-                    twin = optimizer_calls.twin_of(optimizer, _groups(members))
+                    call = functools.partial(update, _groups(members))
                     params = list(filter(None, map(param_of, parameters)))
                     # A fused step counts no version.
-                    guard.call_with_values(params, functools.partial(step, twin), may_write=True)
+                    guard.call_with_values(params, call, may_write=True)
                     done = begun
                     self._place_new(optimizer, parameters, known)
         except BaseException as error:
@@ -289,9 +317,10 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
     ) -> None:
         for parameter in parameters:
             state = optimizer.state.get(parameter, {}) if id(parameter) in self._stepped else {}
-            for key in list(state):
-                if (id(parameter), key) not in known and self._can_move(state[key]):
-                    state[key] = self._placed(state[key])
+            for name in [name for name in state if (id(parameter), name) not in known]:
+                own, key = _slot_of(state, name)
+                if self._can_move(own[key]):
+                    own[key] = self._placed(own[key])
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -308,8 +337,26 @@ def _sizes_of(optimizer: Optimizer) -> list[int]:
         return [p.nbytes for p in parameters_of(optimizer) if p.requires_grad]
 
 
-def _needs(optimizer: Optimizer, parameter: nn.Parameter) -> list[PersistentHandle]:
-    tensors = [parameter, parameter.grad, *optimizer.state.get(parameter, {}).values()]
+def _all_state_bytes(optimizer: Optimizer) -> int:
+    return sum(state_bytes(optimizer, p) for p in parameters_of(optimizer) if p.requires_grad)
+
+
+def _is_fp8(value: Any) -> bool:
+    return hasattr(value, "_fp8_dtype")
+
+
+def _slot_of(state: dict[Any, Any], key: Any) -> _Slot:
+    """Returns where a tensor's memory is held. A ``Float8Tensor`` stays, and its bytes move."""
+    return (vars(state[key]), "_data") if _is_fp8(state[key]) else (state, key)
+
+
+def _slots_in(state: Any) -> list[_Slot]:
+    return [_slot_of(state, key) for key in list(state)] if isinstance(state, dict) else []
+
+
+def _needs(optimizer: Optimizer, step: SlicedStep, parameter: Tensor) -> list[PersistentHandle]:
+    state = (own[key] for own, key in _slots_in(optimizer.state.get(parameter)))
+    tensors = [parameter, step.gradient_of(parameter), *state]
     return [handle for handle in map(handle_of, tensors) if handle is not None]
 
 

@@ -9,7 +9,8 @@ from torch.optim import Adam, AdamW, Optimizer
 from ..._torch import private
 from ..params import offloaded_param
 from ..params.offloader import ParamOffloader
-from ..params.optimizers import MOMENTS, OptimizerState, parameters_of
+from ..params.optimizers import OptimizerState, parameters_of
+from ..params.sliced_steps import MOMENTS
 from ..platform.views import has_plain_storage, inner_tensors, tensors_in
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..params import host_room
 from ..params.offloader import ParamOffloader
-from ..params.optimizers import MOMENTS, OptimizerState
+from ..params.optimizers import OptimizerState
+from ..params.sliced_steps import MOMENTS
 from ..params.transfer_queue import TransferQueue
 from ..params.weights import nbytes_of
 from ..plan.placement import OffloadableBytes, Placement, place, spread
