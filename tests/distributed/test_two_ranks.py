@@ -190,21 +190,20 @@ def a_checkpoint_shards_its_input_and_repeats_the_trackers_stream():
     dist.all_gather(weights, layer.layernorm_mlp.fc1_weight.detach())
     assert not torch.equal(*weights)
     states = tracker.get_states()
-    for forward in (
-        layer,
-        functools.partial(te.checkpoint, layer, distribute_saved_activations=True, **options),
-    ):
+    sharded = functools.partial(te.checkpoint, layer, distribute_saved_activations=True, **options)
+    for forward in (layer, sharded, functools.partial(sharded, use_reentrant=False)):
         tracker.set_states(states)
         sizes.clear()
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t: sizes.append(t.numel()) or t, lambda t: t
         ):
             y = forward(x)
-        results.append(
-            [torch.autograd.grad(loss_of(y), [x, *layer.parameters()]), tracker.get_states()]
-        )
-    assert_same(*results)
-    assert sum(sizes) == x.numel() // 2
+        loss_of(y).backward()
+        results.append([x.grad, [each.grad for each in layer.parameters()], tracker.get_states()])
+        x.grad = None
+        layer.zero_grad()
+        assert_same(results[-1], results[0])
+        assert forward is layer or sum(sizes) == x.numel() // 2
 
 
 class WithoutCopy(nn.Module):

@@ -83,6 +83,7 @@ def under_other_hooks(function, x):
 
 KINDS = {
     "ours": te.checkpoint,
+    "ours, non-reentrant": functools.partial(te.checkpoint, use_reentrant=False),
     "reentrant": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=True),
     "non-reentrant": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
     "home-made": HomeMade.apply,
@@ -148,10 +149,10 @@ def test_the_context_is_inside(checkpoint, recipe):
 
 @EACH_KIND
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("inner", KINDS.values(), ids=KINDS)
+@pytest.mark.parametrize("inner", [kind for kind in KINDS if "," not in kind])
 def test_checkpoints_nest(checkpoint, inner):
     def forward(model, x, outer):
-        chosen = directly if outer is directly else inner
+        chosen = directly if outer is directly else KINDS[inner]
         with te.fp8_autocast(fp8_recipe=DELAYED):
             return outer(lambda x: chosen(model[1], model[0](x)).sin(), x)
 
@@ -221,10 +222,11 @@ def test_a_second_run_uses_the_cached_weight_of_its_first(checkpoint, recipe):
 
 
 @RECIPES
-def test_a_selective_checkpoint_keeps_the_products(recipe):
+@pytest.mark.parametrize("kind", ["ours", "non-reentrant"])
+def test_a_selective_checkpoint_keeps_the_products(recipe, kind):
     kept = [torch.ops.aten.mm.default, torch.ops.aten._scaled_mm.default]
     contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, kept)
-    selective = functools.partial(KINDS["non-reentrant"], context_fn=contexts)
+    selective = functools.partial(KINDS[kind], context_fn=contexts)
     check(perceptrons(), functools.partial(layer_by_layer, recipe=recipe), selective)
 
 
@@ -277,7 +279,7 @@ def test_the_checkpoint_that_works_through_module_hooks():
 
 
 @pytest.mark.filterwarnings("ignore:activation_budget")
-@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("kind", ["ours", "reentrant", "non-reentrant"])
 def test_beside_offloading(kind):
     def run(**options):
         layers = copy.deepcopy(model)
