@@ -284,3 +284,34 @@ def test_a_whole_module_and_state_under_a_subclass_from_release_0_1_keep_loading
     after_a_step(make=lambda: module)
     module.set_extra_state(stored["under_a_subclass"])
     assert_same(scales(module), stored["its_scales"])
+
+
+def dealt_out_and_joined(first, together, count):
+    """What Megatron gives a module of ``count`` experts, from an earlier release's of ``together``.
+
+    Each scale is a number that says whose it is.
+    """
+    state = {"extra_fp8_variables": {"num_gemms": count, "num_gemms_when_saved": together}}
+    for way, slots in (("fwd", 3), ("bwd", 2)):
+        modules = (1.0 + torch.arange(8 * slots)).view(-1, slots, together)
+        shares = [modules[n // together, :, n % together] for n in range(first, first + count)]
+        scale = state[f"scale_{way}"] = torch.stack(shares, 1).flatten()
+        state[f"amax_history_{way}"] = torch.stack([scale, 2 * scale])
+    return as_tensor(pickle.dumps(state))
+
+
+@pytest.mark.parametrize(("together", "count"), [(1, 4), (2, 2), (2, 4), (4, 4)])
+def test_stored_experts_keep_their_scales_in_a_module_that_has_their_whole_group(together, count):
+    module = te.GroupedLinear(count, 16, 16)
+    module.set_extra_state(dealt_out_and_joined(4, together, count))
+    for way, slots in (("fwd", 3), ("bwd", 2)):
+        history = module.fp8_meta[f"scaling_{way}"]
+        expected = 1.0 + torch.arange(4 * slots, (4 + count) * slots)
+        assert_same([history.scale, history.amax_history[1]], [expected, 2 * expected])
+
+
+def test_stored_experts_start_afresh_in_a_module_that_has_part_of_their_group():
+    module = te.GroupedLinear(2, 16, 16)
+    with pytest.warns(UserWarning, match="for 4 experts"):
+        module.set_extra_state(dealt_out_and_joined(2, 4, 2))
+    assert "scaling_fwd" not in module.fp8_meta

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import transformer_engine.pytorch as te
-from tests.support import DEVICE, randn
+from tests.support import DEVICE, randn, run_python
 from transformer_engine.common import recipe as recipes
 from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling, Format
 
@@ -47,6 +47,38 @@ def test_a_block_scaled_recipe_is_refused_and_anything_else_is_no_recipe(context
     for other in (recipes.Recipe(), "delayed"):
         with pytest.raises(TypeError, match="must be a DelayedScaling"), context(other):
             pass
+
+
+@pytest.mark.parametrize("name", ["fp8_quant_fwd_inp", "fp8_quant_bwd_grad", "fp8_gemm_fprop"])
+def test_upstreams_settings_for_one_operand_or_gemm_are_refused(name):
+    setattr(recipe := Float8CurrentScaling(), name, object())
+    with pytest.raises(NotImplementedError, match=name), te.autocast(recipe=recipe):
+        pass
+
+
+def test_fp8_weights_refuse_scales_that_are_powers_of_two():
+    context = te.quantized_model_init(recipe=Float8CurrentScaling(use_power_2_scales=True))
+    with pytest.raises(NotImplementedError, match="use_power_2_scales"), context:
+        pass
+
+
+@pytest.mark.anywhere
+def test_the_environment_sets_the_recipes_defaults():
+    program = """
+from transformer_engine.common.recipe import DelayedScaling, Float8CurrentScaling
+assert Float8CurrentScaling().use_power_2_scales
+for kind in (DelayedScaling, Float8CurrentScaling):
+    assert kind().backward_override == "dequantized"
+"""
+    variables = {"NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES": "1"}
+    run_python("-c", program, NVTE_BACKWARD_OVERRIDE="dequantized", **variables)
+
+
+def test_the_manager_knows_whether_initial_values_are_kept():
+    manager = te.fp8.FP8GlobalStateManager
+    with te.quantized_model_init(preserve_high_precision_init_val=True):
+        assert manager.with_high_precision_init_val()
+    assert not manager.with_high_precision_init_val()
 
 
 def test_open_contexts_are_counted():

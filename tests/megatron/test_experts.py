@@ -105,21 +105,50 @@ def resuming_gives_the_same_bits(**options):
     assert_same(resumed.steps([2, 3]), expected)
 
 
-def regrouped_scales_start_afresh():
+def expert_scales(training):
+    """By the expert's number over all ranks, whether it is in a group or alone."""
+    mixture, found = training.gpt.decoder.layers[0].mlp, {}
+    for name in ("linear_fc1", "linear_fc2"):
+        modules = [each for key, each in mixture.experts.named_modules() if key.endswith(name)]
+        for way in ("scaling_fwd", "scaling_bwd"):
+            histories = [module.fp8_meta[way] for module in modules]
+            rows = torch.cat([torch.vstack([h.scale, h.amax_history]).cpu() for h in histories], 1)
+            numbers = mixture.local_expert_indices
+            found |= {(n, name, way): own for n, own in zip(numbers, rows.chunk(len(numbers), 1))}
+    return found
+
+
+def experts_keep_their_scales_when_regrouped():
     from tests.megatron.training import shared_folder
 
-    with shared_folder() as folder:
-        spread = start(**DELAYED)
-        spread.step(0)
-        spread.save(folder)
-        expected = spread.step(1, replica=0)
-        joined = start(**DELAYED, seed=1, expert_model_parallel_size=1)
-        with pytest.warns(UserWarning, match="saved for 2 experts .* regrouped for 4"):
-            joined.load_model(folder)
-    layer = joined.gpt.decoder.layers[0]
-    assert "scaling_fwd" in layer.self_attention.linear_qkv.fp8_meta
-    assert "scaling_fwd" not in layer.mlp.experts.linear_fc1.fp8_meta
-    assert joined.step(1, replica=0) == pytest.approx(expected, abs=0.02)
+    training, joined = start(**DELAYED), {"expert_model_parallel_size": 1}
+    training.step(0)
+    for module in training.gpt.modules():  # the ranks have shared their amaxes, so set them apart
+        if isinstance(module, te.GroupedLinear):
+            module.fp8_meta["scaling_fwd"].scale.mul_(1 + dist.get_rank())
+    expected = expert_scales(training)
+    for grouping in (joined, UNFUSED, joined, {}):
+        with shared_folder() as folder:
+            training.save(folder)
+            training = start(**DELAYED, **grouping, seed=1)
+            training.load_model(folder)
+        found = expert_scales(training)
+        assert_same({key: found[key] for key in expected}, expected)
+
+
+def a_recomputed_router_counts_once():
+    from megatron.core.transformer.moe import moe_utils
+
+    def logged(**options):
+        training = start(**CURRENT, **options)
+        moe_utils.clear_aux_losses_tracker()
+        results = training.steps([0])
+        losses = moe_utils.get_moe_layer_wise_logging_tracker()["load_balancing_loss"]["values"]
+        assert losses.all()
+        return results, losses.clone()
+
+    how = {"recompute_granularity": "full", "recompute_method": "uniform"}
+    assert_same(logged(**how, recompute_num_layers=1), logged())
 
 
 def the_fused_permutation_changes_little(**options):
@@ -142,7 +171,7 @@ SCENARIOS = {
     "offloaded, by all-gather": functools.partial(
         offloading_changes_nothing, moe_token_dispatcher_type="allgather"
     ),
-    "regroups delayed scaling": regrouped_scales_start_afresh,
+    "regroups delayed scaling": experts_keep_their_scales_when_regrouped,
     "resumes with biases": functools.partial(resuming_gives_the_same_bits, add_bias_linear=True),
     "resumes delayed scaling": functools.partial(resuming_gives_the_same_bits, **DELAYED),
     "resumes fp8_param": functools.partial(resuming_gives_the_same_bits, **CURRENT, **FP8_PARAM),
@@ -153,6 +182,7 @@ SCENARIOS = {
         the_fused_permutation_changes_little, size=2, expert_model_parallel_size=1
     ),
     "recomputes": recomputation_changes_nothing,
+    "recomputes layers in FP8": a_recomputed_router_counts_once,
 }
 
 test_scenario = ranks.scenario_test(__name__, SCENARIOS)

@@ -1,5 +1,6 @@
 """Defines the recipes, which say which FP8 formats to use and how to choose their scales."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
@@ -31,6 +32,11 @@ _FIRST_LAYOUT = (
 )
 _ONLY_IN_1X = ("interval", "override_linear_precision")
 _SENT_BY_MEGATRON = ("params_dtype", "device")  # they mean nothing to a recipe
+# Upstream's current scaling reads these attributes, so a program may set them.
+_FINE_SETTINGS = (
+    *("fp8_quant_fwd_inp", "fp8_quant_fwd_weight", "fp8_quant_bwd_grad"),
+    *("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"),
+)
 
 
 @dataclass(init=False)
@@ -58,7 +64,7 @@ class DelayedScaling(Recipe):
     reduce_amax: bool = True
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: str | None = None
+    backward_override: str | None = os.getenv("NVTE_BACKWARD_OVERRIDE")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         names = tuple(field.name for field in fields(DelayedScaling))
@@ -105,17 +111,27 @@ class Float8CurrentScaling(Recipe):
 
     Args:
         fp8_format: ``Format.HYBRID`` or ``Format.E4M3``.
-        use_power_2_scales: Whether to round each scale down to a power of two.
+        use_power_2_scales: Whether to round each scale down to a power of two. The default is
+            whether ``NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES`` was 1 at import.
     """
 
     fp8_format: Format = Format.HYBRID
-    use_power_2_scales: bool = False
+    use_power_2_scales: bool = os.getenv("NVTE_FP8_CURRENT_SCALING_POWER_2_SCALES") == "1"
     fp8_dpa: bool = False
     fp8_mha: bool = False
-    backward_override: str | None = None
+    backward_override: str | None = os.getenv("NVTE_BACKWARD_OVERRIDE")
 
     def __post_init__(self) -> None:
         self._validate()
 
     def float8_current_scaling(self) -> bool:
         return True
+
+    def _check_supported(self) -> None:
+        super()._check_supported()
+        for name in _FINE_SETTINGS:
+            if hasattr(self, name):
+                raise NotImplementedError(
+                    f"{name} is not supported: operands and GEMMs have no settings of their own. "
+                    "Leave it unset. use_power_2_scales rounds all the scales."
+                )

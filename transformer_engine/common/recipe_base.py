@@ -73,7 +73,8 @@ class Recipe:
         self._validate()
         if self.backward_override is not None:
             raise NotImplementedError(
-                "backward_override is not supported: backward runs in FP8 too. Leave it None."
+                "backward_override is not supported: backward runs in FP8 too. Leave it None, "
+                "and NVTE_BACKWARD_OVERRIDE unset."
             )
         if self.fp8_dpa or self.fp8_mha:
             raise NotImplementedError(

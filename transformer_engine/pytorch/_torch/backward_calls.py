@@ -18,12 +18,19 @@ from .compiler import compiled_only_inline, never_compiled
 _MOST_HOOKED = 2048  # nodes
 
 
+class Roots(tuple[Any, ...]):
+    """The tensors or edges that a call starts from, with what else it was told."""
+
+    keeps_graph = False
+    has_inputs = False  # it computes only the gradients of some tensors
+
+
 class BackwardWatcher(Protocol):
     @property
     def is_in_backward(self) -> bool:
         """Whether the call has reached it. If so, it is the first to hear of a failure."""
 
-    def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
+    def before_backward_call(self, roots: Roots) -> list[RemovableHandle]:
         """Returns the hooks that it has added for this call alone."""
 
     def after_backward_call(self) -> None: ...
@@ -55,7 +62,7 @@ def watch(watcher: BackwardWatcher) -> None:
 def _run_backward(wrapped: Any, roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     hooks: list[Any] = []
     try:
-        _begin(roots, hooks)
+        _begin(roots, args, hooks)
         result = wrapped(roots, *args, **kwargs)
         _end()
         return result
@@ -69,7 +76,10 @@ def _run_backward(wrapped: Any, roots: Sequence[Any], *args: Any, **kwargs: Any)
 
 
 @never_compiled
-def _begin(roots: Sequence[Any], hooks: list[Any]) -> None:
+def _begin(starts: Sequence[Any], args: Sequence[Any], hooks: list[Any]) -> None:
+    roots = Roots(starts)
+    if len(args) > 3:  # the gradients, retain_graph, create_graph and the inputs
+        roots.keeps_graph, roots.has_inputs = bool(args[1]), bool(args[3])
     hooks.append(autograd_threads.ContextLoan())
     for watcher in list(_watchers):
         hooks += watcher.before_backward_call(roots)

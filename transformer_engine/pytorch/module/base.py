@@ -62,7 +62,7 @@ class TransformerEngineBaseModule(ParameterOwner):
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
         self.get_rng_state_tracker = get_rng_state_tracker
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
-        self._scales = ModuleScales()
+        self._scales = ModuleScales(name)
         self._projections: list[Projection] = []
         self._fp8_weights: dict[Projection, Operand] = {}
 
@@ -105,7 +105,9 @@ class TransformerEngineBaseModule(ParameterOwner):
 
     def get_extra_state(self) -> Tensor:
         """Returns the FP8 scales and their history, as a uint8 tensor."""
-        return load_planner.loadable(extra_state.encode(self.fp8_meta), self)
+        # Megatron's subclass of GroupedLinear has this method, which deals the state out.
+        is_dealt_out = hasattr(self, "_split_extra_state")
+        return load_planner.loadable(extra_state.encode(self.fp8_meta, is_dealt_out), self)
 
     def set_extra_state(self, state: Any) -> None:
         """Loads what :meth:`get_extra_state` gave, here or in any upstream version."""

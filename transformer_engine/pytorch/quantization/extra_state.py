@@ -19,21 +19,24 @@ from . import safe_pickle
 from .module_scales import SLOTS, Fp8Meta
 from .scaling import ScaleHistory
 
-# Megatron deals a grouped module's scales out to its experts in another order than they lie in, and
-# overwrites "num_gemms". They come back right only to a module with as many, which this tells.
+# A module's scales lie GEMM by GEMM. Megatron deals a grouped module's out to its experts as if
+# they lay slot by slot, joins them in that order, and overwrites "num_gemms". This key survives,
+# and tells how many GEMMs' scales lay together when they were dealt out.
 _SAVED_GEMMS = "num_gemms_when_saved"
 
 
-def encode(meta: Fp8Meta) -> Tensor:
+def encode(meta: Fp8Meta, by_slot: bool = False) -> Tensor:
+    """Returns the payload. With ``by_slot`` it is what Megatron would join from single GEMMs'."""
     if "scaling_fwd" not in meta:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     gemms = len(meta["scaling_fwd"].scale) // SLOTS["fwd"]
-    state: dict[str, Any] = {"extra_fp8_variables": {"num_gemms": gemms, _SAVED_GEMMS: gemms}}
+    counts = {"num_gemms": gemms, _SAVED_GEMMS: 1 if by_slot else gemms}
+    state: dict[str, Any] = {"extra_fp8_variables": counts}
     for direction in SLOTS:
-        history = meta[f"scaling_{direction}"]
-        # Copies, because these are views of a buffer that all modules share.
-        state[f"scale_{direction}"] = history.scale.to("cpu", copy=True)
-        state[f"amax_history_{direction}"] = history.amax_history.contiguous().to("cpu", copy=True)
+        for name in ("scale", "amax_history"):
+            # A copy, because this is a view of a buffer that all modules share.
+            values = getattr(meta[f"scaling_{direction}"], name).contiguous().to("cpu", copy=True)
+            state[f"{name}_{direction}"] = _swapped(values, gemms, -1, 1) if by_slot else values
     recipe, length = meta.get("recipe") or DelayedScaling(), len(meta["scaling_fwd"].amax_history)
     try:
         data = pickle.dumps({"recipe": _storable(copy.copy(recipe), length)} | state, protocol=4)
@@ -42,6 +45,11 @@ def encode(meta: Fp8Meta) -> Tensor:
         plain = DelayedScaling(**{name: getattr(recipe, name) for name in names})
         data = pickle.dumps({"recipe": _storable(plain, length)} | state, protocol=4)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).clone()
+
+
+def _swapped(values: Tensor, *shape: int) -> Tensor:
+    """Takes the last dimension as three, and swaps the first two of those."""
+    return values.unflatten(-1, shape).transpose(-3, -2).flatten(-3).contiguous()
 
 
 def _storable(recipe: DelayedScaling, length: int) -> DelayedScaling:
@@ -61,20 +69,22 @@ def decode(payload: Any, gemms: int) -> Fp8Meta:
         state = _unpickle(payload)
         if state is None or _is_stateless(state):
             return {}
-        meta = {f"scaling_{way}": _history(state, way, gemms) for way in SLOTS}
         saved_gemms = state.get("extra_fp8_variables", {}).get(_SAVED_GEMMS, gemms)
+        is_whole = gemms % saved_gemms == 0
+        together = saved_gemms if is_whole else gemms
+        meta = {f"scaling_{way}": _history(state, way, gemms, together) for way in SLOTS}
     except Exception as error:  # a damaged pickle can raise anything
         raise ValueError(
             f"This _extra_state is damaged, or is not this module's FP8 state ({error!r}). "
             "To load the weights and start the scales afresh, delete the keys that end in "
             "'_extra_state' from the state dict."
         ) from error
-    if saved_gemms == gemms:
+    if is_whole:
         return meta
     warnings.warn(
-        f"These FP8 scales were saved for {saved_gemms} experts in a module, and have been "
-        f"regrouped for {gemms}, which mixes them up. They start afresh, and the weights load "
-        "as usual. To keep them, load with the same grouping and expert-parallel size.",
+        f"An earlier release saved these FP8 scales for {saved_gemms} experts in a module, in an "
+        f"order that leaves a module of {gemms} without some of its own. They start afresh, and "
+        "the weights load as usual. To keep them, load with the saved grouping and save again.",
         stacklevel=2,
     )
     return {}
@@ -96,7 +106,7 @@ def _is_stateless(state: dict[str, Any]) -> bool:
     return state.keys() <= {"recipe", "extra_fp8_variables"} and bool(state)
 
 
-def _history(state: dict[str, Any], direction: str, gemms: int) -> ScaleHistory:
+def _history(state: dict[str, Any], direction: str, gemms: int, together: int) -> ScaleHistory:
     slots = SLOTS[direction] * gemms
     scale, amaxes = (state[f"{name}_{direction}"].float() for name in ("scale", "amax_history"))
     if scale.shape != (slots,) or amaxes.shape[1:] != (slots,) or len(amaxes) == 0:
@@ -104,4 +114,5 @@ def _history(state: dict[str, Any], direction: str, gemms: int) -> ScaleHistory:
     if not (scale.isfinite() & (scale > 0)).all():
         raise ValueError("a scale is not a positive number")
     with torch.inference_mode(False):
-        return ScaleHistory(scale.clone(), amaxes.clone())
+        shape = SLOTS[direction], -1, together
+        return ScaleHistory(_swapped(scale, *shape).clone(), _swapped(amaxes, *shape).clone())

@@ -1,7 +1,10 @@
-"""Keeps the FP8 state of one module, and the order in which modules were built."""
+"""Keeps the FP8 state of one module, and where and in which order modules were built."""
 
 import itertools
+import sys
 import threading
+import zlib
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,12 +19,15 @@ Fp8Meta = dict[str, Any]  # empty, or "recipe", "scaling_fwd" and "scaling_bwd"
 _numbers = itertools.count()
 
 
-class _BuiltModules(threading.local):
+_living: "WeakValueDictionary[int, ModuleScales]" = WeakValueDictionary()
+
+
+class _Builder(threading.local):
     def __init__(self) -> None:
-        self.built: WeakValueDictionary[int, ModuleScales] = WeakValueDictionary()
+        self.number = next(_numbers)  # the system gives a dead thread's identity to a new one
 
 
-_thread = _BuiltModules()
+_builder = _Builder()
 
 
 class ModuleScales:
@@ -30,7 +36,10 @@ class ModuleScales:
     It also stands for the module.
     """
 
-    def __init__(self) -> None:
+    name: str | None = None
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
         self.meta: Fp8Meta = {}
         self.shapes: list[tuple[int, int]] = []  # of each GEMM's weight
         self.trained_in_fp8 = False  # in its latest call that a backward could follow
@@ -42,7 +51,8 @@ class ModuleScales:
 
     def _enrol(self) -> None:
         self.number = next(_numbers)
-        _thread.built[self.number] = self
+        self.thread, self.site = _builder.number, _call_site()
+        _living[self.number] = self
 
     def history(self, direction: str) -> ScaleHistory:
         if "scaling_fwd" not in self.meta:
@@ -56,6 +66,21 @@ class ModuleScales:
         return history
 
 
-def built_on_this_thread() -> list[ModuleScales]:
-    """Returns the scales of the living modules that have a GEMM, oldest first."""
-    return [scales for scales in _thread.built.values() if scales.shapes]
+def _call_site() -> int:
+    """Returns a hash of the call stack that does not depend on where a host keeps its files."""
+    frame: Any = sys._getframe()
+    lines = []
+    while frame is not None:
+        lines.append(f"{frame.f_code.co_name}:{frame.f_lineno}")
+        frame = frame.f_back
+    return zlib.crc32(" ".join(lines).encode())
+
+
+def built_beside(ran: Iterable[ModuleScales]) -> list[ModuleScales]:
+    """Returns the living modules with a GEMM that this thread built, or the builders of these.
+
+    The oldest is first.
+    """
+    threads = {_builder.number, *(scales.thread for scales in ran)}
+    living = (reference() for reference in _living.valuerefs())
+    return [each for each in living if each and each.shapes and each.thread in threads]

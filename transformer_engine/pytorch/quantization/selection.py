@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from ...common.recipe import DelayedScaling, Float8CurrentScaling
+from .._torch import autograd_state
 from ..common_types import ProcessGroup
 from .casts import FORWARD_DTYPE, NO_CASTS, CalibrationCast, CurrentScale, GemmCasts, gradient_dtype
 from .module_scales import SLOTS, ModuleScales
 from .state import Fp8State
-from .updates import DelayedGradientCast, rules_of
+from .update_rules import rules_of
+from .updates import DelayedGradientCast
 
 Casts = tuple[GemmCasts, ...]
 
@@ -47,10 +49,12 @@ def _delayed(
     scales.meta["recipe"] = recipe
 
     forward_rule, gradient_rule = rules_of(recipe, state.group)
-    peers, gradient_rules = forward_rule.peers, state.due.gradient_rules if state.due else {}
-    if state.records_amax and state.due is not None:
-        gatherers = tuple(group for group in gathered_over if group and group is not peers)
-        state.due.batch(forward_rule)[scales] = gatherers
+    due = state.due
+    assert due is not None
+    if state.records_amax:
+        due.batch(forward_rule)[scales] = tuple(filter(None, gathered_over))
+    if state.enabled and (torch.is_grad_enabled() or autograd_state.inside_autograd_function()):
+        due.debt.is_idle = False
 
     def casts(gemm: int) -> GemmCasts:
         slots = SLOTS["fwd"] * gemm, SLOTS["fwd"] * gemm + 1
@@ -60,7 +64,7 @@ def _delayed(
         return GemmCasts(
             forward.cast(slots[0], FORWARD_DTYPE, state.records_amax),
             forward.cast(slots[1], FORWARD_DTYPE, state.records_amax),
-            DelayedGradientCast(scales, SLOTS["bwd"] * gemm, gradient_rule, gradient_rules, device),
+            DelayedGradientCast(scales, SLOTS["bwd"] * gemm, gradient_rule, due, device),
         )
 
     return tuple(map(casts, range(len(gathered_over))))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from ...common.recipe import DelayedScaling, Recipe
 from .._torch import autograd_state, checkpoint_calls, checks
 from ..common_types import ProcessGroup
-from .updates import Updates, rules_of
+from .update_rules import rules_of
+from .updates import ForwardUpdates
 
 _DEFAULT_RECIPE = DelayedScaling()
 
@@ -23,7 +24,7 @@ class Fp8State:
     group: ProcessGroup | None = None
     records_amax: bool = False
     # The forward scales to update when the outermost context ends. None outside any.
-    due: Updates | None = None
+    due: ForwardUpdates | None = None
     depth: int = 0  # how many contexts are open
     backward: int | None = None  # the one that it was opened in
 
@@ -84,15 +85,20 @@ def fp8_autocast(
         has_been_on = True
     recipe = _checked(fp8_recipe) if enabled or calibrating else _DEFAULT_RECIPE
     outer = active.state
-    due = outer.due or Updates("fwd")
+    due = outer.due or ForwardUpdates()
     records_amax = calibrating or (enabled and checkpoint_calls.may_be_differentiated())
     backward = autograd_state.backward_id()  # a checkpoint's second run updates nothing
     if records_amax and backward is None and isinstance(recipe, DelayedScaling):
         forward_rule, gradient_rule = rules_of(recipe, fp8_group)
         due.expect(forward_rule, gradient_rule if enabled else None)
     place = due, outer.depth + 1, backward
-    with using(Fp8State(enabled, calibrating, recipe, fp8_group, records_amax, *place)):
-        yield
+    try:
+        with using(Fp8State(enabled, calibrating, recipe, fp8_group, records_amax, *place)):
+            yield
+    except BaseException:
+        if outer.due is None:
+            due.abandon()
+        raise
     if outer.due is None:
         due.run()
 
@@ -117,13 +123,17 @@ def fp8_model_init(
 
     Args:
         enabled: Whether to do so.
-        recipe: Checked only: under both recipes a weight is E4M3, scaled to its own amax.
+        recipe: Checked only: under both recipes a weight is E4M3, scaled to its own amax. So
+            ``use_power_2_scales`` is refused.
         preserve_high_precision_init_val: Whether each weight keeps its unrounded initial value
             on the CPU, behind ``get_high_precision_init_val()`` and
             ``clear_high_precision_init_val()``.
     """
-    if enabled:
-        _checked(recipe)
+    if enabled and getattr(_checked(recipe), "use_power_2_scales", False):
+        raise NotImplementedError(
+            "FP8 weights are scaled to their own amax, and not by a power of two. Give this "
+            "context a recipe without use_power_2_scales, or keep the weights in high precision."
+        )
     outer = active.fp8_parameters, active.keeps_initial_values
     active.fp8_parameters, active.keeps_initial_values = enabled, preserve_high_precision_init_val
     try:
@@ -187,6 +197,11 @@ class FP8GlobalStateManager(metaclass=_WithDepth):
     def with_fp8_parameters() -> bool:
         """Returns whether new modules get FP8 weights."""
         return active.fp8_parameters
+
+    @staticmethod
+    def with_high_precision_init_val() -> bool:
+        """Returns whether new FP8 weights keep their unrounded initial values."""
+        return active.keeps_initial_values
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
