@@ -146,7 +146,7 @@ class Packing:
 
     @functools.cached_property
     def _is_known_to_be_full(self) -> bool:
-        """Keeps its first answer for a checkpoint's second run, even if the spans are read later."""
+        """Keeps its first answer for a checkpoint's second run, whatever is read in between."""
         return self._spans is not None and sum(map(len, self._spans)) == self._tokens
 
     @functools.cached_property
