@@ -242,7 +242,10 @@ def test_bad_options_are_explained():
         te.GroupedLinear(0, 8, 8)
     with pytest.raises(ValueError, match="bias=False"):
         te.GroupedLinear(2, 8, 8, tp_size=2, parallel_mode="column")
-    for name in ("single_grouped_weight", "single_grouped_bias", "delay_wgrad_compute"):
+    for name in ("single_grouped_weight", "single_grouped_bias"):
         with pytest.raises(NotImplementedError, match=name):
             te.GroupedLinear(2, 8, 8, **{name: True})
         assert te.GroupedLinear(2, 8, 8, use_grouped_tensor=True, **{name: False}).num_gemms == 2
+    for name in ("out", "dgrad_out"):
+        with pytest.raises(NotImplementedError, match=f"^{name} is not supported"):
+            pair()[0](randn(25, 32), [25, 0, 0, 0], **{name: randn(25, 32)})

@@ -218,13 +218,17 @@ def test_state_dict_keys_are_upstreams():
 
 def test_speed_hints_are_accepted():
     module = te.Linear(4, 4, ub_overlap_ag=True, ub_name="qkv", delay_wgrad_compute=False)
-    assert module.ub_name == "qkv"
+    assert module.ub_name == "qkv" and te.RMSNorm(4, sm_margin=8).eps == 1e-5
 
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: te.Linear(4, 4, delay_wgrad_compute=True), NotImplementedError, "delay_wgrad"),
+        (
+            lambda: te.TransformerLayer(4, 4, 1, delay_wgrad_compute=True),
+            NotImplementedError,
+            "delay",
+        ),
         (lambda: te.Linear(4, 4, bais=False), TypeError, "'bais'"),
         (lambda: te.Linear(4, 4, parallel_mode="rows"), ValueError, "parallel_mode"),
         (lambda: te.Linear(4, 5, parameters_split=["a", "b"]), ValueError, "multiple"),

@@ -18,6 +18,7 @@ from .offload.runtime import hooks
 from .offload.runtime.engine import Engine
 from .offload.runtime.hooks import current_recorder as current_recorder
 from .offload.runtime.hooks import described_by_its_module as described_by_its_module
+from .offload.runtime.parking import Parking as Parking
 from .offload.runtime.recorder import LayerRecorder as LayerRecorder
 from .offload.tensors.log import Role as Role
 from .offload.tensors.packed import is_left_to_backward as is_left_to_backward

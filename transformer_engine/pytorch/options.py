@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch import Tensor
+
 # They cannot change a result. So is every name that starts with "ub_".
 SPEED_HINTS = frozenset(
     {
@@ -26,10 +28,16 @@ UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "activation_params": ((None, {}), "Use an activation that takes no parameters."),
     "bf16_backward": ((None, False), "Attention always runs in high precision."),
     "cp_group": ((None,), "Give it to the constructor of an attention module."),
-    "delay_wgrad_compute": ((None, False), "Weight gradients are computed during backward."),
+    "delay_wgrad_compute": ((None, False), "Give it to the constructor of a linear module."),
+    "dgrad_out": ((None,), "Copy the input's gradient into your buffer."),
     "fp8_grad": ((None, False), "Round gradients yourself, with Float8Tensor.to_float8."),
     "fp8_output": ((None, False), "Round the result yourself, with Float8Tensor.to_float8."),
-    "return_max_logit": ((None, False), "PyTorch's fused attention does not report its logits."),
+    "out": ((None,), "Copy the result into your buffer."),
+    "return_max_logit": ((None, False), "Give it to the constructor of DotProductAttention."),
+    **dict.fromkeys(
+        ("score_mod", "score_mod_bprop", "score_mod_bprop_tensors", "score_mod_tensors"),
+        ((None,), "Use core_attention_bias, softcap or an arbitrary attention_mask."),
+    ),
     "single_grouped_bias": ((None, False), "Each expert has a parameter of its own."),
     "single_grouped_weight": ((None, False), "Each expert has a parameter of its own."),
     "softcap": ((None, 0), "Give it to DotProductAttention, or to a module that has one."),
@@ -43,6 +51,8 @@ def check_other_options(owner: object, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name in UNSUPPORTED:
             off, instead = UNSUPPORTED[name]
+            if isinstance(value, Tensor):  # to compare or print it would read the device
+                raise NotImplementedError(f"{name} is not supported. {instead}")
             if value not in off:
                 raise NotImplementedError(f"{name}={value!r} is not supported. {instead}")
         elif name not in SPEED_HINTS and not name.startswith("ub_"):

@@ -98,8 +98,16 @@ class GroupedOp(NamedTuple):
         else:
             grads, dbiases = self._runs(Operand(dy)), self._bias_gradients(dy)
         dx = None if weights is None else self._input_gradient(dy, grads, weights)
-        dweights = [None] * len(grads) if x is None else self._weight_gradients(dy, grads, x)
-        return dx, list(dweights), dbiases
+        dweights: Gradients = [None] * len(grads)
+        if x is not None:
+            first = self.experts[0]
+            operands = [x, *grads] if first.casts.is_fp8 else [x, Operand(dy)]
+            if first.delay is None:
+                dweights = self._weight_gradients(*operands)
+            else:
+                at_once = tuple(op._replace(delay=None) for op in self.experts)
+                first.delay(self._replace(experts=at_once)._weight_gradients, operands)
+        return dx, dweights, dbiases
 
     def _input_gradient(
         self, dy: Tensor, grads: Sequence[Operand], weights: Sequence[Operand]
@@ -112,18 +120,19 @@ class GroupedOp(NamedTuple):
                 gemm.input_gradient_into(out, grad, weight)
         return dx
 
-    def _weight_gradients(self, dy: Tensor, grads: Sequence[Operand], x: Operand) -> Gradients:
-        """Returns each expert's weight gradient.
+    def _weight_gradients(self, x: Operand, *dy: Operand) -> Gradients:
+        """Returns each expert's weight gradient. ``dy`` is one matrix, or in FP8 one for each.
 
         Fused accumulation goes one expert at a time: the grouped kernel cannot add to
         ``main_grad``, or give float32.
         """
         if self.ends is None or self.experts[0].fuses_wgrad:
+            grads = dy if self.experts[0].casts.is_fp8 else self._runs(dy[0])
             return [
                 op.weight_gradient(grad, run) if op.needs.weight else None
                 for op, grad, run in zip(self.experts, grads, self._runs(x))
             ]
-        products = self._summed_over_runs(dy, _aligned(x.data))
+        products = self._summed_over_runs(dy[0].data, _aligned(x.data))
         return [each if op.needs.weight else None for op, each in zip(self.experts, products)]
 
     def _bias_gradients(self, dy: Tensor) -> Gradients:

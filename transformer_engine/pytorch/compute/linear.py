@@ -1,5 +1,6 @@
 """Runs a linear map's GEMMs, and the communication that overlaps them."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from ..distributed.layouts import LOCAL, Layout
 from ..quantization.casts import GemmCasts, Operand
 from . import gemm, wgrad
+
+WeightGradients = Callable[..., Sequence[Tensor | None]]  # a function of operands
 
 
 class NeededGradients(NamedTuple):
@@ -31,6 +34,8 @@ class LinearOp(NamedTuple):
     parameters: tuple[Tensor, ...]  # the weight, or the pieces that it is split into
     fuses_wgrad: bool
     is_first_microbatch: bool
+    # If given, it is handed the weight's GEMM and its operands, to run later.
+    delay: Callable[[WeightGradients, Sequence[Operand]], None] | None = None
 
     def forward(self, x: Operand, weight: Operand, bias: Tensor | None) -> Tensor:
         if self.layout is LOCAL:
@@ -70,6 +75,10 @@ class LinearOp(NamedTuple):
 
         If that goes to ``main_grad``, it returns what autograd is to see in its place.
         """
+        if self.delay is not None:
+            at_once = self._replace(delay=None)
+            self.delay(lambda dy, x: [at_once.weight_gradient(dy, x)], (dy, x))
+            return None
         if self.fuses_wgrad:
             return wgrad.accumulate(self.parameters[0], dy, x, self.is_first_microbatch)
         return gemm.weight_gradient(dy, x, self.dtype)

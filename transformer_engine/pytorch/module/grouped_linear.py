@@ -15,7 +15,7 @@ from ..distributed import layouts
 from ..options import check_other_options
 from ..quantization import state
 from ..quantization.module_scales import Fp8Meta
-from .base import TransformerEngineBaseModule
+from .delayed import LinearMapsModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection
 from .saved import may_offload, must_stay, recomputable, restore, save, weight
@@ -75,7 +75,7 @@ class _GroupedLinear(torch.autograd.Function):
         return dx, None, None, None, None, *dws, *dbs
 
 
-class GroupedLinear(TransformerEngineBaseModule):
+class GroupedLinear(LinearMapsModule):
     """Applies ``num_gemms`` linear maps, each for its own run of the input's rows.
 
     Its parameters are ``weight0``, ``bias0``, ``weight1`` and so on. The arguments that are not
@@ -86,9 +86,9 @@ class GroupedLinear(TransformerEngineBaseModule):
         parallel_mode: Shards each weight as in :class:`Linear`. The module never communicates:
             gathering and reducing are left to whoever dispatches the tokens.
         return_bias: Whether to return ``(y, biases)`` and leave the addition to the caller.
-        save_original_input: Whether to save the input itself, and not its FP8 cast. That pays if
-            something else saves or recomputes the input anyway.
     """
+
+    _may_sit_out = True
 
     def __init__(
         self,
@@ -108,6 +108,7 @@ class GroupedLinear(TransformerEngineBaseModule):
         parallel_mode: str | None = None,
         device: DeviceLike = None,
         *,
+        delay_wgrad_compute: bool = False,
         save_original_input: bool = False,
         name: str | None = None,
         dtype: torch.dtype | None = None,
@@ -143,10 +144,11 @@ class GroupedLinear(TransformerEngineBaseModule):
                 tracker_name=rng_tracker_name,
                 suffix=str(expert),
             )
+        self._add_wgrad_store(delay_wgrad_compute)
 
     @never_compiled
     def forward(
-        self, inp: Tensor, m_splits: Splits, is_first_microbatch: bool | None = None
+        self, inp: Tensor, m_splits: Splits, is_first_microbatch: bool | None = None, **other: Any
     ) -> Any:
         """Maps ``[..., in_features]`` to ``[..., out_features]``.
 
@@ -156,6 +158,7 @@ class GroupedLinear(TransformerEngineBaseModule):
                 to wait for it.
             is_first_microbatch: As for :class:`Linear`.
         """
+        check_other_options(self, other)
         splits = checked_splits(m_splits, self.num_gemms)
         x = cpu_offload.materialized(self._as_rows(inp, self.in_features))
         check_total(splits, len(x))

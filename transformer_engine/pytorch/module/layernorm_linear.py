@@ -85,6 +85,7 @@ class LayerNormLinear(NormedModule):
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         zero_centered_gamma: bool = False,
         device: DeviceLike = None,
+        delay_wgrad_compute: bool = False,
         name: str | None = None,
         **other: Any,
     ) -> None:
@@ -122,6 +123,7 @@ class LayerNormLinear(NormedModule):
             return_bias=return_bias,
             split=parameters_split,
         )
+        self._add_wgrad_store(delay_wgrad_compute)
 
     @never_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **other: Any) -> Any:

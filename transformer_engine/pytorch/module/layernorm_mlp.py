@@ -111,6 +111,7 @@ class LayerNormMLP(NormedModule):
         zero_centered_gamma: bool = False,
         device: DeviceLike = None,
         name: str | None = None,
+        delay_wgrad_compute: bool = False,
         checkpoint: bool = False,
         **other: Any,
     ) -> None:
@@ -158,13 +159,14 @@ class LayerNormMLP(NormedModule):
             return_bias=return_bias,
             split=["fc2"],
         )
+        self._add_wgrad_store(delay_wgrad_compute)
 
     @never_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """Returns ``out[, bias][, norm_out]``. The arguments are :meth:`Linear.forward`'s."""
         arguments = _LayerNormMLP, inp, is_first_microbatch, ACTIVATIONS[self.activation]
         if self.checkpoint and torch.is_grad_enabled():
-            return distributed.checkpoint(self._run, *arguments)
+            return distributed.checkpoint(self._run, *arguments, use_reentrant=False)
         return self._run(*arguments)
 
     def extra_repr(self) -> str:

@@ -11,28 +11,39 @@ from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..options import check_other_options
 from . import tiled
-from .base import TransformerEngineBaseModule
+from .delayed import LinearMapsModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection
-from .saved import gemm_output, may_offload, must_stay, restore, save, weight
+from .saved import gemm_output, may_offload, must_stay, recomputable, restore, save, weight
 
 
 class _Linear(torch.autograd.Function):
     @fused_forward
     def forward(
-        ctx: Any, x: Tensor, w: Tensor, b: Tensor | None, bound: BoundProjection, scope: str
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        b: Tensor | None,
+        bound: BoundProjection,
+        saves_original: bool,
+        scope: str,
     ) -> Tensor:
         fc = ctx.op = bound.op
         x_cast = fc.casts.input(x)
         y = fc.forward(x_cast, bound.operand, b)
+        if saves_original and fc.casts.is_fp8 and fc.needs.weight:
+            ctx.cast = fc.casts.input.again(x_cast)
+            xs = {"x": may_offload(x), "x_fp8": recomputable(x_cast, ctx.cast, "x", saved=False)}
+        else:
+            ctx.cast, xs = None, {"x": may_offload(x_cast, saved=fc.needs.weight)}
         save(
             ctx,
             scope,
-            x=may_offload(x_cast, saved=fc.needs.weight),
+            **xs,
             w=weight(bound.operand, saved=fc.needs.input),
             b=weight(b, saved=False),
             w_param=must_stay(fc.parameters),
-            y=gemm_output(y, fc, "x", "w", "b", saved=False),
+            y=gemm_output(y, fc, [*xs][-1], "w", "b", saved=False),
         )
         return y
 
@@ -40,11 +51,12 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         fc, take = ctx.op, restore(ctx)
         grad, db = fc.prepare_gradient(dy)
-        dx, dw = fc.backward(grad, take("x"), take("w"))
-        return dx, dw, db, None, None
+        x = take("x") if ctx.cast is None else ctx.cast(take("x"))
+        dx, dw = fc.backward(grad, x, take("w"))
+        return dx, dw, db, None, None, None
 
 
-class Linear(TransformerEngineBaseModule):
+class Linear(LinearMapsModule):
     """Computes ``y = x @ weight.T + bias``.
 
     Args:
@@ -65,11 +77,16 @@ class Linear(TransformerEngineBaseModule):
         parameters_split: Names, or names with sizes, that split the output features into
             parameters ``<name>_weight`` and ``<name>_bias``.
         device: Where to put the parameters: by default the GPU if there is one.
+        delay_wgrad_compute: Whether backward leaves the gradients of the weight, and of a bias that
+            the module adds, for :meth:`backward_dw`.
+        save_original_input: Whether to save the input itself, and not its FP8 cast. That pays if
+            something else saves or recomputes the input anyway. It may be set later.
         name: What offloading reports call this module.
     """
 
     weight: Tensor
     bias: Tensor
+    save_original_input = False
 
     def __init__(
         self,
@@ -89,6 +106,8 @@ class Linear(TransformerEngineBaseModule):
         parallel_mode: str | None = None,
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         device: DeviceLike = None,
+        delay_wgrad_compute: bool = False,
+        save_original_input: bool = False,
         name: str | None = None,
         dtype: torch.dtype | None = None,
         **other: Any,
@@ -103,6 +122,7 @@ class Linear(TransformerEngineBaseModule):
         )
         check_other_options(self, other)
         self.use_bias, self.return_bias, self.parallel_mode = bias, return_bias, parallel_mode
+        self.save_original_input = save_original_input
         self.ub_name = other.get("ub_name")
         self.in_features, self.out_features = self._add_projection(
             (in_features, out_features),
@@ -114,6 +134,7 @@ class Linear(TransformerEngineBaseModule):
             split=parameters_split,
             tracker_name=rng_tracker_name,
         )
+        self._add_wgrad_store(delay_wgrad_compute)
 
     @never_compiled
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **other: Any) -> Any:
@@ -131,7 +152,7 @@ class Linear(TransformerEngineBaseModule):
         else:
             x = cpu_offload.materialized(x)
             (fc,) = bound = self._bind(x, x.requires_grad, is_first_microbatch)
-            y = _Linear.apply(x, fc.weight, fc.bias, fc, self._scope)
+            y = _Linear.apply(x, fc.weight, fc.bias, fc, self.save_original_input, self._scope)
             results = self._shaped(y, inp, bound)
         return tuple(results) if self.return_bias else results[0]
 

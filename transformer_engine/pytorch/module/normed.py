@@ -10,18 +10,19 @@ from ..compute.norm import NormOp
 from ..distributed.collectives import Gather
 from ..options import check_choice
 from . import tiled
-from .base import TransformerEngineBaseModule
+from .delayed import LinearMapsModule
 from .function import in_dtype
 from .owner import Placement
 from .projection import BoundProjection
 
 
-class NormedModule(TransformerEngineBaseModule):
+class NormedModule(LinearMapsModule):
     """This is the base of modules that apply a norm and then one or two linear maps."""
 
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
     in_features: int
+    save_original_input = True  # Megatron sets this, but the norm's input is never cast to FP8
 
     def _add_input_norm(
         self,

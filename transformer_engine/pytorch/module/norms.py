@@ -1,7 +1,7 @@
 """Implements the two norms as modules of their own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -60,6 +60,7 @@ class _NormModule(TransformerEngineBaseModule):
         hidden_size: int | None = None,
         dtype: torch.dtype | None = None,
         name: str | None = None,
+        sm_margin: int | Mapping[str, int] = 0,
     ) -> None:
         super().__init__(name=name)
         shape = hidden_size if normalized_shape is None else normalized_shape
@@ -106,6 +107,7 @@ class LayerNorm(_NormModule):
         zero_centered_gamma: Whether to multiply by ``1 + weight``, with the weight starting at 0.
         device: Where to put the parameters: by default the GPU if there is one.
         name: What offloading reports call this module.
+        sm_margin: A speed hint.
     """
 
     _is_rms = False
