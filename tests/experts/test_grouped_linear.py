@@ -237,6 +237,27 @@ def test_bad_splits_are_explained(splits, error, message):
         pair()[0](randn(25, 32), splits)
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize("delays", [False, True])
+def test_splits_on_the_device_give_the_same_bits_and_are_checked_there(delays):
+    model = te.GroupedLinear(4, 32, 16, dtype=torch.bfloat16, delay_wgrad_compute=delays)
+    x = randn(25, 32, dtype=torch.bfloat16, grad=True)
+
+    def run(splits):
+        y = model(x, splits)
+        y.backward(y.detach())
+        model.backward_dw()
+        results = [y, x.grad, *(parameter.grad for parameter in model.parameters())]
+        x.grad = None
+        model.zero_grad()
+        return results
+
+    assert_same(run(torch.tensor([0, 5, 0, 20], device=DEVICE)), run([0, 5, 0, 20]))
+    for wrong in ([5, 0, 19, 0], [26, -1, 0, 0]):
+        with pytest.raises(RuntimeError, match="add up to the input's 25 rows"):
+            run(torch.tensor(wrong, device=DEVICE))
+
+
 def test_bad_options_are_explained():
     with pytest.raises(ValueError, match="1 or more"):
         te.GroupedLinear(0, 8, 8)

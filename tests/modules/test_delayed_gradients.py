@@ -191,7 +191,7 @@ def test_an_operand_that_changes_before_its_gemm_is_caught(which, spoil):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("how", [None, "current"])
+@pytest.mark.parametrize("how", [None, "autocast", "current"])
 def test_the_gemms_may_run_on_another_stream(how):
     def run(delays):
         model, side = chain(KINDS, delays), torch.cuda.Stream()
@@ -201,7 +201,7 @@ def test_the_gemms_may_run_on_another_stream(how):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             backward_dw(model)
-        reuses = [randn(64, 32) for _ in range(20)]
+        reuses = [randn(rows, 32) for rows in (1, 64) * 20]
         torch.cuda.current_stream().wait_stream(side)
         return gradients(model), reuses
 

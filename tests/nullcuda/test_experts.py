@@ -41,6 +41,17 @@ def test_splits_on_the_host_cost_no_wait(options, splits):
     assert calls_of_a_step(4, splits, **options).waits == []
 
 
+def test_on_hopper_splits_on_the_device_cost_no_wait():
+    model = te.GroupedLinear(4, 256, 512, **BFLOAT16)
+    x = torch.empty(100, 256, **BFLOAT16, requires_grad=True)
+    if os.environ["NULLCUDA_SM"] != "90":
+        pytest.skip("a loop needs the splits' values")
+    splits = torch.empty(4, dtype=torch.int64, device="cuda")
+    with nullcuda.calls() as seen:
+        model(x, splits).sum().backward()
+    assert seen.waits == []
+
+
 @pytest.mark.parametrize("bias", [False, True])
 def test_on_hopper_the_kernels_do_not_grow_with_the_experts(bias):
     few, many = (len(calls_of_a_step(count, bias=bias).kernels) for count in (4, 32))

@@ -29,21 +29,18 @@ class GroupedOp(NamedTuple):
     """
 
     experts: tuple[LinearOp, ...]
-    splits: tuple[int, ...]
+    splits: tuple[int, ...]  # empty if only the device knows them
     ends: Tensor | None  # of the runs, on the device, if the grouped kernel can be used
 
     @classmethod
-    def of(cls, experts: Sequence[LinearOp], splits: Sequence[int], x: Tensor) -> "GroupedOp":
-        first = experts[0]
-        is_grouped = (
-            kernel_calls.is_one_grouped_kernel(x.device, first.dtype)
-            and not first.casts.is_fp8
-            and 1 < len(experts) <= _MOST_GROUPS
-            and x.numel() > 0
-            and not any(size % _ALIGNMENT for size in first.parameters[0].shape)
-        )
+    def of(
+        cls, experts: Sequence[LinearOp], splits: Sequence[int] | Tensor, x: Tensor
+    ) -> "GroupedOp":
+        """Takes ``splits`` as a tensor on the device only if ``needs_no_loop``."""
+        if isinstance(splits, Tensor):
+            return cls(tuple(experts), (), splits.cumsum(0, dtype=torch.int32))
         ends = None
-        if is_grouped:
+        if _can_group(experts, x):
             on_host = torch.tensor([*itertools.accumulate(splits)], dtype=torch.int32, device="cpu")
             ends = upload(on_host, x)
         return cls(tuple(experts), tuple(splits), ends)
@@ -96,9 +93,9 @@ class GroupedOp(NamedTuple):
             ]
             grads, dbiases = [grad for grad, _ in pairs], [dbias for _, dbias in pairs]
         else:
-            grads, dbiases = self._runs(Operand(dy)), self._bias_gradients(dy)
+            grads, dbiases = [], self._bias_gradients(dy)
         dx = None if weights is None else self._input_gradient(dy, grads, weights)
-        dweights: Gradients = [None] * len(grads)
+        dweights: Gradients = [None] * len(self.experts)
         if x is not None:
             first = self.experts[0]
             operands = [x, *grads] if first.casts.is_fp8 else [x, Operand(dy)]
@@ -106,7 +103,7 @@ class GroupedOp(NamedTuple):
                 dweights = self._weight_gradients(*operands)
             else:
                 at_once = tuple(op._replace(delay=None) for op in self.experts)
-                first.delay(self._replace(experts=at_once)._weight_gradients, operands)
+                first.delay(self._replace(experts=at_once)._delayed_gradients, operands)
         return dx, dweights, dbiases
 
     def _input_gradient(
@@ -115,6 +112,7 @@ class GroupedOp(NamedTuple):
         if self._stacks(weights):
             return F.grouped_mm(dy, _stacked(weights), offs=self.ends)
         dx = dy.new_empty(len(dy), weights[0].data.size(1))
+        grads = grads or self._runs(Operand(dy))
         for out, grad, weight in zip(dx.split(self.splits), grads, weights):
             if len(out):
                 gemm.input_gradient_into(out, grad, weight)
@@ -135,6 +133,11 @@ class GroupedOp(NamedTuple):
         products = self._summed_over_runs(dy[0].data, _aligned(x.data))
         return [each if op.needs.weight else None for op, each in zip(self.experts, products)]
 
+    def _delayed_gradients(self, *operands: Operand) -> Gradients:
+        if self.ends is not None:  # the caller may be on another stream by now
+            self.ends.record_stream(torch.cuda.current_stream(self.ends.device))
+        return self._weight_gradients(*operands)
+
     def _bias_gradients(self, dy: Tensor) -> Gradients:
         if not any(op.needs.bias for op in self.experts):
             return [None] * len(self.experts)
@@ -146,7 +149,12 @@ class GroupedOp(NamedTuple):
 
         An empty run's is zeroed here, because the kernel is not trusted to fill it.
         """
-        products = F.grouped_mm(left.t(), right, offs=self.ends).unbind()
+        assert self.ends is not None
+        stacked = F.grouped_mm(left.t(), right, offs=self.ends)
+        if not self.splits:
+            is_empty = self.ends.diff(prepend=self.ends.new_zeros(1)) == 0
+            stacked.masked_fill_(is_empty[:, None, None], 0)
+        products = stacked.unbind()
         for product, rows in zip(products, self.splits):
             if not rows:
                 product.zero_()
@@ -165,6 +173,25 @@ class GroupedOp(NamedTuple):
         assert self.ends is not None
         row = torch.arange(rows, dtype=torch.int32, device=self.ends.device)
         return torch.stack(tuple(biases))[torch.searchsorted(self.ends, row, right=True)]
+
+
+def needs_no_loop(experts: Sequence[LinearOp], x: Tensor) -> bool:
+    """Returns whether the grouped kernel runs every GEMM, so the host need not know the splits."""
+    first = experts[0]
+    nbytes = first.parameters[0].numel() * first.dtype.itemsize
+    is_plain = first.casts.input is NO_CAST and not first.fuses_wgrad
+    return is_plain and nbytes <= _LARGEST_STACKED and _can_group(experts, x)
+
+
+def _can_group(experts: Sequence[LinearOp], x: Tensor) -> bool:
+    first = experts[0]
+    return (
+        kernel_calls.is_one_grouped_kernel(x.device, first.dtype)
+        and not first.casts.is_fp8
+        and 1 < len(experts) <= _MOST_GROUPS
+        and x.numel() > 0
+        and not any(size % _ALIGNMENT for size in first.parameters[0].shape)
+    )
 
 
 def _stacked(weights: Sequence[Operand]) -> Tensor:

@@ -10,7 +10,7 @@ from ...common.recipe import DelayedScaling
 from .. import cpu_offload
 from .._torch.compiler import never_compiled
 from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
-from ..compute.grouped import GroupedOp
+from ..compute.grouped import GroupedOp, needs_no_loop
 from ..distributed import layouts
 from ..options import check_other_options
 from ..quantization import state
@@ -19,7 +19,7 @@ from .delayed import LinearMapsModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection
 from .saved import may_offload, must_stay, recomputable, restore, save, weight
-from .splits import Splits, check_count, check_total, checked_splits
+from .splits import Splits, are_on_device, check_count, check_on_device, check_total, checked_splits
 
 __all__ = ["GroupedLinear"]
 
@@ -154,16 +154,21 @@ class GroupedLinear(LinearMapsModule):
 
         Args:
             inp: The tokens, sorted by expert. There may be none.
-            m_splits: How many of them each expert has. With a tensor on the device, the host has
-                to wait for it.
+            m_splits: How many of them each expert has. The host waits for a tensor on the device,
+                unless torch's grouped kernel runs all the GEMMs.
             is_first_microbatch: As for :class:`Linear`.
         """
         check_other_options(self, other)
-        splits = checked_splits(m_splits, self.num_gemms)
         x = cpu_offload.materialized(self._as_rows(inp, self.in_features))
-        check_total(splits, len(x))
+        is_unread = are_on_device(m_splits, self.num_gemms, x)
+        splits = m_splits if is_unread else self._read(m_splits, len(x))
         bound = self._bind(x, x.requires_grad, is_first_microbatch, side_by_side=True)
-        op = GroupedOp.of([fc.op for fc in bound], splits, x)
+        experts = [fc.op for fc in bound]
+        if is_unread and needs_no_loop(experts, x):
+            check_on_device(splits, len(x))
+        elif is_unread:
+            splits = self._read(splits, len(x))
+        op = GroupedOp.of(experts, splits, x)
         parameters = *[fc.weight for fc in bound], *[fc.bias for fc in bound]
         y = _GroupedLinear.apply(x, op, bound, self.save_original_input, self._scope, *parameters)
         y = y.view(*inp.shape[:-1], self.out_features)
@@ -174,6 +179,11 @@ class GroupedLinear(LinearMapsModule):
 
     def extra_repr(self) -> str:
         return f"{self.num_gemms}, {self.in_features}, {self.out_features}, bias={self.use_bias}"
+
+    def _read(self, m_splits: Splits, rows: int) -> list[int]:
+        splits = checked_splits(m_splits, self.num_gemms)
+        check_total(splits, rows)
+        return splits
 
     def _layout(self, projection: Projection) -> layouts.Layout:
         return layouts.LOCAL

@@ -2,8 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from .._torch import private
 
 Splits = Sequence[int] | Tensor
 
@@ -23,6 +27,20 @@ def checked_splits(m_splits: Splits, experts: int) -> list[int]:
             f"experts: got {splits}."
         )
     return splits
+
+
+def are_on_device(m_splits: Splits, experts: int, x: Tensor) -> bool:
+    """Returns whether they are a vector of integers, of the right length, on the GPU of ``x``."""
+    if not (isinstance(m_splits, Tensor) and x.is_cuda and m_splits.device == x.device):
+        return False
+    return m_splits.shape == (experts,) and m_splits.dtype in (torch.int32, torch.int64)
+
+
+def check_on_device(m_splits: Any, rows: int) -> None:
+    private.assert_on_device(
+        (m_splits >= 0).all() & (m_splits.sum() == rows),
+        f"m_splits must be counts, 0 or more, that add up to the input's {rows} rows.",
+    )
 
 
 def check_total(splits: Sequence[int], rows: int, name: str = "m_splits") -> None:
