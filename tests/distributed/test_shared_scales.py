@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -256,6 +257,27 @@ def one_rank_has_backwards_of_its_own():
     assert model[1].fp8_meta["scaling_bwd"].scale[0] == 57344 / 2
 
 
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.expert = nn.Linear(16, 16, device=DEVICE), te.Linear(16, 16)
+
+    def forward(self, x, has_tokens):
+        hidden = self.dense(x)
+        return hidden + self.expert(hidden) if has_tokens else hidden
+
+
+def ddp_idles_and_only_the_first_step_reads_the_device():
+    model = Routed()
+    ddp = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    for step in range(4):
+        with mock.patch.object(torch.Tensor, "tolist", None) if step else contextlib.nullcontext():
+            with shared():
+                y = ddp(torch.ones(16, 16, device=DEVICE), (step + dist.get_rank()) % 2)
+            (y.sum() * 2**step).backward()
+        assert model.expert.fp8_meta["scaling_bwd"].scale[0] == 57344 / 2**step
+
+
 def input_scales(modules, here):
     """Each rank runs its own module, or the only one, on 2 or on 100."""
     with shared():
@@ -321,6 +343,7 @@ SCENARIOS = {
     "unreached": a_rank_runs_a_module_that_backward_does_not_reach,
     "no backward": an_idle_rank_skips_backward,
     "other backwards": one_rank_has_backwards_of_its_own,
+    "DDP": ddp_idles_and_only_the_first_step_reads_the_device,
     "probes": probes_do_not_shift_the_experts,
     "names": names_pair_modules_in_any_order,
     "other code": each_rank_builds_by_its_own_code,
