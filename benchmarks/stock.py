@@ -55,6 +55,7 @@ class Job:
     host_gib: int
     lora: bool = False
     dtype: torch.dtype = torch.bfloat16  # of the weights and the optimizer's state
+    remainders: bool = False  # FusedAdam with float32 masters in 8 bytes, in place of AdamW
 
     def build(self, fills: bool = False) -> nn.Module:
         """On the CPU. Its weights take no memory unless they are filled."""

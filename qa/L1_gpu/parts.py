@@ -34,7 +34,7 @@ SAME_BITS = [
     for name in (
         *("default_kernels", "context", "replays", "tiles", "deferred_logits", "streams"),
         *("tiles_on_streams", "side_streams", "weights", "streamed_state", "optimizers"),
-        *("tile_trials", "families", "unversioned_writes"),
+        *("tile_trials", "families", "unversioned_writes", "fused_adam"),
     )
 ]
 
@@ -61,8 +61,9 @@ PARTS: dict[str, list[Command]] = {
     ],
     "kernels": [
         Benchmark("kernel_speed.py"),
+        Benchmark("optimizer_step.py", "--layers 1"),
         Benchmark("attention_memory.py", "--tokens 1024"),
-        Tests("tests/kernels tests/fp8 tests/modules"),
+        Tests("tests/kernels tests/optimizers tests/fp8 tests/modules"),
     ],
     "steps": [
         whole_step("lora-8b-24", 16384, "memory-budget"),

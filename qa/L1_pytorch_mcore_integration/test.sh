@@ -11,7 +11,8 @@ folder="$root/.venv-megatron/$newest"
 older=(tests/megatron)
 [ -z "${TE_QA_SHORT:-}" ] || older=(
     "tests/megatron/test_training.py::test_the_release_is_the_one_that_the_suite_asked_for"
-    "tests/megatron/test_training.py::test_scenario[resumes dense]"
+    "tests/megatron/test_training.py::test_scenario[resumes from torch's AdamW, distributed]"
+    "tests/megatron/test_training.py::test_scenario[resumes precision-aware]"
     "tests/megatron/test_training.py::test_scenario[resumes fp8_param offloaded]"
     "tests/megatron/test_training.py::test_scenario[fp8_param initialised on the CPU]"
     "tests/megatron/test_gpt.py::test_scenario[tensor parallel]"

@@ -167,6 +167,37 @@ def training_resumes_from_a_distributed_checkpoint(source, target, blocking):
     assert_same(weights(loaded), weights(saved))
 
 
+FUSED_ADAM = {
+    "remainders": {"store_param_remainders": True, "exp_avg_dtype": torch.bfloat16},
+    "scaled moments": {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.float16},
+}
+
+
+@scenario(*({"name": name} for name in FUSED_ADAM))
+def fused_adam_steps_and_resumes_shards(name):
+    """A scaled moment has a scale for each shard, so only the others equal the whole's."""
+    whole, x = model(params_dtype=torch.bfloat16), randn(16, 16, dtype=torch.bfloat16)
+    saved, loaded = sharded(copy.deepcopy(whole)), sharded(model(params_dtype=torch.bfloat16))
+    of_whole, of_saved, of_loaded = (
+        te.optimizers.FusedAdam(each.parameters(), 0.01, master_weights=True, **FUSED_ADAM[name])
+        for each in (whole, saved, loaded)
+    )
+    losses = train(saved, of_saved, x), train(whole, of_whole, x)
+    if name == "remainders":
+        assert_same((losses[0], weights(saved)), (losses[1], weights(whole)))
+    assert all(t.placements == p.placements for p, s in of_saved.state.items() for t in s.values())
+    folder = shared_folder()
+    dcp.save(dict(zip("mo", states.get_state_dict(saved, of_saved))), checkpoint_id=folder)
+    dcp.load(
+        state := dict(zip("mo", states.get_state_dict(loaded, of_loaded))), checkpoint_id=folder
+    )
+    states.set_state_dict(
+        loaded, of_loaded, model_state_dict=state["m"], optim_state_dict=state["o"]
+    )
+    assert_same(train(loaded, of_loaded, x), train(saved, of_saved, x))
+    assert_same(weights(loaded), weights(saved))
+
+
 @scenario(
     {"dtype": torch.float32, "broadcast": False},
     {"dtype": torch.bfloat16, "broadcast": True},

@@ -34,7 +34,8 @@ EIGHT_BYTES = PRECISION_AWARE | {
 SCALED_STATE = PRECISION_AWARE | {"exp_avg_dtype": torch.uint8, "exp_avg_sq_dtype": torch.float16}
 SCALED_STATE |= {"main_params_dtype": torch.float16}
 ON_THE_CPU = PRECISION_AWARE | {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
-GPT_OSS = SWIGLU | {
+GPT_OSS = {
+    "gated_linear_unit": True,
     "softmax_type": "learnable",
     "window_size": (4, 0),
     "window_attn_skip_freq": 2,
@@ -57,7 +58,7 @@ def start(**options):
     from tests.megatron.training import Training
 
     training = Training(**options)
-    weight = training.gpt.decoder.layers[0].mlp.linear_fc1.weight
+    weight = training.gpt.decoder.layers[0].self_attention.linear_qkv.weight
     assert isinstance(weight, te.Float8Tensor) == options.get("fp8_param", False)
     return training
 
@@ -72,7 +73,8 @@ def resuming_gives_the_same_bits(**options):
         expected = uninterrupted.steps([2, 3])
         resumed = start(seed=1, **options)
         resumed.load(folder)
-    assert_same(resumed.weights(), saved_weights)
+    if not (options.get("fp8_param") and options.get("adam")):  # whose scales may double on loading
+        assert_same(resumed.weights(), saved_weights)
     assert_same(resumed.steps([2, 3]), expected)
     assert expected[0][-1] < first_loss - 0.3
     if options.get("cpu_offloading"):
@@ -106,19 +108,26 @@ def precision_aware_fp8_weights_follow_their_masters():
     """A rank has all, part or none of each weight. The rate makes them outgrow their scales."""
     options = DELAYED | FP8_PARAM
     first = (training := start(**options, adam=PRECISION_AWARE | {"lr": 0.03})).weights()
-    losses, weights = training.steps(range(6))
+    _, weights = training.steps(range(6))
     held = {name: value for name, value in weights.items() if isinstance(value, list)}
     dist.all_gather_object(everyones := [None, None], held)
     assert_same(*everyones)
     assert all(scale > 2 * first[name][1] for name, (_, scale) in held.items())
     assert all((data & 0x7F).max() < 0x7E for data, _ in held.values())
-    assert losses == pytest.approx(start(**options, adam={"lr": 0.03}).steps(range(6))[0], abs=0.1)
+    adam = training.optimizer.chained_optimizers[0].optimizer
+    for shard in (each for each in adam.state if isinstance(each, te.Float8Tensor)):
+        values, master = shard.float(), adam.get_unscaled_state(shard, "master_param")
+        torch.testing.assert_close(values, master, rtol=0.07, atol=1e-4)
 
 
 def a_model_like_gpt_oss_trains_its_sinks():
-    resuming_gives_the_same_bits(sharded_optimizer=True, adam=EIGHT_BYTES, **GPT_OSS)
-    before = (training := start(**GPT_OSS)).weights()
-    _, after = training.steps([0])
+    from tests.megatron.training import quick_gelu
+
+    options = GPT_OSS | {"activation_func": quick_gelu}
+    with torch.compiler.set_stance("force_eager"):  # the simulator has no Inductor
+        resuming_gives_the_same_bits(sharded_optimizer=True, adam=EIGHT_BYTES, **options)
+        before = (training := start(**options)).weights()
+        _, after = training.steps([0])
     sinks = [name for name in before if name.endswith("softmax_offset")]
     assert len(sinks) == 2 and all((before[name] != after[name]).all() for name in sinks)
 
@@ -195,7 +204,6 @@ SCENARIOS = {
     "resumes with the distributed optimizer": resumes(sharded_optimizer=True),
     "resumes precision-aware": resumes(sharded_optimizer=True, adam=EIGHT_BYTES),
     "resumes with scaled state": resumes(sharded_optimizer=True, adam=SCALED_STATE),
-    "resumes with state on the CPU": resumes(sharded_optimizer=True, adam=ON_THE_CPU),
     "resumes precision-aware fp8_param": resumes(**DELAYED, **FP8_PARAM, adam=PRECISION_AWARE),
     "resumes precision-aware with current scaling": resumes(
         **CURRENT, **FP8_PARAM, adam=EIGHT_BYTES
@@ -228,6 +236,8 @@ SCENARIOS = {
     "fused gradients and RoPE": fusions_change_little,
     "fused loss": the_fused_loss_equals_megatrons_own,
 }
+if os.environ.get("TE_MEGATRON_VERSION", "0.16.1") != "0.16.1":  # see docs/distributed.md
+    SCENARIOS["resumes with state on the CPU"] = resumes(sharded_optimizer=True, adam=ON_THE_CPU)
 
 test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 

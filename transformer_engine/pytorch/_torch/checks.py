@@ -80,7 +80,7 @@ class Feature:
 MODULES = Feature("training with its modules")
 ATTENTION = Feature("attention by the flash kernels")
 FP8_TRAINING = Feature("FP8 training")
-FP8_CHECKPOINTS = Feature("FP8 under activation checkpointing")
+FP8_CHECKPOINTS = Feature("FP8, or attention on several ranks, under activation checkpointing")
 FP8_WEIGHTS = Feature("FP8 weights")
 FP8_SHARDS = Feature("optimizer steps on sharded FP8 weights")
 OFFLOADING = Feature("offloading")

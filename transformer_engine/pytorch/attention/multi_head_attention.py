@@ -13,6 +13,7 @@ from ..common_types import DeviceLike, InitMethod, ProcessGroup, TrackerGetter
 from ..distributed.collectives import SumGradient
 from ..module import LayerNorm, LayerNormLinear, Linear, RMSNorm
 from ..module.base import TransformerEngineBaseModule
+from ..module.parameters import sharded_along
 from ..module.saved import replayable
 from ..options import check_choice, check_other_options, divide
 from . import rope
@@ -171,7 +172,7 @@ class MultiheadAttention(CompositeModule):
             name=f"{self._scope}.core",
             **parallel,
         )
-        core._add_softmax_offset(params_dtype, device)
+        core._add_softmax_offset(params_dtype, device, sharded_along(0))
         core.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
         self._heads = HeadLayout(
             num_attention_heads // tp_size,

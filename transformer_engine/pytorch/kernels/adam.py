@@ -27,7 +27,7 @@ _ALIGNMENT = 1024  # of a cut. The CPU may round a tensor's last few values diff
 
 # An operator, so that offloaded tensors come as they are needed and gradients count as unwritten.
 _library = torch.library.Library("transformer_engine", "FRAGMENT")
-_library.define(
+_NAME = _library.define(
     "_fused_adam_(Tensor(a!)[] weights, Tensor[] gradients, Tensor(b!)[] exp_avgs, "
     "Tensor(c!)[] exp_avg_sqs, Tensor(d!)[] masters, *, float lr, Tensor? tensor_lr, float beta1, "
     "float beta2, float eps, float weight_decay, bool decouples, float step, Tensor? tensor_step, "
@@ -57,7 +57,7 @@ def adam(parameters: Sequence[Sequence[Tensor]], settings: AdamSettings) -> None
         if len(devices := {str(device) for _, device in kind}) > 1:
             raise RuntimeError(f"A weight and its state need one device: got {sorted(devices)}.")
         lists = [*map(list, zip(*members)), []][:5]
-        torch.ops.transformer_engine._fused_adam_(*lists, **options)
+        getattr(torch.ops.transformer_engine, _NAME)(*lists, **options)
         torch.autograd.graph.increment_version(lists[0])
 
 
@@ -78,7 +78,7 @@ def _run(*given: list[Tensor], tensor_lr: Any, tensor_step: Any, **options: Any)
                 tensor.copy_(copy)
 
 
-_library.impl("_fused_adam_", _run, "CompositeExplicitAutograd")
+_library.impl(_NAME, _run, "CompositeExplicitAutograd")
 
 
 def _torchs_kernel(lists: Sequence[list[Tensor]], settings: AdamSettings) -> None:

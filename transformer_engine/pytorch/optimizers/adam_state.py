@@ -57,6 +57,8 @@ class AdamState(FusedOptimizer):
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Takes what :meth:`get_unscaled_state` gives, and rounds it to the state's dtype."""
+        if state_name == "padding":  # a flag of its checkpoints that Megatron 0.16 passes on
+            return None
         values, state = local_part(unscaled_state), self.state[param]
         _check_shape(param, state_name, values)
         is_remainder = state_name == MASTER and values.dtype == torch.int16

@@ -13,7 +13,7 @@ from ..._torch.compiler import never_compiled
 from ...common_types import DeviceLike, ProcessGroup, TrackerGetter
 from ...distributed.rng import forked
 from ...module.base import TransformerEngineBaseModule
-from ...module.parameters import ParameterSpec, real_device, resolve_device, sharded_along
+from ...module.parameters import ParameterSpec, real_device, resolve_device
 from ...module.saved import replayable
 from ...options import check_choice, check_other_options, check_probability, divide
 from ...uploads import upload
@@ -129,7 +129,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         self.softmax_type = softmax_type or "vanilla"
         check_choice("softmax_type", self.softmax_type, _SOFTMAX_TYPES)
         self.softmax_offset = None
-        self._add_softmax_offset(None, None)
+        self._add_softmax_offset(None, None, {})  # Megatron tags it, and asserts that we have not
         # A client's override of the method may need its own attributes, which come later.
         DotProductAttention.set_context_parallel_group(
             self, cp_group, cp_global_ranks, cp_stream, cp_comm_type
@@ -169,7 +169,9 @@ class DotProductAttention(TransformerEngineBaseModule):
         """
         return reruns.as_in_first_run(self, Groups.checked(self.cp_group, self.cp_comm_type))
 
-    def _add_softmax_offset(self, dtype: torch.dtype | None, device: DeviceLike) -> None:
+    def _add_softmax_offset(
+        self, dtype: torch.dtype | None, device: DeviceLike, tags: dict[str, Any]
+    ) -> None:
         """Adds ``softmax_offset``, if the softmax has sinks.
 
         A module that holds this one calls it again, to say where its parameters are.
@@ -177,7 +179,7 @@ class DotProductAttention(TransformerEngineBaseModule):
         heads = self.num_attention_heads // self.tp_size
         if self.softmax_type == "learnable":
             del self.softmax_offset
-            spec = ParameterSpec(init_method_constant(0.0), sharded_along(0))
+            spec = ParameterSpec(init_method_constant(0.0), tags)
             self._add_parameter("softmax_offset", [heads], spec, (dtype, device))
         elif self.softmax_type == "off-by-one":  # no buffer, since to_empty would spoil its zeros
             place = resolve_device(device)
