@@ -227,6 +227,7 @@ def test_every_kernel_compiles(capability, tmp_path):
         "-m", "tests.kernels.compile_all", capability, TRITON_CACHE_DIR=str(tmp_path)
     )
     expected = {
+        "adam_kernel",
         "amax_kernel",
         "forward_kernel",
         "backward_kernel",

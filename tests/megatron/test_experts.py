@@ -144,6 +144,7 @@ def a_recomputed_router_counts_once():
         moe_utils.clear_aux_losses_tracker()
         results = training.steps([0])
         losses = moe_utils.get_moe_layer_wise_logging_tracker()["load_balancing_loss"]["values"]
+        losses = losses[: training.gpt.config.num_layers]  # an earlier model may have had more
         assert losses.all()
         return results, losses.clone()
 

@@ -30,7 +30,7 @@ def _tensor_of(first_blocks: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=["count"])
-def _adam(
+def adam_kernel(
     table: tl.tensor,
     weight: tl.tensor,
     gradient: tl.tensor,
@@ -98,7 +98,7 @@ def _adam(
         tl.store(weights, value.to(weight.dtype.element_ty), inside)
 
 
-_launch = Launcher(_adam)
+_launch = Launcher(adam_kernel)
 
 
 def adam(like: Tensor, lists: Sequence[list[Tensor]], settings: AdamSettings) -> bool:
