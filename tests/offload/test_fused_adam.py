@@ -1,6 +1,7 @@
 """``FusedAdam`` under ``memory_budget``, which steps it in slices and offloads its state."""
 
 import copy
+import importlib
 import io
 import warnings
 
@@ -10,7 +11,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.offload.state import WIDE, Deep, all_away, batch, check_state, everything, train
 from tests.offload.stock import peak_bytes, start_measuring
-from tests.support import DEVICE, MIB, Block, assert_same
+from tests.support import DEVICE, MIB, Block, assert_same, simcuda
 from transformer_engine.pytorch.optimizers import FusedAdam
 
 BF16 = torch.bfloat16
@@ -63,6 +64,9 @@ def test_training_and_resuming_keep_their_bits(kind, options, state_bytes):
 def test_tritons_kernel_is_given_each_slice(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("NVTE_TRITON", "1")
+    if simcuda:  # whose interpreter takes its time for each block
+        kernel = importlib.import_module("transformer_engine.pytorch.kernels.triton.adam")
+        monkeypatch.setattr(kernel, "_BLOCK", 2**16)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*Triton")
         model = Deep(lambda: Block(WIDE, 2 * WIDE), depth=3).to(BF16)

@@ -36,7 +36,7 @@ def choose_tiling(
         host.trials.record_inexact(None)
         return usual
     reasons = []
-    for rows in _lengths_to_try(usual.rows, total, row_bytes, host, result_bytes):
+    for rows in _lengths_to_try(usual.rows, usual.rows / 4, total, row_bytes, host, result_bytes):
         tiles, wanted = list(program.tiles(rows)), []
         for op in program.ops:
             spans = [op.rows.span(tile) for tile in tiles]
@@ -52,16 +52,17 @@ def choose_tiling(
 
 def choose_parts(ops: Sequence[Op], host: Host, result_bytes: int) -> list[sums.SumPart]:
     """Cuts the sums of ``ops`` by columns, as far as the limit asks and their bits allow."""
-    nbytes = max(TILE_SHARE * host.limit, sums.whole_bytes(ops) / sums.MOST_ROUNDS)
-    return [part for op in reversed(ops) for part in _parts_of(op, nbytes, host, result_bytes)]
+    least = sums.whole_bytes(ops) / sums.MOST_ROUNDS
+    return [part for op in reversed(ops) for part in _parts_of(op, least, host, result_bytes)]
 
 
-def _parts_of(op: Op, nbytes: float, host: Host, result_bytes: int) -> list[sums.SumPart]:
+def _parts_of(op: Op, least_bytes: float, host: Host, result_bytes: int) -> list[sums.SumPart]:
     width, column_bytes = op.results[0][0], sums.column_bytes(op)
     if not sums.can_be_cut(op):
         return sums.cut(op, width)
+    nbytes, shortest = max(TILE_SHARE * host.limit, least_bytes), least_bytes / column_bytes
     usual, reasons = max(1, int(nbytes / column_bytes / ALIGNMENT)) * ALIGNMENT, []
-    for columns in _lengths_to_try(usual, width, column_bytes, host, result_bytes):
+    for columns in _lengths_to_try(usual, shortest, width, column_bytes, host, result_bytes):
         parts = sums.cut(op, columns)
         wanted = [sums.trial_of(parts)] if len(parts) > 1 else []
         reasons.append(host.trials.first_failure(wanted, kernel_settings.current(), host))
@@ -72,17 +73,20 @@ def _parts_of(op: Op, nbytes: float, host: Host, result_bytes: int) -> list[sums
 
 
 def _lengths_to_try(
-    usual: int, total: int, unit_bytes: int, host: Host, result_bytes: int
+    usual: int, shortest: float, total: int, unit_bytes: int, host: Host, result_bytes: int
 ) -> Iterator[int]:
-    """Yields a shorter length if only that fits, then the usual, then the longer ones that fit.
+    """Yields shorter lengths if only those fit, then the usual, then the longer ones that fit.
 
     The usual one may not fit where weights, or the rest of the process, fill most of the limit.
+    A trial takes a few times a piece's memory, so the longest that fits may have no room for one.
+    Going below ``shortest`` would take too long.
     """
     room, length = host.room() - result_bytes, min(usual, total)
-    halves = (length >> n for n in range(length.bit_length()))
-    fitting = next((half for half in halves if half * unit_bytes <= room), 0)
-    if ALIGNMENT <= fitting < length:
-        yield fitting // ALIGNMENT * ALIGNMENT
+    if length * unit_bytes > room:
+        halves = [length >> n for n in range(1, length.bit_length())]
+        halves = [half for half in halves if half >= max(shortest, ALIGNMENT)]
+        fitting = [half for half in halves if half * unit_bytes <= room] or halves[-1:]
+        yield from (half // ALIGNMENT * ALIGNMENT for half in fitting)
     yield usual
     most = min(_LONGEST_SHARE * host.limit, room)
     while length < total and min(length := 2 * length, total) * unit_bytes <= most:
