@@ -60,7 +60,9 @@ def _parts_of(op: Op, least_bytes: float, host: Host, result_bytes: int) -> list
     width, column_bytes = op.results[0][0], sums.column_bytes(op)
     if not sums.can_be_cut(op):
         return sums.cut(op, width)
-    nbytes, shortest = max(TILE_SHARE * host.limit, least_bytes), least_bytes / column_bytes
+    # The CPU's limit is for the whole process, so a share of it may be more than all that is free.
+    share = TILE_SHARE * host.limit * host.device.is_accelerator
+    nbytes, shortest = max(share, least_bytes), least_bytes / column_bytes
     usual, reasons = max(1, int(nbytes / column_bytes / ALIGNMENT)) * ALIGNMENT, []
     for columns in _lengths_to_try(usual, shortest, width, column_bytes, host, result_bytes):
         parts = sums.cut(op, columns)
