@@ -107,8 +107,9 @@ def _torchs_kernel(lists: Sequence[list[Tensor]], settings: AdamSettings) -> Non
 def reference_adam(lists: Sequence[list[Tensor]], settings: AdamSettings) -> None:
     """This is the Triton kernel's twin. Each list has contiguous tensors of one dtype."""
     # The gradients, and each of the others that is narrow. Remainders take two to work in.
-    narrow = [tensors[0].dtype != torch.float32 for tensors in (*lists[2:], lists[0])][:3]
-    copies = 1 + sum(narrow) + (lists[-1][0].dtype == torch.int16)
+    masters = lists[4] if len(lists) > 4 else lists[0]
+    dtypes = [tensors[0].dtype for tensors in (lists[2], lists[3], masters)]
+    copies = 1 + sum(dtype != torch.float32 for dtype in dtypes) + (torch.int16 in dtypes)
     nbytes = min(max(2 * sum(weight.nbytes for weight in lists[0]), _LEAST_COPIED), _MOST_COPIED)
     for batch in _batches(lists, math.ceil(nbytes / (4 * copies) / _ALIGNMENT) * _ALIGNMENT):
         _step_copies(batch, settings)
