@@ -71,7 +71,8 @@ def reading(model, optimizer):
     """Has another thread read weights, gradients and state meanwhile. Yields what it finds.
 
     Torch itself crashes if one thread gets ``.grad`` while another sets it, so the gradients are
-    handed over before each step.
+    handed over before each step. ``.data`` is taken first, in one step under the GIL, because a
+    call that has begun on an ordinary weight is not seen when that weight starts to be offloaded.
     """
     seen, stop, gradients = [], threading.Event(), {}
 
@@ -84,9 +85,9 @@ def reading(model, optimizer):
                 for weight in list(model.parameters()):
                     state = list(optimizer.state.get(weight, {}).values())
                     tensors = (
+                        weight.data,
                         weight,
                         weight.detach(),
-                        weight.data,
                         gradients.get(weight),
                         *state[-1:],
                     )
