@@ -85,13 +85,14 @@ on_cuda() {
 }
 
 on_cpu() {
+    echo "== CPU, $(python -m pip list --format freeze 2>/dev/null | grep '^torch==')"
     CUDA_VISIBLE_DEVICES="" python -m pytest -q -m "${TE_QA_SHORT:-}" "$@"
 }
 
+# A short run leaves the CPU to L0_pytorch_newest.
 on_each_device() {
     local status=0
-    echo "== CPU"
-    on_cpu "$@" || status=1
+    [ -n "${TE_QA_SHORT:-}" ] || on_cpu "$@" || status=1
     on_cuda "$@" || status=1
     return $status
 }

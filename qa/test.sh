@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Installs into .venv and runs every suite that CI runs: test.sh [--all]
-# Without --all, the CPU leaves the long tests to CUDA, and the older Megatron runs a few scenarios.
+# Without --all, tests are repeated on fewer devices and releases. See docs/testing.md.
 case "$*" in
-"") export TE_QA_SHORT="not long or cpu or anywhere" ;; # the marks of the tests that the CPU runs
+"") export TE_QA_SHORT="cpu or anywhere" ;; # the marks of the tests that the CPU runs in .venv
 --all) unset TE_QA_SHORT ;;
 *)
     echo "Usage: qa/test.sh [--all]" >&2

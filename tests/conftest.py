@@ -50,7 +50,7 @@ def _counts_for_coverage(item):
         return False
     if item.get_closest_marker("long"):  # a fixed quarter of their cases is enough
         return DEVICE == "cuda" and zlib.crc32(item.nodeid.encode()) % 4 == 0
-    return DEVICE == "cpu" or any(item.get_closest_marker(name) for name in ("cuda", "simulated"))
+    return DEVICE == "cuda" or any(item.get_closest_marker(name) for name in ("cpu", "anywhere"))
 
 
 def pytest_ignore_collect(collection_path):

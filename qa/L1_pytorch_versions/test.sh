@@ -12,7 +12,6 @@ releases_on_offer() {
 status=0
 for release in "$@"; do
     [ "$release" != latest ] || release="$(releases_on_offer | sed -n 1p)"
-    echo "== CPU, torch $release"
     # In a shell of its own, where an install that fails still ends the run.
     bash -c 'source qa/environment.sh; use_torch "$1"; on_cpu "${@:2}"' - "${release#torch==}" \
         -n 2 --dist worksteal --ignore tests/megatron || status=1
