@@ -51,6 +51,14 @@ GPT_OSS = {
     "activation_func_clamp_value": 7.0,
     "glu_linear_offset": 1.0,
 }
+OWN_FSDP = {
+    "use_megatron_fsdp": True,
+    "data_parallel_sharding_strategy": "optim_grads_params",
+    "megatron_fsdp_main_grads_dtype": torch.float32,
+    "overlap_param_gather": True,
+    "overlap_grad_reduce": True,
+    "gradient_reduce_div_fusion": False,  # the simulator has no PREMUL_SUM
+}
 TINY = {"num_layers": 1, "hidden_size": 16, "ffn_hidden_size": 16, "num_attention_heads": 2}
 
 
@@ -59,6 +67,7 @@ def start(**options):
 
     training = Training(**options)
     weight = training.gpt.decoder.layers[0].self_attention.linear_qkv.weight
+    weight = getattr(weight, "orig_param", weight)  # Megatron's FSDP shows a shard in its place
     assert isinstance(weight, te.Float8Tensor) == options.get("fp8_param", False)
     return training
 
@@ -177,6 +186,12 @@ def recomputation_changes_nothing(**options):
         assert_same(start(**options, **how).steps(range(3)), expected)
 
 
+def megatrons_fsdp_follows_its_ddp(**options):
+    sharded = start(ddp=OWN_FSDP, **options)
+    losses = [sharded.step(number) for number in range(4)]
+    assert losses == pytest.approx(start(**options).steps(range(4))[0], abs=0.002)
+
+
 def fusions_change_little():
     expected, _ = start(size=2, **DELAYED).steps(range(3))
     for change in ({"gradient_accumulation_fusion": False}, {"apply_rope_fusion": True}):
@@ -238,6 +253,12 @@ SCENARIOS = {
 }
 if os.environ.get("TE_MEGATRON_VERSION", "0.16.1") != "0.16.1":  # see docs/distributed.md
     SCENARIOS["resumes with state on the CPU"] = resumes(sharded_optimizer=True, adam=ON_THE_CPU)
+    SCENARIOS["own FSDP"] = functools.partial(
+        megatrons_fsdp_follows_its_ddp, sharded_optimizer=True
+    )
+    SCENARIOS["own FSDP with fp8_param"] = functools.partial(
+        megatrons_fsdp_follows_its_ddp, **CURRENT, **FP8_PARAM
+    )
 
 test_scenario = ranks.scenario_test(__name__, SCENARIOS)
 

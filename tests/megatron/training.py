@@ -16,6 +16,7 @@ from megatron.core.distributed import (  # noqa: E402
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel  # noqa: E402
 from megatron.core.fusions.fused_bias_geglu import quick_gelu  # noqa: E402, F401
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
@@ -84,7 +85,8 @@ class Training:
             fp8_param_gather=sharded_optimizer and config.fp8_param,
             **ddp or {},
         )
-        self.model = DistributedDataParallel(config, ddp_config, Float16Module(config, gpt.cuda()))
+        wrap = FullyShardedDataParallel if ddp_config.use_megatron_fsdp else DistributedDataParallel
+        self.model = wrap(config, ddp_config, Float16Module(config, gpt.cuda()))
         optimizer_config = OptimizerConfig(
             clip_grad=clip,
             bf16=True,
