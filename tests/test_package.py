@@ -156,7 +156,7 @@ def test_hidden_imports_are_seen():
 
 LAYERS = """apex_substitute cross_entropy router permutation optimizers transformer attention module
 cpu_offload offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization
-kernels ops utils options uploads constants common_types _torch"""
+kernels ops utils options uploads host_reads call_tape constants common_types _torch"""
 ENGINE = (
     "frontend runtime report policy profiling tiling recompute params tensors plan stores platform"
 )

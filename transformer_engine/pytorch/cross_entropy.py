@@ -14,9 +14,9 @@ from torch import Tensor
 from . import cpu_offload
 from ._torch import saved_hooks
 from ._torch.compiler import never_compiled
-from .attention.host_reads import require
 from .common_types import ProcessGroup
 from .distributed.collectives import all_gather
+from .host_reads import require
 from .options import check_probability
 
 __all__ = ["parallel_cross_entropy"]

@@ -19,10 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import cpu_offload, kernels
 from ._torch.compiler import never_compiled
-from .attention.host_reads import require
 from .compute import places
+from .host_reads import require
 from .module.row_moves import Permute, PermuteProbabilities, Unpermute
-from .module.splits import check_total
+from .module.splits import check_total, check_without_waiting
 from .options import check_choice
 from .tensor import QuantizedTensor
 from .uploads import upload
@@ -319,10 +319,7 @@ def _chunk_places(x: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
         )
     if sizes.is_cpu:  # where the message can say what the sum is
         check_total(sizes.tolist(), len(x), "split_sizes")
-    require(
-        (sizes >= 0).all() & (sizes.sum() == len(x)),
-        f"split_sizes must be counts, 0 or more, that add up to the input's {len(x)} rows.",
-    )
+    check_without_waiting(sizes, len(x), "split_sizes")
     require(
         (order.sort().values == torch.arange(len(order), device=order.device)).all(),
         f"sorted_index must name each chunk once, from 0 to {len(order) - 1}.",

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ...placeholders.paging import PagedKVCacheManager
+from .. import host_reads
 from ..uploads import upload
-from . import host_reads
 from .padding import beyond, either
 
 __all__ = ["InferenceParams", "PagedKVCacheManager"]

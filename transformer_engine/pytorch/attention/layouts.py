@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import backend_selection, host_reads, masks, packed_backend_selection
+from .. import host_reads
+from . import backend_selection, masks, packed_backend_selection
 from .inference import InferenceParams, running_total
 from .masks import Mask
 from .packing import Given, Packing

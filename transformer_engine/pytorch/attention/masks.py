@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import host_reads
 from ..uploads import upload
-from . import extra_masks, host_reads
+from . import extra_masks
 from .packing import Packing
 from .padding import Padding
 from .pattern import Band, Pattern

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import host_reads
 from ..uploads import upload
-from . import host_reads
 
 
 def locate(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import host_reads
 from ..uploads import upload
-from . import host_reads
 from .packing import Given
 from .pattern import UNLIMITED, Band, Pattern
 from .scores import Terms

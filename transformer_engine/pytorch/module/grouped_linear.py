@@ -19,7 +19,14 @@ from .delayed import LinearMapsModule
 from .function import fused_backward, fused_forward
 from .projection import BoundProjection, Projection
 from .saved import may_offload, must_stay, recomputable, restore, save, weight
-from .splits import Splits, are_on_device, check_count, check_on_device, check_total, checked_splits
+from .splits import (
+    Splits,
+    are_on_device,
+    check_count,
+    check_total,
+    check_without_waiting,
+    checked_splits,
+)
 
 __all__ = ["GroupedLinear"]
 
@@ -165,7 +172,7 @@ class GroupedLinear(LinearMapsModule):
         bound = self._bind(x, x.requires_grad, is_first_microbatch, side_by_side=True)
         experts = [fc.op for fc in bound]
         if is_unread and needs_no_loop(experts, x):
-            check_on_device(splits, len(x))
+            check_without_waiting(splits, len(x))
         elif is_unread:
             splits = self._read(splits, len(x))
         op = GroupedOp.of(experts, splits, x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import private
+from ..host_reads import require
 
 Splits = Sequence[int] | Tensor
 
@@ -36,10 +36,10 @@ def are_on_device(m_splits: Splits, experts: int, x: Tensor) -> bool:
     return m_splits.shape == (experts,) and m_splits.dtype in (torch.int32, torch.int64)
 
 
-def check_on_device(m_splits: Any, rows: int) -> None:
-    private.assert_on_device(
-        (m_splits >= 0).all() & (m_splits.sum() == rows),
-        f"m_splits must be counts, 0 or more, that add up to the input's {rows} rows.",
+def check_without_waiting(splits: Any, rows: int, name: str = "m_splits") -> None:
+    require(
+        (splits >= 0).all() & (splits.sum() == rows),
+        f"{name} must be counts, 0 or more, that add up to the input's {rows} rows.",
     )
 
 

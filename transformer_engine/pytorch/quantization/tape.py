@@ -7,13 +7,14 @@ Each checkpoint gets a tape of the calls made inside it. The second run plays th
 import contextlib
 import threading
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from .._torch import autograd_state, checkpoint_calls
+from ..call_tape import CallTape
 from . import state
 from .module_scales import ModuleScales
 from .selection import Casts
@@ -27,22 +28,14 @@ class _TapedCall(NamedTuple):
     recorded_amaxes: bool = False
 
 
-class _Tape:
-    """Records each module's calls in one checkpoint."""
-
-    def __init__(self) -> None:
-        self.calls: dict[ModuleScales, list[_TapedCall]] = {}
-        self._run: Hashable = None
-        self._played: Counter[ModuleScales] = Counter()
+class _Tape(CallTape[_TapedCall]):
+    """Records the casts of each module's calls in one checkpoint."""
 
     def has_fp8(self, scales: ModuleScales) -> bool:
         return any(call.casts for call in self.calls.get(scales, ()))
 
     def play(self, scales: ModuleScales, run: Hashable, name: str) -> _TapedCall:
-        if run != self._run:
-            self._run, self._played = run, Counter()
-        calls, index = self.calls[scales], self._played[scales]
-        self._played[scales] += 1
+        calls, index = self.calls[scales], self.next_index(scales, run)
         if index >= len(calls) and self.has_fp8(scales):
             raise _too_often(name)
         return calls[index] if index < len(calls) else _TapedCall(())
@@ -111,7 +104,7 @@ def casts_for(scales: ModuleScales, name: str, choose: Callable[[], Casts]) -> t
 def _record(scales: ModuleScales, call: _TapedCall, around: checkpoint_calls.Enclosing) -> None:
     for checkpoint in around.first_runs:
         tape = _tape_of(checkpoint) or vars(checkpoint).setdefault(_ATTRIBUTE, _Tape())
-        tape.calls.setdefault(scales, []).append(call)
+        tape.record(scales, call)
     if _marked.is_first_run and call.casts:
         # A first run that gets no second, as in evaluation, must not stay at the queue's head.
         functions = around.functions()

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import host_reads
+from ... import host_reads
 from ..packing import locate
 
 

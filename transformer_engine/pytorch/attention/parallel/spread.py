@@ -7,8 +7,9 @@ import functools
 
 from torch import Tensor
 
+from ... import host_reads
 from ...common_types import ProcessGroup
-from .. import backend_selection, flash, host_reads, layouts
+from .. import backend_selection, flash, layouts
 from ..layouts import Request, Resolved
 from ..packing import Given
 from ..scores import AttentionSettings, Terms

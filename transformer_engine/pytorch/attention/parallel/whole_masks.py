@@ -8,8 +8,9 @@ does not show that theirs are.
 import torch
 from torch import Tensor
 
+from ... import host_reads
 from ...uploads import upload
-from .. import extra_masks, host_reads, masks
+from .. import extra_masks, masks
 from ..layouts import Request
 from ..pattern import Band, Pattern
 from . import chunks

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._torch import autograd_state, compiler, private, tensor_state, transforms
-from .._torch.transforms import unobserved
+from ._torch import autograd_state, compiler, private, tensor_state, transforms
+from ._torch.transforms import unobserved
 
 _Result = TypeVar("_Result")
 _LONGEST_ASSERTION = 254  # CUDA's operator refuses a longer message, even if the condition holds
