@@ -242,7 +242,8 @@ class TestReport:
     def test_the_dict_adds_up(self, report):
         data = json.loads(json.dumps(report.to_dict()))
         assert data["schema_version"] == 1 and data["device"].startswith(DEVICE)
-        assert data["saved_bytes"] == sum(row["bytes"] for row in data["tensors"])
+        moved = [row["bytes"] for row in data["tensors"] if row["action"] == "offload"]
+        assert data["offloaded_bytes"] == sum(moved)
         assert (
             data["saved_bytes"]
             == data["kept_bytes"] + data["offloaded_bytes"] + data["recomputed_bytes"]

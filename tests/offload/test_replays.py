@@ -153,6 +153,7 @@ def test_a_source_that_nobody_saved_is_held_for_its_replays():
     report = check_offloading(model, randn(grad=True), layers=Lambda, **TIGHT)
     first = {row["name"]: row["bytes"] for row in report["tensors"] if row["layer"] == 1}
     assert first == {"Lambda: repeat": 8 * 256 * KIB, "Lambda: input": 256 * KIB}
+    assert report["saved_bytes"] == 8 * first["Lambda: repeat"]  # as under any other plan
 
 
 @pytest.mark.parametrize("recompute", [True, False])

@@ -98,6 +98,9 @@ def make_report(
     by_action: Counter[str] = Counter()
     for row in rows:
         by_action[row.action] += 0 if row.role == Role.MUST_STAY.value else row.bytes
+    # Which sources the replays hold depends on the plan, and what the layers saved does not.
+    held = (each for part in logs for each in part.storages() if not each.is_saved)
+    by_action[Action.RECOMPUTE.value] -= sum(each.nbytes for each in held if not each.is_duplicate)
     budgets = [part.budget_bytes for part in logs if part.budget_bytes is not None]
     totals = Totals(
         saved_bytes=by_action.total(),
