@@ -61,6 +61,7 @@ USES = {
     "OFFLOADING": lambda: te.get_cpu_offload_context(True),
     "OFFLOADED_BACKWARD": lambda: Hooked(stack(), num_layers=1)(randn()),
     "OFFLOADED_CHECKPOINTS": lambda: checkpointed(Hooked(stack(), num_layers=1), randn()),
+    "BYPASSED_CHECKPOINTS": lambda: checkpointed(Hooked(stack(), memory_budget="auto"), randn()),
     "OFFLOADED_WEIGHTS": lambda: Hooked(stack(), offload_weights=True),
     "OFFLOADED_OPTIMIZERS": lambda: Hooked(stack(), memory_budget="auto"),
     "OPTIMIZER_STATE": lambda: under_memory_budget(
@@ -167,6 +168,17 @@ def selective_checkpoints_use_any_hook(patch):
     patch.setattr(mode, "__torch_dispatch__", dispatch)
 
 
+def reentrant_checkpoints_go_another_way(patch):
+    def checkpoint(function, x, use_reentrant, **_):
+        if not use_reentrant:
+            return real(function, x, use_reentrant=False)
+        kind = torch.utils.checkpoint.CheckpointFunction
+        return super(kind, kind).apply(function, False, x)
+
+    real = torch.utils.checkpoint.checkpoint
+    patch.setattr(torch.utils.checkpoint, "checkpoint", checkpoint)
+
+
 checkpoints_have_moved = becomes(torch.utils.checkpoint, "__name__", "torch.utils._checkpoint")
 CPU_FLASH = aten._scaled_dot_product_flash_attention_for_cpu
 
@@ -187,6 +199,7 @@ CHANGES = {
     "hooks that a node": hooks_outlast_their_node,
     "a checkpoint's hooks": checkpoints_have_moved,
     "a checkpoint's two runs": checkpoints_have_moved,
+    "a checkpoint can be": reentrant_checkpoints_go_another_way,
     "a selective checkpoint": selective_checkpoints_use_any_hook,
     "views share": becomes(torch._C._autograd, "_unsafe_set_version_counter", does_nothing),
     "a storage has one": storage_objects_are_leaked,

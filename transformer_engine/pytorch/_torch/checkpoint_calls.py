@@ -52,7 +52,7 @@ def enclosing() -> Enclosing:
             if frame.f_code.co_name == "unpack_hook":
                 return Enclosing(_distinct(found), frame.f_locals["frame"], frame.f_locals["gid"])
             if "gen" in frame.f_code.co_varnames and "gen" in frame.f_locals:
-                found.append(frame.f_locals["gen"].gi_frame.f_locals["new_frame"])
+                found.append(frame.f_locals["gen"].gi_frame.f_locals.get("new_frame"))
         elif is_in_a_function and (ctx := _context_of(frame)) is not node:
             found.append(ctx)
         frame = frame.f_back

@@ -87,6 +87,9 @@ OFFLOADING = Feature("offloading")
 # Apart from the above, since a process that has run a backward may be unable to fork a trainer.
 OFFLOADED_BACKWARD = Feature("offloading in backward")
 OFFLOADED_CHECKPOINTS = Feature("offloading beside activation checkpointing")
+BYPASSED_CHECKPOINTS = Feature(
+    "planning in place of checkpoints (turn it off with recompute=False)"
+)
 OFFLOADED_WEIGHTS = Feature("offloading of weights (memory_budget, offload_weights)")
 OFFLOADED_OPTIMIZERS = Feature("offloading of optimizer state (memory_budget)")
 OPTIMIZER_STATE = Feature("the making and loading of offloaded optimizer state")

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from .._torch import private, tensor_state
+from .._torch import checkpoint_bypass, private, tensor_state
 from .._torch.compiler import never_compiled
 from ..common_types import ProcessGroup, TrackerGetter
 from ..options import divide
@@ -148,17 +148,22 @@ def checkpoint(
             return function(*args, **kwargs)
 
     nest, tensors = _Nest.split((args, kwargs))
+    if checkpoint_bypass.is_bypassed(function, (*args, *kwargs.values()), make_contexts):
+        if use_reentrant:
+            args, kwargs = nest.filled(checkpoint_bypass.through_nodes(tensors))
+        return function(*args, **kwargs)
     rebuild: Callable[[Sequence[Tensor]], Any] = nest.filled
     if distribute_saved_activations:
         rebuild, tensors[0] = _with_first_input_sharded(rebuild, args, tp_group)
     run = _Repeatable(function, (args, kwargs), rebuild, get_rng_state_tracker)
-    if use_reentrant and not _is_frozen(function, tensors):
-        return _reentrant(run, tensors, *make_contexts())
-    if all(tensor.is_cpu for tensor in tensors) and torch.cuda.is_initialized():
-        tensors.append(_anchor())
-    return torch.utils.checkpoint.checkpoint(
-        run, *tensors, use_reentrant=False, context_fn=make_contexts, **options
-    )
+    with checkpoint_bypass.kept():
+        if use_reentrant and not _is_frozen(function, tensors):
+            return _reentrant(run, tensors, *make_contexts())
+        if all(tensor.is_cpu for tensor in tensors) and torch.cuda.is_initialized():
+            tensors.append(_anchor())
+        return torch.utils.checkpoint.checkpoint(
+            run, *tensors, use_reentrant=False, context_fn=make_contexts, **options
+        )
 
 
 def _anchor() -> Tensor:

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from ..._torch import (
     autograd_state,
     backward_calls,
+    checkpoint_bypass,
     checks,
     compiler,
     data_assignments,
@@ -44,6 +45,7 @@ from ..tensors.packed import PackedActivation, PackedInPlace
 from ..tensors.resources import DeviceResources, warn_if_in_memory
 from ..tensors.trace import Activity, Trace
 from .backward import Backward
+from .checkpoints import CheckpointRule
 from .failures import Failures
 from .manager import DeviceManager
 from .names import ModulePaths, Names, Site, Titles
@@ -84,6 +86,7 @@ class Engine:
         self.finished_steps = 0  # each of which ends when no pass awaits its backward
         self._make_policy = make_policy
         self._holder_search = HolderSearch(self.notices)
+        self._checkpoints = None if model is None else CheckpointRule(model)
         self._paths = ModulePaths()
         self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
         self._latest: PassLog | None = None  # of the last pass that saved something
@@ -124,6 +127,8 @@ class Engine:
         self.offloader, self.fitting = offloader, fitting
         self.weights, self._failures = weights, failures
         manager.join(self)
+        if policy.has_memory_budget and policy.recompute and self._checkpoints is not None:
+            checkpoint_bypass.watch(self._checkpoints)
 
     def release_weights(self) -> None:
         """Makes the weights, gradients and optimizer state ordinary tensors again."""
@@ -135,7 +140,7 @@ class Engine:
     def close(self) -> None:
         """Leaves the device's manager. Graphs that are already built still work."""
         self.manager.leave(self)
-        for user in (self, self._reassignments, self.resources.checks):
+        for user in (self, self._reassignments, self.resources.checks, self._checkpoints):
             patches.release(user)
 
     def offloaded_bytes(self) -> int:
@@ -242,6 +247,8 @@ class Engine:
         self._layers_met = max(self._layers_met, index + 1)
         self._unchecked = log, site.first_node
         self.recorder = recorder
+        if self._checkpoints is not None:
+            self._checkpoints.enter_layer()
 
     @never_compiled
     def observe(self) -> None:
@@ -282,6 +289,8 @@ class Engine:
     @never_compiled
     def record_outputs(self, outputs: Any, module: nn.Module | None = None) -> None:
         """Takes what the latest layer returned, to see who else holds its tensors."""
+        if self._checkpoints is not None:
+            self._checkpoints.leave_layer()
         if self._unchecked is not None:
             log, first_node = self._unchecked
             self._unchecked = None
@@ -334,6 +343,8 @@ class Engine:
     def end_pass(self) -> None:
         """Has the next layer begin a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
+        if self._checkpoints is not None:
+            self._checkpoints.leave_layer()
 
     def _in_flight(self) -> int:
         return sum(pass_.is_in_flight for pass_ in self._passes.alive())
