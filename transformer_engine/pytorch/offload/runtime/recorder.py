@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from ..._torch import private, transforms
-from ..params.offloaded_param import is_closed
+from ..params.offloaded_param import OWNER, is_closed
 from ..platform.views import has_plain_storage
 from ..recompute.tape import RecomputeCandidate
 from ..tensors.handle import Stay
@@ -100,7 +100,7 @@ class LayerRecorder(LayerCapture):
             self._node = node
             self._begin_node()
         name = self._names.next_save()
-        if type(tensor) is nn.Parameter and self._weights_stay:
+        if type(tensor) is nn.Parameter and self._weights_stay and OWNER not in tensor.__dict__:
             return PackedInPlace(tensor)
         if type(tensor) is not Tensor and is_closed(tensor):  # a weight, outside its layer's turn
             return PackedInPlace(tensor)
