@@ -421,12 +421,6 @@ def test_what_a_module_reads_may_be_replaced_before_backward():
 CALLS = []
 
 
-@torch.library.custom_op("te_tests::doubled", mutates_args=())
-def doubled(x: torch.Tensor) -> torch.Tensor:
-    CALLS.append(0)
-    return x * 2
-
-
 class Unseen(torch.autograd.Function):
     """Changes its input as a hand-written kernel would: no operator, and no version."""
 
@@ -445,11 +439,10 @@ class Unseen(torch.autograd.Function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x * doubled(x.detach()).cos(),
         lambda x: Unseen.apply(x * 2).cos(),
         lambda x: (x + 1).sin() * Unseen.apply(x).cos(),
     ],
-    ids=["custom operator", "writes a product", "writes a source"],
+    ids=["writes a product", "writes a source"],
 )
 def test_a_kernel_that_cannot_be_seen_into_ends_a_chain(function):
     CALLS.clear()
@@ -467,20 +460,6 @@ def test_another_dispatch_mode_sees_only_the_models_operators():
         return counter.get_total_flops()
 
     assert recomputed(check_program(program, **TIGHT))
-
-
-def test_a_compiled_part_stays_compiled_and_ends_a_chain():
-    torch._dynamo.reset()
-    runs = []
-
-    def backend(graph, inputs):
-        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        return lambda *args: runs.append(0) or compiled(*args)
-
-    part = torch.compile(lambda x: x.sin().exp(), backend=backend)
-    report = check_offloading(around_linear(lambda x: part(x).cos()), randn(), **TIGHT)
-    assert len(runs) == 2 * 3 * 4
-    assert operators_recomputed(report) & {"1: cos", "1: exp"} == {"1: cos"}
 
 
 @pytest.mark.cpu

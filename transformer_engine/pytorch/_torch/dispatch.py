@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import checks, compiler, private, tensor_state
+from . import autocasting, checks, compiler, private, tensor_state
 
 _Result = TypeVar("_Result")
+VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}  # the host reads
 
 
 # Modes
@@ -57,6 +58,10 @@ def pop_mode_if_on_top(mode: OperatorMode) -> bool:
     return False
 
 
+def is_on_the_stack(mode: OperatorMode) -> bool:
+    return any(private.dispatch_mode_at(n) is mode for n in range(private.dispatch_mode_count()))
+
+
 def remove_mode(mode: OperatorMode) -> None:
     """Takes it off this thread's stack, wherever it is in it, and if it is."""
     if not pop_mode_if_on_top(mode):
@@ -85,9 +90,10 @@ def as_kernels(function: Callable[..., _Result], *args: Any) -> _Result:
 class Schema(NamedTuple):
     namespace: str
     name: str
-    call: Callable[..., Any]  # the overload, without a call in Python around it
+    call: Callable[..., Any]  # runs the overload, from a __torch_dispatch__
     written: tuple[int, ...]  # the places of the arguments that it changes
     is_view: bool
+    communicates: bool
 
 
 def schema_of(overload: Any) -> Schema | None:
@@ -98,7 +104,24 @@ def schema_of(overload: Any) -> Schema | None:
     aliases = [argument.alias_info for argument in schema.arguments]
     written = tuple(place for place, alias in enumerate(aliases) if alias and alias.is_write)
     namespace, _, name = schema.name.partition("::")
-    return Schema(namespace, name, overload._op, written, any(aliases) and not written)
+    communicates = "c10d" in namespace or any(a.name == "group_name" for a in schema.arguments)
+    is_view = any(aliases) and not written
+    call = overload._op
+    if namespace != "aten":
+        call = functools.partial(autocasting.call_as_the_caller, call)
+    return Schema(namespace, name, call, written, is_view, communicates)
+
+
+def is_custom_operator(function: Any) -> bool:
+    """Whether it is an operator, or one of its overloads, from a library other than torch's."""
+    is_an_operator = type(function).__module__ == private.Overload.__module__
+    return is_an_operator and str(function).partition(".")[0] not in ("aten", "prim", "prims")
+
+
+def run_kernel(overload: Any, device_type: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator past the dispatch modes, which then hear of those that it calls."""
+    backend = private.KeySet(private.key_named(device_type.upper()))
+    return overload.redispatch(backend, *args, **kwargs)
 
 
 def argument(overload: Any, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:

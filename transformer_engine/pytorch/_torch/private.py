@@ -75,6 +75,7 @@ PATHS: dict[str, dict[str, str]] = {
         "no_torch_dispatch": "torch._C:_DisableTorchDispatch",
         "no_torch_function": "torch._C:DisableTorchFunctionSubclass",
         "no_torch_function_at_all": "torch._C:DisableTorchFunction",
+        "with_torch_function": "torch._C:_EnableTorchFunction",
     },
     "offloaded and FP8 weights": {
         "check_data_assignment": "torch:ops.aten._has_compatible_shallow_copy_type.default",

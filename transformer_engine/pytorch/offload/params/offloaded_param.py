@@ -168,7 +168,11 @@ def own_class(tensor: Tensor) -> type:
 
 
 def param_of(tensor: Any) -> OffloadedParam | None:
-    return vars(tensor).get(OWNER) if isinstance(tensor, Guarded) else None
+    if isinstance(tensor, Guarded):
+        return vars(tensor).get(OWNER)
+    # Its guard may be down for compiled code. Or it may only have copied another's attributes.
+    param = vars(tensor).get(OWNER) if isinstance(tensor, torch.nn.Parameter) else None
+    return param if param is not None and param.tensor is tensor else None
 
 
 def is_closed(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch import dispatch, fake_calls, private
+from ..._torch import checkpoint_bypass, dispatch, fake_calls, private
 from ..._torch.compiler import never_compiled
 from ..params.offloaded_param import own_class
 from ..platform.notices import log
@@ -90,7 +90,7 @@ def _measure(layer: nn.Module, arguments: Any, where: torch.device, dtype: Any) 
 
     torch.autocast_increment_nesting()  # or the end of our block would empty the shared cache
     autocast = torch.autocast(where.type, dtype, enabled=dtype is not None, cache_enabled=False)
-    with fake_calls.fake_tensors():
+    with fake_calls.fake_tensors(), checkpoint_bypass.as_inside(layer):
         twin = fake_calls.bare_twin(layer, fake)
         args, kwargs = private.tree_map_only(Tensor, fake, arguments)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]

@@ -18,17 +18,16 @@ import re
 import sys
 import threading
 import types
-from collections import deque
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._torch import fake_calls
+from ..opaque.python_state import ABSENT, CONTAINERS, items_of, refill, restore
 
 _TRUSTED = {"torch", "numpy", "sympy", "typing_extensions", *sys.stdlib_module_names}
 _OURS = __name__.rpartition(".")[0], fake_calls.__name__.rpartition(".")[0]
-_CONTAINERS = list, dict, set, deque
 _VALUES = type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum, Tensor
 _TOOLS = types.FunctionType, types.GenericAlias, re.Pattern, logging.Logger, contextlib.nullcontext
 _PER_THREAD = contextvars.ContextVar, contextvars.Token, threading.local  # and ours is thrown away
@@ -37,7 +36,6 @@ _LASTING = {"print", "open", "exec", "manual_seed"}
 _MOST_REACHED = 20_000  # objects, from one call
 _LOOP = ".0"  # the iterator that a comprehension is given
 _PLAIN_SIZE = type("Plain", (), {}).__basicsize__  # a larger instance has slots, or state in C
-_ABSENT = object()
 
 
 class CannotUndo(BaseException):
@@ -92,10 +90,10 @@ class SideEffects(contextlib.ExitStack):
             self._follow([sys.modules.get(name), *own], frame.f_code)
         elif event == "return" and not _is_trusted(frame.f_back.f_globals.get("__name__")):
             self._follow([argument], frame.f_back.f_code)
-        elif event == "c_call" and isinstance(owner := argument.__self__, _CONTAINERS):
+        elif event == "c_call" and isinstance(owner := argument.__self__, CONTAINERS):
             if argument.__name__ in ("get", "keys", "values", "items"):
                 return
-            self.callback(_refill, owner, _items_of(owner))
+            self.callback(refill, owner, items_of(owner))
 
     def _follow(self, pending: list[Any], code: types.CodeType) -> None:
         """Goes through containers' items, and the attributes whose names the function uses."""
@@ -110,10 +108,10 @@ class SideEffects(contextlib.ExitStack):
     def _snapshot(self, value: Any, access: _Access) -> list[Any]:
         """Prepares to put one object back, and returns those that it leads to."""
         reached = [getattr(value, "__self__", None)] if inspect.isroutine(value) else []
-        if isinstance(value, (tuple, *_CONTAINERS)):
+        if isinstance(value, (tuple, *CONTAINERS)):
             reached = list(dict.values(value) if isinstance(value, dict) else value)
             if access.may_store_anything and not isinstance(value, tuple):
-                self.callback(_refill, value, _items_of(value))
+                self.callback(refill, value, items_of(value))
         elif isinstance(value, functools.partial):
             reached = [value.func, value.args, value.keywords]
         elif hasattr(type(value), "cache_info"):
@@ -123,9 +121,9 @@ class SideEffects(contextlib.ExitStack):
         for table in fake_calls.attribute_tables(value):
             reached += [table[name] for name in access.names if name in table]
             for name in access.stored_names:
-                self.callback(_restore, value, table, name, table.get(name, _ABSENT))
+                self.callback(restore, value, table, name, table.get(name, ABSENT))
             if "setattr" in access.names and isinstance(table, dict):
-                self.callback(_refill, table, _items_of(table))
+                self.callback(refill, table, items_of(table))
         kinds = (value if isinstance(value, type) else type(value)).__mro__
         return reached + [kind for kind in kinds if not _is_trusted(kind.__module__)]
 
@@ -148,31 +146,6 @@ def _has_only_attributes(value: Any) -> bool:
     if not kind.__dictoffset__:
         return kind.__basicsize__ == object.__basicsize__  # a sentinel
     return kind.__basicsize__ <= _PLAIN_SIZE and not _is_trusted(kind.__module__)
-
-
-def _items_of(container: Any) -> list[Any]:
-    return list(dict.items(container) if isinstance(container, dict) else container)
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    def identities(some: list[Any]) -> list[Any]:
-        return [tuple(map(id, item)) if isinstance(container, dict) else id(item) for item in some]
-
-    if identities(_items_of(container)) != identities(items):
-        container.clear()
-        if isinstance(container, (dict, set)):
-            container.update(dict(items) if isinstance(container, dict) else items)
-        else:
-            container.extend(items)
-
-
-def _restore(owner: Any, table: Any, name: str, value: Any) -> None:
-    if table.get(name, _ABSENT) is value:
-        return
-    if isinstance(table, dict):
-        table.pop(name) if value is _ABSENT else table.update({name: value})
-    else:  # a class's table cannot be written
-        delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
 
 
 def _clear_if_grown(cached: Any, misses: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import dispatch, kernel_calls, private
+from ..._torch import autocasting, dispatch, kernel_calls, private
 from ..platform.device import Device
 
 # Their schemas do not say that the result shares its argument's memory.
@@ -19,8 +19,11 @@ _UNREPEATABLE = (
     *("empty", "scaled_grouped", "batch_norm", "rrelu", "_rnn", "record_stream"),
     *("index_add", "index_reduce", "index_copy", "put", "scatter", "cumsum", "hist"),
 )
-_VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_UNREPEATABLE_TAGS = {*_VALUE_TAGS, torch.Tag.inplace_view, torch.Tag.nondeterministic_bitwise}
+_UNREPEATABLE_TAGS = {
+    *dispatch.VALUE_TAGS,
+    torch.Tag.inplace_view,
+    torch.Tag.nondeterministic_bitwise,
+}
 _INDEX = torch.ops.aten.index.Tensor
 _INDEX_COPY = torch.ops.aten.index_copy_.default
 _SET = torch.ops.aten.set_.source_Tensor
@@ -35,8 +38,9 @@ class Operator(NamedTuple):
     call: Callable[..., Any]
     name: str
     is_view: bool = False  # it makes no memory and changes none
+    is_custom: bool = False  # from another library. See Note [Opaque calls].
     is_repeatable: bool = False
-    is_random: bool = False
+    is_random: bool = False  # it may draw from the default generator
     is_in_place: bool = False  # it writes its first argument, and no other
     is_fill: bool = False  # it writes that argument without reading it
     leaves_unfilled: bool = False  # its result is uninitialized memory
@@ -113,26 +117,29 @@ def _facts_of(overload: Any) -> Operator:
     name = schema.name
     is_builtin = schema.namespace == "aten"  # any other may run its author's Python
     is_in_place = schema.written == (0,) and name.endswith("_") and "foreach" not in name
+    if is_builtin:
+        may_repeat = is_in_place or not schema.written
+        may_repeat &= not any(part in name for part in _UNREPEATABLE)
+    else:  # verification will tell
+        may_repeat = not (schema.written or schema.is_view or schema.communicates)
     return Operator(
         overload,
         schema.call,
         name.lstrip("_"),
         is_view=is_builtin and (schema.is_view or name in _UNMARKED_VIEWS),
-        is_repeatable=is_builtin
-        and (is_in_place or not schema.written)
-        and _UNREPEATABLE_TAGS.isdisjoint(overload.tags)
-        and not any(part in name for part in _UNREPEATABLE),
-        is_random=torch.Tag.nondeterministic_seeded in overload.tags,
+        is_custom=not is_builtin,
+        is_repeatable=may_repeat and _UNREPEATABLE_TAGS.isdisjoint(overload.tags),
+        is_random=torch.Tag.nondeterministic_seeded in overload.tags or not is_builtin,
         is_in_place=is_in_place,
         is_fill=name in _FILLS,
         leaves_unfilled=is_builtin and name in _UNFILLED,
         writes=bool(schema.written) or schema.namespace == "c10d",
         communicates=schema.namespace == "c10d",
-        is_shaped_by_values=not _VALUE_TAGS.isdisjoint(overload.tags),
+        is_shaped_by_values=not dispatch.VALUE_TAGS.isdisjoint(overload.tags),
     )
 
 
-class Call:
+class OperatorCall:
     """An operator with all of its arguments but the tensors, and the random state that it met.
 
     Calling it with tensors like the first ones runs the same kernel, and draws no random number
@@ -143,6 +150,9 @@ class Call:
 
     def __init__(self, operator: Operator, device: Device) -> None:
         self._call = operator.call_as_step
+        if operator.is_custom:
+            state = autocasting.of_the_caller()
+            self._call = functools.partial(autocasting.call_under, state, operator.overload)
         self._device = device
         self._random_state = device.random_state() if operator.is_random else None
 

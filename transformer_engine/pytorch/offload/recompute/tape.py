@@ -97,7 +97,8 @@ class TapeStep:
     """An operator or a candidate that ran. It may hold its inputs, so it ends with its layer."""
 
     fused_share: float | None = None
-    operator = ""  # its name, if it is one of torch's
+    operator = ""  # its name, if the observer recorded it
+    is_custom = False
     expires_at: int | None = None  # the position after which one of its weights had no memory
     is_void = False  # one of its results was used after that, or it reads state that moves on
 
@@ -218,6 +219,7 @@ class Tape:
         step = TapeStep(computation, self.device.stream())
         step.fused_share = candidate.fused_share
         step.operator = "" if operator is None else operator.name
+        step.is_custom = operator is not None and operator.is_custom
         computation.is_in_place = is_in_place
         step.reads = [
             None if source is None else self._read(step, candidate, index, source)

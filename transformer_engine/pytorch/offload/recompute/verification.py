@@ -3,18 +3,29 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._torch import dispatch
+from ..opaque.call import CannotRepeat
+from ..opaque.guard import OperatorGuard
 from ..platform.device import Mark
+from ..platform.views import has_plain_storage
 from ..tensors.checksums import checksum
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
 from .tape import TapeStep, Value
 
 _Bytes = tuple[Value, int, int]  # a value, and a range of it
+
+
+class SecondRun(NamedTuple):
+    """A second run that has taken the place of the first, of which only checksums are left."""
+
+    marks: list[Mark]
+    checksums: dict[int, Tensor]  # by the index of the result
 
 
 class Verifier:
@@ -54,6 +65,32 @@ class Verifier:
                     self._add(step, (value, 0, value.nbytes), results[index].untyped_storage())
                 marks.append(device.mark())
         device.record_filled(step.stream)
+
+    def run_instead(self, results: list[Any], again: Callable[[], Sequence[Any]]) -> SecondRun:
+        """Replaces ``results``, which nobody else has yet, with those of a second run.
+
+        That serves a step as large as a layer, whose two runs would not fit side by side.
+        """
+        device = self._resources.device
+        with self._resources.trace.during(Activity.SETUP):
+            checksums = {
+                index: checksum(result.untyped_storage())
+                for index, result in enumerate(results)
+                if isinstance(result, Tensor) and has_plain_storage(result)
+            }
+            results.clear()
+            start = device.mark()
+            results += again()
+            return SecondRun([start, start, device.mark()], checksums)
+
+    def take(self, step: TapeStep, sources: Sequence[Tensor | None], trial: SecondRun) -> None:
+        """Counts the outcome of ``run_instead`` as the trial of ``step``."""
+        with self._resources.trace.during(Activity.SETUP):
+            for index, value in step.products.items():
+                self._checksums[value, 0, value.nbytes].append((step, trial.checksums[index]))
+                self._add(step, (value, 0, value.nbytes), value.storage())
+            self._marks[step] = [*trial.marks, self._resources.device.mark()]
+            self._add_sources(step, sources)
 
     def _add_sources(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         for read, source in zip(step.reads, sources):
@@ -101,6 +138,10 @@ def _run_again(step: TapeStep, sources: Sequence[Tensor | None]) -> dict[int, Te
     for read in step.reads if step.operator else ():
         if read is not None and read.value is None and read.tensor is not None:
             read.tensor.clone()
+    if step.is_custom:  # a collective inside it would wait for ranks that may not replay it
+        with suppress(CannotRepeat), OperatorGuard():
+            return dispatch.as_kernels(step.computation.run, sources)
+        return None
     results = dispatch.as_kernels(step.computation.run, sources)
     if results is not None and step.operator == "grouped_mm":
         results[0].clone()  # as long as forward takes to zero what lies past the last group

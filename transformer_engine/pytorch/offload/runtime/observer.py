@@ -1,15 +1,19 @@
 """Observes each operator that a layer runs, and records it on the layer's tape."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._torch import autograd_state, compiler, dispatch, private
+from ..._torch import autograd_state, compiler, dispatch, function_calls, private
 from ..._torch.compiler import never_compiled
+from ..._torch.transforms import unobserved
+from ..opaque.call import Arguments, CannotRepeat, OpaqueCall
+from ..opaque.trial import verdict_on
 from ..platform.views import View, has_plain_storage, is_wrapper_type
-from ..recompute.operators import Call, Operator, operator_for, results_of
+from ..recompute.operators import Operator, OperatorCall, operator_for, results_of
 from ..recompute.tape import RecomputeCandidate, Tape
 from .replays import LayerReplays
 
@@ -21,13 +25,14 @@ class Observer(dispatch.OperatorMode):
     """Sees, as a dispatch mode, the kernels that autocast, autograd and SDPA have settled on.
 
     The engine has one while a layer runs whose plan may replay operators. It sits beneath any other
-    mode. It sees into a custom Function too, where verification exposes any kernel that works
-    unseen. Compiled code is full of those, so nothing in it becomes a step.
+    mode. It sees into a custom Function too, and takes that whole if a kernel of its own made the
+    result. Compiled code is full of such kernels, so nothing in it becomes a step.
     """
 
     def __init__(self, replays_for: Callable[[Sequence[Any]], LayerReplays | None]) -> None:
         self._replays_for = replays_for  # takes an operator's arguments
         self.is_paused = False
+        function_calls.watch(self)
 
     def hide(self, function: Callable[..., _Result], *args: Any) -> _Result:
         """Calls ``function`` unobserved: the engine's own work, or a module with its own replay."""
@@ -40,6 +45,18 @@ class Observer(dispatch.OperatorMode):
             self.is_paused = was_paused
             if was_on_top:
                 private.push_mode(self)
+
+    def around_function(
+        self, function: type, args: Any, kwargs: Any, apply: function_calls.Apply
+    ) -> Any:
+        returned = apply()
+        is_ours = not self.is_paused and dispatch.is_on_the_stack(self)
+        is_in_forward = is_ours and torch.is_grad_enabled() and autograd_state.backward_id() is None
+        if is_in_forward and (replays := self._replays_for(args)) is not None:
+            title, name = replays.name_operator(function.__name__, True)
+            if name is not None:
+                self.hide(_add_function, replays, function, (args, kwargs), returned, title, name)
+        return returned
 
     @never_compiled
     def __torch_dispatch__(
@@ -83,7 +100,7 @@ def _run_as_step(
     replays: LayerReplays, operator: Operator, args: Any, kwargs: Any, title: str, name: str
 ) -> Any:
     tape = replays.tape
-    call = Call(operator, tape.device)
+    call = OperatorCall(operator, tape.device)
     tensors = call.take_arguments(args, kwargs)
     is_blank = (  # it overwrites the whole storage
         operator.is_fill
@@ -111,6 +128,30 @@ def _run_as_step(
         tape.record_made(candidate.results, title)
     replays.verify(step, for_verifying)
     return returned
+
+
+@unobserved
+def _add_function(
+    replays: LayerReplays, function: type, given: Any, returned: Any, title: str, name: str
+) -> None:
+    """Makes a step of an autograd Function that has run. See Note [Opaque calls]."""
+    tape, results = replays.tape, results_of(returned)
+    if not all(type(each) is Tensor and not tape.has_maker(each) for each in results):
+        return
+    tensors: list[Tensor] = []
+    with private.no_torch_function(), suppress(CannotRepeat):
+        call = OpaqueCall(function, Arguments(given, tensors))
+        if not (tensors and tensors[0].dim() > 1 and tape.can_hold(tensors)):
+            return
+        if replays.needs_verifying(name):
+            with replays.setting_up():
+                trains, leading = [t.requires_grad for t in tensors], tensors[0].shape[:-1]
+                if not verdict_on(call, tensors, trains, leading, tape.device).repeats:
+                    return
+        operator = Operator(function, call, function.__name__, is_custom=True)
+        step = tape.add(RecomputeCandidate(name, call, tensors, results), title, operator)
+        if step is not None:
+            replays.verify(step, tensors)
 
 
 def _will_join_the_graph(args: Any, returned: Any) -> bool:

@@ -1,6 +1,8 @@
 """Manages one layer's replays, from the first recorded step until their products are dropped."""
 
 from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import Tensor, UntypedStorage
 
@@ -10,7 +12,7 @@ from ..platform.device import Stream
 from ..recompute.candidates import Chosen, ReplayChooser, source_name
 from ..recompute.replay import Blank, HeldSource, Replay
 from ..recompute.tape import Read, RecomputeCandidate, Tape, TapeStep
-from ..recompute.verification import Verifier
+from ..recompute.verification import SecondRun, Verifier
 from ..tensors.checksums import Expected, checksum
 from ..tensors.log import LayerState
 from ..tensors.packed import Packed, PackedInPlace, PackedSource
@@ -62,15 +64,28 @@ class LayerReplays:
         if moment not in self._layer.reads[-1:]:
             self._layer.reads.append(moment)
 
-    def add_candidate(self, candidate: RecomputeCandidate) -> None:
+    def run_instead(
+        self, name: str, results: list[Any], again: Callable[[], Sequence[Any]]
+    ) -> SecondRun | None:
+        """Has a candidate that is about to be added tried in place, if it needs verifying."""
+        return self._verifier.run_instead(results, again) if self.needs_verifying(name) else None
+
+    def add_candidate(self, candidate: RecomputeCandidate, trial: SecondRun | None = None) -> None:
         self.tape.look_for_emptied_weights(self._pass.log.position)
         if self.tape.can_hold(candidate.sources) and (
             step := self.tape.add(candidate, candidate.name)
         ):
-            self.verify(step, candidate.sources)
+            if trial is None:
+                self.verify(step, candidate.sources)
+            else:
+                self._verifier.take(step, candidate.sources, trial)
 
     def needs_verifying(self, name: str) -> bool:
         return self.policy.tries_replays and name not in self.policy.verified
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        """Returns a context whose time is not taken for the layer's."""
+        return self._pass.resources.trace.during(Activity.SETUP)
 
     def verify(self, step: TapeStep, sources: Sequence[Tensor | None]) -> None:
         """The CPU need not wait for an answer, so there every pass looks for unseen writes."""

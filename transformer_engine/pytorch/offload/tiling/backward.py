@@ -83,6 +83,7 @@ class TiledBackward:
     def run(self, host: Host) -> dict[Input, Tensor]:
         """Returns the gradient of each end that got one. Rows' gradients may be matrices."""
         program = self._program
+        program.check(self._matrices)
         host.checks.submit()
         if torch.is_grad_enabled():  # the graph that it builds would hold every tile anyway
             reason = "a second derivative through tiles adds up its terms in another order"

@@ -33,6 +33,8 @@ class Evaluation:
         program = self.program
         (value,) = program.targets
         matrices = program.as_matrices(dict(zip(program.sources, sources)))
+        program.check(matrices)
+        self._host.checks.submit_later()
         whole = torch.empty(self._shape, dtype=value.dtype, device=value.device)
         matrix = whole.view(value.op.rows.count, value.width)
         for tile in program.tiles(self._tiling.rows):

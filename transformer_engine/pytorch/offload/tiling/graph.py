@@ -108,6 +108,7 @@ class Op:
     name = ""  # of its operator or function
     sealed_at: int | None = None  # the serial when a result with a gradient first materialized
     saves_nothing = False  # its backward reads neither its inputs nor its results
+    check: Callable[..., None] | None = None  # takes its weights, before each run over the tiles
     leading: Sequence[int] = (-1,)  # the shape of its rows in the model, less the last dimension
 
     def __init__(

@@ -58,6 +58,12 @@ class Program:
             inp: matrices[id(tensors[inp])] if inp.by_rows else tensors[inp] for inp in self.sources
         }
 
+    def check(self, matrices: Mapping[Input, Tensor]) -> None:
+        """Has each operation that may hide some state compare that with its forward's."""
+        for op in self.ops:
+            if op.check is not None:
+                op.check(*(None if inp.by_rows else matrices[inp] for inp in op.inputs))
+
     def run(
         self, matrices: Mapping[Input, Tensor], tile: range, runner: Runner = run_op
     ) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._torch import dispatch, private, subclasses
 from ..._torch.compiler import never_compiled
+from ..opaque.trial import is_rows
 from ..platform.views import has_plain_storage, tensors_in
 from ..recompute.operators import results_of
 from .graph import Form, Input, Op, Rows, RowValue
@@ -139,6 +140,17 @@ class Rules:
         op = Op(on_tiles, inputs, rows, form)
         op.name = function.__qualname__ if isinstance(function, FunctionType) else str(function)
         return self._add(op, leading)
+
+    def apply_opaque(
+        self, function: Callable[..., Any], operands: Sequence[Tensor]
+    ) -> list[Tracer]:
+        """Records a function of tiles, whose weights may have any shape."""
+        leading, rows = _common_rows(operands)
+        inputs = [
+            self._input(each, leading) if is_rows(each, leading) else self._source(each, False)
+            for each in operands
+        ]
+        return self._add(Op(function, inputs, rows, Form.OTHER), leading)
 
     def _gemm(self, left: Tracer, right: Tensor, bias: Tensor | None = None) -> list[Tracer]:
         """Records a GEMM. A tracer for ``right`` or ``bias`` is refused, as it has no storage."""

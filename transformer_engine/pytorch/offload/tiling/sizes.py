@@ -43,7 +43,10 @@ def choose_tiling(
             lengths = [span.stop - span.start for span in spans]
             wanted += trials.of_rows(op, lengths, op in with_gradients)
         for settings in kernel_settings.steadier(usual.settings, host.device.is_accelerator):
-            reasons.append(host.trials.first_failure(wanted, settings, host))
+            try:
+                reasons.append(host.trials.first_failure(wanted, settings, host))
+            except trials.MixesRows:
+                return Tiling(total, usual.settings)
             if reasons[-1] is None:
                 return Tiling(rows, settings)
     host.trials.record_inexact(reasons[0])

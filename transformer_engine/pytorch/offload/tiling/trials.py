@@ -16,12 +16,17 @@ import torch
 from torch import Tensor
 
 from ..._torch import autograd_state, dispatch, kernel_settings, private
+from ..opaque.operands import are_close, is_same, random_like
 from ..platform.notices import Notices, Topic
 from ..recompute.operators import results_of
 from .graph import Form, Input, Op
 
 _MOST_LENGTHS = 4  # of a selection's tiles. Past that, each is rounded down to a power of two.
 _WORKING_COPIES = 1.5  # of its operands and results, that any operation but a GEMM works in
+
+
+class MixesRows(Exception):
+    """An opaque call's tiles differ from the whole by more than rounding."""
 
 
 class RandomTensor(NamedTuple):
@@ -54,6 +59,7 @@ class Trial(NamedTuple):
     total: int
     lengths: tuple[int, ...]  # of the pieces, in order
     copies: float = 1  # of its operands and results, that it works in
+    is_opaque: bool = False  # so only a short trial has said that it treats each row alone
 
     def nbytes(self, block: int) -> int:
         """Returns the memory that comparing a block with its pieces takes."""
@@ -142,18 +148,16 @@ def _agrees(trial: Trial, block: int, settings: list[Any], room: Room) -> bool:
             if type(error) is not RuntimeError or settings == kernel_settings.current():
                 raise
             return False  # this library does not have such a setting
-        expected = (_cut(*pair, piece) for pair in zip(whole, trial.results))
-        return all(map(_is_same, found, expected))
+        expected = [_cut(*pair, piece) for pair in zip(whole, trial.results)]
+        dtypes = [each.dtype for each in (*trial.operands, *trial.results)]
+        if trial.is_opaque and not all(are_close(*pair, dtypes) for pair in zip(found, expected)):
+            raise MixesRows
+        return all(map(is_same, found, expected))
 
     with private.without_autocast(), torch.no_grad():
         operands = list(_random(trial.operands, block))
         whole = trial.function(*operands)
         return all(map(agrees_in, trial.pieces(block)))
-
-
-def _is_same(found: Tensor, expected: Tensor) -> bool:
-    """Takes NaN, as from the root of a negative, to equal NaN."""
-    return torch.equal(found, expected) or torch.equal(found.nan_to_num(), expected.nan_to_num())
 
 
 def _cut(tensor: Tensor, like: RandomTensor, piece: slice) -> Tensor:
@@ -164,15 +168,10 @@ def _cut(tensor: Tensor, like: RandomTensor, piece: slice) -> Tensor:
 
 
 def _random(operands: Sequence[RandomTensor], length: int) -> Iterator[Tensor]:
-    """Yields operands from a generator of its own. Whole numbers are zero, so may be indices."""
     for seed, operand in enumerate(operands):
-        size, step = operand.size(length), -1 if operand.is_transposed else 1
-        tensor = torch.zeros(size[::step], dtype=operand.dtype, device=operand.device)
-        generator = torch.Generator(operand.device).manual_seed(seed)
-        if tensor.dtype == torch.bool:
-            tensor.bernoulli_(generator=generator)
-        elif tensor.is_floating_point() and tensor.itemsize > 1:
-            tensor.normal_(generator=generator)
+        tensor = random_like(
+            operand, operand.size(length)[:: -1 if operand.is_transposed else 1], seed
+        )
         yield tensor.t() if operand.is_transposed else tensor
 
 
@@ -192,7 +191,7 @@ def of_rows(op: Op, lengths: Sequence[int], has_backward: bool) -> list[Trial]:
     forward = Trial(op.name, functools.partial(_forward, op), operands, results, total, lengths)
     places = [i for i, inp in enumerate(op.inputs) if inp.by_rows and inp.requires_grad]
     if op.form is not Form.GEMM:
-        forward = forward._replace(copies=_WORKING_COPIES)
+        forward = forward._replace(copies=_WORKING_COPIES, is_opaque=op.check is not None)
     if not (has_backward and places):
         return [forward]
     name, gradients = f"the gradient of {op.name}", tuple(operands[place] for place in places)
@@ -201,7 +200,10 @@ def of_rows(op: Op, lengths: Sequence[int], has_backward: bool) -> list[Trial]:
         return [forward, Trial(name, _gemm_gradient, factors, gradients, total, lengths)]
     function = functools.partial(_gradients, op, places)
     given = *operands, *results
-    return [forward, Trial(name, function, given, gradients, total, lengths, _WORKING_COPIES)]
+    return [
+        forward,
+        forward._replace(name=name, function=function, operands=given, results=gradients),
+    ]
 
 
 def _forward(op: Op, *operands: Tensor) -> Sequence[Tensor]:
