@@ -7,6 +7,7 @@ There is no hook for all loads, so ``Optimizer.load_state_dict`` is wrapped whil
 
 import contextlib
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -72,6 +73,8 @@ def _hooks() -> Iterator[None]:
 
 
 _watchers: Any = _hooks.users
+# Each optimizer has the same twin in every step, or a compiled step would be compiled again.
+_idle_twins: weakref.WeakKeyDictionary[Optimizer, Optimizer] = weakref.WeakKeyDictionary()
 
 
 def watch(watcher: OptimizerWatcher) -> None:
@@ -157,12 +160,16 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     with torch.enable_grad():
         loss = None if closure is None else closure()
     steps[0](*args[2:], **{name: value for name, value in kwargs.items() if name != "closure"})
-    return (twin_of(optimizer, []), lambda: loss), {}
+    idle = _idle_twins.setdefault(optimizer, object.__new__(type(optimizer)))
+    vars(idle).update(vars(optimizer), param_groups=[], state={})
+    return (idle, lambda: loss), {}
 
 
 @never_compiled
 def _after_any_step(optimizer: Optimizer, *call: Any) -> None:
     optimizer._optimizer_step_pre_hooks.pop(__name__, None)  # type: ignore[call-overload]
+    if optimizer in _idle_twins:
+        vars(_idle_twins[optimizer]).clear()
     for watcher in list(_watchers):
         watcher.after_step(optimizer)
 

@@ -16,24 +16,23 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from ..._torch import optimizer_calls, private
+from ..._torch import compiled_calls, optimizer_calls, private
 from ..platform.notices import add_note
 from ..platform.threads import LOCK, exclusive
 from ..platform.weak import WeakList
 from ..tensors.ledger import Kind
-from . import guard, watched_state
+from . import compiled_steps, guard, watched_state
 from .offloaded_param import handle_of, param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .offloader import ParamOffloader
 from .persistent import PersistentHandle
 from .sliced_steps import SlicedStep, Update, sliced_step_of, state_bytes
+from .state_slots import Slot, slots_at, slots_in, slots_inside
 from .transfer_queue import TransferQueue
 
 _TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
 _TEMPORARIES = 2  # of the weights' size, that a step may make
 _OPERANDS = 3  # that a step which is not in slices prefetches, beside its own temporaries
-
-_Slot = tuple[dict[Any, Any], Any]  # a parameter's state, and a key in it
 
 
 class TrainedModel(Protocol):
@@ -62,6 +61,9 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         self._kept = math.inf  # the most bytes that stay
         self._room = math.inf  # for tensors that are yet to be made
         self._is_sorted = True  # each tensor is where it belongs
+        self._in_step: weakref.WeakValueDictionary[int, Optimizer]  # a whole one, by thread
+        self._compiled: weakref.WeakKeyDictionary[Optimizer, compiled_steps.CompiledSlices]
+        self._in_step, self._compiled = weakref.WeakValueDictionary(), weakref.WeakKeyDictionary()
 
     def states_of(self, parameters: Iterable[Tensor]) -> list[Any]:
         """Returns all that the optimizers keep for these."""
@@ -98,13 +100,13 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
     def _has_room_for_moments(self, optimizer: Optimizer) -> bool:
         return self._kept == math.inf and self._room >= _all_state_bytes(optimizer)
 
-    def _slots(self, parameters: Iterable[Tensor] | None = None) -> Iterator[_Slot]:
+    def _slots(self, parameters: Iterable[Tensor] | None = None) -> Iterator[Slot]:
         wanted = self._stepped if parameters is None else set(map(id, parameters))
         for optimizer in list(self._optimizers):
             for parameter, state in list(optimizer.state.items()):
                 if id(parameter) in wanted:
                     yield from (
-                        (own, key) for own, key in _slots_in(state) if self._can_move(own[key])
+                        (own, key) for own, key in slots_in(state) if self._can_move(own[key])
                     )
 
     def _can_move(self, value: Any) -> bool:
@@ -151,7 +153,7 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         for optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
             for state in [optimizer.state[p] for p in parameters if p in optimizer.state]:
-                for own, key in _slots_in(state):
+                for own, key in slots_in(state):
                     if type(value := own[key]) is OffloadedTensor:
                         own[key] = value.on_host() if to_the_host else value.released()
                 for key, value in list(state.items()) if isinstance(state, dict) else ():
@@ -211,11 +213,15 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             watched_state.unwatch(optimizer)
 
     def _loaded(self, value: Any, parameter: Tensor) -> Any:
-        if not (type(value) is Tensor and value.is_floating_point() and value.dim()):
+        is_known = type(value) is Tensor or any(slots_inside(value))
+        if not (is_known and value.is_floating_point() and value.dim()):
             return value
         self._queue.evict_unused(value.nbytes)
-        value = value.to(parameter.device, parameter.dtype, copy=True)
-        return self._offloaded(value) if self._can_move(value) else value
+        loaded = [value.to(parameter.device, parameter.dtype, copy=True)]
+        for own, key in slots_at(loaded, 0):
+            if self._can_move(own[key]):
+                own[key] = self._offloaded(own[key])
+        return loaded[0]
 
     # Stepping
 
@@ -234,15 +240,33 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             self.offload(self._kept)
             self.bring_back()
         if step is not None:
-            in_slices = functools.partial(self._step_in_slices, optimizer, step)
-            return None if self._fits_whole(optimizer, step) else in_slices
+            return self._step_for(optimizer, step)
         self._queue.stepping_thread = threading.get_ident()
+        self._in_step[threading.get_ident()] = optimizer
+        compiled_calls.watch(self)
         for param in map(param_of, parameters_of(optimizer)):
             if param is not None and param.open_to is not None:  # so it will not see the step
                 param.handle.record_write()
-        if not self._has_room_for_moments(optimizer) and self._stepped:
+        if may_offload := not self._has_room_for_moments(optimizer) and bool(self._stepped):
             watched_state.watch(optimizer, self._take_new)
+        if compiled_calls.is_compiled(type(optimizer).step):  # which would take all at once
+            is_watched = may_offload or _has_handles(optimizer, SlicedStep(optimizer))
+            compiled_calls.set_paused(type(optimizer).step, is_watched)
         return None
+
+    def _step_for(self, optimizer: Optimizer, step: SlicedStep) -> Callable[..., None] | None:
+        compiler = compiled_calls.compiler_in_force() if step.can_be_compiled else None
+        if not (compiler and _has_handles(optimizer, step)) and self._fits_whole(optimizer, step):
+            return None
+        if compiler is None:
+            return functools.partial(self._step_in_slices, optimizer, step)
+        return functools.partial(self._step_compiled, optimizer, step, compiler)
+
+    def around_compiled_call(self, given: Any) -> contextlib.AbstractContextManager[Any]:
+        """Brings the arguments of what a step that is not in slices has compiled."""
+        if (optimizer := self._in_step.get(threading.get_ident())) is None:
+            return contextlib.nullcontext(given)
+        return compiled_steps.with_room(optimizer, given, self._queue)
 
     def _fits_whole(self, optimizer: Optimizer, step: SlicedStep) -> bool:
         if self._kept < math.inf or not (optimizer.state or self._has_room_for_moments(optimizer)):
@@ -256,14 +280,18 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
     def after_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._optimizers:
             watched_state.unwatch(optimizer)
+            if self._in_step.get(threading.get_ident()) is optimizer:
+                del self._in_step[threading.get_ident()]
+                compiled_calls.set_paused(type(optimizer).step, False)
             self._queue.end_step()
+            self._queue.return_displaced()
             for model in self._models_of(optimizer):
                 model.after_step()
 
     @exclusive
     def _take_new(self, value: Any, replaced: Any) -> Any:
-        if value is not replaced and _is_fp8(value):
-            value._data = self._take_new(value._data, None)
+        for own, key in slots_inside(value) if value is not replaced else ():
+            own[key] = self._take_new(own[key], None)
         if value is replaced or not self._can_move(value):
             return value
         self._queue.evict_unused(recent=_TENSORS_FOR_A_PARAMETER)
@@ -276,6 +304,12 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
     ) -> None:
         with step.taking(*args, **kwargs) as update:
             self._update_slices(optimizer, step, update)
+
+    def _step_compiled(
+        self, optimizer: Optimizer, step: SlicedStep, compiler: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        slices = self._compiled.setdefault(optimizer, compiled_steps.CompiledSlices())
+        self._update_slices(optimizer, step, slices.update(optimizer, compiler, *args, **kwargs))
 
     def _update_slices(self, optimizer: Optimizer, step: SlicedStep, update: Update) -> None:
         items, unmade = [], 0
@@ -318,9 +352,9 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         for parameter in parameters:
             state = optimizer.state.get(parameter, {}) if id(parameter) in self._stepped else {}
             for name in [name for name in state if (id(parameter), name) not in known]:
-                own, key = _slot_of(state, name)
-                if self._can_move(own[key]):
-                    own[key] = self._placed(own[key])
+                for own, key in slots_at(state, name):
+                    if self._can_move(own[key]):
+                        own[key] = self._placed(own[key])
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -341,23 +375,15 @@ def _all_state_bytes(optimizer: Optimizer) -> int:
     return sum(state_bytes(optimizer, p) for p in parameters_of(optimizer) if p.requires_grad)
 
 
-def _is_fp8(value: Any) -> bool:
-    return hasattr(value, "_fp8_dtype")
-
-
-def _slot_of(state: dict[Any, Any], key: Any) -> _Slot:
-    """Returns where a tensor's memory is held. A ``Float8Tensor`` stays, and its bytes move."""
-    return (vars(state[key]), "_data") if _is_fp8(state[key]) else (state, key)
-
-
-def _slots_in(state: Any) -> list[_Slot]:
-    return [_slot_of(state, key) for key in list(state)] if isinstance(state, dict) else []
-
-
 def _needs(optimizer: Optimizer, step: SlicedStep, parameter: Tensor) -> list[PersistentHandle]:
-    state = (own[key] for own, key in _slots_in(optimizer.state.get(parameter)))
-    tensors = [parameter, step.gradient_of(parameter), *state]
+    state = (own[key] for own, key in slots_in(optimizer.state.get(parameter)))
+    given = [parameter, step.gradient_of(parameter)]
+    tensors = [*(own[key] for own, key in (*slots_at(given, 0), *slots_at(given, 1))), *state]
     return [handle for handle in map(handle_of, tensors) if handle is not None]
+
+
+def _has_handles(optimizer: Optimizer, step: SlicedStep) -> bool:
+    return any(_needs(optimizer, step, parameter) for parameter in parameters_of(optimizer))
 
 
 def _groups(members: Sequence[tuple[dict[str, Any], nn.Parameter]]) -> list[dict[str, Any]]:

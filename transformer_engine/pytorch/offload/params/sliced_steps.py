@@ -18,6 +18,8 @@ Update = Callable[[list[dict[str, Any]]], object]  # steps the parameters in cop
 class SlicedStep:
     """Steps an optimizer that treats each parameter alone, by calling it on each slice."""
 
+    can_be_compiled = True
+
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 
@@ -36,6 +38,8 @@ class SlicedStep:
 
 class _FusedAdamStep(SlicedStep):
     """``FusedAdam`` counts steps by group, so it says itself what is done only once."""
+
+    can_be_compiled = False
 
     def has_work_for(self, parameter: Tensor) -> bool:
         return self._optimizer._has_work_for(parameter)

@@ -12,6 +12,7 @@ from ....common.sizes import MIB
 from ..platform.device import Device
 from ..platform.threads import LOCK, exclusive
 from ..platform.views import View
+from ..platform.weak import WeakList
 from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -23,6 +24,7 @@ _RECENT = 7  # a weight, its gradient, two moments, and some temporaries made fr
 _SPARE_COPIES = 6  # of a tensor: the operands that are to come, and the caller's temporaries
 _LARGEST_SLICE = 256 * MIB  # larger ones would only delay the first
 _SLICES_IN_MEMORY = 8
+_MOST_UNFORESEEN = 1 / 3  # of the usable memory, that is freed on a guess
 _COPIES_FOR_A_STEP = 2  # of a slice: itself, and the temporaries of what is done to it
 
 
@@ -47,6 +49,7 @@ class TransferQueue:
         self._all: list[weakref.ref[PersistentHandle]] = []
         self._present: dict[int, weakref.ref[PersistentHandle]] = {}  # the latest to be used last
         self._wanted: dict[object, Sequence[PersistentHandle]] = {}  # by who wants them
+        self._displaced: WeakList[PersistentHandle] = WeakList()  # which the plan would keep
 
     def adopt(
         self, resources: DeviceResources, storage: torch.UntypedStorage, kind: Kind
@@ -170,6 +173,31 @@ class TransferQueue:
                 handle.evict()
         if leaving:
             self.device.tidy(max(handle.nbytes for handle in leaving))
+
+    @exclusive
+    def make_room(self, nbytes: float) -> None:
+        """Frees memory for work that no plan foresaw, if need be of what the plan keeps."""
+        if not self._all or (available := self.available()) >= nbytes:
+            return
+        nbytes = min(nbytes, _MOST_UNFORESEEN * (available + self.device.usage().used))
+        if available >= nbytes:
+            return
+        self.evict_unused()
+        lacking = nbytes - self.available()
+        for handle in self.handles() if lacking > 0 else ():
+            if lacking > 0 and handle.stays and not handle.is_released:
+                self._displaced.add(handle)
+                handle.keep_on_device(False)
+                self.record_present(handle)
+                lacking -= handle.nbytes
+        self.evict_unused()
+
+    def return_displaced(self) -> None:
+        """Brings back what ``make_room`` took, as far as it fits before the next plan."""
+        displaced, self._displaced = self._displaced.alive(), WeakList()
+        for handle in displaced:
+            if self.has_room_for(handle.nbytes):
+                handle.keep_on_device(True)
 
     def end_step(self) -> None:
         """Evicts all that it can after a pass or a step. A full disk may have room again by now."""

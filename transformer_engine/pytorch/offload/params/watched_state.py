@@ -3,8 +3,9 @@
 So new state can leave as it is made, and is never all on the device.
 """
 
+import contextlib
 from collections import OrderedDict, UserDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim.optimizer import Optimizer
@@ -36,6 +37,20 @@ class _WatchedFactory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type, ({},)  # which is dict
+
+
+def own_dict(state: Any) -> Any:
+    """Returns the dict behind one parameter's state, whose changes are not seen."""
+    return state.data if type(state) is _Watched else state
+
+
+@contextlib.contextmanager
+def catching_up(state: Any) -> Iterator[None]:
+    """Sees afterwards what has been put in that dict meanwhile."""
+    before = dict(state) if type(state) is _Watched else None
+    yield
+    for key, value in list(state.items()) if before is not None else ():
+        state.data[key] = state._take(value, before.get(key))  # type: ignore[union-attr]
 
 
 def watch(optimizer: Optimizer, take: Take) -> None:
