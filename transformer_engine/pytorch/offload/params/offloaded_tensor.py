@@ -350,7 +350,10 @@ def _run_on_the_device(
             tensor.on_write()
     args, kwargs = private.tree_map_only(OffloadedTensor, lambda t: real[id(t)], (args, kwargs))
     given = {id(real[id(tensor)]): tensor for tensor in tensors}
-    return private.tree_map_only(Tensor, lambda t: given.get(id(t), t), operator(*args, **kwargs))
+    schema = dispatch.schema_of(operator)
+    assert schema is not None
+    result = schema.call(*args, **kwargs)
+    return private.tree_map_only(Tensor, lambda t: given.get(id(t), t), result)
 
 
 def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[OffloadedTensor]:
