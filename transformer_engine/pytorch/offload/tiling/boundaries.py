@@ -6,11 +6,16 @@ from torch import Tensor
 
 from ..._torch import private
 from ..platform.views import tensors_in
+from . import dropout, losses, stacks, totals
 from .graph import Form, ops_behind
-from .lazy import LazyTensor, materialized
+from .lazy import COMPOSITES, LazyTensor, materialized
 from .lazy import close as close
 from .materializing import state_of
 from .scope import Scope
+
+for _module in (dropout, losses, stacks, totals):
+    for _function, _composite in _module.FUNCTIONS.items():
+        COMPOSITES.setdefault(_function, []).append(_composite)
 
 
 def materialized_if_narrow(output: Any, wide: float) -> Any:

@@ -14,17 +14,20 @@ from ..._torch.addresses import is_our_call
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from ..platform.views import function_name, has_plain_storage, tensors_in
-from . import composites, tracing, writes
+from . import joining, tracing, writes
 from .graph import ALIGNMENT, Form, Input, Op, RowValue, next_serial, ops_behind
 from .kept import keep_values
 from .materializing import LazyState, ViewOfAPart, state_of
-from .nodes import CallNode
+from .nodes import CallNode, InPlaceOf
 from .rules import Rules, Tracer, is_in_order
 from .scope import Scope
 
 _Function = Callable[..., Any]
 _ON_THE_WAY = "_run", "_call", "__torch_function__"  # from a call on one of our tensors
 _scopes: dict[int, Scope] = {}  # the scope of each marked tensor, by the tensor's id
+# Each takes the arguments of one of torch's functions, and makes calls that can be recorded in its
+# place, or returns NotImplemented. `boundaries.py` fills this in.
+COMPOSITES: dict[_Function, list[_Function]] = {}
 
 
 class _Intercepted(Tensor):
@@ -111,6 +114,13 @@ def is_recorded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and scope_of(tensor) is not None
 
 
+def is_lazy(tensor: Any) -> bool:
+    """Returns whether it still has no values, and a call on it would be recorded."""
+    return (
+        type(tensor) is LazyTensor and is_recorded(tensor) and not state_of(tensor).is_materialized
+    )
+
+
 def materialized(tensor: Tensor, is_written: bool = False) -> Tensor:
     """Returns an ordinary tensor, which may be marked, with the same values and history."""
     if type(tensor) is not LazyTensor:
@@ -137,15 +147,14 @@ def _call(
             state = state_of(first)
             if state.is_materialized:
                 return state.bypass(first).clone()
-            return _new(first, LazyState(state.scope, state.value, state.sources))
+            return new_lazy(first, LazyState(state.scope, state.value, state.sources))
         args = _without_lazy_template(name, args)
     if function is torch.autograd.grad:
         return _differentiate(args, kwargs)
-    if may_record and scope_of(first) and (recorded := composites.FUNCTIONS.get(function)):
-        is_lazy = type(first) is LazyTensor and not state_of(first).is_materialized
-        if (result := recorded(is_lazy, *args, **kwargs)) is not NotImplemented:
+    for composite in COMPOSITES.get(function, ()) if may_record else ():
+        if (result := composite(*args, **kwargs)) is not NotImplemented:
             return result
-    elif may_record and (function is tracing.by_rows or tracing.may_be_traced(function, kwargs)):
+    if may_record and (function is tracing.by_rows or tracing.may_be_traced(function, kwargs)):
         with private.no_torch_function():
             result = record(function, args, kwargs)
             if name == "clone" and type(result) is LazyTensor and not result.requires_grad:
@@ -238,20 +247,8 @@ def _with_lazy_views(result: Any, lazy: Tensor, real: Tensor, derive: _Function)
             leaves[place] = lazy
         elif _has_a_view_of(real, leaf):
             state = ViewOfAPart(lazy, functools.partial(derive, place), leaf)
-            leaves[place] = _InPlaceOf.apply(leaf, functools.partial(_new, leaf, state))
+            leaves[place] = InPlaceOf.apply(leaf, functools.partial(new_lazy, leaf, state))
     return private.tree_unflatten(leaves, spec)
-
-
-class _InPlaceOf(torch.autograd.Function):
-    """Gives a new lazy tensor the history of a real one."""
-
-    @staticmethod
-    def forward(ctx: Any, real: Tensor, make: Callable[[], Tensor]) -> Tensor:
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return *gradients, None
 
 
 def _run_unmarked(function: _Function, args: Any, kwargs: Any) -> Any:
@@ -287,10 +284,15 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
         (args, kwargs), lambda t: materialized(t) if state_of(t).is_materialized else t
     )
     ours = {id(t): t for t in tensors_in((args, kwargs)) if isinstance(t, _Intercepted)}
-    scopes = set(map(scope_of, ours.values()))
-    scope = scopes.pop() if len(scopes) == 1 else None
-    if scope is None:
+    lazy: list[Tensor] = [tensor for tensor in ours.values() if type(tensor) is LazyTensor]
+    if (scope := joining.owner_among([scope_of(t) for t in ours.values()], lazy)) is None:
         return NotImplemented
+    if slight := joining.better_built(scope, lazy):
+        for tensor in slight:
+            materialized(tensor)
+        return record(function, args, kwargs)
+    if len(lazy) > 1 and (alike := _with_rows_alike(function, args, lazy)):
+        return record(function, *_replaced((args, kwargs), lambda t: alike.get(id(t), t)))
     first_serial, rules = next_serial(), Rules(scope.host.is_in_a_layer)
     tracers = {key: _tracer_for(tensor, rules) for key, tensor in ours.items()}
     if (traced := unobserved(tracing.trace)(function, args, kwargs, tracers)) is None:
@@ -299,7 +301,6 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
     values = [out.content for out in outputs if isinstance(out.content, RowValue)]
     all_ops = ops_behind(values)
     ops = [op for op in all_ops if op.serial > first_serial]
-    lazy: list[Tensor] = [tensor for tensor in ours.values() if type(tensor) is LazyTensor]
     makes_values = any(op.form not in (Form.VIEW, Form.SELECTION) for op in ops)
     is_view = not (makes_values or any(out.may_be_written for out in outputs))
     if not ops:  # as `float()` does, it has returned what it was given
@@ -325,6 +326,18 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
         for result, out in zip(results, outputs)
     ]
     return private.tree_unflatten(results, spec)
+
+
+def _with_rows_alike(function: _Function, args: Any, lazy: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Returns stand-ins, by id, for the constants whose rows fall in other tiles than the rest."""
+    written = args[0] if tracing.is_in_place(function_name(function)) else None
+    if (leader := joining.leader_among(lazy, written)) is None:
+        return {}
+    moved = [
+        (tensor, state_of(tensor).scope.on_its_stream(joining.renumbered, tensor, leader))
+        for tensor in lazy
+    ]
+    return {id(tensor): new_lazy(tensor, state) for tensor, state in moved if state is not None}
 
 
 def _tracer_for(tensor: Tensor, rules: Rules) -> Tracer:
@@ -370,6 +383,7 @@ def _add_node(
     ]
     values: list[Any] = [out.content for out in outputs]
     scope.record_ops(ops)
+    joining.join(scope, lazy, ops)
     for inp in inputs:
         if inp.value is not None and inp.requires_grad:
             inp.value.has_readers = True
@@ -378,7 +392,9 @@ def _add_node(
         if written is not None:
             state_of(written).rebind(values[0], sources)
             return [written]
-        return [_new(out, LazyState(scope, value, sources)) for out, value in zip(outputs, values)]
+        return [
+            new_lazy(out, LazyState(scope, value, sources)) for out, value in zip(outputs, values)
+        ]
 
     if written is not None and not any(tensor is written for _, tensor in given):
         given.append((None, written))
@@ -386,8 +402,10 @@ def _add_node(
     return list(CallNode.apply(scope.router, ends, values, make_results, *(t for _, t in given)))
 
 
-def _new(like: Tensor, state: LazyState) -> Tensor:
-    tensor = subclasses.make_hollow(LazyTensor, like.shape, like.stride(), like.dtype, like.device)
+def new_lazy(like: Tensor, state: LazyState) -> Tensor:
+    tensor = subclasses.make_hollow(
+        LazyTensor, like.shape, like.stride(), like.dtype, state.value.device
+    )
     vars(tensor)["_te_state"] = state
     state.scope.lazy_tensors.append(weakref.ref(tensor))
     return tensor

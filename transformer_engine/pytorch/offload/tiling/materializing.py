@@ -18,7 +18,7 @@ from .program import Program
 from .scope import Scope
 from .sources import Source
 
-_CHANGED_UNSEEN = (
+CHANGED_UNSEEN = (
     "A tensor that was made lazy to stay within memory_budget has been written in place, in a way "
     "that this use of it cannot follow. Use the out-of-place form of that operation, or pass "
     "recompute=False."
@@ -80,6 +80,13 @@ class LazyState:
         is_hidden_from_autograd = self.value.requires_grad and not torch.is_grad_enabled()
         return not (is_aliased or self.value.is_watched or is_hidden_from_autograd)
 
+    @property
+    def input_bytes(self) -> int:
+        """Returns the bytes of the largest source that has rows, as a rule a hidden state."""
+        return max(
+            (source.nbytes for inp, source in self.sources.items() if inp.by_rows), default=0
+        )
+
     def sources_to_be_updated(self) -> list[Source]:
         """Returns the trained weights that it still has to be computed from."""
         sources = () if self.is_materialized else set(self.sources.values())
@@ -101,8 +108,8 @@ class LazyState:
         if self._real is not None:
             return self._real
         if self.is_changed and self._is_bypassed:
-            raise RuntimeError(_CHANGED_UNSEEN)
-        real = self._with_history(values, lazy)
+            raise RuntimeError(CHANGED_UNSEEN)
+        real = self.with_history(values, lazy)
         # Each use then has a way of its own to the tensor's node, where they add up in order.
         if is_written or not self._is_bypassed:
             self._real = real
@@ -114,10 +121,10 @@ class LazyState:
         """Returns the values, for code that autograd has linked to ``lazy`` itself."""
         values = self.evaluated(lazy, True)
         if self.value.requires_grad and self.is_changed:
-            raise RuntimeError(_CHANGED_UNSEEN)
+            raise RuntimeError(CHANGED_UNSEEN)
         if self.value.requires_grad and not self._is_bypassed:
             with torch.inference_mode(False), torch.enable_grad():
-                kept = self._with_history(values, torch.empty(0, requires_grad=True))
+                kept = self.with_history(values, torch.empty(0, requires_grad=True))
                 # The sources are saved in a node that is in no graph. The lazy tensor's node keeps
                 # that alive, since a reference from the value would make a cycle through C++.
                 node, owner = weakref.ref(kept.grad_fn), cast(Any, lazy.grad_fn)
@@ -165,7 +172,8 @@ class LazyState:
             return not (self.value.requires_grad and self.value.has_readers)
         return base.is_materialized
 
-    def _with_history(self, values: Tensor, anchor: Tensor) -> Tensor:
+    def with_history(self, values: Tensor, anchor: Tensor) -> Tensor:
+        """Returns an alias of ``values``, whose gradient is taken back through the tiles."""
         if not self.value.requires_grad:
             real = values
         else:
@@ -184,7 +192,7 @@ class LazyState:
         scope, host = self.scope, self.scope.host
         evaluation = Evaluation(self.value, shape, host)
         sources = [self.sources[inp] for inp in evaluation.program.sources]
-        tensors = {source: source.values(scope.is_open) for source in dict.fromkeys(sources)}
+        tensors = {source: source.values(host, scope.is_open) for source in dict.fromkeys(sources)}
         operands = [tensors[source] for source in sources]
         host.checks.submit_later()
         with torch.inference_mode(is_inference):
@@ -202,7 +210,8 @@ class LazyState:
     def _saved(self) -> Saved:
         """Returns what backward needs, to compute the values again."""
         used = {inp: self.sources[inp] for inp in Program([self.value]).sources}
-        pairs = {source: source.for_saving() for source in dict.fromkeys(used.values())}
+        host = self.scope.host
+        pairs = {source: source.for_saving(host) for source in dict.fromkeys(used.values())}
         return Saved(self.value.op.settings, {inp: pairs[used[inp]] for inp in used})
 
 
@@ -231,7 +240,7 @@ class ViewOfAPart(LazyState):
 
     def bypass(self, lazy: Tensor) -> Tensor:
         if self._has_history and self.is_changed:
-            raise RuntimeError(_CHANGED_UNSEEN)
+            raise RuntimeError(CHANGED_UNSEEN)
         return self.evaluated(lazy, True)
 
     def evaluated(self, lazy: Tensor, must_share: bool = False) -> Tensor:

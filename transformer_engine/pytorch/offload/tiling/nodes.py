@@ -38,9 +38,21 @@ class GradientRouter:
 
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._next: GradientRouter | None = None  # the one that it has been joined to
         self._by_backward: MutableMapping[int | None, PendingGradients] = WeakValueDictionary()
 
+    def join(self, other: "GradientRouter") -> None:
+        """Has both lead to the same gradients, since a call has read values of both scopes."""
+        if (theirs := other._last) is not self._last:
+            theirs._next = self._last
+
+    @property
+    def _last(self) -> "GradientRouter":
+        return self if self._next is None else self._next._last
+
     def current(self) -> "PendingGradients":
+        if self._next is not None:
+            return self._last.current()
         task = autograd_state.backward_id()
         if (gradients := self._by_backward.get(task)) is None:
             gradients = PendingGradients(self._host)
@@ -169,6 +181,18 @@ class MaterializeNode(torch.autograd.Function):
             if not ctx.value.is_watched:
                 pending.add_root(ctx.value, gradient)
         return gradient if ctx.value.is_watched else None, None, None, None, None
+
+
+class InPlaceOf(torch.autograd.Function):
+    """Gives the new tensor that ``make`` returns the history of another."""
+
+    @staticmethod
+    def forward(ctx: Any, other: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        return make()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return *gradients, None
 
 
 def unpacked(node: Any) -> Saved:

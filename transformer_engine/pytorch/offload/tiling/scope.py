@@ -44,7 +44,7 @@ class Scope:
         self._widest = 0
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._hooks = saved_hooks.active_hooks()
-        self._stream = host.device.stream()
+        self.stream = host.device.stream()
         self._watch = WriteWatch()
 
     def open(self) -> None:
@@ -66,16 +66,16 @@ class Scope:
         """Calls ``function`` on the scope's stream, after the current stream's work so far."""
         device = self.host.device
         caller = device.stream()
-        with device.on(self._stream):
+        with device.on(self.stream):
             device.follow(caller)
             result = function(*args)
-        device.record_filled(self._stream)
+        device.record_filled(self.stream)
         return result
 
     @unobserved
     def hand_over(self, values: Tensor) -> None:
         """Lets the current stream use what the tiles have computed."""
-        self.host.device.hand_over(values, self._stream)
+        self.host.device.hand_over(values, self.stream)
 
     def record_ops(self, ops: Sequence[Op]) -> None:
         self.ops += ops

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import dispatch, resizing, tensor_state
+from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, is_emptied
 from ..tensors.checksums import Expected, checksum_under
@@ -90,8 +91,14 @@ class Source:
         if self._offloaded_copy is None:
             self.before_resizing()
 
-    def values(self, is_in_forward: bool) -> Tensor:
-        """Returns a tensor with the values that were recorded, or raises."""
+    def lend_to(self, stream: Stream) -> None:
+        """Lets the tiles of another scope read it, on their stream."""
+        for tensor in (self._alias, self._copy):
+            if tensor is not None and tensor.device == self._host.device.where:
+                self._host.device.record_use(tensor, stream)
+
+    def values(self, host: Host, is_in_forward: bool) -> Tensor:
+        """Returns a tensor with the values that were recorded, for ``host``'s tiles, or raises."""
         if self._offloaded_copy is not None:
             self._copy, self._offloaded_copy = self._offloaded_copy.tensor(self._view), None
         if self._copy is not None:
@@ -102,23 +109,31 @@ class Source:
         ):
             raise RuntimeError(_CHANGED)
         if is_in_forward:
-            self._host.checks.compare(TILES, self._expected, checksum_under(self._alias))
+            host.checks.compare(TILES, self._expected, checksum_under(self._alias))
         return self.tensor if self.tensor.is_set_to(self._alias) else self._alias
 
-    def for_saving(self) -> tuple[Tensor, SourceEdits | None]:
+    def for_saving(self, host: Host) -> tuple[Tensor, SourceEdits | None]:
         """Returns what a node should save for backward, and what follows that until then."""
         if self._has_changed or self._offloaded_copy is not None:
-            return stand_in(self._place, self.values(False)), None
-        edits = SourceEdits(self._alias, self._expected, self._host)
+            return stand_in(self._place, _savable(self.values(host, False))), None
+        edits = SourceEdits(self._alias, self._expected, host)
         edits.owner, edits.new_data = id(self.tensor), self._new_data
         if self._copy is not None:
             edits.take_copy(
                 self._copy, self._alias.untyped_storage() if self._was_exposed else None
             )
-        if self._is_a_weight and self._new_data is None:
+        if self._is_a_weight and self._new_data is None and not self._alias.is_inference():
             return self.tensor, edits
         # A later write that counts a version is no error, unless autograd would have saved this.
-        saved = stand_in(self._place, self._alias)
+        saved = stand_in(self._place, _savable(self._alias))
         if not saved.is_inference():
             tensor_state.set_version(saved, self._first_version)
         return saved, edits
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    """Returns an alias that autograd takes, though a teacher has run in inference mode."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return View.of(tensor).on(tensor.untyped_storage())
