@@ -227,6 +227,7 @@ CHANGES = {
     "a module's moves": loading_goes_another_way,
     "a hook can take over": step_keeps_its_own_self,
     "an optimizer's state": becomes(torch.optim.AdamW, "load_state_dict", does_nothing),
+    "a compiled function's": becomes(te._torch.compiled_calls, "_COMPILED", "run_compiled"),
     "an optimizer's step": becomes(Optimizer, "_patch_step_function", does_nothing),
     "the GPU's kernel": becomes(aten._flash_attention_forward, "default", CPU_FLASH.default),
     "the CPU's kernel": gives(CPU_FLASH, "default", lambda pair: (pair[0], pair[1] / math.log(2))),
