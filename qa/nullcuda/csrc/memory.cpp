@@ -44,7 +44,7 @@ class Blocks {
 
 struct Memory {
   std::mutex mutex;
-  Blocks on_device, pinned;
+  Blocks on_device, pinned, managed;
   size_t used[kMostDevices] = {};
 };
 
@@ -137,15 +137,31 @@ cudaError_t cudaMalloc(void** start, size_t bytes) {
   return cudaSuccess;
 }
 
+// Managed memory is paged in and out by the driver, so it is charged to no device.
+cudaError_t cudaMallocManaged(void** start, size_t bytes, unsigned) {
+  const Block block{bytes, use_context()};
+  if (!(*start = address_space(bytes))) return fail(cudaErrorMemoryAllocation);
+  auto& memory = lasting<Memory>();
+  std::lock_guard lock(memory.mutex);
+  memory.managed.add(*start, block);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPrefetchAsync(const void* start, size_t, cudaMemLocation, unsigned,
+                                 cudaStream_t) {
+  use_context();
+  return type_of(start) == cudaMemoryTypeManaged ? cudaSuccess : fail(cudaErrorInvalidValue);
+}
+
 cudaError_t cudaFree(void* start) {
   use_context();
   if (!start) return cudaSuccess;
   note("wait", "free");
   auto& memory = lasting<Memory>();
   std::unique_lock lock(memory.mutex);
-  const Block block = memory.on_device.take(start);
+  const Block block = memory.on_device.take(start), managed = memory.managed.take(start);
   lock.unlock();
-  munmap(start, block.bytes);
+  munmap(start, block.bytes + managed.bytes);
   refund(block);
   return cudaSuccess;
 }
@@ -192,6 +208,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
     attributes->device = block->device;
   } else if (memory.pinned.overlapping(address)) {
     attributes->type = cudaMemoryTypeHost;
+  } else if (const Block* block = memory.managed.overlapping(address)) {
+    attributes->type = cudaMemoryTypeManaged;
+    attributes->device = block->device;
   }
   return cudaSuccess;
 }
