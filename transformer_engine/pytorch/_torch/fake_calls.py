@@ -1,16 +1,18 @@
 """Calls a module on fake tensors, which have a shape and a device but no memory and no values."""
 
 import contextlib
+import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import private
+from .module_calls import unwrapped
 
 
 @contextlib.contextmanager
@@ -37,6 +39,7 @@ def is_fake(tensor: Tensor) -> bool:
 
 def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
     """Returns a copy of the module that runs no hook, with ``fake`` of each weight and buffer."""
+    module = unwrapped(module)  # a wrapper's forward would call the real one
     twin: Any = object.__new__(type(module))
     vars(twin).update(vars(module))
     for table in ("_parameters", "_buffers"):
@@ -44,6 +47,9 @@ def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
         vars(twin)[table] = {name: None if t is None else fake(t) for name, t in tensors}
     children = module._modules.items()
     vars(twin)["_modules"] = {name: m if m is None else bare_twin(m, fake) for name, m in children}
+    if hasattr(twin.forward, "get_compiler_config"):  # it runs without the compiler
+        forward = inspect.unwrap(twin.forward, stop=inspect.ismethod)
+        vars(twin)["forward"] = MethodType(getattr(forward, "__func__", forward), twin)
     vars(twin).update(_compiled_call_impl=None, _call_impl=twin.forward)
     return twin
 

@@ -4,19 +4,25 @@ torch has no public way to learn which modules are being called, or that one has
 """
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from . import checks, private
+from . import checks, patches, private
 from .compiler import compiled_only_inline, never_compiled
 
 _HOOK_TABLES = "_forward_hooks", "_forward_pre_hooks"  # and those whose names go on from these
+WRAPPED = "_orig_mod"  # the child of what torch.compile makes of a module
+compiled_by_a_caller: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in the call that is running
+
+# Takes a module, the function that carries out its call, and that call's arguments and keywords.
+Detour = Callable[[nn.Module, Callable[..., Any], Any, dict[str, Any]], Any]
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
@@ -32,8 +38,27 @@ def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """Whether ``torch.compile`` has made it or its forward, or is in charge of its call."""
+    return (
+        compiles_its_call(module)
+        or hasattr(module.forward, "get_compiler_config")
+        or module in compiled_by_a_caller
+    )
+
+
+def compiles_its_call(module: nn.Module) -> bool:
     """Whether it came from ``torch.compile``, or has had its ``compile()`` called."""
-    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+    return WRAPPED in module._modules or compiles_its_hooks(module)
+
+
+def compiles_its_hooks(module: nn.Module) -> bool:
+    """Whether it has had its ``compile()`` called. A wrapper's own hooks run outside."""
+    return module._compiled_call_impl is not None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module that ``torch.compile`` made this one for, or else this one."""
+    return module._modules.get(WRAPPED, module)  # type: ignore[return-value]
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
@@ -75,23 +100,28 @@ def innermost_module() -> nn.Module | None:
     return None if frame is None else frame.f_locals["self"]
 
 
-def watch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
+def watch_failures(
+    module: nn.Module, callback: Callable[[nn.Module], None], detour: Detour | None = None
+) -> None:
     """Calls back when anything is raised out of the module's call, its hooks included.
 
     A forward hook cannot do this: even with ``always_call``, a KeyboardInterrupt skips it.
+    With a ``detour``, the call goes through that, before any hook runs or the compiler starts.
     """
     slot = "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
     watch = vars(module).get(slot)
     if not (isinstance(watch, FailureWatch) and watch.module() is module):
         watch = vars(module)[slot] = FailureWatch(module, watch)
-    watch.is_leftover = False
-    watch.callbacks.append(callback)
+    watch.is_leftover, watch.detour = False, detour or watch.detour
+    if callback not in watch.callbacks:
+        watch.callbacks.append(callback)
 
 
 def unwatch_failures(module: nn.Module, callback: Callable[[nn.Module], None]) -> None:
     for slot in ("_call_impl", "_compiled_call_impl"):
         watch = vars(module).get(slot)
         if isinstance(watch, FailureWatch):
+            watch.detour = None if callback in watch.callbacks else watch.detour
             watch.callbacks = [each for each in watch.callbacks if each != callback]
             watch.is_leftover = not watch.callbacks and is_compiled(module)
             if not watch.callbacks and watch.replaced is None:
@@ -107,6 +137,7 @@ class FailureWatch:
         self.module = weakref.ref(module)
         self.replaced = None if isinstance(replaced, FailureWatch) else replaced
         self.callbacks: list[Callable[[nn.Module], None]] = []
+        self.detour: Detour | None = None
         self.is_leftover = True  # in a deep copy or in compiled code, which must trace through it
 
     @compiled_only_inline
@@ -116,18 +147,70 @@ class FailureWatch:
         module: Any = None if is_traced else innermost_module()
         if module is None or vars(module).get("_call_impl") is not self:
             module = self.module()
+        callbacks = self.callbacks  # a detour may take this watch off meanwhile
         try:
+            if self.detour is not None:
+                call = self.replaced or functools.partial(type(module)._call_impl, module)
+                return self.detour(module, call, args, kwargs)
             if self.replaced is None:
                 return type(module)._call_impl(module, *args, **kwargs)
             return self.replaced(*args, **kwargs)
         except BaseException:
-            for callback in self.callbacks:
+            for callback in callbacks:
                 callback(module)
             raise
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy of the module gets a watch that calls nobody back."""
         return FailureWatch, (self.module(),)
+
+
+class CompileListener(Protocol):
+    """What hears that a module's calls are to be compiled."""
+
+    def before_compiling(self, module: nn.Module) -> None:
+        """Takes a module whose ``compile()`` is about to take the method behind its call."""
+
+    def after_compiling(self, module: nn.Module) -> None:
+        """Takes that module, or a wrapper that ``torch.compile`` is making for some module."""
+
+
+def watch_compiling(listener: CompileListener) -> None:
+    """Tells the listener of every module that is compiled. See ``patches.release``."""
+    _compile_method.add_user(listener)
+    _new_wrappers.add_user(listener)
+
+
+@patches.Patch
+def _compile_method() -> Iterator[None]:
+    original = nn.Module.compile
+
+    @functools.wraps(original)
+    def compile(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        listeners: list[Any] = list(_compile_method.users)
+        try:
+            for listener in listeners:
+                listener.before_compiling(module)
+            original(module, *args, **kwargs)
+        finally:
+            for listener in listeners:
+                listener.after_compiling(module)
+
+    yield from patches.replaced(nn.Module, "compile", compile)
+
+
+@patches.Patch
+def _new_wrappers() -> Iterator[None]:
+    def on_new_child(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if name == WRAPPED:
+            parent._modules[name] = child  # as torch is about to
+            listener: Any
+            for listener in list(_new_wrappers.users):
+                listener.after_compiling(parent)
+
+    hook = nn.modules.module.register_module_module_registration_hook(on_new_child)
+    yield
+    hook.remove()
 
 
 # Takes the function that converts one tensor, and one that converts the module with it.

@@ -18,7 +18,7 @@ from ..report.report import OffloadReport
 from ..runtime.engine import Engine
 from ..runtime.failures import add_note_on_moving
 from .driver import Driver
-from .module_hooks import Hook
+from .module_hooks import has_live_hooks
 
 _ON_META = (
     "transformer_engine: some of the model is on the meta device, and has no values to move. Load "
@@ -84,8 +84,7 @@ def attach(
     make_policy: PolicyMaker,
     device: torch.device | None,
 ) -> OffloadHandle:
-    hooks = (hook for layer in layers for hook in module_calls.forward_hooks(layer))
-    if any(isinstance(hook, Hook) and hook.is_live for hook in hooks):
+    if any(map(has_live_hooks, (*layers, *map(module_calls.unwrapped, layers)))):
         raise RuntimeError(
             "Offloading is already on for this model. Call remove() on its handle first."
         )

@@ -15,6 +15,7 @@ from ..._torch.compiler import never_compiled
 from ..policy.base import Move
 from ..policy.manual import Manual
 from ..report.report import OffloadReport
+from ..runtime.compiled import GraphRecorder
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, open_recorder
 from ..runtime.passes import carry_out
@@ -45,6 +46,7 @@ class OffloadContext:
 
     def __init__(self, engine: Engine | None = None) -> None:
         self._engine = engine
+        self._graphs = GraphRecorder() if engine is not None and engine.policy.recompute else None
         self._hooks: InstalledHooks | None = None  # while it is entered
         self._weight_finder = functools.partial(_claim_weights)  # an object that is its alone
         self._depth = 0

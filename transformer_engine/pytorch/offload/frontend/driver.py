@@ -12,15 +12,17 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch import autograd_state, module_calls
+from ..._torch import autograd_state, module_calls, patches
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
+from ..params.bare_weights import BareWeights
 from ..params.offloader import LayeredModel
 from ..platform.views import tensors_in
+from ..runtime.compiled import GraphRecorder
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
 from . import discovery
-from .module_hooks import Hook, PartHook
+from .module_hooks import Hook, LayerHooks, PartHook, has_live_hooks, surround
 from .placer import Placer
 from .tile_hooks import TileHooks
 
@@ -39,6 +41,9 @@ class Driver:
         self._tiles = None if engine.fitting is None else TileHooks(engine, model)
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
+        self._layer_hooks: dict[int, LayerHooks] = {}  # by the id of the layer
+        self._bare = BareWeights()
+        self._graphs: GraphRecorder | None = None
         self._running: list[nn.Module] = []
         self._hooks: InstalledHooks | None = None
         self._unobserved: nn.Module | None = None  # the part that is running, if it is
@@ -48,22 +53,37 @@ class Driver:
     def attach(self) -> None:
         if self._tiles is not None:
             self._removables.extend(self._tiles.attach())
-        ancestors = discovery.ancestors(self._model, list(self._layers))
-        for module in (*ancestors, *self._layers):
-            self._watched.append(module)
-            module_calls.watch_failures(module, self._fail)
-        for module in ancestors:
-            self._surround(module, Hook(self._enter_ancestor), Hook(self._exit_ancestor))
         for index, layer in enumerate(self._layers):
-            self._surround(layer, Hook(self._enter_layer, index), Hook(self._exit_layer, index))
+            self._watched.append(layer)
+            before, after = Hook(self._enter_layer, index), Hook(self._exit_layer, index)
+            hooks = self._layer_hooks[id(layer)] = LayerHooks(layer, before, after, self._fail)
+            hooks.put_on()
             if self.engine.policy.has_memory_budget or self.engine.settings.offload_weights:
                 module_calls.watch_conversions(layer, functools.partial(self.placer.convert, index))
             for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
-                self._surround(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
+                hooks.add_part(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
+        self._watch_ancestors()
+        module_calls.watch_compiling(self)
+        if self.engine.policy.recompute:
+            self._graphs = GraphRecorder()
         for module in self._model.modules():
             if any(isinstance(hook, Hook) for hook in module_calls.forward_hooks(module)):
                 self._watched.append(module)
                 module_calls.leave_out_of_copies(module, Hook)
+
+    def _watch_ancestors(self) -> None:
+        """A compiled wrapper around one layer counts as that layer, and so does all in between."""
+        ancestors = discovery.ancestors(self._model, list(self._layers))
+        wrappers = [each for each in ancestors if module_calls.compiles_its_call(each)]
+        wrappers = [each for each in wrappers if self._hooks_behind(each)]
+        inside = {id(module) for wrapper in wrappers for module in wrapper.modules()}
+        for module in [each for each in ancestors if id(each) not in inside]:
+            self._watched.append(module)
+            module_calls.watch_failures(module, self._fail)
+            hooks = Hook(self._enter_ancestor), Hook(self._exit_ancestor)
+            self._removables.extend(surround(module, *hooks))
+        for wrapper in wrappers:
+            self.after_compiling(wrapper)
 
     def detach(self) -> None:
         """Removes all the hooks, and may be called again if it is interrupted."""
@@ -71,19 +91,38 @@ class Driver:
         if self._tiles is not None:
             self._tiles.detach()
         self.engine.stop_observing()
+        self._bare.restore()
         self._abandon_pass()
+        for user in (self, self._graphs or self):
+            patches.release(user)
         for removable in self._removables:
             removable.remove()
+        for hooks in self._layer_hooks.values():
+            hooks.remove()
         for module in self._watched:
             module_calls.unwatch_failures(module, self._fail)
             module_calls.unwatch_conversions(module)
             if not any(isinstance(hook, Hook) for hook in module_calls.forward_hooks(module)):
                 module_calls.restore_copies(module)
 
-    def _surround(self, module: nn.Module, before: Hook, after: Hook) -> None:
-        """Adds hooks inside any others, so that FSDP has gathered the weights that we see."""
-        self._removables.append(module.register_forward_pre_hook(before, with_kwargs=True))
-        self._removables.append(module.register_forward_hook(after, prepend=True))
+    # Compiling
+
+    def before_compiling(self, module: nn.Module) -> None:
+        if (hooks := self._layer_hooks.get(id(module))) is not None:
+            hooks.take_off()
+
+    def after_compiling(self, module: nn.Module) -> None:
+        if (hooks := self._hooks_behind(module)) is not None:
+            hooks.record_compiled(module)
+
+    def _hooks_behind(self, module: nn.Module) -> LayerHooks | None:
+        """Returns those of the layer that it is or that it only wraps, as a checkpoint does."""
+        while id(module) not in self._layer_hooks:
+            children = list(module.children())
+            if len(children) != 1 or has_live_hooks(module):
+                return None
+            module = children[0]
+        return self._layer_hooks[id(module)]
 
     # Passes
 
@@ -133,6 +172,7 @@ class Driver:
     @never_compiled
     def _fail(self, module: nn.Module) -> None:
         """Cleans up after an error in this module's call, which may be from the hooks above."""
+        self._bare.restore()
         if self._tiles is not None:
             self._tiles.abandon()
         if autograd_state.backward_id() is None:  # a checkpoint ends its second run by raising
@@ -171,12 +211,15 @@ class Driver:
             if self._tiles is not None:
                 self._tiles.close()  # any scope between two layers
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
-        # Inside a checkpoint nothing is saved to us, and a compiler decides for itself what is.
+        # Inside a checkpoint nothing is saved to us, and a compiled graph is recorded whole.
         is_ours = is_forward and self._records and current_recorder() is not None
         if is_ours and torch.is_grad_enabled() and not module_calls.is_compiled(layer):
             self.engine.observe()
         if self._tiles is not None:
             self._tiles.enter_layer(layer, index, (args, kwargs))
+        if self.engine.weights.prefetcher is not None or self.engine.settings.offload_weights:
+            compiled = filter(module_calls.is_compiled, layer.modules())
+            self._bare.expose([weight for module in compiled for weight in module.parameters()])
 
     @unobserved
     def _prepare_layer(
@@ -209,6 +252,7 @@ class Driver:
 
     @never_compiled
     def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> Any:
+        self._bare.restore()
         if self._tiles is not None:
             output = self._tiles.exit_layer(output)
         if self._is_innermost(layer):
