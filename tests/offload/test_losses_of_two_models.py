@@ -211,6 +211,18 @@ def test_the_teacher_may_be_the_student_without_its_adapter():
     assert check_pair(program, models=[Tiny(head=Adapted())], offloaded=[0]) == 0
 
 
+def test_the_teacher_may_run_after_the_students_own_loss():
+    def program(student, teacher):
+        ids = tokens()
+        logits = student(ids)
+        loss = cross_entropy(logits, ids)
+        loss = loss + terms(logits, torch.no_grad()(teacher)(ids)).sum(-1).mean()
+        loss.backward()
+        return loss.detach()
+
+    assert check_pair(program) == 0
+
+
 def test_two_passes_of_one_model_both_get_gradients():
     def program(model):
         ids = tokens()

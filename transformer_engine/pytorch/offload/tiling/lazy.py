@@ -14,7 +14,7 @@ from ..._torch.addresses import is_our_call
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import has_dual_tensors, is_transformed, unobserved
 from ..platform.views import function_name, has_plain_storage, tensors_in
-from . import joining, tracing, writes
+from . import joining, opaque, tracing, writes
 from .graph import ALIGNMENT, Form, Input, Op, RowValue, next_serial, ops_behind
 from .kept import keep_values
 from .materializing import LazyState, ViewOfAPart, state_of
@@ -161,7 +161,18 @@ def _call(
                 unobserved(keep_values)(result, True)
         if result is not NotImplemented:
             return result
-    return _run(function, name, args, kwargs)
+    is_opaque = opaque.is_opaque(function, args, kwargs, _Intercepted)
+    result = record_opaque(function, args, kwargs) if is_opaque else NotImplemented
+    return _run(function, name, args, kwargs) if result is NotImplemented else result
+
+
+def record_opaque(function: Any, args: Any, kwargs: Any) -> Any:
+    """Acts as ``record`` does, for a call in a layer that only a trial can vouch for."""
+    scope = next(filter(None, map(scope_of, tensors_in((args, kwargs)))), None)
+    if scope is None or not scope.host.is_in_a_layer:
+        return NotImplemented
+    with private.no_torch_function():
+        return record(functools.partial(opaque.trace, function, scope.host), args, kwargs)
 
 
 def _answers_itself(name: str, state: LazyState, args: Sequence[Any]) -> bool:
@@ -309,7 +320,7 @@ def record(function: _Function, args: Any, kwargs: Any) -> Any:
         return lazy[0] if is_same and not is_in_place else NotImplemented
     if len(values) < len(outputs) or (is_view and not lazy):
         return NotImplemented
-    if too_late := _too_late_to_extend(lazy, all_ops):
+    if too_late := _too_late_to_extend(lazy, all_ops, scope.host.is_in_a_layer):
         for tensor in too_late:
             materialized(tensor)
         return record(function, args, kwargs)
@@ -347,20 +358,31 @@ def _tracer_for(tensor: Tensor, rules: Rules) -> Tracer:
     return tracer
 
 
-def _too_late_to_extend(lazy: Sequence[Tensor], ops: Sequence[Op]) -> list[Tensor]:
+def _too_late_to_extend(
+    lazy: Sequence[Tensor], ops: Sequence[Op], is_in_a_layer: bool
+) -> list[Tensor]:
     """Returns the tensors to materialize first, such as a norm's for attention's second GEMM.
 
     Backward would take the new result's gradient through their operations before an older
     materialized tensor's had arrived, and so would go through them twice.
     """
-    trained = (op for op in ops for inp in op.inputs if inp.requires_grad and inp.value is None)
-    newest = max((op.serial for op in trained), default=-1)
+    sources = [(op, inp) for op in ops for inp in op.inputs if inp.value is None]
+    # A layer's frozen matrix counts too, or each branch of its adapter would compute the input
+    # anew. A teacher's head does not, since that would build the student's logits.
+    counted = (
+        op for op, inp in sources if inp.requires_grad or (is_in_a_layer and _is_a_matrix(inp))
+    )
+    newest = max((op.serial for op in counted), default=-1)
 
     def is_too_late(value: RowValue) -> bool:
         behind = ops_behind([value], lambda inp: inp.requires_grad)
         return value.requires_grad and any((op.sealed_at or newest) < newest for op in behind)
 
     return [tensor for tensor in lazy if is_too_late(state_of(tensor).value)]
+
+
+def _is_a_matrix(source: Input) -> bool:
+    return not source.by_rows and math.prod(source.shape[:-1]) > 1
 
 
 def _add_node(
