@@ -70,6 +70,7 @@ class Placer:
         assert offloader is not None
         if offloader.is_active:
             offloader.refresh()
+        engine.manager.planner.before_forward(offloader)
         if self._spare is not None:
             if self._spare == 0 and engine.finished_steps == _STEPS_TO_SETTLE:
                 self._spare = engine.manager.planner.never_needed_bytes(offloader)
@@ -87,8 +88,11 @@ class Placer:
             width = hidden.size(-1)
             fitting.input = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
         trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
-        # Autocast's cached copies of the weights take the place of gradients.
-        fitting.inventory.record_pass(trains or private.is_any_autocast_on())
+        fitting.offloader.look()
+        with private.no_torch_function():
+            is_given_a_graph = any(tensor.requires_grad for tensor in tensors_in(arguments))
+        trains = trains and bool(is_given_a_graph or fitting.inventory.trainable())
+        fitting.inventory.record_pass(trains, private.is_any_autocast_on())
         least_saved = functools.partial(self._least_saved, hidden) if trains else None
         engine.manager.planner.plan_pass(fitting, arguments, least_saved)
 

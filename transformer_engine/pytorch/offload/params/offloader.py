@@ -50,6 +50,7 @@ class ParamOffloader:
         self.prefetcher = LayerPrefetcher(queue, resources, self.gradients)
         self.tensors: list[Tensor] = []  # the model's parameters and buffers, as of the last look
         self.found = OffloadableParams([], [], [], [])
+        self.outside: list[nn.Parameter] = []  # the weights that could leave, and are in no layer
         self.sizes = OffloadableBytes()
         self.moved_away: set[int] = set()  # the layers that the user has taken off the device
         self._queue = queue
@@ -60,7 +61,7 @@ class ParamOffloader:
 
     @property
     def is_active(self) -> bool:
-        return bool(self.prefetcher.guarded or self.gradients.layers)
+        return bool(self.prefetcher.guarded or self.prefetcher.outside or self.gradients.layers)
 
     def handles(self) -> list[PersistentHandle]:
         """Returns those of its weights and gradients."""
@@ -68,7 +69,7 @@ class ParamOffloader:
         return [handle for t in tensors if t is not None for handle in weights.handles_of(t)]
 
     def offloaded_weight_bytes(self) -> int:
-        layers = self.prefetcher.offloaded.values()
+        layers = *self.prefetcher.offloaded.values(), self.prefetcher.outside
         handles = {h for layer in layers for weight in layer for h in weights.handles_of(weight)}
         wanted = self._queue.is_wanted
         return sum(handle.nbytes for handle in handles if handle.storage is None or wanted(handle))
@@ -84,7 +85,7 @@ class ParamOffloader:
         return sorted(set(owners.values()))
 
     def look(self) -> None:
-        """Brings ``tensors``, ``found`` and ``sizes`` up to date."""
+        """Brings ``tensors``, ``found``, ``outside`` and ``sizes`` up to date."""
         module, layers, may_copy = self.model
         with private.no_torch_function():
             looks = [
@@ -93,7 +94,11 @@ class ParamOffloader:
             ]
         if looks != self._looks:
             self.found = offloadable.find(module, layers, self._where, may_copy)
-            self.tensors, self.sizes, self._looks = tensors_of(module), self.found.sizes(), looks
+            whole = offloadable.find(module, [module], self._where, may_copy)
+            inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
+            self.outside = [p for p in whole.frozen[0] + whole.trained[0] if id(p) not in inside]
+            sizes = self.found.sizes()._replace(outside=sum(map(weights.nbytes_of, self.outside)))
+            self.tensors, self.sizes, self._looks = tensors_of(module), sizes, looks
 
     def chosen(self, placement: Placement) -> tuple[_ByLayer, _ByLayer]:
         """Returns the parameters whose weights it offloads, and those whose gradients it does."""
@@ -125,6 +130,7 @@ class ParamOffloader:
     @exclusive
     def offload(self, placement: Placement) -> None:
         """Carries out the part of a placement that frees memory."""
+        self.prefetcher.keep(None)
         self.prefetcher.finish()
         leaving, with_gradients = self.chosen(placement)
         guarded = dict(leaving)
@@ -133,7 +139,9 @@ class ParamOffloader:
             guarded = dict(enumerate(map(list.__add__, self.found.frozen, self.found.trained)))
         self.placement, self._placed = placement, None
         self.prefetcher.guarded, self.prefetcher.offloaded = guarded, leaving
+        self.prefetcher.outside = self.outside * placement.outside
         self.gradients.start(with_gradients)
+        self._take_outside()
         for index in leaving:
             self._take_layer(index)
 
@@ -141,7 +149,7 @@ class ParamOffloader:
     def bring_back(self) -> None:
         """Carries out the rest of the placement."""
         guarded = self.prefetcher.guarded
-        chosen = {id(parameter) for layer in guarded.values() for parameter in layer}
+        chosen = {id(p) for layer in (*guarded.values(), self.prefetcher.outside) for p in layer}
         for parameter in self.model.module.parameters():
             if id(parameter) not in chosen:
                 weights.end(parameter)
@@ -149,6 +157,7 @@ class ParamOffloader:
             self._take_layer(index)
         if self.placement != Placement():
             self._move_the_rest()
+        self._take_outside()
         self.gradients.end_others(self.model.module.parameters())
         self.look()
         self._placed = self.found
@@ -169,6 +178,13 @@ class ParamOffloader:
             self.gradients.take(parameter)
         self._queue.evict_unused()
 
+    @torch.inference_mode(False)
+    def _take_outside(self) -> None:
+        """Takes those that are on the device. A trainer may bring the others later."""
+        for weight in self.prefetcher.outside:
+            weights.start(weight, self._queue, self.resources, stays=False)
+            self._queue.evict_unused()
+
     def _move_the_rest(self) -> None:
         module, layers, may_copy = self.model
         self._move([module] if may_copy else layers)
@@ -187,6 +203,7 @@ class ParamOffloader:
     ) -> None:
         """Calls ``run``, which converts the layer as ``to()`` does, and offloads it again."""
         layer = self.model.layers[index]
+        self.prefetcher.keep(None)
         for parameter in layer.parameters():
             gradient = parameter.grad
             probe = gradient.new_empty(0) if type(gradient) is OffloadedTensor else None
@@ -211,6 +228,7 @@ class ParamOffloader:
         """Ends the offloading of a model that the device cannot hold."""
         self.moved_away = set(range(len(self.model.layers)))
         self.prefetcher.guarded = self.prefetcher.offloaded = {}
+        self.prefetcher.outside = []
         self.gradients.start({})
         self.gradients.end_others(())
         for parameter in self.model.module.parameters():

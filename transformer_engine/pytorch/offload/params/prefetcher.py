@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ class LayerPrefetcher:
 
     The driver calls ``visit`` and ``leave`` around each layer's forward, and ``finish`` around each
     pass. Backward calls ``follow_backward`` for each node. The offloader fills in the tables.
+    The weights ``outside`` the layers have no turn, so they are open for all of a forward.
     """
 
     def __init__(
@@ -31,6 +33,10 @@ class LayerPrefetcher:
     ) -> None:
         self.guarded: Mapping[int, Sequence[nn.Parameter]] = {}  # by layer
         self.offloaded: Mapping[int, Sequence[nn.Parameter]] = {}  # those of them that leave
+        self.outside: Sequence[nn.Parameter] = ()  # that leave too
+        self.visited: set[int] = set()  # the layers that have run since this was last emptied
+        self._kept: frozenset[int] | None = None  # see keep
+        self._opened_outside: list[OffloadedParam] = []
         self._queue = queue
         self._resources = resources
         self._gradients = gradients
@@ -44,6 +50,34 @@ class LayerPrefetcher:
     @property
     def is_in_a_layer(self) -> bool:
         return self._visiting is not None
+
+    @exclusive
+    def open_outside(self) -> None:
+        """Brings those weights, which are then ordinary tensors until ``finish``."""
+        if self.outside and not self._opened_outside:
+            self._queue.prefetch((self, "outside"), _handles_of(self.outside))
+            self._opened_outside = _plain_params(self.outside)
+            _open(self._opened_outside)
+
+    @exclusive
+    def keep(self, layers: frozenset[int] | None) -> None:
+        """Has these layers' weights, and those outside, stay between passes. None ends that.
+
+        They keep their host buffers, so they leave again at no cost.
+        """
+        if layers is None and self._kept is not None:
+            self._queue.forget((self, "kept"))
+            self._queue.evict_unused()
+        elif layers is not None and layers != self._kept:
+            groups = self.outside, *(self.offloaded[index] for index in sorted(layers))
+            # The user may write a host buffer that is lent, and the device's copy would be stale.
+            handles: Any = {h: None for each in groups for h in _handles_of(each) if not h.is_lent}
+            self._queue.prefetch((self, "kept"), handles)
+        self._kept = layers
+
+    def offloaded_bytes(self, layer: int, only_resident: bool = False) -> int:
+        handles = _handles_of(self.offloaded.get(layer, ()))
+        return sum(h.nbytes for h in handles if h.storage is not None or not only_resident)
 
     def visit(self, layer: int) -> None:
         """Lets the current stream read the layer's weights, and starts prefetching the next's."""
@@ -59,6 +93,7 @@ class LayerPrefetcher:
             self._is_in_backward = True
         elif not is_backward:
             self._entered_on[layer] = stream
+            self.visited.add(layer)
         if layer != self._visiting or not self._ready_for:
             self._move_to(layer, is_backward)
         # A backward may unpack on one stream, and then compute on its own.
@@ -86,6 +121,7 @@ class LayerPrefetcher:
                 self._queue.end_last_turn()
             self._queue.end_last_turn = self._make_way
         busy = {*self.offloaded, *(self._gradients.layers if is_backward else ())}
+        busy -= self._kept or set()
         ahead = [index for index in busy if (index > layer) != is_backward and index != layer]
         wanted = []
         for index in (layer, (max if is_backward else min)(ahead, default=-1)):
@@ -97,12 +133,8 @@ class LayerPrefetcher:
         self._queue.scheduled_thread = self._resources.tracing_thread = threading.get_ident()
         self._queue.prefetch(self, wanted, self._gradients.slack)
         parameters = self.guarded.get(layer, ())
-        # A quantised one stays closed, since its graph keeps a view of it where no hook sees.
-        params = [param_of(p) for p in parameters if own_class(p) is nn.Parameter]
-        self._opened = [param for param in params if param is not None]
-        for param in self._opened:
-            param.open()
-            param.handle.open_to_its_layer()
+        self._opened = _plain_params(parameters)
+        _open(self._opened)
         has_casts = any(parameter.requires_grad for parameter in parameters)
         if has_casts and not (is_backward or torch.is_grad_enabled()):
             self._has_stopped_the_cache = torch.is_autocast_cache_enabled()
@@ -129,18 +161,36 @@ class LayerPrefetcher:
             self._has_stopped_the_cache = False
         if self._visiting is not None:
             self._queue.scheduled_thread, self._queue.addressed = None, []
-        for param in self._opened:
-            param.set_guard(None)
-            param.handle.let_go()
+        _close(self._opened)
         self._visiting, self._opened = None, []
 
     @exclusive
     def finish(self) -> None:
         """Offloads all that can go."""
         self.leave()
-        self._is_in_backward = False
+        _close(self._opened_outside)
+        self._is_in_backward, self._opened_outside = False, []
         self._queue.forget(self)
+        self._queue.forget((self, "outside"))
         self._queue.end_step()
+
+
+def _plain_params(parameters: Sequence[nn.Parameter]) -> list[OffloadedParam]:
+    """A quantised one stays closed, since its graph keeps a view of it where no hook sees."""
+    params = [param_of(p) for p in parameters if own_class(p) is nn.Parameter]
+    return [param for param in params if param is not None]
+
+
+def _open(params: Iterable[OffloadedParam]) -> None:
+    for param in params:
+        param.open()
+        param.handle.open_to_its_layer()
+
+
+def _close(params: Iterable[OffloadedParam]) -> None:
+    for param in params:
+        param.set_guard(None)
+        param.handle.let_go()
 
 
 def _handles_of(parameters: Sequence[nn.Parameter]) -> list[PersistentHandle]:

@@ -1,8 +1,9 @@
 """Chooses which weights, gradients and optimizer state are offloaded.
 
-They go in the order of what they cost. State crosses the PCIe link once in a step, however many
-microbatches that has. A gradient crosses it in each backward but the first. A weight crosses it in
-every pass, and a trained one for the optimizer too.
+They go in the order of what they cost. The weights of a *forward-only* model, such as a teacher or
+a text encoder, cross the PCIe link one way, and only when that model runs. State crosses it both
+ways once in a step, however many microbatches that has. A gradient crosses it in each backward but
+the first. Any other weight crosses it in forward and backward, and a trained one for the optimizer.
 """
 
 import math
@@ -24,6 +25,9 @@ class OffloadableBytes(NamedTuple):
     gradients: Sequence[int] = ()
     state: int = 0
     stepped: int = 0  # of the weights that have such state, or will
+    # The weights of forward-only models, which are in none of the above:
+    forward_only: Sequence[int] = ()  # for each layer
+    outside: int = 0  # their layers, as an embedding and a head are
 
     def gain(self, kind: str) -> int:
         """Returns the bytes that offloading this kind from every layer would free."""
@@ -36,8 +40,13 @@ class OffloadableBytes(NamedTuple):
         return self.stepped < _AT_ONCE["frozen"] * max(self.frozen, default=0)
 
     @property
+    def idle(self) -> int:
+        """Returns the bytes that forward-only models can give up while another model runs."""
+        return sum(self.forward_only) + self.outside
+
+    @property
     def most_freed(self) -> int:
-        return self.state + sum(map(self.gain, _AT_ONCE))
+        return self.idle + self.state + sum(map(self.gain, _AT_ONCE))
 
 
 class Placement(NamedTuple):
@@ -48,14 +57,16 @@ class Placement(NamedTuple):
     gradients: frozenset[int] = frozenset()
     state: float = 0
     kept_state: float = math.inf  # the most that stays, however much the optimizer makes
+    outside: bool = False  # whether what forward-only models have outside their layers goes too
 
-    def of_layers(self, start: int, count: int) -> "Placement":
+    def of_layers(self, start: int, count: int, is_forward_only: bool) -> "Placement":
         """Returns one model's part of a placement that was made for several."""
         frozen, trained, gradients = (
             frozenset(index - start for index in layers if start <= index < start + count)
             for layers in self[:3]
         )
-        return self._replace(frozen=frozen, trained=trained, gradients=gradients)
+        outside = self.outside and is_forward_only
+        return self._replace(frozen=frozen, trained=trained, gradients=gradients, outside=outside)
 
 
 def place(sizes: OffloadableBytes, lacking: float) -> tuple[Placement, int]:
@@ -63,7 +74,10 @@ def place(sizes: OffloadableBytes, lacking: float) -> tuple[Placement, int]:
     order = ["state", "gradients", "frozen", "trained"]
     if sizes.has_only_adapters:
         order = ["frozen", "state", "gradients", "trained"]
-    placement, freed = Placement(), 0
+    layers = spread(sizes.forward_only, lacking)
+    placement, freed = Placement(layers, layers), sum(sizes.forward_only[each] for each in layers)
+    if freed < lacking and sizes.outside:
+        placement, freed = placement._replace(outside=True), freed + sizes.outside
     for kind in order:
         if freed >= lacking:
             break
@@ -75,9 +89,21 @@ def place(sizes: OffloadableBytes, lacking: float) -> tuple[Placement, int]:
             by_layer = getattr(sizes, kind)
             prefetched = _AT_ONCE[kind] * max(by_layer)
             layers = spread(by_layer, lacking - freed + prefetched)
-            placement = placement._replace(**{kind: layers})  # type: ignore[arg-type]
+            placement = placement._replace(**{kind: getattr(placement, kind) | layers})
             freed += sum(by_layer[index] for index in layers) - prefetched
     return placement, freed
+
+
+def prefetched_bytes(sizes: Sequence[int]) -> int:
+    """Returns the most that these layers' weights take on the device while they are streamed."""
+    return sum(sorted(sizes)[-_AT_ONCE["frozen"] :])
+
+
+def keep(sizes: Sequence[int], room: float) -> frozenset[int]:
+    """Returns the offloaded layers that can stay in ``room``, beside the rest on their way."""
+    lacking = sum(sizes) - room
+    streamed = spread(sizes, lacking + prefetched_bytes(sizes) if lacking > 0 else 0)
+    return frozenset(index for index, nbytes in enumerate(sizes) if nbytes) - streamed
 
 
 def spread(sizes: Sequence[int], nbytes: float) -> frozenset[int]:

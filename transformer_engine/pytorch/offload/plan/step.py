@@ -1,8 +1,9 @@
 """Plans how a training step fits the device: what is offloaded, and what runs in tiles.
 
-Each means is used only as far as it has to be. First optimizer state, gradients and weights go to
-RAM, then the layers run in tiles, and last the disk takes what RAM cannot. The loss runs in tiles
-unless it fits beside all that the layers save, since nothing else frees as much for so little.
+Each means is used only as far as it has to be. Forward-only models make way before any saved tensor
+leaves. If a whole layer still has no room, optimizer state, gradients and weights go to RAM, then
+the layers run in tiles, and last the disk takes what RAM cannot. The loss runs in tiles unless it
+fits beside all that the layers save, since nothing else frees as much for so little.
 None of this goes by a clock, so two runs decide alike. ``planner`` then plans the saved tensors.
 """
 
@@ -18,6 +19,9 @@ _SAFETY = 1.15  # on the layers' figures, which a plan needs some memory beside
 _SPARE_LAYERS = 2.1
 _WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
 _TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
+_FORWARD_SHARE = 0.75  # of a layer's need, that is left when there is no backward
+_CACHED_COPIES = 4  # of its input, that a layer may add to a cache of keys and values
+_CACHE_WORK = 10  # copies of one layer's cache: it is concatenated, and repeated for grouped heads
 
 
 class MemoryEstimate(NamedTuple):
@@ -47,6 +51,24 @@ class StepProfile(NamedTuple):
     too_small: float = 0  # the part of `saved` whose tensors are too small to offload
     optimizer_operands: int = 0  # that an optimizer prefetches, if it cannot step in slices
     source: str = ""  # of the layers' figures, for the log
+    trains: bool = True  # this pass builds a graph
+    idle_in_use: int = 0  # of forward-only models' weights, that it holds though they are offloaded
+    cache: int = 0  # that generation has built up so far. It is part of `other`.
+    layers: int = 1
+
+    @property
+    def cache_room(self) -> float:
+        """Returns what the cache needs in this pass besides its present size."""
+        return _CACHE_WORK * self.cache / self.layers + self.cache_growth * (self.cache > 0)
+
+    @property
+    def cache_growth(self) -> float:
+        return min(self.saved, _CACHED_COPIES * self.input_bytes * self.layers)
+
+    def need(self, in_tiles: bool) -> float:
+        """Returns the room for one layer, beside which forward-only models' weights may come."""
+        nbytes = _TILED_COPIES * self.input_bytes if in_tiles else _SAFETY * self.layer_peak
+        return max(nbytes, (1 if self.trains else _FORWARD_SHARE) * nbytes + self.idle_in_use)
 
 
 class StepLimits(NamedTuple):
@@ -78,18 +100,23 @@ class StepPlan(NamedTuple):
 def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) -> StepPlan:
     sizes, free = profile.offloadable, memory.available
     whole, tiled = _SAFETY * profile.layer_peak, _TILED_COPIES * profile.input_bytes
-    least = _WEIGHT_COPIES * profile.largest_weight + profile.too_small
+    least = _WEIGHT_COPIES * profile.largest_weight + profile.too_small + profile.cache_room
     everything = _SAFETY * (profile.saved + max(profile.layer_peak, profile.loss, least))
     tiles, lacking = False, 0.0
     keeps = everything <= free and not limits.least_offloaded
     reason = f"the whole step needs {size_text(everything)}, which "
     reason += "fits" if keeps else "does not fit, so the saved tensors get a plan of their own"
     if limits.may_offload_state and (max(whole, least) > free or limits.least_offloaded):
-        tiles, wanted, reason = _choose(whole, tiled, free, sizes, limits)
+        needs = profile.need(in_tiles=False), profile.need(in_tiles=True)
+        tiles, wanted, reason = _choose(*needs, free, sizes, limits)
         lacking = max(0, wanted, least - free)
         if lacking or limits.least_offloaded:
-            lacking = max(lacking, least + profile.optimizer_operands - free)
+            lacking = max(lacking, least + profile.optimizer_operands + profile.idle_in_use - free)
+    if limits.may_offload_state and profile.trains:  # a saved tensor would cross the link twice
+        for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
+        lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))
     placement, freed = place(sizes, max(lacking, limits.least_offloaded))
+    freed -= min(freed, profile.idle_in_use) if placement.outside or not profile.trains else 0
     # An optimizer's step that is not in slices works in twice as much.
     spare = free + freed - max(tiled if tiles else whole, 2 * least)
     if placement.kept_state == math.inf and free + freed >= least:
@@ -103,18 +130,34 @@ def _choose(
     whole: float, tiled: float, free: int, sizes: OffloadableBytes, limits: StepLimits
 ) -> tuple[bool, float, str]:
     """Returns whether the layers run in tiles, the bytes to offload, and why."""
-    worth_freeing = sizes.gain("frozen") if sizes.has_only_adapters else sizes.most_freed
+    frozen = sizes.idle + sizes.gain("frozen")
+    worth_freeing = frozen if sizes.has_only_adapters else sizes.most_freed
     to_ram = min(worth_freeing, limits.ram_bytes)
     need = f"a whole layer needs {size_text(whole)} (layer_peak x {_SAFETY})"
     have = f"{size_text(free + to_ram)} is available once {size_text(to_ram)} is offloaded to RAM"
     if whole <= free + to_ram:
         is_full_training = sizes.stepped > sum(sizes.frozen)
-        extra = min(_SPARE_LAYERS * whole, max(0, whole - free)) if is_full_training else 0
+        extra = min(_SPARE_LAYERS * whole, max(0, whole - free - sizes.idle)) * is_full_training
         return False, min(whole + extra - free, to_ram), f"{need}, and up to {have}"
     tiles = limits.may_tile and (tiled <= free + to_ram or whole > free + sizes.most_freed)
     means = "the layers run in tiles" if tiles else "the rest goes to the disk"
     lacking = max((tiled if tiles else whole) - free, to_ram)
     return tiles, lacking, f"{need}, but only {have}, so {means}"
+
+
+def forward_need(plan: StepPlan, profile: StepProfile) -> float:
+    """Returns the room that a pass with no graph wants, which saved tensors have to give it."""
+    layer = _TILED_COPIES * profile.input_bytes if plan.tiles_layers else profile.layer_peak
+    return _FORWARD_SHARE * layer + profile.cache_room
+
+
+def room_to_lend(profile: StepProfile, free: int) -> float:
+    """Returns how much of ``free`` a pass with no graph can leave to weights.
+
+    Whatever calls the model may take a loss over the logits, or begin a new cache.
+    """
+    working = _SAFETY * max(profile.layer_peak, profile.loss)
+    return free - working - max(profile.cache_room, profile.cache_growth)
 
 
 def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: float) -> bool:
@@ -127,7 +170,7 @@ def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: flo
 
 def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan) -> str:
     """Returns a plan for the log, with the terms that led to it."""
-    frozen, trained, gradients, state, _ = plan.placement
+    frozen, trained, gradients, state, _, outside = plan.placement
     terms = [f"{term} {size_text(getattr(memory, term))}" for term in memory._fields[:-1]]
     terms[0] += f" (set by {memory.set_by})"
     how = "run in tiles" if plan.tiles_layers else "run whole"
@@ -140,6 +183,7 @@ def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: Step
         f"  reason: {plan.reason}\n"
         f"  offloaded: frozen weights in {len(frozen)} layers, trained weights in {len(trained)} "
         f"layers, gradients in {len(gradients)} layers, and {size_text(state)} of optimizer state, "
+        f"{'with the rest of the forward-only models, ' * outside}"
         f"which makes {size_text(plan.available)} available"
     )
 

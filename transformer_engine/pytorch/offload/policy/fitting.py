@@ -81,10 +81,18 @@ class Fitting:
     def is_idle(self) -> bool:
         return not (self.offloader.prefetcher.is_in_a_layer or self.live.waiting())
 
-    def offloadable(self) -> OffloadableBytes:
+    def offloadable(self, has_company: bool) -> OffloadableBytes:
+        """A forward-only model can be idle only if it ``has_company`` on its device."""
         sizes = self.offloader.sizes
-        no_gradients = sizes._replace(gradients=[0] * len(sizes.gradients), stepped=0)
-        return sizes if self.inventory.is_trained else no_gradients
+        nothing = [0] * len(sizes.frozen)
+        if not self.inventory.is_trained:
+            sizes = sizes._replace(gradients=nothing, stepped=0)
+        if has_company and self.inventory.is_forward_only:
+            # Any gradients stand for autocast's copies, which go with their weights.
+            layers = [sum(kinds) for kinds in zip(*sizes[:3])]
+            outside = sizes.outside + sizes.stepped - sum(sizes.gradients)
+            return OffloadableBytes(nothing, nothing, nothing, 0, 0, layers, outside)
+        return sizes._replace(forward_only=nothing, outside=0)
 
     def figures(self, other_bytes: int = 0) -> LayerFigures:
         """Returns what the layers need for the latest input, with all the passes in flight.

@@ -3,6 +3,7 @@
 import gc
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
@@ -36,15 +37,30 @@ class Inventory:
 
     def __init__(self, offloader: ParamOffloader, optimizers: OptimizerState) -> None:
         self.is_trained = True  # as it is taken to be, unless it has run only without gradients
-        self._has_trained = self.has_had_gradients = False
+        self._has_run = self._has_trained = self._has_casts = self.has_had_gradients = False
         self.expects_state = True  # until an optimizer has stepped, two moments are expected
         self._offloader = offloader
         self._where = offloader.resources.device.where
         self.optimizers = optimizers
 
-    def record_pass(self, trains: bool) -> None:
+    def record_pass(self, trains: bool, is_under_autocast: bool) -> None:
+        """Autocast's cached copies of the weights take the place of gradients."""
+        self._has_run = True
         self._has_trained |= trains
-        self.is_trained = self._has_trained
+        if is_under_autocast and not (self._has_trained or self._has_casts):
+            self._has_casts = any(each.dtype == torch.float32 for each in self.trainable())
+        self.is_trained = self._has_trained or self._has_casts
+
+    def trainable(self) -> list[Tensor]:
+        with private.no_torch_function():
+            return [tensor for tensor in self._offloader.tensors if tensor.requires_grad]
+
+    @property
+    def is_forward_only(self) -> bool:
+        """Tells whether no backward is to be expected: it has run without, or else is frozen."""
+        if self._has_trained or self.has_had_gradients:
+            return False
+        return self._has_run or not self.trainable()
 
     def gradients_to_come(self) -> int:
         """Returns the bytes of gradients that the next backward will leave on the device."""
@@ -58,8 +74,7 @@ class Inventory:
     def census(self, is_arriving: bool = False) -> Census:
         """Counts what is on the CPU too, if the model ``is_arriving`` from there."""
         with private.no_torch_function():
-            tensors = self._offloader.tensors
-            trained = [tensor for tensor in tensors if tensor.requires_grad]
+            tensors, trained = self._offloader.tensors, self.trainable()
             made = [parameter.grad for parameter in trained if parameter.is_leaf]
             made = [gradient for gradient in made if gradient is not None]
             if self.has_had_gradients and not made:  # they have been used, by whatever means
@@ -70,8 +85,10 @@ class Inventory:
                 *(self._count(kind, is_arriving) for kind in (tensors, made, state))
             )
             to_come = self._count(trained, is_arriving)[0] * self.is_trained
-            unmade = max(0, MOMENTS * to_come - whole[2]) * self.expects_state
-            sizes = [weight.nbytes for weight in trained if has_plain_storage(weight)]
+            expects_state = self.expects_state and not self.is_forward_only
+            unmade = max(0, MOMENTS * to_come - whole[2]) * expects_state
+            stepped = () if self.is_forward_only else trained
+            sizes = [weight.nbytes for weight in stepped if has_plain_storage(weight)]
         expected = StaticBytes(whole[0], max(whole[1], to_come), whole[2] + unmade)
         return Census(expected, StaticBytes(*resident), unmade, max(sizes, default=0))
 

@@ -83,6 +83,7 @@ class DeviceManager:
         self.device.open()
         if user.fitting is not None and user.fitting.may_offload_state:
             optimizer_calls.watch(self.optimizers)
+            optimizer_calls.watch(self.planner.lender)
             self.optimizers.models.add(user.fitting)
             self.memory.limits[user] = user.fitting.limit
         self._apply_host_budget()
@@ -104,6 +105,7 @@ class DeviceManager:
             self.device.close()
         if not self.optimizers.models.alive():
             patches.release(self.optimizers)
+            patches.release(self.planner.lender)
             self.planner.start_afresh()
         self._apply_host_budget()
         if self._stores is not None:

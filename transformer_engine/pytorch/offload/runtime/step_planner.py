@@ -16,14 +16,16 @@ from ..params.optimizers import OptimizerState
 from ..params.sliced_steps import MOMENTS
 from ..params.transfer_queue import TransferQueue
 from ..params.weights import nbytes_of
-from ..plan.placement import OffloadableBytes, Placement, place, spread
-from ..plan.step import MemoryEstimate, StepLimits, StepPlan, StepProfile, plan_step
+from ..plan.placement import OffloadableBytes, Placement, place, prefetched_bytes, spread
+from ..plan.step import MemoryEstimate, StepLimits, StepPlan, StepProfile, forward_need, plan_step
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.threads import exclusive
 from ..policy.fitting import Fitting
 from ..policy.inventory import Census, Inventory
 from ..policy.memory import MemoryModel
 from ..profiling.layer_memory import Evidence
+from .lender import Lender
+from .passes import carry_out
 
 _ROOM_TO_START = 0.1  # of the memory: the first batch has to get as far as the first layer
 _DOUBT = 64  # how many times too low a guess from the weights' shapes is taken to be, at worst
@@ -37,18 +39,21 @@ class StepPlanner:
         self, memory: MemoryModel, queue: TransferQueue, optimizers: OptimizerState
     ) -> None:
         self._memory, self._queue, self._optimizers = memory, queue, optimizers
+        self.lender = Lender(memory)
         self._placement = Placement()
         self._lacking = 0.0  # the bytes that it was to free
 
     def plan_arrival(self, model: Fitting, is_on_the_host: bool) -> None:
         """Places a model before any batch is known. A trainer may yet freeze some of it."""
+        self.lender.recall()
         models = self._models_with(model, is_on_the_host)
         memory, sizes = self._estimate(models), self._offloadable(models)
         if is_on_the_host and self._queue.device.shares_host_memory:  # it is in that memory already
             own = host_room.HostWeights(model.offloader.tensors).nbytes
             memory = memory._replace(other=memory.other - own)
         for_weights = memory.available + memory.gradients + memory.optimizer_state
-        start = _ROOM_TO_START * max(0, for_weights + sum(sizes.frozen) + sum(sizes.trained))
+        weights = sum(sizes.frozen) + sum(sizes.trained) + sizes.idle
+        start = _ROOM_TO_START * max(0, for_weights + weights)
         lacking = start - memory.available
         if start > for_weights and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
@@ -57,20 +62,31 @@ class StepPlanner:
         self._place(models, placement)
         self._optimizers.allow_new_state(memory.available + memory.optimizer_state)
 
+    def before_forward(self, offloader: ParamOffloader) -> None:
+        """Prepares for what a model does ahead of its first layer."""
+        self.lender.before_forward(offloader)
+        if offloader.prefetcher.outside:
+            self._make_way(offloader.sizes.outside)
+            offloader.prefetcher.open_outside()
+
     def plan_pass(
         self, model: Fitting, arguments: Any, least_saved: Callable[[], int] | None
     ) -> None:
         """Plans before the first layer. ``least_saved`` is None unless the pass trains."""
         models = self._models_with(model)
         memory, limits = self._estimate(models), self._limits(model, models)
-        profile = self._profile(model, models, memory)
+        trains = least_saved is not None
+        may_borrow = model.may_offload_state and not trains and all(m.is_idle for m in models)
+        self.lender.begin_pass(model.offloader if may_borrow else None, arguments, memory.other)
+        profile = self._profile(model, models, memory, trains)
         if model.layers.would_learn_from_fakes(model.input.nbytes):
             peak, saved = _DOUBT * profile.layer_peak, _DOUBT * profile.saved
             best = plan_step(memory, profile._replace(layer_peak=0, saved=0), limits)
             worst = plan_step(memory, profile._replace(layer_peak=peak, saved=saved), limits)
             if best.decisions != worst.decisions:
                 model.layers.run_fake_pass(model.input.nbytes, arguments)
-                profile, limits = self._profile(model, models, memory), self._limits(model, models)
+                profile = self._profile(model, models, memory, trains)
+                limits = self._limits(model, models)
         plan = plan_step(memory, profile, limits)
         model.adopt(memory, profile, plan, _knowledge(models))
         if not model.may_offload_state:
@@ -83,6 +99,12 @@ class StepPlanner:
             self._lacking = lacking
         self._optimizers.allow_new_state(plan.spare + unmade)
         model.record_placed()
+        if not trains:
+            layers = model.offloader.prefetcher.offloaded
+            streamed = [model.offloader.prefetcher.offloaded_bytes(index) for index in layers]
+            self._make_way(forward_need(plan, profile) + prefetched_bytes(streamed))
+        model.offloader.prefetcher.open_outside()  # again, if they have just been placed
+        self.lender.lend(profile)
 
     def stream_frozen_weights(
         self, offloader: ParamOffloader, spare: float, is_first: bool = False
@@ -109,6 +131,7 @@ class StepPlanner:
     @exclusive
     def release(self, offloader: ParamOffloader) -> None:
         """Moves all of a model to the device if it fits there, and otherwise to the host."""
+        self.lender.recall()
         offloader.prefetcher.finish()
         offloader.look()
         tensors = offloader.tensors
@@ -143,7 +166,7 @@ class StepPlanner:
         return self._memory.estimate(list(models.values()), saved)
 
     def _offloadable(self, models: _Models) -> OffloadableBytes:
-        sizes = {each: each.offloadable() for each in models}
+        sizes = {each: each.offloadable(len(models) > 1) for each in models}
         expecting = sum(sizes[each].stepped for each in models if each.inventory.expects_state)
         return OffloadableBytes(
             frozen=[nbytes for each in sizes.values() for nbytes in each.frozen],
@@ -151,11 +174,16 @@ class StepPlanner:
             gradients=[nbytes for each in sizes.values() for nbytes in each.gradients],
             state=self._optimizers.nbytes() + min(MOMENTS * expecting, _unmade_state(models)),
             stepped=sum(each.stepped for each in sizes.values()),
+            forward_only=[nbytes for each in sizes.values() for nbytes in each.forward_only],
+            outside=sum(each.outside for each in sizes.values()),
         )
 
-    def _profile(self, model: Fitting, models: _Models, memory: MemoryEstimate) -> StepProfile:
+    def _profile(
+        self, model: Fitting, models: _Models, memory: MemoryEstimate, trains: bool
+    ) -> StepProfile:
         source, peak, saved, loss = model.figures(memory.other * self._queue.device.is_accelerator)
-        saved += sum(m.figures().saved for m in models if m is not model and m.inventory.is_trained)
+        others = [m for m in models if m is not model and not m.inventory.is_forward_only]
+        saved += sum(each.figures().saved for each in others)
         is_small = model.input.nbytes < SMALLEST_MOVED and source is not Evidence.SHAPES
         return StepProfile(
             offloadable=self._offloadable(models),
@@ -167,6 +195,10 @@ class StepPlanner:
             too_small=saved * is_small,
             optimizer_operands=self._optimizers.operand_bytes,
             source=source.value,
+            trains=trains,
+            idle_in_use=_idle_in_use(model, models),
+            cache=self.lender.cache_bytes,
+            layers=len(model.offloader.model.layers),
         )
 
     def _limits(self, model: Fitting, models: _Models) -> StepLimits:
@@ -176,6 +208,14 @@ class StepPlanner:
         return StepLimits(model.may_offload_state, model.may_tile, ram, max(lacked, default=0))
 
     # Carrying it out
+
+    def _make_way(self, nbytes: float) -> None:
+        """Evicts what the passes that await their backward have saved, until so much is free."""
+        models: list[Any] = self._optimizers.models.alive()
+        for model in models:
+            if waiting := model.live.waiting():
+                resident = model.offloader.resources.ledger.resident
+                carry_out(waiting[-1].evict_down_to(resident + self._memory.available() - nbytes))
 
     @exclusive
     def _place(self, models: _Models, placement: Placement) -> None:
@@ -203,7 +243,20 @@ class StepPlanner:
 
 def _knowledge(models: _Models) -> object:
     """Returns a value that changes when earlier batches' needs may have been overestimated."""
-    return [(m.layers.revision, m.inventory.is_trained, m.inventory.expects_state) for m in models]
+    known = [(model.layers.revision, model.inventory) for model in models]
+    return [(at, each.is_trained, each.is_forward_only, each.expects_state) for at, each in known]
+
+
+def _idle_in_use(model: Fitting, models: _Models) -> int:
+    """Returns the weights of forward-only models that this one's pass may hold, if all can leave.
+
+    Those are its own on their way, or else another's head, which lazy logits keep.
+    """
+    own = model.offloadable(len(models) > 1)
+    if own.idle:
+        return prefetched_bytes(own.forward_only) + own.outside
+    others = [m.offloader for m in models if m is not model and m.inventory.is_forward_only]
+    return max((nbytes_of(weight) for each in others for weight in each.outside), default=0)
 
 
 def _unmade_state(models: _Models) -> int:
@@ -213,7 +266,10 @@ def _unmade_state(models: _Models) -> int:
 def _parts(models: _Models, placement: Placement) -> list[tuple[Fitting, Placement]]:
     counts = [len(each.offloader.model.layers) for each in models]
     starts = itertools.accumulate(counts, initial=0)
-    return [(each, placement.of_layers(*span)) for each, *span in zip(models, starts, counts)]
+    return [
+        (each, placement.of_layers(start, count, each.inventory.is_forward_only))
+        for each, start, count in zip(models, starts, counts)
+    ]
 
 
 def _leaving(models: _Models, placement: Placement) -> tuple[list[Tensor], float]:
@@ -221,7 +277,7 @@ def _leaving(models: _Models, placement: Placement) -> tuple[list[Tensor], float
     weights, others = list[Tensor](), placement.state
     for model, part in _parts(models, placement):
         leaving, with_gradients = model.offloader.chosen(part)
-        weights += itertools.chain(*leaving.values())
+        weights += itertools.chain(*leaving.values(), model.offloader.outside * part.outside)
         others += sum(map(nbytes_of, itertools.chain(*with_gradients.values())))
     return weights, others
 
