@@ -100,7 +100,7 @@ class TiledBackward:
             adder = (
                 RunningSums(self._trained, self._matrices, self._totals)
                 if rounds is None
-                else ExactSums(parts, self._totals)
+                else ExactSums(parts, self._totals, program.skips_rows)
             )
             for tile in program.tiles(tiling.rows):
                 arguments = tile, adder, number == 0, host
@@ -185,7 +185,7 @@ class TiledBackward:
             if op in self._unread:
                 results = [_UnreadGemm.apply(*operands[:2])]
             else:
-                results = list(run_op(op, operands, tile))
+                results = list(self._program.run_on_a_tile(op, operands, tile))
             if not host.device.is_accelerator:
                 # glibc may put each tensor in new pages, so a tile could take as much as them all.
                 host.trim()
@@ -224,8 +224,7 @@ class TiledBackward:
     def _fill(self, end: Input, gradient: Tensor, tile: range) -> None:
         rows = self._row_ends[end]
         if end not in self._totals:
-            skips_rows = all(value.op.rows.chosen is not None for value in self._program.targets)
-            make = gradient.new_zeros if skips_rows else gradient.new_empty
+            make = gradient.new_zeros if self._program.skips_rows else gradient.new_empty
             self._totals[end] = make(rows.count, end.width)
         self._totals[end][rows.span(tile)] = gradient
 
@@ -245,7 +244,7 @@ class _UnreadGemm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, matrix: Tensor) -> Tensor:
         ctx.matrix = matrix
-        return rows.new_zeros(len(rows), matrix.size(1))
+        return rows.new_zeros(()).expand(len(rows), matrix.size(1))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -1,11 +1,13 @@
 """Runs recorded operations on one tile of rows at a time."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
 from ..recompute.operators import results_of
+from . import shortcuts
 from .graph import ALIGNMENT, Form, Input, Op, RowValue, ops_behind
 
 # Called in place of each operation's function, with the operation, its operands and the tile.
@@ -28,6 +30,15 @@ class Program:
         self.total_rows = targets[0].op.rows.total
         values = [inp.value for op in self.ops for inp in op.inputs if inp.value is not None]
         self._readers = Counter(value.key for value in (*values, *targets))
+
+    @functools.cached_property
+    def _uncast(self) -> set[Op]:
+        return shortcuts.cancelling_casts(self.ops, self.targets)
+
+    @property
+    def skips_rows(self) -> bool:
+        """Returns whether its tiles may leave some out."""
+        return all(value.op.rows.chosen is not None for value in self.targets)
 
     @property
     def row_bytes(self) -> int:
@@ -64,11 +75,15 @@ class Program:
             if op.check is not None:
                 op.check(*(None if inp.by_rows else matrices[inp] for inp in op.inputs))
 
+    def run_on_a_tile(self, op: Op, operands: list[Tensor], tile: range) -> Sequence[Tensor]:
+        """Acts as ``run_op``, but takes the shortcuts."""
+        return [shortcuts.uncast(*operands)] if op in self._uncast else run_op(op, operands, tile)
+
     def run(
-        self, matrices: Mapping[Input, Tensor], tile: range, runner: Runner = run_op
+        self, matrices: Mapping[Input, Tensor], tile: range, runner: Runner | None = None
     ) -> list[Tensor]:
         """Returns the targets on one tile. Every other value is freed after its last reader."""
-        readers = self._readers.copy()
+        readers, runner = self._readers.copy(), runner or self.run_on_a_tile
         alive: dict[tuple[int, int], Tensor] = {}
 
         def operand(op: Op, inp: Input) -> Tensor:

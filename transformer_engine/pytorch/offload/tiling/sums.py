@@ -134,7 +134,10 @@ def _sums(
 class ExactSums:
     """Owns one round's gathered operands. See Note [Exact sums]."""
 
-    def __init__(self, parts: Sequence[SumPart], totals: dict[Input, Tensor]) -> None:
+    def __init__(
+        self, parts: Sequence[SumPart], totals: dict[Input, Tensor], skips_rows: bool
+    ) -> None:
+        self._skips_rows = skips_rows  # which then count for nothing
         self.ops: dict[Op, list[SumPart]] = {}  # those whose operands and gradients it takes
         for part in parts:
             self.ops.setdefault(part.op, []).append(part)
@@ -191,8 +194,9 @@ class ExactSums:
                 totals[inp][..., columns] = piece
 
     def _gather(self, name: tuple[object, ...], piece: Tensor, op: Op, span: slice) -> None:
-        if name not in self._gathered:  # the tiles may skip rows, which then count for nothing
-            self._gathered[name] = piece.new_zeros(op.rows.count, piece.size(1))
+        if name not in self._gathered:
+            make = piece.new_zeros if self._skips_rows else piece.new_empty
+            self._gathered[name] = make(op.rows.count, piece.size(1))
         if self._filled.get(name) != span:
             self._gathered[name][span] = piece.detach()
             self._filled[name] = span
