@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import transformer_engine.pytorch as te
 from tests.offload import writers
+from tests.offload.quantised import import_bitsandbytes
 from tests.offload.state import (
     WEIGHT,
     WIDE,
@@ -613,7 +614,7 @@ def torchao_layer():
 
 
 def four_bit_layer():
-    bnb = pytest.importorskip("bitsandbytes")
+    bnb = import_bitsandbytes()
     options = {"bias": False, "compute_dtype": torch.float32, "quant_type": "nf4"}
     return Adapter(bnb.nn.Linear4bit(4 * WIDE, 2 * WIDE, **options))
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch import autograd_state, module_calls, patches
+from ..._torch import autograd_state, function_calls, module_calls, patches
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.offloader import LayeredModel
@@ -16,7 +16,7 @@ from ..policy.fitting import Fitting
 from ..runtime.engine import Engine
 from ..tiling import boundaries, edits
 from ..tiling.kept import KeptTensors
-from ..tiling.lazy import mark
+from ..tiling.lazy import mark, record_opaque
 from ..tiling.scope import Scope
 from . import discovery
 from .module_hooks import PartHook
@@ -68,12 +68,21 @@ class TileHooks:
         self._scope = Scope(TileHost(self._engine, is_in_a_layer))
         self._kept.add(self._scope)
         self._scope.open()
+        if is_in_a_layer:
+            function_calls.watch(self)
+
+    def around_function(
+        self, function: type, args: Any, kwargs: Any, apply: function_calls.Apply
+    ) -> Any:
+        result = NotImplemented if self._scope is None else record_opaque(function, args, kwargs)
+        return apply() if result is NotImplemented else result
 
     def detach(self) -> None:
         """Closes any scope, and leaves torch as it was. Lazy tensors stay readable."""
         self.abandon()
         self._kept.keep_all()
         patches.release(self._kept)
+        patches.release(self)
 
     def abandon(self) -> None:
         """Closes the scope, if one is open, and materializes nothing."""
@@ -168,9 +177,7 @@ class TileHooks:
 
 
 def _can_be_tiled(layer: nn.Module) -> bool:
-    """Refuses quantised weights, whose own Function would materialize every input."""
-    is_plain = all(type(each).__module__.startswith("torch.") for each in layer.parameters())
-    return is_plain and not any(map(module_calls.is_compiled, layer.modules()))
+    return not any(map(module_calls.is_compiled, layer.modules()))
 
 
 def _outside(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[nn.Module]:

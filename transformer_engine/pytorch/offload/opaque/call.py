@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..._torch import autocasting, function_calls, private
 from ..params.offloaded_param import is_closed, own_class, param_of
 from ..params.offloaded_tensor import OffloadedTensor
-from ..platform.views import has_plain_storage
+from ..platform.views import has_plain_storage, is_a_record
 from .python_state import PythonState
 
 _Builder = Callable[[Sequence[Tensor]], Any]
@@ -57,7 +57,7 @@ class Arguments:
             return lambda tensors: kind(item(tensors) for item in items)
         if kind is dict:
             return self._take_table(value, depth, is_attribute)
-        if callable(value) or kind.__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+        if not is_a_record(value):
             raise CannotRepeat(f"it is given a {kind.__name__}")
         attributes = self._take_table(vars(value), depth)
         return lambda tensors: _with_attributes(object.__new__(kind), attributes(tensors))

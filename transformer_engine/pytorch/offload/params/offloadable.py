@@ -91,7 +91,7 @@ def _can_move(parameter: Tensor, where: torch.device, may_copy: bool) -> bool:
         return False
     if not has_plain_storage(parameter):
         return any(
-            is_arriving or can_be_offloaded(t, where) for t in large_parts(parameter).values()
+            is_arriving or can_be_offloaded(part.tensor, where) for part in large_parts(parameter)
         )
     if is_arriving or parameter.nbytes < SMALLEST_MOVED:
         return parameter.nbytes >= SMALLEST_MOVED

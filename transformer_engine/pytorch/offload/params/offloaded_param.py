@@ -133,6 +133,8 @@ class OffloadedParam:
         tensor, old = self.tensor, self.handle
         if (source := param_of(value)) is not None:
             value = source.as_offloaded_tensor()
+        if type(value) is OffloadedTensor and (value.handle, value.geometry) == (old, self._view):
+            return None  # as bitsandbytes does after each 8-bit product
         value = value.real_tensor() if type(value) is OffloadedTensor else value
         with private.no_torch_function():
             private.tensor_data.__set__(tensor, value)

@@ -59,8 +59,8 @@ class SavedWeightHandle(PersistentHandle):
     def _take_over(self, storage: torch.UntypedStorage) -> Stay | None:
         """Guards the tensors that show the storage, or returns why it has to stay."""
         holders = self.holders.alive()
-        parts = [(w, *part) for w in holders for part in weights.large_parts(w).items()]
-        parts = [(w, name, part) for w, name, part in parts if _shows(part, storage)]
+        parts = [part for holder in holders for part in weights.large_parts(holder)]
+        parts = [part for part in parts if _shows(part.tensor, storage)]
         owners = {id(t): t for t in (*holders, *(part for *_, part in parts)) if _shows(t, storage)}
         if tensor_state.tensors_sharing(storage) > len(owners) or storage.nbytes() == 0:
             return Stay.SHARED

@@ -133,6 +133,12 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor] | None:
     return {name: value for name, value in inner.items() if isinstance(value, Tensor)}
 
 
+def is_a_record(value: Any) -> bool:
+    """Returns whether it is a plain object, with all its state in attributes and no call."""
+    is_plain = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+    return is_plain and not callable(value)
+
+
 def tensors_of(module: nn.Module) -> list[Tensor]:
     """Returns the parameters and buffers, even where Megatron's DDP hides ``buffers()``."""
     return [*module.parameters(), *nn.Module.buffers(module)]

@@ -1,5 +1,6 @@
 """Finds how much memory a layer needs before it has ever run, by running it on fake tensors."""
 
+import copy
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from ..._torch import checkpoint_bypass, dispatch, fake_calls, private
 from ..._torch.compiler import never_compiled
-from ..params.offloaded_param import own_class
+from ..params.offloaded_param import OWNER, own_class
+from ..params.offloaded_tensor import OffloadedTensor
 from ..platform.notices import log
-from ..platform.views import has_plain_storage, tensors_in, tensors_of
+from ..platform.views import has_plain_storage, is_a_record, tensors_in, tensors_of
 from .side_effects import CannotUndo, SideEffects
 
 # Unlike their kernels, these take fake tensors of mixed dtypes.
@@ -64,7 +66,7 @@ class _Allocations(dispatch.OperatorMode):
 
 
 def measure(layer: nn.Module, arguments: Any, where: torch.device) -> LayerBytes | None:
-    """Returns None if the layer cannot run so, as when it depends on values or is quantised.
+    """Returns None if the layer cannot run so, as when it depends on values.
 
     It runs on a thread of its own, which has none of the caller's hooks, modes and checkpoints.
     """
@@ -78,15 +80,37 @@ def measure(layer: nn.Module, arguments: Any, where: torch.device) -> LayerBytes
             return None
 
 
+def _fake_of(tensor: Any) -> Tensor:
+    """Returns a fake with the attributes of a quantised weight, or a wrapper around fakes."""
+    if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "device_mesh"):
+        names, rest = tensor.__tensor_flatten__()
+        inner = {name: _fake_of(getattr(tensor, name)) for name in names}
+        return type(tensor).__tensor_unflatten__(inner, rest, tensor.shape, tensor.stride())
+    if not (has_plain_storage(tensor) or type(tensor) is OffloadedTensor):
+        raise RuntimeError(f"it has a {type(tensor).__name__}")
+    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if own_class(tensor) not in (Tensor, nn.Parameter, OffloadedTensor):
+        vars(twin).update(
+            {key: _with_fakes(item) for key, item in vars(tensor).items() if key != OWNER}
+        )
+    return twin.requires_grad_(tensor.requires_grad)
+
+
+def _with_fakes(value: Any) -> Any:
+    if is_a_record(value):
+        value = copy.copy(value)
+        vars(value).update({key: _with_fakes(item) for key, item in vars(value).items()})
+    return _fake_of(value) if isinstance(value, Tensor) else value
+
+
 def _measure(layer: nn.Module, arguments: Any, where: torch.device, dtype: Any) -> LayerBytes:
     fakes: dict[int, Tensor] = {}
 
     def fake(tensor: Tensor) -> Tensor:
-        with private.no_torch_function():
-            if own_class(tensor) not in (Tensor, nn.Parameter) or not has_plain_storage(tensor):
-                raise RuntimeError(f"it has a {type(tensor).__name__}")
-            twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            return fakes.setdefault(id(tensor), twin.requires_grad_(tensor.requires_grad))
+        if id(tensor) not in fakes:
+            with private.no_torch_function():
+                fakes[id(tensor)] = _fake_of(tensor)
+        return fakes[id(tensor)]
 
     torch.autocast_increment_nesting()  # or the end of our block would empty the shared cache
     autocast = torch.autocast(where.type, dtype, enabled=dtype is not None, cache_enabled=False)

@@ -105,7 +105,14 @@ def shapes_in(module: nn.Module) -> list[tuple[torch.Size, bool]]:
         return [(parameter.shape, parameter.requires_grad) for parameter in parameters]
 
 
+def _is_packed(linear: nn.Linear) -> bool:
+    return not any(shape[-1:] == (linear.in_features,) for shape, _ in shapes_in(linear))
+
+
 def _width_of(layer: nn.Module) -> int:
     """Returns the elements, for one token, that go into and come out of the layer's matrices."""
     matrices = [shape[-2:] for shape, _ in shapes_in(layer) if len(shape) > 1]
+    for part in layer.modules():  # a packed weight has another shape than its matrix
+        if isinstance(part, nn.Linear) and _is_packed(part):
+            matrices.append(torch.Size([part.out_features, part.in_features]))
     return sum(sum(shape) for shape in matrices if _THIN * min(shape) > max(shape))
