@@ -106,6 +106,7 @@ class Op:
     """A function from tiles and weights to tiles. Its values refer to it, and not it to them."""
 
     name = ""  # of its operator or function
+    working_copies = 1.5  # of its operands and results, that it works in unless it is a GEMM
     sealed_at: int | None = None  # the serial when a result with a gradient first materialized
     saves_nothing = False  # its backward reads neither its inputs nor its results
     check: Callable[..., None] | None = None  # takes its weights, before each run over the tiles

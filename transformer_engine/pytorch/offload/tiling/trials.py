@@ -22,7 +22,6 @@ from ..recompute.operators import results_of
 from .graph import Form, Input, Op
 
 _MOST_LENGTHS = 4  # of a selection's tiles. Past that, each is rounded down to a power of two.
-_WORKING_COPIES = 1.5  # of its operands and results, that any operation but a GEMM works in
 
 
 class MixesRows(Exception):
@@ -191,7 +190,7 @@ def of_rows(op: Op, lengths: Sequence[int], has_backward: bool) -> list[Trial]:
     forward = Trial(op.name, functools.partial(_forward, op), operands, results, total, lengths)
     places = [i for i, inp in enumerate(op.inputs) if inp.by_rows and inp.requires_grad]
     if op.form is not Form.GEMM:
-        forward = forward._replace(copies=_WORKING_COPIES, is_opaque=op.check is not None)
+        forward = forward._replace(copies=op.working_copies, is_opaque=op.check is not None)
     if not (has_backward and places):
         return [forward]
     name, gradients = f"the gradient of {op.name}", tuple(operands[place] for place in places)
