@@ -174,6 +174,7 @@ class ParamOffloader:
                 stores.pinned.record_freed(min(freed, sum(map(weights.nbytes_of, parameters))))
             for weight in parameters:
                 weights.start(weight, self._queue, self.resources, stays=id(weight) not in leaving)
+            weights.offload_aliases(self.model.layers[index])
         for parameter in self.gradients.layers.get(index, ()):
             self.gradients.take(parameter)
         self._queue.evict_unused()
