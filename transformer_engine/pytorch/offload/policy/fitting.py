@@ -3,7 +3,7 @@
 import contextlib
 import math
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..plan import step
 from ..plan.goals import Goal
@@ -20,9 +20,11 @@ from .base import Surroundings
 from .capped import LivePasses
 from .inventory import Inventory
 from .overruns import Overruns
+from .second_logits import SecondLogits
 from .tile_room import TileRoom
 
 _BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
+_BYTES_FOR_TWO_LOGITS = 80  # a student's and a teacher's, in a Jensen-Shannon divergence
 
 
 class FirstInput(NamedTuple):
@@ -72,6 +74,7 @@ class Fitting:
         self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
         self.tile_room = TileRoom(around, self._overruns)
+        self.second_logits = SecondLogits()
         self.trials = Trials(around.resources.notices)
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
 
@@ -144,11 +147,24 @@ class Fitting:
         """Returns whether a loss over so many logits runs in tiles."""
         waiting, loss = self.live.waiting(), _BYTES_FOR_A_LOGIT * logits
         saved = waiting[-1].saved_bytes * self.live.in_flight if waiting else 0
-        self.tiles_loss |= step.tiles_the_loss(self.plan, self.profile, loss, saved)
+        plan = self.plan
+        if self._expects_second_logits():  # which the plan has not allowed for
+            plan, loss = plan._replace(keeps_everything=False), _BYTES_FOR_TWO_LOGITS * logits
+        self.tiles_loss |= step.tiles_the_loss(plan, self.profile, loss, saved)
         if self.tiles_loss != self._tiled_the_last_loss:
             self._tiled_the_last_loss = self.tiles_loss
             logger.info(step.describe_loss(self.plan, self.tiles_loss, loss, saved))
         return self.tiles_loss
+
+    def _expects_second_logits(self) -> bool:
+        models: list[Any] = self.inventory.optimizers.models.alive()
+        others = [m for m in models if m is not self and not m.offloader.moved_away]
+        sizes = self.offloader.sizes
+        has_untried_adapters = not self.has_had_backward and sizes.stepped < sum(sizes.frozen)
+        self.second_logits.record_pass(self.input.tokens)
+        return self.second_logits.are_expected(
+            self.input.vocabulary, [m.input.vocabulary for m in others], has_untried_adapters
+        )
 
     @property
     def is_hopeless(self) -> bool:
@@ -197,6 +213,7 @@ class Fitting:
 
     def after_step(self) -> None:
         self.inventory.expects_state = False
+        self.second_logits.after_step()
         self._overruns.record_optimizer_step()
 
     def _describe(self, log: PassLog, working: int, loss: int) -> Memory:
