@@ -127,8 +127,10 @@ class Driver:
     # Passes
 
     @never_compiled
-    def _enter_ancestor(self, module: nn.Module, *call: Any) -> None:
+    def _enter_ancestor(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if autograd_state.backward_id() is None:
+            if not self._running and (fitting := self.engine.fitting) is not None:
+                fitting.second_logits.has_labels = kwargs.get("labels") is not None
             self._enter(module, starts_pass=True)
 
     @never_compiled
