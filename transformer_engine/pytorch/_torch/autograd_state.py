@@ -59,6 +59,13 @@ def gradients(
     )
 
 
+def pull_back(output: Any, given: Tensor, input: Any) -> Tensor:
+    """Returns the gradient at one edge, given that at another, and keeps the graph."""
+    return private.run_backward(
+        (output,), (given,), True, False, (input,), False, accumulate_grad=False
+    )[0]
+
+
 def inside_autograd_function() -> bool:
     """Whether the forward of one is running, which unlike ``no_grad`` turns both modes off."""
     return not (private.is_forward_grad_on() or torch.is_inference_mode_enabled())

@@ -38,18 +38,21 @@ _ORIGINAL = inspect.getattr_static(_OWNER, "apply")
 
 @patches.Patch
 def _apply() -> Iterator[None]:
-    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
+    def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_undone:  # a program has kept this, and the compiler knows only the real one
+            return function.apply(*args, **kwargs)
         if function.__module__.partition(".")[0] in _SEEN_INTO:
             return apply_unheard(function, *args, **kwargs)
         return _tell(function, args, kwargs)
 
-    had_its_own = "apply" in vars(_OWNER)
+    had_its_own, is_undone = "apply" in vars(_OWNER), False
     _OWNER.apply = classmethod(apply)
     yield
     if had_its_own:
         _OWNER.apply = _ORIGINAL
     else:
         del _OWNER.apply
+    is_undone = True
 
 
 @never_compiled

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
-from ..._torch import autocasting, function_calls, private
+from ..._torch import autocasting, autograd_state, function_calls, private
 from ..params.offloaded_param import is_closed, own_class, param_of
 from ..params.offloaded_tensor import OffloadedTensor
 from ..platform.views import has_plain_storage, is_a_record
@@ -139,3 +140,13 @@ class OpaqueCall:
         with private.with_torch_function():
             args, kwargs = self.arguments.build(tensors)
             return (args, kwargs), autocasting.call_under(self.autocast, call, *args, **kwargs)
+
+
+def linearized(
+    call: Callable[..., Sequence[Tensor]], rows: Tensor, weights: Sequence[Tensor]
+) -> Callable[[Tensor], Tensor]:
+    """Makes the call, and returns the function from its result's gradient to that of ``rows``."""
+    with torch.enable_grad():
+        rows = rows.new_zeros((), requires_grad=True) + rows.detach()  # no leaf holds its memory
+        edges = [get_gradient_edge(each) for each in (call(rows, *weights)[0], rows)]
+    return lambda gradient: autograd_state.pull_back(edges[0], gradient, edges[1])

@@ -25,8 +25,13 @@ class OperatorGuard(dispatch.OperatorMode):
     def allow(self, given: Any) -> None:
         self._own.update(_storages_in(given))
 
+    def holds_only(self, given: Any) -> bool:
+        """Returns whether all that the code made, but for single numbers, has been freed."""
+        return all(each.nbytes() <= 8 for each in set(self._own) - set(_storages_in(given)))
+
     def __enter__(self) -> Any:
         private.push_mode(self)
+        return self
 
     def __exit__(self, *error: Any) -> Any:
         dispatch.remove_mode(self)

@@ -18,7 +18,7 @@ from ..._torch.transforms import unobserved
 from ..platform.device import Device
 from ..platform.notices import log
 from ..tensors.checksums import checksum_under
-from .call import Arguments, CannotRepeat, OpaqueCall
+from .call import Arguments, CannotRepeat, OpaqueCall, linearized
 from .guard import OperatorGuard
 from .operands import are_close, is_same, random_like
 from .python_state import PythonState
@@ -37,6 +37,7 @@ class Verdict(NamedTuple):
     is_a_tuple: bool = False
     saved_results: Sequence[int] = ()
     reuses_memory: bool = False  # its backward writes over its inputs or the incoming gradient
+    is_linear: bool = False  # its graph holds nothing of its one input, so serves any other too
 
 
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
@@ -101,11 +102,15 @@ class _Trial:
                     raise CannotRepeat("it draws random numbers")
                 self._found = self._found._replace(repeats=True)
                 self._try_rows(operands, first)
+                self._try_linearity(operands, first)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # if the call is at fault, running it for real will say so
-            what = "tiled" if self._found.repeats else "recomputed or tiled"
-            log.info("%s cannot be %s: %s", self._call.name, what, str(error).partition("\n")[0])
+            if not self._found.is_by_rows:
+                what = "tiled" if self._found.repeats else "recomputed or tiled"
+                log.info(
+                    "%s cannot be %s: %s", self._call.name, what, str(error).partition("\n")[0]
+                )
         finally:
             self._device.set_random_state(random_state)
             if not self._found.repeats:
@@ -146,13 +151,30 @@ class _Trial:
             later = tensor.flatten(0, -2)[_TOKENS // 3 :]
             return later[(None,) * (len(self._leading) - 1)]
 
-        dtypes = [each.dtype for each in (*operands, *first)] + [
-            dtype for _, dtype in self._call.autocast
-        ]
+        dtypes = [each.dtype for each in (*operands, *first)]
+        dtypes += dict(self._call.autocast).values()
         pairs = zip(self._run(operands, tile), map(tile, first))
         if not all(are_close(*pair, dtypes) for pair in pairs):
             raise CannotRepeat("a token's result depends on its place, or on the number of tokens")
         self._found = self._found._replace(is_by_rows=True)
+
+    def _try_linearity(self, operands: list[Tensor], first: list[Tensor]) -> None:
+        if (
+            self._rows != [0]
+            or any(self._trains[1:])
+            or len(first) != 2
+            or self._found.reuses_memory
+        ):
+            return
+        rows, weights = _outliers(operands[0]), operands[1:]
+        with OperatorGuard(weights) as guard, _noting_saves() as saved:
+            pull_back = linearized(self._call, rows, weights)
+        incoming = random_like(first[0], first[0].shape, len(operands))
+        saved.clear()
+        if guard.holds_only(weights) and all(
+            is_same(pull_back(incoming), first[1]) for _ in range(2)
+        ):
+            self._found = self._found._replace(is_linear=True)
 
     def _run(
         self, operands: list[Tensor], change: Any = lambda t: t, has_backward: bool = True

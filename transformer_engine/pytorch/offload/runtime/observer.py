@@ -50,7 +50,8 @@ class Observer(dispatch.OperatorMode):
         self, function: type, args: Any, kwargs: Any, apply: function_calls.Apply
     ) -> Any:
         returned = apply()
-        is_ours = not self.is_paused and dispatch.is_on_the_stack(self)
+        is_plain = all(type(each) is Tensor for each in results_of(returned))
+        is_ours = is_plain and not self.is_paused and dispatch.is_on_the_stack(self)
         is_in_forward = is_ours and torch.is_grad_enabled() and autograd_state.backward_id() is None
         if is_in_forward and (replays := self._replays_for(args)) is not None:
             title, name = replays.name_operator(function.__name__, True)
@@ -136,7 +137,7 @@ def _add_function(
 ) -> None:
     """Makes a step of an autograd Function that has run. See Note [Opaque calls]."""
     tape, results = replays.tape, results_of(returned)
-    if not all(type(each) is Tensor and not tape.has_maker(each) for each in results):
+    if any(map(tape.has_maker, results)):
         return
     tensors: list[Tensor] = []
     with private.no_torch_function(), suppress(CannotRepeat):

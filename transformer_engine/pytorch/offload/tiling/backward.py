@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from ..._torch import autograd_state, data_assignments, kernel_settings
-from . import sizes, sums
+from . import shortcuts, sizes, sums
 from .edits import SourceEdits
-from .graph import Form, Input, Op, RowValue, is_saved_by, ops_behind
+from .graph import Input, Op, RowValue, is_saved_by, ops_behind
 from .host import Host, TileRequest
 from .program import Program, run_op
 from .rules import is_in_order
@@ -77,7 +77,7 @@ class TiledBackward:
             for inp in op.inputs
             if inp.requires_grad and inp.by_rows and not _passes_gradient_on(inp)
         }
-        self._unread = _unread_gemms(program, self._live)
+        self._unread = shortcuts.UnreadProducts(program.ops, self._live)
         self._totals: dict[Input, Tensor] = {}
 
     def run(self, host: Host) -> dict[Input, Tensor]:
@@ -183,7 +183,7 @@ class TiledBackward:
                 if inp in adder.leaves or (is_first_round and inp in self._row_ends):
                     leaves[inp] = operands[place].requires_grad_()
             if op in self._unread:
-                results = [_UnreadGemm.apply(*operands[:2])]
+                results = [self._unread.stand_in(op, operands)]
             else:
                 results = list(self._program.run_on_a_tile(op, operands, tile))
             if not host.device.is_accelerator:
@@ -227,25 +227,3 @@ class TiledBackward:
             make = gradient.new_zeros if self._program.skips_rows else gradient.new_empty
             self._totals[end] = make(rows.count, end.width)
         self._totals[end][rows.span(tile)] = gradient
-
-
-def _unread_gemms(program: Program, live: set[Op]) -> set[Op]:
-    """Returns the GEMMs whose results backward does not read, such as an MLP's last one."""
-    read: set[Op] = set()
-    for op in reversed(program.ops):
-        if op in read or not op.saves_nothing or op.trained_weights or op not in live:
-            read.update(inp.value.op for inp in op.inputs if inp.value is not None)
-    return {op for op in live if op.form is Form.GEMM and op not in read}
-
-
-class _UnreadGemm(torch.autograd.Function):
-    """Takes a GEMM's place in the graph, and returns zeros instead of computing its result."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, matrix: Tensor) -> Tensor:
-        ctx.matrix = matrix
-        return rows.new_zeros(()).expand(len(rows), matrix.size(1))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.mm(ctx.matrix.t()), None

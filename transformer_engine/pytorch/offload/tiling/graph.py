@@ -109,6 +109,7 @@ class Op:
     working_copies = 1.5  # of its operands and results, that it works in unless it is a GEMM
     sealed_at: int | None = None  # the serial when a result with a gradient first materialized
     saves_nothing = False  # its backward reads neither its inputs nor its results
+    is_linear = False  # it is opaque, and one tile's graph serves any other of its length
     check: Callable[..., None] | None = None  # takes its weights, before each run over the tiles
     leading: Sequence[int] = (-1,)  # the shape of its rows in the model, less the last dimension
 

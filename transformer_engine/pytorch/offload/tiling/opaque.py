@@ -57,6 +57,7 @@ def trace(function: Any, host: Host, /, *args: Any, **kwargs: Any) -> Any:
     op = results[0].content.op
     op.name = call.name
     op.saves = list(op.inputs), list(verdict.saved_results)
+    op.is_linear = verdict.is_linear
     op.check = _FixedTokens(op, on_tiles, host, tensors).check
     return tuple(results) if verdict.is_a_tuple else results[0]
 

@@ -54,9 +54,12 @@ def choose_tiling(
 
 
 def choose_parts(ops: Sequence[Op], host: Host, result_bytes: int) -> list[sums.SumPart]:
-    """Cuts the sums of ``ops`` by columns, as far as the limit asks and their bits allow."""
+    """Cuts the sums of ``ops`` by columns, as far as the limit asks and their bits allow.
+
+    The earliest come first, since only the first round has to take gradients back that far anyway.
+    """
     least = sums.whole_bytes(ops) / sums.MOST_ROUNDS
-    return [part for op in reversed(ops) for part in _parts_of(op, least, host, result_bytes)]
+    return [part for op in ops for part in _parts_of(op, least, host, result_bytes)]
 
 
 def _parts_of(op: Op, least_bytes: float, host: Host, result_bytes: int) -> list[sums.SumPart]:
