@@ -33,7 +33,7 @@ class PlanBook:
         self._resources = resources
         self._first_seen: dict[ForecastKey, Forecast] = {}  # as a rule, its replays were timed
         self._layers: dict[ForecastKey, Sequence[LayerRecord]] = {}
-        self._plans: dict[tuple[ForecastKey, ActivationLimit | None, int, int], Plan] = {}
+        self._plans: dict[tuple[ForecastKey, ActivationLimit | None, int, int, int], Plan] = {}
 
     def retime(self, timed: PassLog, ratios: Sequence[float]) -> None:
         self.profile, self._layers, self._plans = self.profile.retimed(timed, ratios), {}, {}
@@ -56,7 +56,7 @@ class PlanBook:
             own = ActivationLimit(own.cap // passes, min(own.between / passes, left))
         if own is not None and min(own) >= planned:
             own = ActivationLimit(planned)  # one plan serves for any room that is enough
-        key = forecast.key, own, passes, streamed_bytes
+        key = forecast.key, own, passes, streamed_bytes, self._resources.cached_bytes
         if key not in self._plans:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
@@ -97,7 +97,8 @@ class PlanBook:
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
         pool = self._resources.stores.pool  # the CPU has none, and no other tier to plan for
-        host_bytes = math.inf if pool is None else _HOST_SHARE * pool.room / passes
+        in_the_pool = math.inf if pool is None else pool.room - self._resources.cached_bytes
+        host_bytes = _HOST_SHARE * max(0, in_the_pool) / passes
         if plan.offloaded_bytes <= host_bytes:
             return plan
         disk = self._resources.measure_disk()

@@ -45,6 +45,7 @@ from ..tensors.packed import PackedActivation, PackedInPlace
 from ..tensors.resources import DeviceResources, warn_if_in_memory
 from ..tensors.trace import Activity, Trace
 from .backward import Backward
+from .caches import Caches
 from .checkpoints import CheckpointRule
 from .failures import Failures
 from .manager import DeviceManager
@@ -126,6 +127,7 @@ class Engine:
         self.manager, self.resources, self.policy = manager, resources, policy
         self.offloader, self.fitting = offloader, fitting
         self.weights, self._failures = weights, failures
+        self._caches = Caches(resources)
         manager.join(self)
         if policy.has_memory_budget and policy.recompute and self._checkpoints is not None:
             checkpoint_bypass.watch(self._checkpoints)
@@ -222,10 +224,16 @@ class Engine:
         return True
 
     @never_compiled
-    def begin_layer(self, place: int | None = None, module: nn.Module | None = None) -> None:
-        """Opens a layer. ``enable_offload`` gives its module, and its place among the layers."""
+    def begin_layer(
+        self, place: int | None = None, module: nn.Module | None = None, arguments: Any = None
+    ) -> None:
+        """Opens a layer. ``enable_offload`` gives its place, its module and that one's call."""
         caller = module_calls.innermost_module() if module is None else None
         self._begin_layer(place, Site(module, caller, private.node_count()))
+        fitting = self.fitting
+        is_tight = fitting and fitting.may_offload_state and not fitting.plan.keeps_everything
+        if is_tight and module is not None and arguments and not module_calls.is_compiled(module):
+            self._caches.begin_layer(*arguments)
 
     @unobserved
     def _begin_layer(self, place: int | None, site: Site) -> None:
@@ -307,6 +315,7 @@ class Engine:
             return
         pass_ = recorder.pass_
         pass_.log.trace.tick(Activity.ELSEWHERE)
+        self._caches.end_layer()
         recorder.close()
         self._first_node_outside = private.node_count()
         is_last = len(pass_.log.layers) == self.settings.model_layers
@@ -328,6 +337,7 @@ class Engine:
 
     @unobserved
     def end_forward(self) -> None:
+        self._caches.end_forward()
         move_postponed(self.resources)
         if (pass_ := self._open()) is not None:
             carry_out(pass_.policy.end_forward())
@@ -343,6 +353,7 @@ class Engine:
     def end_pass(self) -> None:
         """Has the next layer begin a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
+        self._caches.forget_layer()
         if self._checkpoints is not None:
             self._checkpoints.leave_layer()
 
@@ -358,6 +369,7 @@ class Engine:
             resources.ledger.begin_step()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
+        self._caches.begin_pass()
         policy = self.policy.begin_pass(
             log, self.offloader.backward_bytes() if self.offloader else 0
         )

@@ -37,6 +37,7 @@ class DeviceResources:
         self.trace = Trace(device, self.ledger)
         # The handles that are to leave once the program lets go, and whether each is to be evicted.
         self.postponed: dict[Charge, bool] = {}
+        self.cached_bytes = 0  # the most that the program's caches have needed of the stores
         self.tracing_thread: int | None = None  # that ran the latest layer with offloaded weights
         self._stores = stores
 
