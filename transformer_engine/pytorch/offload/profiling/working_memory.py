@@ -126,9 +126,13 @@ class AllocatorWatch:
         self._recent = Bounds()
         self._peak = Bounds()
 
-    def sample(self, growth: int = 0) -> None:
-        """Reads the allocator. The resident bytes have just grown by ``growth``."""
-        now, last = self._device.usage(), self._last
+    def sample(self, growth: int = 0, was_one_off: bool = False) -> None:
+        """Reads the allocator. The resident bytes have just grown by ``growth``.
+
+        What came and went since the last reading does not count if it ``was_one_off``.
+        """
+        now = self._device.usage()
+        last = now if was_one_off else self._last
         resident = self._ledger.resident
         other = now.used - resident
         at_peak = now.peak - (resident - growth)
