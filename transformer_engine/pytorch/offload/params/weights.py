@@ -32,13 +32,13 @@ class Part(NamedTuple):
     tensor: Tensor
 
 
-def _held_by(owner: Any, depth: int = _DEEPEST) -> Iterator[Part]:
+def held_by(owner: Any, depth: int = _DEEPEST) -> Iterator[Part]:
     """Yields the tensors in its attributes and theirs. It leaves out modules and Parameters."""
     for name, value in list(vars(owner).items()):
         if type(value) in (Tensor, OffloadedTensor):
             yield Part(owner, name, value)
         elif depth > 1 and is_a_record(value) and not name.startswith("_"):
-            yield from _held_by(value, depth - 1)
+            yield from held_by(value, depth - 1)
 
 
 def _is_packed(weight: Tensor) -> bool:
@@ -51,7 +51,7 @@ def large_parts(weight: Tensor) -> list[Part]:
     """Returns the parts of a quantised weight that are worth moving."""
     with private.no_torch_function():
         if _is_packed(weight):
-            parts = [part for part in _held_by(weight) if not _shows(part.tensor, weight)]
+            parts = [part for part in held_by(weight) if not _shows(part.tensor, weight)]
         else:
             parts = [Part(weight, *item) for item in (inner_tensors(weight) or {}).items()]
         return [part for part in parts if part.tensor.nbytes >= SMALLEST_MOVED]
@@ -105,7 +105,7 @@ def offload_aliases(layer: nn.Module) -> None:
     with private.no_torch_function():
         for module in layer.modules():
             for weight in filter(_is_packed, filter(param_of, module.parameters(recurse=False))):
-                for owner, name, tensor in (*_held_by(weight), *_held_by(module)):
+                for owner, name, tensor in (*held_by(weight), *held_by(module)):
                     if type(tensor) is Tensor and _shows(tensor, weight):
                         (handle, *_) = handles_of(weight)
                         setattr(owner, name, OffloadedTensor(handle, View.of(tensor)))

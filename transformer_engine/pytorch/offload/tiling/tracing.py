@@ -72,8 +72,9 @@ def trace(
     Returns its results, flattened, and their structure, or None unless it treats each row alone.
     """
     args, kwargs = private.tree_map_only(Tensor, lambda t: tracers.get(id(t), t), (args, kwargs))
-    # The graph that autograd builds over the tracers is thrown away.
-    discard = saved_hooks.PackHook(lambda _: None)
+    # The graph that autograd builds over the tracers is thrown away. That of a source, such as the
+    # exponential of `kl_div`'s target, is not.
+    discard = saved_hooks.PackHook(lambda t: None if isinstance(t, Tracer) else t.detach())
     try:
         with torch.autograd.graph.saved_tensors_hooks(discard, lambda packed: packed):
             returned = function(*args, **kwargs)
