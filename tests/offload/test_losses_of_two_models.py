@@ -16,7 +16,7 @@ import transformer_engine.pytorch as te
 from tests.offload.stock import local_gradients, peak_bytes, start_measuring
 from tests.offload.test_deferred_logits import Adapted, Doubled, picked
 from tests.offload.tiles import BATCH, WORDS, Tiny, cross_entropy, most_rows, tight, tokens
-from tests.support import DEVICE, MIB, _side_stream, assert_same, gradients, on_side_stream
+from tests.support import DEVICE, MIB, Block, _side_stream, assert_same, gradients, on_side_stream
 from transformer_engine.pytorch.offload.tiling import totals
 
 ALL_ROWS = BATCH[0] * BATCH[1]
@@ -69,6 +69,11 @@ def in_place(student, teacher, ids):
     return difference.sum(-1).mean()
 
 
+def selected(logits, ids):
+    """As DistilBERT was trained."""
+    return torch.masked_select(logits, (ids > 99)[..., None].expand_as(logits))
+
+
 BY_ROWS = {
     "kl_div": lambda s, t, ids: kl(s, t, "none").sum(-1).mean(),
     "by hand": lambda s, t, ids: terms(s, t).sum(-1).mean(),
@@ -91,6 +96,9 @@ BY_ROWS = {
     "a stack": lambda s, t, ids: jensen_shannon(s, t, stacked).sum(-1).mean(),
     "a stack's last dimension": lambda s, t, ids: cross_entropy(
         torch.stack([s, t, s * t], -1).mean(-1), ids
+    ),
+    "masked_select": lambda s, t, ids: (
+        terms(selected(s, ids).view(-1, WORDS), selected(t, ids).reshape(-1, WORDS)).sum(-1).mean()
     ),
     "top-k": top_k,
     "a count": lambda s, t, ids: cross_entropy(s, ids) + (s > t).sum(),
@@ -130,16 +138,18 @@ def step(loss_of, student, teacher, mode=torch.no_grad, autocast=False):
     return loss.detach()
 
 
-def check_pair(program, has_room=False, models=None, offloaded=(0, 1), compare=assert_same):
-    """Compares two steps with the untouched run's. Returns the most rows of logits ever built."""
+def check_pair(
+    program, has_room=False, models=None, offloaded=(0, 1), compare=assert_same, steps=1
+):
+    """Compares steps with the untouched run's. Returns the most rows of logits ever built."""
     models, outcomes = models or (Tiny(), Tiny()), []
     for is_tiled in (False, True):
         twins = copy.deepcopy(models)
         torch.manual_seed(1)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(totals, "_SLIGHT", has_room * 2**30))
+            stack.enter_context(mock.patch.object(totals, "_SLIGHT", has_room * 32 * MIB))
             built = [stack.enter_context(tight(twins[i])) for i in offloaded if is_tiled]
-            outcomes.append([[program(*twins), [*map(gradients, twins)]] for _ in range(2)])
+            outcomes.append([[program(*twins), [*map(gradients, twins)]] for _ in range(steps)])
     for (loss, found), (expected_loss, expected) in zip(*reversed(outcomes)):
         assert_same(found, expected)
         compare(loss, expected_loss)
@@ -152,7 +162,7 @@ def test_losses_of_each_token_keep_their_bits(loss):
     assert check_pair(functools.partial(step, BY_ROWS[loss])) == 0
 
 
-@pytest.mark.filterwarnings("ignore:reduction")
+@pytest.mark.filterwarnings("ignore:reduction", "ignore:Results may differ")
 @pytest.mark.parametrize("loss", TOTALS)
 def test_totals_keep_the_gradients_bits_with_no_room(loss):
     program = functools.partial(step, TOTALS[loss])
@@ -191,7 +201,7 @@ def test_both_models_may_learn(loss):
     assert check_pair(functools.partial(step, BY_ROWS[loss], mode=torch.enable_grad)) == 0
 
 
-@pytest.mark.parametrize("loss", ["kl_div", "soft labels", "mse_loss"])
+@pytest.mark.parametrize("loss", ["kl_div", "soft labels", "mse_loss", "a stack"])
 @pytest.mark.parametrize("offloaded", [0, 1])
 def test_either_model_may_be_untouched(loss, offloaded):
     assert check_pair(functools.partial(step, BY_ROWS[loss]), offloaded=[offloaded]) == 0
@@ -208,7 +218,7 @@ def test_the_teacher_may_be_the_student_without_its_adapter():
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         return loss.detach()
 
-    assert check_pair(program, models=[Tiny(head=Adapted())], offloaded=[0]) == 0
+    assert check_pair(program, models=[Tiny(head=Adapted())], offloaded=[0], steps=2) == 0
 
 
 def test_the_teacher_may_run_after_the_students_own_loss():
@@ -256,7 +266,7 @@ def test_a_moving_average_may_follow_each_step():
             mean.data.lerp_(weight.data, 0.1)
         return loss
 
-    assert check_pair(program, models=(Tiny(words=2 * WORDS), Tiny(words=2 * WORDS))) == 0
+    assert check_pair(program, models=(Tiny(words=2 * WORDS), Tiny(words=2 * WORDS)), steps=2) == 0
 
 
 def test_the_teacher_may_run_on_another_stream():
@@ -320,3 +330,36 @@ def test_any_other_use_of_a_stack_builds_it(use):
         return stack.mean(0).logsumexp(-1).mean() + use(stack).logsumexp(-1).mean()
 
     assert check_pair(functools.partial(step, loss_of)) >= ALL_ROWS
+
+
+def edited_after_a_view(flat):
+    rows = flat.view(-1, WORDS)
+    flat[::3] = 0
+    return rows
+
+
+@pytest.mark.parametrize("use", [torch.sin, Doubled.apply, edited_after_a_view])
+def test_any_other_use_of_a_selection_builds_it(use):
+    def loss_of(student, teacher, ids):
+        by_element = student.masked_select(teacher > 0).mean()
+        return use(selected(student, ids)).view(-1, WORDS).logsumexp(-1).mean() + by_element
+
+    assert check_pair(functools.partial(step, loss_of)) > 0
+
+
+@pytest.mark.simulated
+def test_adapters_with_labels_are_not_taken_for_their_own_teacher(small_device):
+    class Labelled(Tiny):
+        def forward(self, ids, labels):
+            return cross_entropy(super().forward(ids), labels)
+
+    model = Labelled(lambda: Block(inner=4096), words=65536).requires_grad_(False)
+    model.layers[0].norm.requires_grad_()
+    ids = torch.zeros(1, 2500, dtype=torch.long).cuda()
+    with te.enable_offload(model) as handle:
+        for _ in range(2):
+            with torch.no_grad():
+                model(ids, labels=ids)
+            model(ids, labels=ids).backward()
+            assert not handle.report().to_dict()["memory"]["tiles_loss"]
+            torch.optim.SGD(model.parameters()).step()

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from ..._torch import private
 from ..platform.views import tensors_in
-from . import dropout, losses, stacks, totals
+from . import dropout, losses, masks, stacks, totals
 from .graph import Form, ops_behind
 from .lazy import COMPOSITES, LazyTensor, materialized
 from .lazy import close as close
 from .materializing import state_of
 from .scope import Scope
 
-for _module in (dropout, losses, stacks, totals):
+for _module in (dropout, losses, masks, stacks, totals):
     for _function, _composite in _module.FUNCTIONS.items():
         COMPOSITES.setdefault(_function, []).append(_composite)
 

@@ -18,6 +18,8 @@ from .materializing import CHANGED_UNSEEN, LazyState, state_of
 from .nodes import InPlaceOf
 from .tracing import by_rows
 
+_WORKING_COPIES = 3  # of a stack and its reduction: it is laid out anew, and logsumexp shifts it
+
 
 class Stack(LazyState):
     """Stands for ``count`` tensors, stacked along ``dim``, whose rows are ``side_by_side``."""
@@ -83,7 +85,7 @@ class _StackNode(torch.autograd.Function):
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0, **options: Any) -> Any:
-    if options or len(tensors) < 2 or not all(map(totals.is_large, tensors)):
+    if options or len(tensors) < 2 or not any(map(totals.is_large, tensors)):
         return NotImplemented
     first = tensors[0]
     is_alike = all(each.shape == first.shape and each.dtype == first.dtype for each in tensors)
@@ -111,9 +113,12 @@ def _reduction(
         return NotImplemented
     dtype = function(input.new_zeros(1), 0).dtype  # autocast may have chosen it
     count, place = stack.count, -1 if stack.dim else 0
-    return by_rows(
-        lambda x: function(_stacked(x, count, place), place), stack.side_by_side.to(dtype)
-    )
+    parts = stack.side_by_side.to(dtype)
+    result = by_rows(lambda x: function(_stacked(x, count, place), place), parts)
+    if is_lazy(result):
+        op = state_of(result).value.op
+        op.name, op.working_copies = f"{function.__name__} over a stack", _WORKING_COPIES
+    return result
 
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {torch.stack: _stack} | {

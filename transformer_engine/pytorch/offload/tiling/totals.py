@@ -23,6 +23,8 @@ from .program import Program
 from .tracing import by_rows
 
 _SLIGHT = 32 * MIB  # which is built even if the limit cannot be met
+_SLIGHT_SHARE = 1 / 64  # of the device, for the same
+_FORWARD_SHARE = 1 / 2  # of a tile's bytes, which go by its backward
 _VECTOR_BYTES = 64  # a GPU's kernel adds in another order if its input does not begin at a multiple
 _NO_ROOM = "a sum over all the elements of the logits has no room to be taken at once"
 
@@ -37,8 +39,9 @@ def is_large(tensor: Any) -> bool:
 def may_be_built(lazy: Tensor, nbytes: int) -> bool:
     """Returns whether exact results are wanted, and so many bytes fit beside the tiles."""
     host = state_of(lazy).scope.host
-    room = host.room() - Program([state_of(lazy).value]).tile_bytes(ALIGNMENT)
-    return host.is_exact and nbytes <= (room if room > 0 else _SLIGHT)
+    room, tile = host.room(), Program([state_of(lazy).value]).tile_bytes(ALIGNMENT)
+    slight = min(_SLIGHT, _SLIGHT_SHARE * host.device.total_bytes()) if room < tile else 0
+    return host.is_exact and nbytes <= max(room - _FORWARD_SHARE * tile, slight)
 
 
 def record_inexact(lazy: Tensor) -> None:
