@@ -15,6 +15,7 @@ import transformer_engine.pytorch as te
 from tests.offload.state import WIDE, Deep, all_away, batch, check_state, everything, on_host, train
 from tests.support import (
     DEVICE,
+    MIB,
     ROWS,
     WIDTH,
     Block,
@@ -32,6 +33,7 @@ from tests.support import (
 from transformer_engine.pytorch._torch import module_calls
 from transformer_engine.pytorch._torch.compiled_graphs import CompiledGraph, _stand_ins
 from transformer_engine.pytorch._torch.module_calls import FailureWatch
+from transformer_engine.pytorch.offload.profiling.layer_memory import Evidence
 
 
 class Backend:
@@ -136,6 +138,57 @@ def test_inductor_gives_its_own_bits_while_state_streams_and_layers_are_recomput
         assert recomputed(handle.report().to_dict()), "a measuring pass drops all that it can"
         assert_same(steps(model, rows=256), expected)
     assert backend.graphs == 1
+
+
+def quantised_by_torchao():
+    quantization = pytest.importorskip("torchao.quantization")
+    block = Block(WIDE, 4 * WIDE).requires_grad_(False)
+    quantization.quantize_(block, quantization.Int8WeightOnlyConfig())
+    return block
+
+
+def quantised_by_bitsandbytes():
+    """Its blocks are short, so that the scales of a small weight are worth moving."""
+    bnb = pytest.importorskip("bitsandbytes")
+    block, options = Block(WIDE, 32 * WIDE), {"compress_statistics": False, "quant_type": "nf4"}
+    linear = block.mlp[0] = bnb.nn.Linear4bit(WIDE, 32 * WIDE, False, torch.float32, **options)
+    values = 0.05 * torch.randn(32 * WIDE, WIDE)
+    linear.weight = bnb.nn.Params4bit(values, False, blocksize=32, module=linear, **options)
+    linear.weight._quantize("cpu")
+    return block
+
+
+@pytest.mark.parametrize(
+    "make", [quantised_by_torchao, pytest.param(quantised_by_bitsandbytes, marks=pytest.mark.cpu)]
+)
+def test_quantised_weights_stream_through_the_same_graph_and_its_replays(make):
+    def program(model):
+        compile_layers(model, in_place, backend)
+        torch.manual_seed(1)
+        model(batch(256)).backward()
+        return on_host(model.embed.weight.grad)
+
+    model, backend = Deep(make, depth=4), Backend()
+    expected, graphs = program(copy.deepcopy(model).to(DEVICE)), backend.graphs
+    with all_away(model) as handle:
+        assert_same(program(model), expected)
+        report = handle.report().to_dict()
+    assert report["streamed_weight_bytes"] and recomputed(report) and backend.graphs == graphs
+
+
+def test_a_compiled_layer_may_give_a_weight_other_data():
+    @torch.compiler.disable
+    def shrink(layer, args):
+        layer.mlp[0].weight.data = 0.9 * layer.mlp[0].weight.data
+
+    def program(model):
+        backend = Backend()
+        for layer in model.layers:
+            layer.register_forward_pre_hook(shrink)
+            layer.compile(backend=backend)
+        return steps(model)
+
+    check_state(program)
 
 
 def test_a_new_length_is_compiled_while_the_gradients_are_away():
@@ -362,3 +415,22 @@ def test_the_trial_of_a_layer_needs_no_room_for_a_second_one():
     model, x = stack(lambda: Block(inner=16 * WIDTH), 1), randn(grad=True)
     model[0].compile(**Backend().options)
     assert peak(layers=[model[0]]) < 1.1 * peak(layers=[model[0]], recompute=False)
+
+
+@pytest.mark.simulated
+def test_what_a_graph_frees_as_it_goes_does_not_count_as_working_memory():
+    """The allocator's peak is an old and high one, as it is after a large loss."""
+
+    def many_steps(x):
+        for _ in range(24):
+            x = 0.5 * x + 1
+        return x
+
+    model, backend, x = stack(lambda: Applying(many_steps)), Backend(), randn(grad=True)
+    for layer in model:
+        layer.compile(**backend.options)
+    torch.empty(256 * MIB, dtype=torch.uint8, device=DEVICE)
+    with te.enable_offload(model, memory_budget="1GiB") as handle:
+        loss_of(model(x)).backward()
+        figures = handle._driver.engine.fitting.layers.at(x.nbytes, WIDTH)
+    assert figures.source is Evidence.MEASURED and figures.peak < 24 * x.nbytes

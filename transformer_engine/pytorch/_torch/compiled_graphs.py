@@ -5,7 +5,7 @@ inputs to the graph, which returns the outputs and all that backward needs. Noth
 torch that does otherwise, and what compiled code saves is then only offloaded.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -27,7 +27,9 @@ class CompiledGraph:
     _boxed_call = True  # it takes its inputs in a list, which it may empty
 
     def __init__(self, function: Any) -> None:
-        self.run = vars(function)[_GRAPH]
+        self.run, self.run_backward = vars(function)[_GRAPH], function.backward
+        # A listener may set this. It takes the function that runs backward, and its arguments.
+        self.around_backward: Callable[..., Any] | None = None
         self.written: list[int] = []  # the places of the inputs whose values it changes
         self.is_repeatable: bool | None = False  # None until a run has shown its operators
         try:
@@ -45,6 +47,11 @@ class CompiledGraph:
     def __call__(self, inputs: Sequence[Any]) -> Any:
         listener: Any = next(iter(_stand_ins.users), None)
         return self.run(inputs) if listener is None else listener.run_graph(self, list(inputs))
+
+    @never_compiled
+    def backward(self, *call: Any) -> Any:
+        around = self.around_backward
+        return self.run_backward(*call) if around is None else around(self.run_backward, *call)
 
 
 def watch(listener: GraphListener) -> None:
@@ -67,10 +74,16 @@ def _stand_ins() -> Iterator[None]:
     yield from patches.replaced(metaclass, "__init__", init)
     for function in torch.autograd.Function.__subclasses__():
         if isinstance(graph := vars(function).get(_GRAPH), CompiledGraph):
-            setattr(function, _GRAPH, graph.run)
+            _replace(function, graph.run, graph.run_backward)
 
 
 def _stand_in_for(function: type) -> None:
     graph = vars(function).get(_GRAPH) if function.__module__ == AOT_WRAPPERS else None
     if graph is not None and not isinstance(graph, CompiledGraph):
-        setattr(function, _GRAPH, CompiledGraph(function))
+        stand_in = CompiledGraph(function)
+        _replace(function, stand_in, stand_in.backward)
+
+
+def _replace(function: Any, graph: Callable[..., Any], backward: Callable[..., Any]) -> None:
+    setattr(function, _GRAPH, graph)
+    function.backward = staticmethod(backward)

@@ -220,8 +220,7 @@ class Driver:
         if self._tiles is not None:
             self._tiles.enter_layer(layer, index, (args, kwargs))
         if self.engine.weights.prefetcher is not None or self.engine.settings.offload_weights:
-            compiled = filter(module_calls.is_compiled, layer.modules())
-            self._bare.expose([weight for module in compiled for weight in module.parameters()])
+            self._bare.expose(list(filter(module_calls.is_compiled, layer.modules())))
 
     @unobserved
     def _prepare_layer(

@@ -1,10 +1,13 @@
-"""Offers each compiled graph that a layer runs as one recompute candidate.
+"""Follows the compiled graphs that a layer runs, and offers each as one recompute candidate.
 
-Its kernels cannot be told apart, so it is replayed whole, from its inputs. That runs none of the
-model's Python, and so repeats no side effect and cannot make the compiler start again.
+A graph's kernels cannot be told apart, so it is replayed whole, from its inputs. That runs none of
+the model's Python, and so repeats no side effect and cannot make the compiler start again.
 """
 
+import contextlib
 import functools
+import operator
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,16 +18,20 @@ from torch import Tensor
 from ..._torch import autocasting, compiled_graphs, dispatch, private
 from ..._torch.compiled_graphs import CompiledGraph
 from ..._torch.compiler import never_compiled
+from ..opaque.call import Arguments, CannotRepeat
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, tensors_in
 from ..recompute.operators import Operator, OperatorCall, results_of
 from ..recompute.tape import RecomputeCandidate
+from ..tensors.ledger import Ledger
 from .hooks import current_recorder, described_by_its_module
 from .replays import LayerReplays
 
 _NAME = "compiled"
 _PLAIN_VALUES = Tensor, int, float, type(None)  # a generator, for one, is its owner's to advance
 _PADDED_ABOVE = 0.9  # the share of a storage that is in use. A slice of it has less.
+
+_Runner = Callable[[list[Any]], Sequence[Any]]
 
 
 class GraphRecorder:
@@ -34,87 +41,70 @@ class GraphRecorder:
         compiled_graphs.watch(self)
 
     def run_graph(self, graph: CompiledGraph, inputs: list[Any]) -> Sequence[Any]:
-        recorder = None if graph.is_repeatable is False else current_recorder()
-        tensors = [each for each in inputs if isinstance(each, Tensor)]
-        if recorder is None or not tensors or not _can_be_given_again(graph, inputs):
+        on_a_gpu = (each for each in inputs if isinstance(each, Tensor) and not each.is_cpu)
+        if (recorder := current_recorder(next(on_a_gpu, None))) is None:
             return graph.run(inputs)
-        recorder = current_recorder(next((t for t in tensors if not t.is_cpu), None))
-        name = None if recorder is None else recorder.name_candidate(_NAME)
-        if recorder is None or name is None or not recorder.replays().tape.can_hold(tensors):
-            return graph.run(inputs)
-        return described_by_its_module(_run_as_step, recorder.replays(), name, graph, inputs)
+        ledger = recorder.pass_.resources.ledger
+        if graph.around_backward is None and ledger.probe is not None:
+            ledger.probe(was_one_off=True)  # the compiler has just been timing kernels
+        measured = graph.around_backward = functools.partial(_measured, weakref.ref(ledger))
+        run = functools.partial(measured, graph.run)
+        name = None if graph.is_repeatable is False else recorder.name_candidate(_NAME)
+        sources: list[Tensor] = []
+        rerun = None if name is None else _rerun_of(graph, run, inputs, sources)
+        if name is None or rerun is None or not recorder.replays().tape.can_hold(sources):
+            return run(inputs)
+        candidate = RecomputeCandidate(name, rerun, sources, ())
+        step = recorder.replays(), candidate, graph, functools.partial(run, inputs)
+        return described_by_its_module(_run_as_step, *step)
 
 
-def _can_be_given_again(graph: CompiledGraph, inputs: Sequence[Any]) -> bool:
-    """What it writes, such as a batch norm's statistics, has to be small enough to copy."""
-    are_plain = all(isinstance(each, _PLAIN_VALUES) for each in inputs)
-    return are_plain and all(inputs[place].nbytes < SMALLEST_MOVED for place in graph.written)
+def _rerun_of(
+    graph: CompiledGraph, run: _Runner, inputs: Sequence[Any], sources: list[Tensor]
+) -> Callable[..., Sequence[Any]] | None:
+    """Fills ``sources`` with the plain tensors in ``inputs``, and returns a function of those.
+
+    That writes only copies, so a batch norm counts each batch once. There is none if the graph
+    writes much, or takes anything but tensors and numbers.
+    """
+
+    def rerun(*tensors: Tensor) -> Sequence[Any]:
+        built = [build(tensors) for build in builders]
+        return run([each.clone() if n in graph.written else each for n, each in enumerate(built)])
+
+    builders: list[Callable[[Sequence[Tensor]], Any]] = []
+    with contextlib.suppress(CannotRepeat):
+        for place, value in enumerate(inputs):
+            is_plain = isinstance(value, Tensor) and has_plain_storage(value)
+            is_written = place in graph.written
+            if is_plain and not (is_written and value.nbytes >= SMALLEST_MOVED):
+                builders.append(operator.itemgetter(len(sources)))
+                sources.append(value.clone() if is_written else value)
+            elif isinstance(value, _PLAIN_VALUES) and not is_written:
+                builders.append(Arguments(value, sources).build)
+    return rerun if len(builders) == len(inputs) else None
 
 
 def _run_as_step(
-    replays: LayerReplays, name: str, graph: CompiledGraph, inputs: list[Any]
+    replays: LayerReplays,
+    candidate: RecomputeCandidate,
+    graph: CompiledGraph,
+    run: Callable[[], Sequence[Any]],
 ) -> Sequence[Any]:
-    device = replays.tape.device
-    rerun = Operator(None, functools.partial(_run_on_copies, graph), _NAME, is_random=True)
-    call = OperatorCall(rerun, device)
-    sources = call.take_arguments(_with_copies(graph, inputs), {})
-    assert sources is not None
-    results = list(_first_run(graph, inputs, device.where))
-    if not (graph.is_repeatable and any(each is not None for each in _to_make_again(results))):
-        return results
-    trial = replays.run_instead(name, results, functools.partial(call, *sources))
-    replays.add_candidate(RecomputeCandidate(name, call, sources, _to_make_again(results)), trial)
+    device, (name, rerun, sources, *_) = replays.tape.device, candidate
+    call = OperatorCall(Operator(None, rerun, _NAME, is_random=True), device)
+    call.take_arguments(sources, {})
+    if graph.is_repeatable is None:
+        inspector = _Inspector(device.where)
+        results = list(_call_under(inspector, run))
+        graph.is_repeatable = inspector.is_repeatable
+    else:
+        results = list(run())
+    if graph.is_repeatable and any(each is not None for each in _to_make_again(results)):
+        trial = replays.run_instead(name, results, functools.partial(call, *sources))
+        made = _to_make_again(results)
+        replays.add_candidate(candidate._replace(function=call, results=made), trial)
     return results
-
-
-def _with_copies(graph: CompiledGraph, inputs: Sequence[Any]) -> list[Any]:
-    return [each.clone() if place in graph.written else each for place, each in enumerate(inputs)]
-
-
-def _run_on_copies(graph: CompiledGraph, *inputs: Any) -> Sequence[Any]:
-    return graph.run(_with_copies(graph, inputs))
-
-
-def _first_run(graph: CompiledGraph, inputs: list[Any], where: torch.device) -> Sequence[Any]:
-    """Runs it for the program, and finds out whether it may run again if that is not known."""
-    if graph.is_repeatable is not None:
-        return results_of(graph.run(inputs))
-    inspector = _Inspector(where)
-    results = inspector.look_into(graph.run, inputs)
-    graph.is_repeatable = inspector.is_repeatable
-    return results_of(results)
-
-
-class _Inspector(dispatch.OperatorMode):
-    """Looks for what no trial may repeat: a collective, say, which other ranks would not join."""
-
-    def __init__(self, where: torch.device) -> None:
-        self.is_repeatable = True
-        self._where = where
-
-    def look_into(self, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            private.push_mode(self)
-            return function(*args)
-        finally:
-            dispatch.remove_mode(self)
-
-    @never_compiled
-    def __torch_dispatch__(
-        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, schema = kwargs or {}, dispatch.schema_of(overload)
-        tensors = tensors_in((args, kwargs))
-        if schema is None or schema.communicates:
-            self.is_repeatable = False
-        if self.is_repeatable and tensors and dispatch.is_custom_operator(overload):
-            kernel = functools.partial(dispatch.run_kernel, overload, tensors[0].device.type)
-            return self.look_into(autocasting.call_as_the_caller, kernel, args, kwargs)
-        returned = (overload if schema is None else schema.call)(*args, **kwargs)
-        is_random = schema is not None and torch.Tag.nondeterministic_seeded in overload.tags
-        if is_random and getattr(results_of(returned)[0], "device", None) != self._where:
-            self.is_repeatable = False  # only our own device's generator is put back
-        return returned
 
 
 def _to_make_again(results: Sequence[Any]) -> list[Any]:
@@ -135,3 +125,60 @@ def _to_make_again(results: Sequence[Any]) -> list[Any]:
         and not _PADDED_ABOVE < used[storage] / storage.nbytes() < 1
     }
     return [each if id(each) in whole else None for each in results]
+
+
+# Looking at a graph's operators
+
+
+def _call_under(mode: dispatch.OperatorMode, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        private.push_mode(mode)
+        return function(*args)
+    finally:
+        dispatch.remove_mode(mode)
+
+
+def _measured(ledger: weakref.ref[Ledger], function: Callable[..., Any], *args: Any) -> Any:
+    probe = getattr(ledger(), "probe", None)
+    return function(*args) if probe is None else _call_under(_Sampler(probe), function, *args)
+
+
+class _Sampler(dispatch.OperatorMode):
+    """Reads the allocator at each operator, or all that a graph allocates would count at once."""
+
+    def __init__(self, probe: Callable[[], None]) -> None:
+        self._probe = probe
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        schema = dispatch.schema_of(overload)
+        if schema is None or not schema.is_view:
+            self._probe()
+        return (overload if schema is None else schema.call)(*args, **kwargs or {})
+
+
+class _Inspector(dispatch.OperatorMode):
+    """Looks for what no trial may repeat: a collective, say, which other ranks would not join."""
+
+    def __init__(self, where: torch.device) -> None:
+        self.is_repeatable = True
+        self._where = where
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, schema = kwargs or {}, dispatch.schema_of(overload)
+        tensors = tensors_in((args, kwargs))
+        if schema is None or schema.communicates:
+            self.is_repeatable = False
+        if self.is_repeatable and tensors and dispatch.is_custom_operator(overload):
+            kernel = functools.partial(dispatch.run_kernel, overload, tensors[0].device.type)
+            return _call_under(self, autocasting.call_as_the_caller, kernel, args, kwargs)
+        returned = (overload if schema is None else schema.call)(*args, **kwargs)
+        is_random = schema is not None and torch.Tag.nondeterministic_seeded in overload.tags
+        if is_random and getattr(results_of(returned)[0], "device", None) != self._where:
+            self.is_repeatable = False  # only our own device's generator is put back
+        return returned
