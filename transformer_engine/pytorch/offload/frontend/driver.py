@@ -249,7 +249,7 @@ class Driver:
             for tensor in (*tensors_in(arguments), *layer.parameters()):
                 self.engine.notice_device(tensor)
             self.engine.weights.learn(layer)
-        self.engine.begin_layer(index, layer)
+        self.engine.begin_layer(index, layer, arguments)
 
     @never_compiled
     def _exit_layer(self, layer: nn.Module, index: int, args: Any, output: Any) -> Any:
