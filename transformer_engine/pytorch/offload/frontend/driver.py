@@ -12,13 +12,14 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._torch import autograd_state, module_calls, patches
+from ..._torch import autograd_state, function_calls, module_calls, patches
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.bare_weights import BareWeights
 from ..params.offloader import LayeredModel
 from ..platform.views import tensors_in
 from ..runtime.compiled import GraphRecorder
+from ..runtime.context_tensors import ContextTensors
 from ..runtime.engine import Engine
 from ..runtime.hooks import InstalledHooks, current_recorder
 from . import discovery
@@ -39,6 +40,7 @@ class Driver:
         self.engine, self.placer = engine, Placer(engine, model)
         self._model, self._layers = model.module, model.layers
         self._tiles = None if engine.fitting is None else TileHooks(engine, model)
+        self._context_tensors = ContextTensors()
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
         self._layer_hooks: dict[int, LayerHooks] = {}  # by the id of the layer
@@ -64,6 +66,7 @@ class Driver:
                 hooks.add_part(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
         self._watch_ancestors()
         module_calls.watch_compiling(self)
+        function_calls.watch(self._context_tensors)
         if self.engine.policy.recompute:
             self._graphs = GraphRecorder()
         for module in self._model.modules():
@@ -93,7 +96,7 @@ class Driver:
         self.engine.stop_observing()
         self._bare.restore()
         self._abandon_pass()
-        for user in (self, self._graphs or self):
+        for user in (self, self._graphs or self, self._context_tensors):
             patches.release(user)
         for removable in self._removables:
             removable.remove()
