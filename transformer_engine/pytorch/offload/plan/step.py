@@ -59,7 +59,7 @@ class StepProfile(NamedTuple):
     @property
     def cache_room(self) -> float:
         """Returns what the cache needs in this pass besides its present size."""
-        return _CACHE_WORK * self.cache / self.layers + self.cache_growth * (self.cache > 0)
+        return _CACHE_WORK * self.cache / self.layers + min(self.cache, self.cache_growth)
 
     @property
     def cache_growth(self) -> float:
