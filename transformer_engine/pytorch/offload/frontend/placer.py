@@ -1,6 +1,7 @@
 """Asks for a plan whenever a model's state may have to move: on arrival, and before each pass."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -88,10 +89,9 @@ class Placer:
             width = hidden.size(-1)
             fitting.input = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
         trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
-        fitting.offloader.look()
-        with private.no_torch_function():
-            is_given_a_graph = any(tensor.requires_grad for tensor in tensors_in(arguments))
-        trains = trains and bool(is_given_a_graph or fitting.inventory.trainable())
+        with private.no_torch_function():  # a frozen model builds no graph unless it is given one
+            tensors = itertools.chain(tensors_in(arguments), self._model.module.parameters())
+            trains = trains and any(tensor.requires_grad for tensor in tensors)
         fitting.inventory.record_pass(trains, private.is_any_autocast_on())
         least_saved = functools.partial(self._least_saved, hidden) if trains else None
         engine.manager.planner.plan_pass(fitting, arguments, least_saved)
