@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import types
+import weakref
 
 import pytest
 import torch
@@ -12,16 +14,29 @@ from torch import nn
 
 import transformer_engine.pytorch as te
 from tests.offload.quantised import import_bitsandbytes
-from tests.offload.tiles import BATCH, INNER, Gated, Tiny, check_tiles, most_rows, one_step, tight
+from tests.offload.tiles import (
+    BATCH,
+    INNER,
+    Gated,
+    Tiny,
+    check_tiles,
+    most_rows,
+    one_step,
+    tight,
+    tokens,
+)
 from tests.support import (
     DEVICE,
     KIB,
     MIB,
     WIDTH,
     Hooked,
+    Lambda,
     assert_same,
     check_offloading,
+    check_program,
     gradients,
+    loss_of,
     randn,
     recomputed,
     stack,
@@ -161,6 +176,15 @@ def test_what_mixes_only_many_tokens_runs_as_one_tile():
     check_tiles(one_step, Tiny(lambda: around(lambda self, a, x: function.apply(a))))
 
 
+def test_the_report_claims_tiles_only_if_a_layer_had_some():
+    mixed = function_of(lambda x: x.cumsum(-2))
+    for function, has_tiles in ((mixed, False), (function_of(torch.sin), True)):
+        model = Tiny(lambda function=function: Gated(lambda self, x: function.apply(x)))
+        with pytest.warns(UserWarning), te.enable_offload(model, memory_budget=MIB) as handle:
+            one_step(model)
+            assert handle.report().to_dict()["memory"]["tiles_layers"] == has_tiles
+
+
 STATE = types.SimpleNamespace(calls=0, seen=[], total=None, factor=1.0)
 
 
@@ -274,6 +298,33 @@ def test_quantised_layers_run_in_tiles(quantise, has_autocast):
     assert most_rows([shape for shape in shapes if shape[-1] == INNER], INNER) < TOKENS
 
 
+@pytest.mark.cpu
+def test_backward_does_not_compute_a_last_product_for_each_tile():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.weight = weight
+            return torch.addmm(weight[0], x.flatten(0, -2), weight).view(*x.shape[:-1], -1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.weight.T, None
+
+    def products_in_backward(model):
+        loss = model(tokens(4, 256)).sum()
+        with torch.profiler.profile(record_shapes=True) as profiler:
+            loss.backward()
+        calls = [each.input_shapes for each in profiler.events() if each.name == "aten::addmm"]
+        counts.append(sum(shapes[1] == [64, INNER] for shapes in calls))
+
+    weight, counts = randn(INNER, WIDTH) / 16, []
+    layer = functools.partial(Gated, lambda self, x: x + Product.apply(self.inner(x), weight))
+    model = Tiny(layer).requires_grad_(False)
+    model.embed.requires_grad_()
+    check_tiles(products_in_backward, model, steps=2)
+    assert counts[-1] == 2  # of 16 tiles in each of two layers
+
+
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore")
 def test_8_bit_layers_that_look_for_outliers_run_whole():
@@ -310,6 +361,41 @@ def test_a_4_bit_product_is_recomputed():
     layer = Gated(lambda self, x: x + self.c(F.gelu(self.a(self.n(x)))))
     layer.a = four_bits(layer.a).requires_grad_(False)
     assert "gemm_4bit" in recomputed_in(layer)
+
+
+class Keeping(torch.autograd.Function):
+    """Keeps its input where no saved-tensor hook sees it, as bitsandbytes' 8-bit layers do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x, ctx.tensors = x, (None, x.view(-1, x.size(-1)))
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert ctx.tensors[0] is None
+        return gradient * (ctx.x + ctx.tensors[1].view_as(gradient)).cos()
+
+
+@pytest.mark.parametrize("builds_graph", [False, True])
+@pytest.mark.parametrize("options", [{"num_layers": 3}, {"activation_budget": "30%"}])
+def test_an_input_that_is_kept_on_the_context_leaves_too(options, builds_graph):
+    inputs = []
+
+    def body(x):
+        inputs.append(weakref.ref((x := x + 1).untyped_storage()))
+        return Keeping.apply(x)
+
+    def program(runner):
+        inputs.clear()
+        loss = loss_of(runner(x := randn(grad=True)))
+        assert (inputs[0]() is None) == (runner.handle is not None)
+        (slope,) = torch.autograd.grad(loss, x, retain_graph=True, create_graph=builds_graph)
+        with torch.autograd.set_multithreading_enabled(False):
+            (loss + loss_of(slope)).backward()
+        return x.grad
+
+    check_program(program, stack(lambda: Lambda(body), 8), via=Hooked, layers=Lambda, **options)
 
 
 # Streaming

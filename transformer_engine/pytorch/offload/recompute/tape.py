@@ -234,6 +234,8 @@ class Tape:
                 value = self._new_value(result, storage, title)
             elif value.maker is not None:  # two results share a storage
                 continue
+            if step.is_custom:  # and not the `empty` that its kernel filled
+                value.title = title
             value.maker, value.result = len(self.steps), index
             value.is_local = value.is_activation = True
             step.products[index] = value
