@@ -20,12 +20,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import checks, patches, private
+from . import checks, loading, patches, private
 from .compiler import never_compiled
 
 
 class OptimizerWatcher:
     """Hears of optimizers. This base class does nothing about them."""
+
+    def before_others_hear(self) -> None:
+        """Comes before each step and load, and may add watchers, which then hear of it."""
 
     def before_step(self, optimizer: Optimizer) -> Callable[..., None] | None:
         """May return a function that does the step, which gets the arguments after the closure."""
@@ -33,6 +36,10 @@ class OptimizerWatcher:
 
     def after_step(self, optimizer: Optimizer) -> None:
         pass
+
+    def before_file(self, nbytes: int) -> loading.Take | None:
+        """Hears of ``torch.load``, as a ``LoadWatcher``."""
+        return None
 
     def before_loading(self, optimizer: Optimizer, saved: Any) -> Any:
         """Returns the ``state_dict`` that is to be loaded."""
@@ -81,6 +88,7 @@ def watch(watcher: OptimizerWatcher) -> None:
     """Tells ``watcher`` of each step and load, until it dies or is given to ``patches.release``."""
     checks.OFFLOADED_OPTIMIZERS.require()
     _hooks.add_user(watcher)
+    loading.watch(watcher)
 
 
 def step_name(optimizer: Optimizer) -> tuple[str, str]:
@@ -131,8 +139,14 @@ def scale_and_overflow(scaler: Any, optimizer: Optimizer) -> tuple[Tensor | None
     return scale if is_scaled else None, sum(flags, torch.zeros_like(scale)).clamp(max=1)
 
 
-def _before_loading(optimizer: Optimizer, saved: Any) -> Any:
+def _all_watchers() -> list[OptimizerWatcher]:
     for watcher in list(_watchers):
+        watcher.before_others_hear()
+    return list(_watchers)
+
+
+def _before_loading(optimizer: Optimizer, saved: Any) -> Any:
+    for watcher in _all_watchers():
         saved = watcher.before_loading(optimizer, saved)
     return saved
 
@@ -153,7 +167,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    steps = [step for watcher in list(_watchers) if (step := watcher.before_step(optimizer))]
+    steps = [step for watcher in _all_watchers() if (step := watcher.before_step(optimizer))]
     if not steps:
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")

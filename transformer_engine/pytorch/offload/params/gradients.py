@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from ..._torch import backward_calls, module_calls
+from ..._torch import backward_calls, fsdp_shards, module_calls
 from ..._torch.compiler import never_compiled
 from ..platform.threads import exclusive
 from ..platform.views import has_plain_storage
@@ -18,7 +18,11 @@ from . import clipping
 from .offloaded_param import param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .persistent import PersistentHandle
+from .state_slots import Attributes, Slot, slots_at
 from .transfer_queue import TransferQueue
+from .weights import nbytes_of
+
+_COPIES_OF_UNREDUCED = 3  # that must fit: themselves, and perhaps their sums in float32
 
 
 class OffloadedGradients:
@@ -38,12 +42,12 @@ class OffloadedGradients:
         self._hooks: dict[int, tuple[nn.Parameter, list[RemovableHandle]]] = {}
 
     def handles(self, layer: int) -> list[PersistentHandle]:
-        gradients = [parameter.grad for parameter in self.layers.get(layer, ())]
+        gradients = [own[key] for own, key in map(_slot_of, self.layers.get(layer, ()))]
         return [gradient.handle for gradient in gradients if type(gradient) is OffloadedTensor]
 
     def start(self, layers: Mapping[int, Sequence[nn.Parameter]]) -> None:
         """Takes these in place of the earlier ones, which ``end_others`` then brings back."""
-        sizes = [sum(parameter.nbytes for parameter in layer) for layer in layers.values()]
+        sizes = [sum(map(nbytes_of, layer)) for layer in layers.values()]
         self.layers, self.nbytes, self.slack = layers, sum(sizes), max(sizes, default=0)
         for parameter in (parameter for layer in layers.values() for parameter in layer):
             if id(parameter) not in self._hooks:
@@ -67,15 +71,19 @@ class OffloadedGradients:
                     hook.remove()
                 del self._hooks[key]
         for parameter in coming_back:
-            if id(parameter) not in chosen and type(parameter.grad) is OffloadedTensor:
-                parameter.grad = parameter.grad.released().to(parameter.device)
+            own, key = _slot_of(parameter)
+            if id(parameter) not in chosen and type(own[key]) is OffloadedTensor:
+                own[key] = own[key].released().to(parameter.device)
 
     @exclusive
     def take(self, parameter: nn.Parameter) -> None:
         """Offloads its gradient, and the earlier ones that nothing holds any longer."""
-        gradient = self._offloaded(parameter.grad)
+        own, key = _slot_of(parameter)
+        if key != "grad" and (apart := _with_its_own_storage(own[key])) is not None:
+            own[key] = apart  # FSDP makes a module's gradients in one buffer
+        gradient = self._offloaded(own[key])
         if type(gradient) is OffloadedTensor and gradient.device == parameter.device:
-            parameter.grad = gradient
+            own[key] = gradient
             self._queue.drop_wishes_for(gradient.handle)
             if (call := self._queue.norm_call) is not None:
                 clipping.take_norm_on_offload(gradient.handle, gradient.geometry, call)
@@ -85,6 +93,17 @@ class OffloadedGradients:
         if not can_be_offloaded(gradient, self._queue.device.where):
             return gradient
         return offloaded(gradient, Kind.STREAMED_GRADIENT, self._queue, self._resources)
+
+    def offload_unreduced(self, model: nn.Module) -> list[RemovableHandle]:
+        """Hooks the parameters whose gradients FSDP2 is to keep whole, unless there is room.
+
+        It does so in all of a step's microbatches but the last, which no plan knows beforehand.
+        """
+        parameters = fsdp_shards.unreduced_in(model)
+        nbytes = _COPIES_OF_UNREDUCED * sum(parameter.nbytes for parameter in parameters)
+        if not parameters or (not self.layers and nbytes <= self._queue.available()):
+            return []
+        return [each.register_post_accumulate_grad_hook(self._hook) for each in parameters]
 
     def offload_partial_sums(
         self, roots: Sequence[Any], parameters: Iterable[Tensor]
@@ -111,6 +130,13 @@ class OffloadedGradients:
     def _offload_part(self, place: int, gradients: Sequence[Any], _: Any) -> tuple[Any, ...]:
         self._queue.evict_unused(self.slack)
         return *gradients[:place], self._offloaded(gradients[place]), *gradients[place + 1 :]
+
+
+def _slot_of(parameter: nn.Parameter) -> Slot:
+    """Returns what holds its gradient's memory, which for a shard is the local tensor."""
+    if hasattr(parameter, "device_mesh"):
+        return slots_at(Attributes(parameter), "grad")[0]
+    return Attributes(parameter), "grad"
 
 
 @unserializable_hook

@@ -134,10 +134,11 @@ class OffloadedTensor(_Fields):
         """Returns a tensor whose address stays true until the running layer or step ends.
 
         safetensors and transformers take every address of a ``state_dict``, to find tied tensors.
-        So once the device is full, and if no kernel needs it, the address is the host buffer's.
+        So once those fill half of the free memory, and if no kernel needs it, the address is the
+        host buffer's. The other half is for what comes before the next pass, such as sharding.
         """
         queue, handle = self.queue, self.handle
-        has_room = handle.storage is not None or queue.has_room_for(handle.nbytes)
+        has_room = handle.storage is not None or queue.has_room_to_address(handle.nbytes)
         is_real = queue.may_launch_kernels or (has_room and not handle.is_lent)
         tensor = self.real_tensor() if is_real else self.on_host()
         queue.addressed.append(tensor)
@@ -165,6 +166,9 @@ class OffloadedTensor(_Fields):
 
     def __format__(self, spec: str) -> str:
         return format(self._like_this(self.real_tensor(False)), spec)
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.real_tensor().requires_grad_(self.requires_grad).as_subclass(cls)
 
     def __copy__(self) -> Tensor:
         return self._like_this(self._alias(self.handle))
@@ -228,11 +232,14 @@ def offloaded(
 
 
 @exclusive
-def offload_results(results: Any, operands: Sequence[OffloadedTensor], arguments: Any) -> Any:
+def offload_results(
+    results: Any, operands: Sequence[OffloadedTensor], arguments: Any, of_any_shape: bool = False
+) -> Any:
     """Replaces each new tensor that has an operand's shape with an offloaded one.
 
     A layer's kernels and an optimizer's slice need their results at once, so those stay as they
-    are. Only the sum of two gradients does not, since backward may keep it for long.
+    are. Only the sum of two gradients does not, since backward may keep it for long. What
+    ``new_zeros`` and its kin make, such as a weight's shard, is replaced ``of_any_shape``.
     """
     thread = threading.get_ident()
     by_shape = {
@@ -246,7 +253,9 @@ def offload_results(results: Any, operands: Sequence[OffloadedTensor], arguments
         return results
 
     def replace(result: Tensor) -> Tensor:
-        like = by_shape.get(result.shape) if type(result) is Tensor else None
+        if type(result) is not Tensor:
+            return result
+        like = by_shape.get(operands[0].shape if of_any_shape else result.shape)
         if like is None or not can_be_offloaded(result, like.device):
             return result
         storage = result.untyped_storage()
@@ -280,11 +289,18 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         if schema.name in READ_NO_VALUES:
             where = kwargs.get("device") or first.device
             result = operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
-            return offload_results(result, [first], ())
+            return offload_results(result, [first], (), True)
     if schema.name in _SCALINGS and not kwargs:
         return _scale(operator, schema.name, *args)
     if schema.name == "_foreach_norm" and "out" not in kwargs:
         return _norms(operator, args, kwargs)
+    if (
+        schema.name == "cat"
+        and not kwargs
+        and args[1:] in ((), (0,))
+        and _are_like_vectors(args[0])
+    ):
+        return _joined(args[0])
     if schema.name.startswith(ON_LISTS) and isinstance(first, list):
         return _run_in_slices(operator, args, kwargs)
     return _run(operator, args, kwargs)
@@ -388,6 +404,20 @@ def _run_in_slices(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
             part = [each[span] if isinstance(each, list) else each for each in args]
             results += _run(operator, part, kwargs) or ()
     return results or None
+
+
+def _are_like_vectors(tensors: Sequence[Tensor]) -> bool:
+    kinds = {(tensor.dim(), tensor.dtype, tensor.device) for tensor in tensors}
+    is_known = all(type(tensor) in (Tensor, OffloadedTensor) for tensor in tensors)
+    return is_known and len(tensors) > 2 and len(kinds) == tensors[0].dim() == 1
+
+
+def _joined(vectors: Sequence[Tensor]) -> Tensor:
+    """Concatenates without having them all on the device, as when DDP broadcasts the weights."""
+    sizes = [len(vector) for vector in vectors]
+    result = torch.empty(sum(sizes), dtype=vectors[0].dtype, device=vectors[0].device)
+    private.copy_each(result.split(sizes), vectors)
+    return result
 
 
 def _scale(operator: Any, name: str, target: Any, factor: Any) -> Any:

@@ -16,12 +16,12 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from ..._torch import compiled_calls, optimizer_calls, private
+from ..._torch import compiled_calls, loading, optimizer_calls, private
 from ..platform.notices import add_note
 from ..platform.threads import LOCK, exclusive
 from ..platform.weak import WeakList
 from ..tensors.ledger import Kind
-from . import compiled_steps, guard, watched_state
+from . import compiled_steps, guard, loaded, watched_state
 from .offloaded_param import handle_of, param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, offloaded
 from .offloader import ParamOffloader
@@ -84,13 +84,15 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         ]
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
-        if optimizer not in self._optimizers:
+        """Until it has state its parameters may yet be replaced, as when a trainer shards them."""
+        is_new = optimizer not in self._optimizers
+        if is_new or not optimizer.state:
             for model in self.models.alive():
                 model.offloader.look()
             if self._models_of(optimizer):
                 self._optimizers.add(optimizer)
                 self._find_stepped()
-                self._is_sorted = False
+                self._is_sorted &= not is_new
         return optimizer in self._optimizers
 
     def _find_stepped(self) -> None:
@@ -178,6 +180,10 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         return self._staying(value) if self._room >= 0 else self._offloaded(value)
 
     # Saving and loading
+
+    def before_file(self, nbytes: int) -> loading.Take | None:
+        models = self.models.alive()
+        return loaded.taker(self._queue, models[0].offloader.resources, nbytes) if models else None
 
     @exclusive
     def take_copy(self, optimizer: Optimizer, copy: Tensor) -> Tensor:

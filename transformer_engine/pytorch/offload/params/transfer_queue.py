@@ -89,6 +89,12 @@ class TransferQueue:
     def has_room_for(self, nbytes: int) -> bool:
         return self.available() >= _SPARE_COPIES * nbytes
 
+    def has_room_to_address(self, nbytes: int) -> bool:
+        held = (
+            t for t in self.addressed if isinstance(t, Tensor) and t.device == self.device.where
+        )
+        return self.available() >= _SPARE_COPIES * nbytes + sum(tensor.nbytes for tensor in held)
+
     @property
     def may_launch_kernels(self) -> bool:
         """Tells whether this thread runs a layer or an optimizer, which may need real memory."""
