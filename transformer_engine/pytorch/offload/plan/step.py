@@ -55,6 +55,7 @@ class StepProfile(NamedTuple):
     idle_in_use: int = 0  # of forward-only models' weights, that it holds though they are offloaded
     cache: int = 0  # that generation has built up so far. It is part of `other`.
     layers: int = 1
+    least_loss: float = 0  # that the loss needs even in tiles, as a trainer's fused one does
 
     @property
     def cache_room(self) -> float:
@@ -91,6 +92,7 @@ class StepPlan(NamedTuple):
     available: int = 0  # with that placement
     tile_budget: int = 0  # the part of that which the loss and the sizes of tiles go by
     spare: float = math.inf  # for optimizer state that the estimate did not foresee
+    offloads_only_for_the_loss: bool = False
 
     @property
     def decisions(self) -> object:
@@ -102,7 +104,7 @@ def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) 
     whole, tiled = _SAFETY * profile.layer_peak, _TILED_COPIES * profile.input_bytes
     least = _WEIGHT_COPIES * profile.largest_weight + profile.too_small + profile.cache_room
     everything = _SAFETY * (profile.saved + max(profile.layer_peak, profile.loss, least))
-    tiles, lacking = False, 0.0
+    tiles, lacking, only_for_the_loss = False, 0.0, False
     keeps = everything <= free and not limits.least_offloaded
     reason = f"the whole step needs {size_text(everything)}, which "
     reason += "fits" if keeps else "does not fit, so the saved tensors get a plan of their own"
@@ -115,6 +117,10 @@ def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) 
     if limits.may_offload_state and profile.trains:  # a saved tensor would cross the link twice
         for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
         lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))
+        if not keeps and (for_the_loss := profile.least_loss - free) > lacking:
+            only_for_the_loss = not lacking
+            lacking = max(lacking, min(for_the_loss, _to_ram(sizes, limits)))
+            reason += f"; the loss may need {size_text(profile.least_loss)} even in tiles"
     placement, freed = place(sizes, max(lacking, limits.least_offloaded))
     freed -= min(freed, profile.idle_in_use) if placement.outside or not profile.trains else 0
     # An optimizer's step that is not in slices works in twice as much.
@@ -123,16 +129,21 @@ def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) 
         spare = max(spare, 0)
     # The loss's tiles must not grow with the placement, since their memory has been measured.
     tile_budget = min(free + freed, math.inf if tiles else max(free, _SPARE_LAYERS * whole))
-    return StepPlan(reason, keeps, tiles, placement, lacking, free + freed, int(tile_budget), spare)
+    room = free + freed, int(tile_budget), spare
+    return StepPlan(reason, keeps, tiles, placement, lacking, *room, only_for_the_loss)
+
+
+def _to_ram(sizes: OffloadableBytes, limits: StepLimits) -> float:
+    """Returns the most that is worth offloading, and that RAM can take."""
+    frozen = sizes.idle + sizes.gain("frozen")
+    return min(frozen if sizes.has_only_adapters else sizes.most_freed, limits.ram_bytes)
 
 
 def _choose(
     whole: float, tiled: float, free: int, sizes: OffloadableBytes, limits: StepLimits
 ) -> tuple[bool, float, str]:
     """Returns whether the layers run in tiles, the bytes to offload, and why."""
-    frozen = sizes.idle + sizes.gain("frozen")
-    worth_freeing = frozen if sizes.has_only_adapters else sizes.most_freed
-    to_ram = min(worth_freeing, limits.ram_bytes)
+    to_ram = _to_ram(sizes, limits)
     need = f"a whole layer needs {size_text(whole)} (layer_peak x {_SAFETY})"
     have = f"{size_text(free + to_ram)} is available once {size_text(to_ram)} is offloaded to RAM"
     if whole <= free + to_ram:

@@ -19,6 +19,7 @@ from .activation_limit import ActivationLimiter
 from .base import Surroundings
 from .capped import LivePasses
 from .inventory import Inventory
+from .loss_room import LossRoom
 from .overruns import Overruns
 from .second_logits import SecondLogits
 from .tile_room import TileRoom
@@ -34,6 +35,10 @@ class FirstInput(NamedTuple):
     width: int = 1
     tokens: int = 0
     vocabulary: int = 0  # a guess at the width of the logits, if the model has a head
+
+    @property
+    def logits(self) -> int:
+        return self.tokens * self.vocabulary
 
 
 class Phase(Enum):
@@ -74,6 +79,7 @@ class Fitting:
         self._resources, self._memory, self._limiter = around.resources, around.memory, limiter
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
         self.tile_room = TileRoom(around, self._overruns)
+        self.loss_room = LossRoom()
         self.second_logits = SecondLogits()
         self.trials = Trials(around.resources.notices)
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
@@ -189,13 +195,17 @@ class Fitting:
         self.has_had_backward = self.inventory.has_had_gradients = True
         forward, loss, backward = limiter.latest_needs
         working, is_seen = max(forward, backward), limiter.observed is not None
+        if limiter.observed is not None and (measured or kept_everything):
+            nbytes, logits = self.input.nbytes, self.input.logits
+            self.loss_room.record(nbytes, logits, limiter.observed.loss, self.tiles_loss)
         if self.plan.tiles_layers:
             if measured:
                 self.layers.record_tiled(self.input.nbytes, layer + self.spared_bytes)
         elif growth > 1 or (is_seen and (measured or kept_everything)):
             peak = layer + working * (1 if is_seen else growth)
-            logits = self.input.tokens * self.input.vocabulary
-            whole_loss = loss + _BYTES_FOR_A_LOGIT * logits * self.tiles_loss
+            if self.plan.offloads_only_for_the_loss:  # or what it prefetched would keep state away
+                peak = max(layer, peak - sum(self._prefetched()))
+            whole_loss = loss + _BYTES_FOR_A_LOGIT * self.input.logits * self.tiles_loss
             figures = LayerFigures(Evidence.MEASURED, peak, log.saved_bytes, whole_loss)
             self.layers.record(self.input.nbytes, figures)
         if not self.may_offload_state:
@@ -216,12 +226,15 @@ class Fitting:
         self.second_logits.after_step()
         self._overruns.record_optimizer_step()
 
+    def _prefetched(self) -> tuple[int, int]:
+        ledger = self._resources.ledger
+        return ledger.peak_of(Kind.STREAMED_WEIGHT), ledger.peak_of(Kind.STREAMED_GRADIENT)
+
     def _describe(self, log: PassLog, working: int, loss: int) -> Memory:
         """Counts prefetched weights and gradients as such, though they were measured as working."""
         weights, gradients, optimizer = self.inventory.census().resident
         earlier = log.earlier_gradients_bytes = self._limiter.gradients.accumulated_bytes(gradients)
-        ledger = self._resources.ledger
-        prefetched = ledger.peak_of(Kind.STREAMED_WEIGHT), ledger.peak_of(Kind.STREAMED_GRADIENT)
+        ledger, prefetched = self._resources.ledger, self._prefetched()
         return Memory(
             budget_bytes=int(min(self._memory.limit, self._resources.device.capacity())),
             weights_bytes=weights + prefetched[0],

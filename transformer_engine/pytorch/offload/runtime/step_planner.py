@@ -199,6 +199,7 @@ class StepPlanner:
             idle_in_use=_idle_in_use(model, models),
             cache=self.lender.cache_bytes,
             layers=len(model.offloader.model.layers),
+            least_loss=model.loss_room.at(model.input.nbytes, model.input.logits),
         )
 
     def _limits(self, model: Fitting, models: _Models) -> StepLimits:
