@@ -244,7 +244,7 @@ class Fitting:
             working_bytes=max(0, working - sum(prefetched)),
             loss_bytes=loss,
             other_bytes=max(0, self._limiter.static - weights - optimizer - earlier),
-            tiles_layers=self.plan.tiles_layers,
+            tiles_layers=self.plan.tiles_layers and self.spared_bytes > 0,
             tiles_loss=self.tiles_loss,
             streamed_gradients_bytes=self.offloader.gradients.nbytes,
             streamed_optimizer_bytes=self.inventory.optimizers.nbytes(only_offloaded=True),
