@@ -12,29 +12,18 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+import desktop
 import simcuda
 import stock
 import torch
 import transformers
+from desktop import GIB, RTX_4090
 from torch import Tensor, nn
 
 import transformer_engine.pytorch as te
 
-GIB = 2**30
-RTX_4090 = simcuda.Hardware(
-    name="RTX 4090",
-    memory_bytes=23 * GIB,
-    bf16_flops=160e12,
-    fp8_flops=320e12,
-    fp32_flops=54e12,
-    attention_flops=145e12,
-    hbm_bytes_per_second=900e9,
-    link_bytes_per_second=24e9,
-)
 MODELS = {"4b": "qwen4b", "8b": "llama8b", "14b": "qwen14b"}
-stock.MODELS["qwen14b"] = lambda: stock._config(
-    transformers.Qwen3ForCausalLM, 40, 5120, 17408, 40, 151936
-)
+stock.MODELS["qwen14b"] = desktop.MODELS["14b"]
 
 
 def build(size: str, lora: bool) -> nn.Module:
