@@ -406,6 +406,8 @@ class Engine:
         if (offloader := self.offloader) and offloader.is_active and self._in_flight() > 1:
             trained = itertools.chain(*offloader.found.with_gradients)
             hooks += offloader.gradients.offload_partial_sums(roots, trained)
+        if offloader and self.policy.has_memory_budget:
+            hooks += offloader.gradients.offload_unreduced(offloader.model.module)
         if (probe := self.resources.ledger.probe) is not None:
             hooks += backward_calls.around_each_node(roots, self._first_node_outside, probe)
         return hooks
