@@ -325,6 +325,15 @@ def test_a_chain_of_replays_goes_through_a_compiled_part():
     assert check_recomputing(Block, one_part) == {"norm: native_layer_norm", "compiled"}
 
 
+@pytest.mark.usefixtures("slow_link")
+def test_what_the_compiler_leaves_out_of_a_layer_is_recomputed_too():
+    def with_breaks(layers, index, backend, fullgraph):
+        layers[index].norm.forward = torch.compiler.disable(layers[index].norm.forward)
+        layers[index].compile(backend=backend)
+
+    assert check_recomputing(Block, with_breaks) == {"norm: native_layer_norm", "compiled"}
+
+
 class Applying(Block):
     """A layer that applies a function to its MLP's input."""
 

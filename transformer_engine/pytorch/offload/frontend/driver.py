@@ -216,9 +216,9 @@ class Driver:
             if self._tiles is not None:
                 self._tiles.close()  # any scope between two layers
         self._prepare_layer(layer, index, (args, kwargs), is_forward)
-        # Inside a checkpoint nothing is saved to us, and a compiled graph is recorded whole.
+        # Inside a checkpoint nothing is saved to us.
         is_ours = is_forward and self._records and current_recorder() is not None
-        if is_ours and torch.is_grad_enabled() and not module_calls.is_compiled(layer):
+        if is_ours and torch.is_grad_enabled():
             self.engine.observe()
         if self._tiles is not None:
             self._tiles.enter_layer(layer, index, (args, kwargs))
