@@ -19,6 +19,7 @@ from tests.offload.tiles import BATCH, WORDS, Tiny, cross_entropy, most_rows, ti
 from tests.support import DEVICE, MIB, Block, _side_stream, assert_same, gradients, on_side_stream
 from transformer_engine.pytorch.offload.tiling import totals
 
+pytestmark = pytest.mark.filterwarnings("ignore:reduction", "ignore:Results may differ")
 ALL_ROWS = BATCH[0] * BATCH[1]
 
 
@@ -118,6 +119,7 @@ TOTALS = {
     "mse_loss": lambda s, t, ids: F.mse_loss(s, t) * 0.7,
     "mse_loss, backwards": lambda s, t, ids: F.mse_loss(t, s, reduction="sum") * 0.7,
     "l1_loss": lambda s, t, ids: F.l1_loss(s, t) * 0.7,
+    "binary": lambda s, t, ids: F.binary_cross_entropy_with_logits(s, t.sigmoid(), reduction="sum"),
     "huber_loss": lambda s, t, ids: F.huber_loss(s, t, reduction="sum", delta=0.5) * 0.7,
     "by hand": lambda s, t, ids: torch.sum(terms(s, t) * (ids > 99)[..., None]) / 7,
     "a difference": lambda s, t, ids: (s - t).sum() * 0.7,
@@ -162,7 +164,6 @@ def test_losses_of_each_token_keep_their_bits(loss):
     assert check_pair(functools.partial(step, BY_ROWS[loss])) == 0
 
 
-@pytest.mark.filterwarnings("ignore:reduction", "ignore:Results may differ")
 @pytest.mark.parametrize("loss", TOTALS)
 def test_totals_keep_the_gradients_bits_with_no_room(loss):
     program = functools.partial(step, TOTALS[loss])
@@ -170,7 +171,6 @@ def test_totals_keep_the_gradients_bits_with_no_room(loss):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:reduction")
 @pytest.mark.parametrize("precision", ["float32", "autocast", "bfloat16"])
 @pytest.mark.parametrize("loss", TOTALS)
 def test_totals_keep_their_own_bits_if_the_terms_fit(loss, precision):
@@ -205,6 +205,12 @@ def test_both_models_may_learn(loss):
 @pytest.mark.parametrize("offloaded", [0, 1])
 def test_either_model_may_be_untouched(loss, offloaded):
     assert check_pair(functools.partial(step, BY_ROWS[loss]), offloaded=[offloaded]) == 0
+
+
+@pytest.mark.parametrize("loss", ["batchmean", "soft labels", "mse_loss"])
+def test_a_total_needs_no_room_beside_an_untouched_teachers_logits(loss):
+    program = functools.partial(step, TOTALS[loss])
+    assert check_pair(program, offloaded=[0], compare=torch.testing.assert_close) == 0
 
 
 def test_the_teacher_may_be_the_student_without_its_adapter():
@@ -244,10 +250,24 @@ def test_two_passes_of_one_model_both_get_gradients():
     assert check_pair(program, models=[Tiny()], offloaded=[0]) == 0
 
 
-def test_the_loss_may_be_in_the_students_forward():
+@pytest.mark.parametrize("loss", ["mse_loss", "Jensen-Shannon"])
+def test_a_total_has_a_retained_graph_and_a_second_derivative(loss):
+    def program(student, teacher):
+        ids = tokens()
+        total = TOTALS[loss](student(ids), torch.no_grad()(teacher)(ids), ids)
+        total.backward(retain_graph=True)
+        (slope,) = torch.autograd.grad(total, student.head.weight, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), student.norm.weight)
+
+    with pytest.warns(UserWarning, match="last bits"):
+        check_pair(program, compare=torch.testing.assert_close)
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+def test_the_loss_may_be_in_the_students_forward(has_room):
     class Student(Tiny):
         def forward(self, ids, targets):
-            return terms(super().forward(ids), targets).sum(-1).mean()
+            return TOTALS["Jensen-Shannon"](super().forward(ids), targets, ids)
 
     def program(student, teacher):
         ids = tokens()
@@ -255,7 +275,8 @@ def test_the_loss_may_be_in_the_students_forward():
         loss.backward()
         return loss.detach()
 
-    assert check_pair(program, models=(Student(), Tiny())) == 0
+    compare = assert_same if has_room else torch.testing.assert_close
+    assert bool(check_pair(program, has_room, (Student(), Tiny()), compare=compare)) == has_room
 
 
 def test_a_moving_average_may_follow_each_step():

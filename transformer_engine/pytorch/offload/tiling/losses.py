@@ -204,13 +204,14 @@ def _reduced(terms: Tensor, reduction: str) -> Tensor:
     return terms.sum() if reduction == "sum" else terms.mean()
 
 
-_UNUSUAL_OPTIONS = "size_average", "reduce", "weight"
+_UNUSUAL_OPTIONS = "size_average", "reduce", "weight", "pos_weight"
 _ELEMENTWISE: dict[Callable[..., Any], Callable[..., Any]] = {
     F.kl_div: _of_operators,
     F.l1_loss: _of_operators,
     F.mse_loss: _of_squares,
     F.smooth_l1_loss: _of_a_kernel,
     F.huber_loss: _of_a_kernel,
+    F.binary_cross_entropy_with_logits: _of_a_kernel,
 }
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.cross_entropy: functools.partial(_loss, True),

@@ -82,10 +82,9 @@ class LazyState:
 
     @property
     def input_bytes(self) -> int:
-        """Returns the bytes of the largest source that has rows, as a rule a hidden state."""
-        return max(
-            (source.nbytes for inp, source in self.sources.items() if inp.by_rows), default=0
-        )
+        """Returns the bytes of the least source that has wide rows, as a rule a hidden state."""
+        wide = (source for inp, source in self.sources.items() if inp.by_rows and inp.width > 1)
+        return min((source.nbytes for source in wide), default=0)
 
     def sources_to_be_updated(self) -> list[Source]:
         """Returns the trained weights that it still has to be computed from."""
