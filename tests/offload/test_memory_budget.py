@@ -325,7 +325,7 @@ class TestTheLimit:
         class Whole(Large):
             def forward(self, count):
                 x = torch.empty(count, HIDDEN, **ON_DEVICE, requires_grad=True)
-                return self.head(self.layers[1](self.layers[0](x))).mean()
+                return self.head(self.layers[1](self.layers[0](x))).mean(0)
 
         model = Whole(words=128000, depth=2)
         te.enable_offload(model, memory_budget="auto")

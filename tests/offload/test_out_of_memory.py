@@ -103,6 +103,7 @@ class TestOnAFullDevice:
 
     def test_state_that_fills_the_device(self):
         model = LanguageModel()
+        model.head.register_forward_hook(lambda module, args, logits: logits.cumsum(0))
         state = torch.empty(7 * GIB, dtype=torch.uint8, device="cuda")
         te.enable_offload(model)
         (note,) = notes_of(lambda: model(65536))
