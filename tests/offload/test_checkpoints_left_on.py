@@ -12,6 +12,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import transformer_engine.pytorch as te
+from tests.offload.stock import start_measuring
 from tests.support import (
     DEVICE,
     MIB,
@@ -247,6 +248,50 @@ def test_an_error_in_a_layer_and_removal_leave_checkpoints_as_they_were():
             model(randn(8, 3, grad=True))
         assert train(other)[1][nn.LayerNorm] == 2 * DEPTH
     assert train(model)[1][nn.LayerNorm] == 2 * DEPTH
+
+
+class Scan(Layer):
+    """Saves 6 MiB, in tensors that are too small to move."""
+
+    def body(self, x, memory):
+        state = self.norm(x)[:256]
+        for _ in range(96):
+            state = state.sin()
+        return x + state.mean(0)
+
+    def forward(self, x, memory):
+        return plain(self.body, x, memory)
+
+
+class Unrepeatable(Scan):
+    """Saves as much, in tensors that come from the host."""
+
+    def body(self, x, memory):
+        x = self.norm(x)
+        for _ in range(24):
+            x = x * (1 + torch.rand(x.shape) / 100).to(x.device)
+        return x
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("layer", "host_budget"), [(Scan, "1GiB"), (Unrepeatable, "4MiB")])
+def test_checkpoints_are_kept_if_they_free_what_no_plan_could(layer, host_budget):
+    class Deep(Model):
+        def forward(self, x):
+            for each in self.layers:
+                x = each(x, None)
+            return loss_of(x)
+
+    model = Deep()
+    model.layers = nn.ModuleList(layer() for _ in range(16)).to(DEVICE)
+    expected, _ = train(copy.deepcopy(model))
+    budget = start_measuring() + 48 * MIB
+    with te.enable_offload(model, memory_budget=budget, host_budget=host_budget) as handle:
+        results, runs = train(model)
+        assert torch.cuda.max_memory_allocated() <= budget
+        assert handle.report().to_dict()["offloaded_bytes"] <= 4 * MIB
+    assert_same(results, expected)
+    assert runs[nn.LayerNorm] == 2 * 16 - 2 / 3, "all but two layers of the first step ran twice"
 
 
 # Stock models

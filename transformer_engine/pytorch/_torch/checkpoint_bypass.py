@@ -252,7 +252,7 @@ def _check_bypassing() -> bool:
     holder, runs = _Unconcerned(), []
 
     def body(x: Tensor) -> Tensor:
-        runs.append(torch.is_grad_enabled())
+        runs.append(torch.is_grad_enabled() and not saved_hooks.inside_checkpoint())
         return x.sin()
 
     watch(holder)
@@ -261,7 +261,7 @@ def _check_bypassing() -> bool:
             with _judged_by([LayerJudge()]):
                 x = checks.tiny(requires_grad=True)
                 options = {"use_reentrant": is_reentrant, "preserve_rng_state": False}
-                _checkpoints.checkpoint(body, x, **options).sum().backward()
+                _checkpoints.checkpoint(body, x, **options)
     finally:
         patches.release(holder)
     return runs == [True, True]

@@ -317,6 +317,8 @@ class Engine:
         pass_.log.trace.tick(Activity.ELSEWHERE)
         self._caches.end_layer()
         recorder.close()
+        if self._checkpoints is not None and self.fitting is not None:
+            self._checkpoints.review_layer(pass_, self.fitting)
         self._first_node_outside = private.node_count()
         is_last = len(pass_.log.layers) == self.settings.model_layers
         if is_last or may_be_last:
