@@ -40,6 +40,7 @@ class PassPolicy:
     budget_bytes: int | None = None  # what the report holds the peak against
     is_timed = False  # the trace is to have a tick for each node
     tries_replays = False  # the open layer's replays are to be verified, and described in the log
+    is_measuring = False  # it drops all that it can
     recomputes = False  # it may drop tensors, in some layer of some pass
     awaits_size = False  # it has yet to see an activation
 

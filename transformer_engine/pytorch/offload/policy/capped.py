@@ -155,7 +155,6 @@ class CappedPass(PassPolicy):
     """
 
     awaits_backward = True
-    is_measuring = False
     between = math.inf  # the cap while the loss runs
     shares_the_link = False  # backward also copies weights and gradients over the PCIe link
     allowance = 0  # what it has added to the budget, if it is a derived pass
