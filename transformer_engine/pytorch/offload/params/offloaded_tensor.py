@@ -233,13 +233,13 @@ def offloaded(
 
 @exclusive
 def offload_results(
-    results: Any, operands: Sequence[OffloadedTensor], arguments: Any, of_any_shape: bool = False
+    results: Any, operands: Sequence[OffloadedTensor], arguments: Any, is_a_part: bool = False
 ) -> Any:
     """Replaces each new tensor that has an operand's shape with an offloaded one.
 
     A layer's kernels and an optimizer's slice need their results at once, so those stay as they
-    are. Only the sum of two gradients does not, since backward may keep it for long. What
-    ``new_zeros`` and its kin make, such as a weight's shard, is replaced ``of_any_shape``.
+    are. Only the sum of two gradients does not, since backward may keep it for long. A result that
+    ``is_a_part`` of the first operand, as a shard is, counts as having its shape.
     """
     thread = threading.get_ident()
     by_shape = {
@@ -255,7 +255,7 @@ def offload_results(
     def replace(result: Tensor) -> Tensor:
         if type(result) is not Tensor:
             return result
-        like = by_shape.get(operands[0].shape if of_any_shape else result.shape)
+        like = by_shape.get(operands[0].shape if is_a_part else result.shape)
         if like is None or not can_be_offloaded(result, like.device):
             return result
         storage = result.untyped_storage()
@@ -289,7 +289,7 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         if schema.name in READ_NO_VALUES:
             where = kwargs.get("device") or first.device
             result = operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
-            return offload_results(result, [first], (), True)
+            return offload_results(result, [first], (), _is_for_a_part(result, first))
     if schema.name in _SCALINGS and not kwargs:
         return _scale(operator, schema.name, *args)
     if schema.name == "_foreach_norm" and "out" not in kwargs:
@@ -304,6 +304,12 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if schema.name.startswith(ON_LISTS) and isinstance(first, list):
         return _run_in_slices(operator, args, kwargs)
     return _run(operator, args, kwargs)
+
+
+def _is_for_a_part(new: Tensor, old: Tensor) -> bool:
+    """Returns whether it is made as a shard of the old one is, and not as an activation."""
+    cuts = [size <= whole for size, whole in zip(new.shape, old.shape) if size != whole]
+    return new.dim() == old.dim() and cuts == [True] and not torch.is_grad_enabled()
 
 
 def _on_meta(tensor: OffloadedTensor) -> Tensor:
