@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch import module_calls, private
+from ..._torch import fsdp_shards, module_calls, private
 from ..plan.placement import OffloadableBytes
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage
@@ -65,6 +65,8 @@ def other_owners(model: nn.Module) -> dict[int, str]:
     for parameter in model.parameters():
         if hasattr(parameter, "device_mesh"):
             owners.setdefault(id(parameter), "DTensor")
+    for shard in fsdp_shards.shards_in(model):
+        owners.pop(id(shard), None)
     return owners
 
 
@@ -74,6 +76,8 @@ def _uses(module: nn.Module) -> Counter[int]:
 
 def _is_trained(parameter: Tensor) -> bool:
     """Returns whether its gradient can be offloaded, which a placeholder would make contiguous."""
+    if hasattr(parameter, "device_mesh"):  # even a small one's keeps FSDP's buffer of them all
+        return parameter.requires_grad
     return (
         parameter.requires_grad
         and own_class(parameter) is nn.Parameter
