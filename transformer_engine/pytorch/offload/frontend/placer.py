@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,9 +37,19 @@ class Placer:
                 module_calls.convert_tensors(module, lambda tensor: tensor.to(device))
         elif engine.policy.has_memory_budget and weights and all(w.is_cuda for w in weights):
             self._plan_for(weights[0].device)
+        elif engine.policy.has_memory_budget:
+            engine.manager.arrivals.expect(engine, self._follow)
         for weight in weights if engine.settings.offload_weights and device is not None else ():
             if type(weight) is nn.Parameter and not weight.untyped_storage().resizable():
                 weight.data = weight.detach().clone()  # a file's memory cannot be given back
+
+    def _follow(self, sharded: Sequence[nn.Module]) -> None:
+        """Arrives once FSDP has moved the modules that it is sharding, or else all the layers."""
+        own = set(self._model.module.modules())
+        moved = [each for each in sharded if each in own] if sharded else self._model.layers
+        weights = [weight for module in moved for weight in module.parameters()]
+        if weights and all(weight.is_cuda for weight in weights):
+            self._plan_for(weights[0].device)
 
     def _plan_for(self, device: torch.device) -> None:
         engine = self._engine

@@ -1,13 +1,14 @@
 """Puts one model's weights and gradients where a plan wants them."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ....common import system
-from ..._torch import module_calls, private
+from ..._torch import fsdp_shards, module_calls, private
 from ..plan.placement import OffloadableBytes, Placement
 from ..platform.threads import exclusive
 from ..platform.views import tensors_of
@@ -22,6 +23,18 @@ from .prefetcher import LayerPrefetcher
 from .transfer_queue import TransferQueue
 
 _ByLayer = dict[int, list[nn.Parameter]]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _on_the_shards(method: _Method) -> _Method:
+    """Has it see FSDP2's shards as the parameters, and not the gathered ones of a forward."""
+
+    @functools.wraps(method)
+    def run(self: "ParamOffloader", *args: Any) -> Any:
+        with fsdp_shards.as_sharded(self.model.module):
+            return method(self, *args)
+
+    return run  # type: ignore[return-value]
 
 
 class LayeredModel(NamedTuple):
@@ -79,11 +92,13 @@ class ParamOffloader:
         self._accumulates |= any(map(self.gradients.handles, self.gradients.layers))
         return self.offloaded_weight_bytes() + self.gradients.nbytes * self._accumulates
 
+    @_on_the_shards
     def other_owners(self) -> list[str]:
         """Returns the systems whose state was left alone, if a plan has looked at the model."""
         owners = offloadable.other_owners(self.model.module) if self._looks is not None else {}
         return sorted(set(owners.values()))
 
+    @_on_the_shards
     def look(self) -> None:
         """Brings ``tensors``, ``found``, ``outside`` and ``sizes`` up to date."""
         module, layers, may_copy = self.model
@@ -93,12 +108,17 @@ class ParamOffloader:
                 for p in module.parameters()
             ]
         if looks != self._looks:
+            # A layer may come back without a call of to(), as when its weights are assigned.
+            self.moved_away = {i for i in self.moved_away if self._is_away(layers[i])}
             self.found = offloadable.find(module, layers, self._where, may_copy)
             whole = offloadable.find(module, [module], self._where, may_copy)
             inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
             self.outside = [p for p in whole.frozen[0] + whole.trained[0] if id(p) not in inside]
             sizes = self.found.sizes()._replace(outside=sum(map(weights.nbytes_of, self.outside)))
             self.tensors, self.sizes, self._looks = tensors_of(module), sizes, looks
+
+    def _is_away(self, layer: nn.Module) -> bool:
+        return any(parameter.device != self._where for parameter in layer.parameters())
 
     def chosen(self, placement: Placement) -> tuple[_ByLayer, _ByLayer]:
         """Returns the parameters whose weights it offloads, and those whose gradients it does."""
@@ -146,6 +166,7 @@ class ParamOffloader:
             self._take_layer(index)
 
     @exclusive
+    @_on_the_shards
     def bring_back(self) -> None:
         """Carries out the rest of the placement."""
         guarded = self.prefetcher.guarded
@@ -172,8 +193,9 @@ class ParamOffloader:
             if stores.pinned is not None and (freed := in_ram.freed_bytes()):
                 system.return_freed_memory()
                 stores.pinned.record_freed(min(freed, sum(map(weights.nbytes_of, parameters))))
-            for weight in parameters:
-                weights.start(weight, self._queue, self.resources, stays=id(weight) not in leaving)
+            with fsdp_shards.as_sharded(self.model.layers[index]):
+                for weight in parameters:
+                    weights.start(weight, self._queue, self.resources, id(weight) not in leaving)
             weights.offload_aliases(self.model.layers[index])
         for parameter in self.gradients.layers.get(index, ()):
             self.gradients.take(parameter)
@@ -183,7 +205,8 @@ class ParamOffloader:
     def _take_outside(self) -> None:
         """Takes those that are on the device. A trainer may bring the others later."""
         for weight in self.prefetcher.outside:
-            weights.start(weight, self._queue, self.resources, stays=False)
+            with fsdp_shards.as_sharded(self.model.module):
+                weights.start(weight, self._queue, self.resources, stays=False)
             self._queue.evict_unused()
 
     def _move_the_rest(self) -> None:
@@ -192,9 +215,10 @@ class ParamOffloader:
 
     @torch.inference_mode(False)
     def _move(self, modules: Iterable[nn.Module]) -> None:
-        """Moves those that have tensors on the host, as a new adapter may."""
+        """Moves those that have tensors on the host, as a new adapter may. FSDP moves its own."""
         for module in modules if self._where.type != "cpu" else ():
-            if any(tensor.is_cpu for tensor in tensors_of(module)):
+            is_sharded = any(map(module_calls.is_fully_sharded, module.modules()))
+            if not is_sharded and any(tensor.is_cpu for tensor in tensors_of(module)):
                 module_calls.convert_tensors(module, lambda tensor: tensor.to(self._where))
 
     # What the user does to a layer
@@ -217,8 +241,10 @@ class ParamOffloader:
 
     @exclusive
     def _place_again(self, index: int) -> None:
-        if any(p.device != self._where for p in self.model.layers[index].parameters()):
+        if self._is_away(self.model.layers[index]):
             self.moved_away.add(index)
+            self._queue.addressed = []  # its addresses are of no use now
+            self._queue.evict_unused()
             return
         self.moved_away.discard(index)
         self._placed = None

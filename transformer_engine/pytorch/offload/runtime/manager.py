@@ -21,6 +21,7 @@ from ..platform.weak import WeakList
 from ..policy.fitting import Fitting
 from ..policy.memory import MemoryModel
 from ..stores.tiers import Stores
+from .arrivals import Arrivals
 from .step_planner import StepPlanner
 
 
@@ -49,6 +50,7 @@ class DeviceManager:
         self.queue = TransferQueue(device, self.memory.available, self._support.install)
         self.optimizers = OptimizerState(self.queue)
         self.planner = StepPlanner(self.memory, self.queue, self.optimizers)
+        self.arrivals = Arrivals()
         self._users: WeakList[DeviceUser] = WeakList()
         self._stores: Stores | None = None
 
@@ -93,6 +95,7 @@ class DeviceManager:
         """Gives back what only this user needed. After the last, torch is as it was found."""
         self._users.remove(user)
         self.memory.limits.pop(user, None)
+        self.arrivals.forget(user)
         if user.fitting is not None:
             self.optimizers.models.remove(user.fitting)
         if self._users.alive() or self.queue.handles():

@@ -3,13 +3,13 @@
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._torch import fsdp_shards
 from ..params import host_room
 from ..params.offloader import ParamOffloader
 from ..params.optimizers import OptimizerState
@@ -24,6 +24,7 @@ from ..policy.fitting import Fitting
 from ..policy.inventory import Census, Inventory
 from ..policy.memory import MemoryModel
 from ..profiling.layer_memory import Evidence
+from .arrivals import has_other_ranks
 from .lender import Lender
 from .passes import carry_out
 
@@ -51,11 +52,15 @@ class StepPlanner:
         if is_on_the_host and self._queue.device.shares_host_memory:  # it is in that memory already
             own = host_room.HostWeights(model.offloader.tensors).nbytes
             memory = memory._replace(other=memory.other - own)
+        has_ranks = has_other_ranks() and not fsdp_shards.shards_in(model.offloader.model.module)
+        if has_ranks:
+            # DDP is about to make its buckets, or FSDP its shards, perhaps from copies in float32.
+            memory = memory._replace(other=memory.other + memory.weights + memory.gradients)
         for_weights = memory.available + memory.gradients + memory.optimizer_state
         weights = sum(sizes.frozen) + sum(sizes.trained) + sizes.idle
         start = _ROOM_TO_START * max(0, for_weights + weights)
         lacking = start - memory.available
-        if start > for_weights and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if start > for_weights and has_ranks:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
         placement = place(sizes, max(lacking, self._lacking))[0]
         host_room.check(model.offloader.resources, _leaving(models, placement)[0])
@@ -163,7 +168,9 @@ class StepPlanner:
 
     def _estimate(self, models: _Models) -> MemoryEstimate:
         saved = sum(each.offloader.resources.ledger.resident for each in models)
-        return self._memory.estimate(list(models.values()), saved)
+        memory = self._memory.estimate(list(models.values()), saved)
+        unmeasured = [each.offloader.model.module for each in models if not each.has_had_backward]
+        return memory._replace(other=memory.other + sum(map(fsdp_shards.buffer_bytes, unmeasured)))
 
     def _offloadable(self, models: _Models) -> OffloadableBytes:
         sizes = {each: each.offloadable(len(models) > 1) for each in models}
