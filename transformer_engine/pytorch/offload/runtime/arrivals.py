@@ -29,7 +29,7 @@ class Arrivals(optimizer_calls.OptimizerWatcher):
         self._expected = weakref.WeakKeyDictionary()
 
     def expect(self, user: object, follow: Follow) -> None:
-        if has_other_ranks() and torch.cuda.is_available() and torch.distributed.is_available():
+        if has_other_ranks() and torch.distributed.is_available():
             self._expected[user] = weakref.WeakMethod(follow)
             fsdp_shards.watch(self)
             optimizer_calls.watch(self)
