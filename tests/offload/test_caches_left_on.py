@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 
 import pytest
 import torch
@@ -149,6 +150,49 @@ def test_a_write_through_an_alias_shows():
         return [keys.detach() for keys in keys_in(cache)]
 
     check(program, Model(with_an_alias))
+
+
+def assigned(keys):
+    other = torch.empty(0, device=DEVICE)
+    other.data = keys
+    return other
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+
+@torch.library.custom_op("te_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+def with_no_torch_function(keys):
+    with torch._C.DisableTorchFunction():
+        return 2 * keys
+
+
+READERS = (
+    *(torch.tensor, torch.as_tensor, torch.vmap(torch.sin), nn.Parameter, copy.copy, assigned),
+    *(Doubled.apply, doubled, with_no_torch_function, lambda keys: torch.from_dlpack(keys.data)),
+    lambda keys: pickle.loads(pickle.dumps(keys)),
+    lambda keys: torch.func.grad(lambda scale: (scale * keys).sum())(torch.ones((), device=DEVICE)),
+)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("store", [whole, a_window])
+def test_any_reader_gets_its_values_even_after_removal(store):
+    model, x = Model(store), randn()
+    expected = [keys.detach() for keys in keys_in(model(x)[1])]
+    with te.enable_offload(model, memory_budget=MIB):
+        caches = [model(x)[1] for _ in range(len(READERS) // DEPTH)]
+    cached = [keys for cache in caches for keys in keys_in(cache)]
+    assert torch.Tensor not in map(type, cached)
+    for read, keys, values in zip(READERS, cached, expected * len(caches), strict=True):
+        assert_same(read(keys).detach(), read(values).detach())
 
 
 def test_compiled_code_can_read_it():

@@ -46,6 +46,15 @@ class Offloading(Protocol):
         """Runs an operator that has reached a placeholder, past any ``__torch_function__``."""
 
 
+class Filling(Protocol):
+    """Gives tensors that have a placeholder their values back, for good."""
+
+    def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None: ...
+
+    def fill(self, arguments: Any) -> bool:
+        """Returns whether any of an operator's arguments was its to fill."""
+
+
 _SAVED_AS = "_te_device"  # on a storage in the host's memory, the device that it stands for
 _stand_ins: dict[type, type] = {}  # each of ours, and the class of torch's that it is like
 
@@ -56,6 +65,12 @@ def support_offloading(user: Offloading, device_type: str) -> None:
     data_assignments.watch(user, device_type)
     for patch in (_storage_data_query, *changes):
         patch.add_user(user)
+
+
+def support_filling(user: Filling, device_type: str) -> None:
+    """Tells ``user`` of each use of a placeholder. See ``patches.release``."""
+    data_assignments.watch(user, device_type)
+    _placeholder_kernel.add_user(user)
 
 
 def make_placeholder(tensor: Tensor) -> Tensor:
@@ -81,7 +96,10 @@ def placeholders_as_they_are() -> Any:
 @patches.Patch
 def _placeholder_kernel() -> Iterator[None]:
     def kernel(overload: Any, *args: Any, **kwargs: Any) -> Any:
-        user: Any = next(iter(_placeholder_kernel.users))
+        users: list[Any] = list(_placeholder_kernel.users)
+        if any(user.fill((args, kwargs)) for user in users if hasattr(user, "fill")):
+            return overload(*args, **kwargs)
+        user = next(each for each in users if not hasattr(each, "fill"))
         return user.run_on_placeholder(overload, args, kwargs)
 
     every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

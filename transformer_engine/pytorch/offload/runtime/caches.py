@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._torch import patches
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage
 from ..platform.weak import WeakList
@@ -33,6 +34,7 @@ class Caches:
         self._due: list[weakref.ref[Tensor]] = []
         self._leaving: list[weakref.ref[Handle]] = []
         self._handles: WeakList[Handle] = WeakList()
+        self._filler = absent.Filler()
         self._latest_bytes = 0  # of the latest pass
 
     def begin_pass(self) -> None:
@@ -70,7 +72,7 @@ class Caches:
             if not absent.is_held_once(due, place):
                 self._due.append(weakref.ref(due[place]))
             else:
-                handle = absent.send_away(due[place], self._resources)
+                handle = absent.send_away(due[place], self._resources, self._filler)
                 self._handles.add(handle)
                 self._leaving.append(weakref.ref(handle))
                 self._latest_bytes += handle.nbytes
@@ -82,6 +84,11 @@ class Caches:
 
     def forget_layer(self) -> None:
         self._objects = []
+
+    def close(self) -> None:
+        """Leaves torch as it was, unless the program still has a tensor that is absent."""
+        if not self._handles.alive():
+            patches.release(self._filler)
 
     def _can_leave(self, tensor: Tensor) -> bool:
         is_ours = has_plain_storage(tensor) and tensor.device == self._resources.device.where

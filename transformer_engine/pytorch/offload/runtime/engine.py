@@ -142,6 +142,7 @@ class Engine:
     def close(self) -> None:
         """Leaves the device's manager. Graphs that are already built still work."""
         self.manager.leave(self)
+        self._caches.close()
         for user in (self, self._reassignments, self.resources.checks, self._checkpoints):
             patches.release(user)
 

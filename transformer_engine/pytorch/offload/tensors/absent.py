@@ -2,7 +2,7 @@
 
 The tensor keeps its identity, its version and its place in autograd's graph. Only its ``.data`` and
 its class change, and the first call that needs its values puts both back for good. What goes round
-``__torch_function__`` finds NaNs, which cannot pass for its values.
+``__torch_function__``, as ``torch.tensor`` and ``vmap`` do, meets the placeholder's dispatch key.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import checks, data_assignments, private, tensor_state
+from ..._torch import checks, data_assignments, private, subclasses, tensor_state
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..platform.threads import exclusive
@@ -45,10 +45,24 @@ class AbsentTensor(Tensor):
         return function(*args, **kwargs)
 
 
+class Filler:
+    """Hears of the uses that go round the class. Each absent tensor keeps one alive."""
+
+    def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None:
+        bring_back(source)
+
+    def fill(self, arguments: Any) -> bool:
+        found = [tensor for tensor in tensors_in(arguments) if type(tensor) is AbsentTensor]
+        for tensor in found:
+            bring_back(tensor)
+        return bool(found)
+
+
 class _Values(NamedTuple):
     handle: Handle
     view: View
     base: Tensor | None  # that the tensor is a view of, which is absent too
+    filler: Filler
 
 
 def is_held_once(tensors: list[Tensor], place: int) -> bool:
@@ -73,16 +87,17 @@ def _usual_holders(is_a_view: bool) -> tuple[int, ...]:
     return _holders(owner.copy(), 0)
 
 
-def send_away(tensor: Tensor, resources: DeviceResources) -> Handle:
+def send_away(tensor: Tensor, resources: DeviceResources, filler: Filler) -> Handle:
     """Starts offloading a tensor that ``is_held_once``. The caller evicts the handle."""
     storage, base = tensor.untyped_storage(), tensor_state.view_base(tensor)
     handle = OffloadedCopy(resources, storage, (0, storage.nbytes()), resources.device.stream())
     handle.attach(base.detach())  # so that it waits until the program has no other alias
     del storage
+    subclasses.support_filling(filler, tensor.device.type)
     both: Sequence[Tensor] = [tensor] if base is tensor else [base, tensor]
     for each in both:
-        vars(each)[_VALUES] = _Values(handle, View.of(each), None if each is base else base)
-        placeholder = placeholder_for(View.of(each), each.device)
+        vars(each)[_VALUES] = _Values(handle, View.of(each), None if each is base else base, filler)
+        placeholder = subclasses.make_placeholder(placeholder_for(View.of(each), each.device))
         each.__class__ = AbsentTensor
         with private.no_torch_function():
             data_assignments.assign_unheard(each, placeholder)
@@ -96,7 +111,7 @@ def bring_back(tensor: Any) -> None:
     """Makes it an ordinary tensor again, if it is absent."""
     if type(tensor) is not AbsentTensor:
         return
-    handle, view, base = vars(tensor)[_VALUES]
+    handle, view, base, _ = vars(tensor)[_VALUES]
     bring_back(base)
     with torch.inference_mode(False), private.no_torch_function():
         loaded = handle.tensor(view)
