@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils._pytree import tree_map_only
 
 import transformer_engine.pytorch as te
 from tests import ranks
@@ -22,7 +24,6 @@ from tests.offload.stock import (
     causal_model,
     check_less_room_than_the_logits,
     local_gradients,
-    wide_model,
 )
 from tests.offload.tiles import cross_entropy, tokens
 from tests.support import (
@@ -463,20 +464,63 @@ def ddp_trains_with_all_its_state_away(accumulates=True, is_wrapped_first=False,
         assert handle.report().to_dict()["streamed_weight_bytes"] == 10 * state.WEIGHT
 
 
-@scenario()
-def what_fsdp2_owns_is_left_alone_and_the_report_says_so():
-    original, outcomes = wide_model(depth=4).to(DEVICE), []
-    ids = tokens(1, 16, words=64)
-    for has_budget in (False, True):
-        model = shard_layers(copy.deepcopy(original))
-        handle = has_budget and te.enable_offload(model, memory_budget=MIB)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(2):
-            model(input_ids=ids, labels=ids).loss.backward()
+def train_shards(model, make_optimizer, **policies):
+    """Two steps of two microbatches, of which FSDP reduces only the second's gradients."""
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)), **policies)
+    optimizer = make_optimizer(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    for is_last in (False, True) * 2:
+        model.set_requires_gradient_sync(is_last)
+        model(state.batch()).backward()
+        if is_last:
+            if not policies.get("offload_policy"):  # which has no backend for the CPU's tensors
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
-        outcomes.append([each.to_local() for each in model.parameters()])
-    assert_same(*outcomes)
-    report = handle.report()
+            optimizer.zero_grad()
+    model(state.batch()).backward()
+    return optimizer
+
+
+def shards_of(model, optimizer):
+    return state.on_host(
+        tree_map_only(DTensor, DTensor.to_local, state.everything(model, optimizer))
+    )
+
+
+SHARDED_OPTIMIZERS = {"AdamW": torch.optim.AdamW, "FusedAdam": te.optimizers.FusedAdam}
+
+
+@scenario(*({"name": name} for name in SHARDED_OPTIMIZERS))
+def fsdp2s_shards_gradients_and_state_are_offloaded(name):
+    """One weight of each layer is sharded unevenly, and its padded shard stays."""
+    original = state.Deep(lambda: Block(state.WIDE, 2 * state.WIDE + 1))
+    mixed = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    run = functools.partial(train_shards, make_optimizer=SHARDED_OPTIMIZERS[name], **mixed)
+    model = copy.deepcopy(original)
+    expected = shards_of(model, run(model))
+    with state.all_away(original) as handle:
+        optimizer, report = run(original), handle.report().to_dict()
+        assert_same(shards_of(original, optimizer), expected)
+    assert_same(shards_of(original, optimizer), expected)
+    assert all(type(each._local_tensor) is torch.Tensor for each in original.parameters())
+    assert "left_alone" not in report and report["streamed_weight_bytes"] > 5 * state.WEIGHT
+    assert report["memory"]["streamed_gradients_bytes"] > 9 * state.WEIGHT
+    assert report["memory"]["streamed_optimizer_bytes"] > 18 * state.WEIGHT
+
+
+@scenario()
+def what_fsdp2_offloads_itself_is_left_alone_and_the_report_says_so():
+    original = state.Deep()
+    run = functools.partial(
+        train_shards, make_optimizer=torch.optim.AdamW, offload_policy=CPUOffloadPolicy(False)
+    )
+    model = copy.deepcopy(original)
+    expected = shards_of(model, run(model))
+    with state.all_away(original) as handle:
+        assert_same(shards_of(original, run(original)), expected)
+        report = handle.report()
+    assert all(each.is_cpu for each in original.parameters())
     assert report.to_dict()["left_alone"] == ["FSDP"] and "FSDP owns" in str(report)
     assert report.to_dict()["streamed_weight_bytes"] == 0
 
