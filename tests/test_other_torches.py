@@ -64,6 +64,7 @@ USES = {
     "BYPASSED_CHECKPOINTS": lambda: checkpointed(Hooked(stack(), memory_budget="auto"), randn()),
     "OFFLOADED_WEIGHTS": lambda: Hooked(stack(), offload_weights=True),
     "OFFLOADED_OPTIMIZERS": lambda: Hooked(stack(), memory_budget="auto"),
+    "COMPILED_OPTIMIZERS": checks.COMPILED_OPTIMIZERS.require,
     "OPTIMIZER_STATE": lambda: under_memory_budget(
         lambda model: train(model, torch.optim.AdamW(model.parameters()))
     ),
@@ -275,6 +276,16 @@ def test_a_changed_behaviour_stops_each_feature_that_relies_on_it(name, claim):
     gc.collect()
     assert_no_hooks()
     feature.require()
+
+
+def test_a_changed_compiler_stops_no_optimizer_that_compiles_nothing():
+    can_be_watched = te._torch.compiled_calls.can_be_watched
+    checks.COMPILED_OPTIMIZERS.is_checked = False
+    can_be_watched.cache_clear()
+    with another_torch(CHANGES["a compiled function's"]):
+        USES["OPTIMIZER_STATE"]()
+        assert not can_be_watched()
+    can_be_watched.cache_clear()
 
 
 def test_a_refusal_leaves_the_model_as_it_was_and_is_repeated():

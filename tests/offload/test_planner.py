@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from transformer_engine.pytorch.offload.plan import cost_model, planner, replay_sets
+from transformer_engine.pytorch.offload.plan.goals import Goal
 from transformer_engine.pytorch.offload.plan.records import (
     Action,
     ActivationLimit,
@@ -367,3 +368,15 @@ def test_noise_and_a_slow_first_layer_hardly_move_the_plan():
 
     peaks = [plan(seed) for seed in range(10)]
     assert max(peaks) - min(peaks) <= LAYER.saved_bytes
+
+
+def test_rounding_up_to_whole_tensors_spills_none_to_a_slow_disk():
+    spilled = []
+    for layers, link, share in problems(100):
+        limit = ActivationLimit(planner.least_bytes(layers) + int(share * 9000))
+        host_bytes = planner.fastest_within(layers, link, limit).offloaded_bytes - 1
+        link = link._replace(host_bytes=host_bytes, disk_seconds_per_byte=1.0)
+        least = planner.fastest_within(layers, link._replace(host_bytes=0), limit).offloaded_bytes
+        if least <= host_bytes < planner.fastest_within(layers, link, limit).offloaded_bytes:
+            spilled.append(Goal().plan(layers, link, limit).offloaded_bytes > host_bytes)
+    assert spilled and not any(spilled)

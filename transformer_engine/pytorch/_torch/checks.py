@@ -93,6 +93,7 @@ BYPASSED_CHECKPOINTS = Feature(
 OFFLOADED_WEIGHTS = Feature("offloading of weights (memory_budget, offload_weights)")
 OFFLOADED_OPTIMIZERS = Feature("offloading of optimizer state (memory_budget)")
 OPTIMIZER_STATE = Feature("the making and loading of offloaded optimizer state")
+COMPILED_OPTIMIZERS = Feature("offloading the state of an optimizer that compiles its step")
 RECOMPUTATION = Feature("recomputation (turn it off with recompute=False)")
 TILES = Feature("tiling under memory_budget (turn it off with recompute=False)")
 

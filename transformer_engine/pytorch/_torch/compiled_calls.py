@@ -7,6 +7,7 @@ with one that reads and writes the local variables of its caller.
 
 import contextlib
 import ctypes
+import functools
 import inspect
 import itertools
 import sys
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from . import checks, patches, private
+from .support import UnsupportedTorchError
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]  # ``torch.compile`` with its options
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -38,6 +40,14 @@ class CallWatcher(Protocol):
 def watch(watcher: CallWatcher) -> None:
     """Tells ``watcher`` of each such call, until it dies or is given to ``patches.release``."""
     _entries.add_user(watcher)
+
+
+@functools.cache
+def can_be_watched() -> bool:
+    """Returns whether ``watch`` works. If not, optimizers that compile nothing must still step."""
+    with contextlib.suppress(UnsupportedTorchError):
+        checks.COMPILED_OPTIMIZERS.require()
+    return checks.COMPILED_OPTIMIZERS.is_checked
 
 
 @patches.Patch
@@ -144,7 +154,7 @@ def make_state(optimizer: Any, group: dict[str, Any], parameter: Tensor) -> None
 # Checks
 
 
-@checks.behaviour("a compiled function's arguments can be changed", checks.OPTIMIZER_STATE)
+@checks.behaviour("a compiled function's arguments can be changed", checks.COMPILED_OPTIMIZERS)
 def _check_arguments() -> bool:
     class Changer:
         @contextlib.contextmanager

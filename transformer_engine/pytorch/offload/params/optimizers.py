@@ -249,7 +249,8 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             return self._step_for(optimizer, step)
         self._queue.stepping_thread = threading.get_ident()
         self._in_step[threading.get_ident()] = optimizer
-        compiled_calls.watch(self)
+        if compiled_calls.can_be_watched():
+            compiled_calls.watch(self)
         for param in map(param_of, parameters_of(optimizer)):
             if param is not None and param.open_to is not None:  # so it will not see the step
                 param.handle.record_write()
