@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import transformer_engine.pytorch as te
-from tests.offload.tiles import Gated, Tiny, cross_entropy, tokens
+from tests.offload.tiles import Gated, Tiny, cross_entropy, one_step, tokens
 from tests.support import DEVICE, MIB, WIDTH, assert_same, gradients, live_bytes, loss_of, randn
 from transformer_engine.pytorch.offload.policy import tile_room
 from transformer_engine.pytorch.offload.tiling.program import Program
@@ -167,3 +167,16 @@ def test_tiles_do_not_depend_on_what_else_is_in_memory(exact, tile_lengths):
         runs.append([run(model, memory_budget=budget, exact=exact)[0], sorted({*tile_lengths})])
     assert_same(runs[1], runs[0])
     assert runs[0][1]
+
+
+def test_a_hook_that_splits_a_gradient_in_two_is_said_to_change_the_rounding():
+    def body(self, x):
+        gate = self.a(y := self.n(x))
+        gate.register_hook(lambda gradient: None)
+        return x + self.c(gate.sigmoid() * self.b(y))
+
+    model = Tiny(lambda: Gated(body))
+    with pytest.warns(UserWarning) as caught, te.enable_offload(model, memory_budget=MIB) as handle:
+        one_step(model)
+    assert not handle.report().to_dict()["exact"]
+    assert any("a hook on a tiled tensor" in str(each.message) for each in caught)

@@ -69,7 +69,7 @@ class TiledBackward:
         self._roots = list(roots.values())
         self._matrices = program.as_matrices(tensors)
         live = ops_behind(roots, _passes_gradient_on)
-        self._live = set(live)
+        self.live = set(live)
         self._trained = [op for op in live if op.trained_weights]
         self._row_ends = {
             inp: op.rows if inp.value is None else inp.value.op.rows
@@ -77,7 +77,7 @@ class TiledBackward:
             for inp in op.inputs
             if inp.requires_grad and inp.by_rows and not _passes_gradient_on(inp)
         }
-        self._unread = shortcuts.UnreadProducts(program.ops, self._live)
+        self._unread = shortcuts.UnreadProducts(program.ops, self.live)
         self._totals: dict[Input, Tensor] = {}
 
     def run(self, host: Host) -> dict[Input, Tensor]:
@@ -124,7 +124,7 @@ class TiledBackward:
                 operand = operand.reshape(*op.leading, inp.width) if inp.by_rows else operand
                 if not inp.requires_grad:
                     operand = operand.detach()
-                elif op in self._live and not _passes_gradient_on(inp):
+                elif op in self.live and not _passes_gradient_on(inp):
                     is_linked = builds_graph and operand.requires_grad
                     operand = operand.view_as(operand) if is_linked else operand.detach()
                     ends[inp] = operand.requires_grad_()
@@ -156,7 +156,7 @@ class TiledBackward:
         weights = [inp for op in trained for inp in op.trained_weights]
         whole += sum(inp.shape.numel() * inp.dtype.itemsize for inp in weights)
         gathered, summed = sums.whole_bytes(trained), RunningSums.bytes_for(trained)
-        tiling = sizes.choose_tiling(program, host, whole, self._live)
+        tiling = sizes.choose_tiling(program, host, whole, self.live)
         tile = program.tile_bytes(tiling.rows)
         if host.is_exact:
             parts = sizes.choose_parts(trained, host, whole + tile)
@@ -177,7 +177,7 @@ class TiledBackward:
 
         def runner(op: Op, operands: list[Tensor], tile: range) -> Sequence[Tensor]:
             for place, inp in enumerate(op.inputs):
-                if op in self._live and _passes_gradient_on(inp):
+                if op in self.live and _passes_gradient_on(inp):
                     continue
                 operands[place] = operands[place].detach()
                 if inp in adder.leaves or (is_first_round and inp in self._row_ends):

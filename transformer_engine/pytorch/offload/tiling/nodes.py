@@ -72,6 +72,7 @@ class PendingGradients:
         self._roots: dict[RowValue, Tensor] = {}
         self.saved: dict[RowValue, Saved] = {}  # for the roots, and for those still to come
         self._found: dict[Input, Tensor] = {}
+        self._passed: set[Op] = set()  # that a gradient has gone through already
 
     def add_root(self, value: RowValue, gradient: Tensor) -> None:
         earlier = self._roots.get(value)
@@ -99,6 +100,11 @@ class PendingGradients:
         saves = [self.saved[root] for root in roots]
         sources = {inp: source for saved in saves for inp, source in saved.sources.items()}
         backward = TiledBackward({root: self._roots[root] for root in roots}, sources)
+        passed = {op for op in backward.live if not op.saves_nothing and op.rows.chosen is None}
+        if passed & self._passed and all(root.op.rows.chosen is None for root in roots):
+            reason = "a hook on a tiled tensor has gradients go on in two parts, and not as a sum"
+            self._host.trials.record_inexact(reason if self._host.is_exact else None)
+        self._passed |= passed
         settings = saves[0].settings
         with private.without_autocast():
             found = kernel_settings.run_under(settings, backward.run, self._host)
