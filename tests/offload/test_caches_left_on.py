@@ -164,7 +164,7 @@ class Doubled(torch.autograd.Function):
         return 2 * x
 
 
-@torch.library.custom_op("te_tests::doubled", mutates_args=())
+@torch.library.custom_op("te_tests::doubled_cache", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 

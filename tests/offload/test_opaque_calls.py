@@ -357,10 +357,20 @@ def test_opaque_calls_are_recomputed(function, name):
 
 @pytest.mark.usefixtures("slow_link")
 @pytest.mark.filterwarnings("ignore")
-def test_a_4_bit_product_is_recomputed():
+@pytest.mark.parametrize(
+    ("quantise", "names"),
+    [
+        (four_bits, {"gemm_4bit"}),
+        (subclass, {"add", "add_"}),
+        pytest.param(
+            lambda linear: eight_bits(linear, 6.0), {"int8_mixed_scaled_mm"}, marks=pytest.mark.cuda
+        ),
+    ],
+)
+def test_a_quantised_product_is_recomputed(quantise, names):
     layer = Gated(lambda self, x: x + self.c(F.gelu(self.a(self.n(x)))))
-    layer.a = four_bits(layer.a).requires_grad_(False)
-    assert "gemm_4bit" in recomputed_in(layer)
+    layer.a = quantise(layer.a).requires_grad_(False)
+    assert names & recomputed_in(layer)
 
 
 class Keeping(torch.autograd.Function):

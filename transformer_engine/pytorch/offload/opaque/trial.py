@@ -107,7 +107,7 @@ class _Trial:
             raise
         except Exception as error:  # if the call is at fault, running it for real will say so
             if not self._found.is_by_rows:
-                what = "tiled" if self._found.repeats else "recomputed or tiled"
+                what = "tiled" if self._found.repeats else "tiled, or recomputed whole"
                 log.info(
                     "%s cannot be %s: %s", self._call.name, what, str(error).partition("\n")[0]
                 )
