@@ -76,7 +76,7 @@ def _loader() -> Iterator[None]:
 
     @functools.wraps(load)
     def watched_load(file: Any, *args: Any, **kwargs: Any) -> Any:
-        nbytes = sum(map(file.get_record_size, file.get_all_records()))
+        nbytes = max(map(file.get_record_offset, file.get_all_records()))  # the last is a few bytes
         users: list[Any] = list(_loader.users)
         outer = _thread.takers
         try:
