@@ -40,7 +40,7 @@ def test_a_clients_names_can_be_imported(client):
 def test_thunder_imports_and_compiles_beside_us():
     if importlib.util.find_spec("thunder") is None:
         pytest.skip("needs lightning-thunder")
-    if not hasattr(torch.autograd.Function.apply, "__func__"):
+    if torch.__version__ >= "2.14":
         pytest.skip("Thunder 0.2.6 does not import on torch 2.14 or later, even alone")
     run_python(
         "-c",
