@@ -80,7 +80,9 @@ def freeze_new_modules():
     """Tests collect garbage often, and the modules that have been imported so far are none."""
     global _modules_frozen
     if len(sys.modules) > _modules_frozen + 50:
-        gc.collect()
+        for _ in range(8):  # a failed graph takes several rounds, and would be frozen for good
+            if not gc.collect():
+                break
         gc.freeze()
         _modules_frozen = len(sys.modules)
 
