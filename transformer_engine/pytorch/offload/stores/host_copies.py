@@ -1,0 +1,47 @@
+"""Keeps the CPU tensors that saving and resuming make within the host budget.
+
+safetensors copies a whole model to the CPU before it writes any of it, and ``torch.load`` reads all
+of an optimizer's state. By then offloading has most of the RAM.
+"""
+
+import contextlib
+import os
+import weakref
+
+import torch
+
+from ....common.sizes import MIB
+from ..platform.views import bytes_of
+from .disk import DiskSpace
+from .files import SpillFile
+from .mover import Extent, Mover
+from .ranges import aligned
+
+SLIGHT_BYTES = 16 * MIB  # which any host can spare
+
+
+class HostCopies:
+    """Counts the copies that the program holds in RAM, and moves any further ones to files."""
+
+    def __init__(self) -> None:
+        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self._sizes = weakref.WeakKeyDictionary()
+        self._process = os.getpid()
+
+    def admits(self, storage: torch.UntypedStorage, spare: int) -> bool:
+        """Tells whether it may stay in RAM, as the first always may, and then counts it."""
+        held = sum(self._sizes.values())
+        fits = not held or held + storage.nbytes() <= max(spare, SLIGHT_BYTES)
+        if fits:
+            self._sizes[storage] = storage.nbytes()
+        return fits or os.getpid() != self._process  # a data loader's worker cannot use the GPU
+
+
+def in_a_file(storage: torch.UntypedStorage, disk: DiskSpace, mover: Mover) -> torch.UntypedStorage:
+    """Returns a copy that is mapped from a file with no name, or itself if the disk has no room."""
+    with contextlib.suppress(OSError):
+        file, nbytes = SpillFile(disk.directory), storage.nbytes()
+        disk.grow(file, nbytes)
+        mover.start(bytes_of(storage), Extent(file, [(0, aligned(nbytes))]), None, True).wait(None)
+        return file.private_mapping(nbytes)
+    return storage
