@@ -25,7 +25,7 @@ from tests.support import (
     write_script,
 )
 from transformer_engine.common import system
-from transformer_engine.pytorch.offload.stores import spill_file
+from transformer_engine.pytorch.offload.stores import files
 
 TO_DISK = {"num_layers": 3, "host_budget": 0}
 
@@ -81,7 +81,7 @@ def test_a_full_disk_keeps_tensors_in_memory_with_one_warning(
     expected = torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
     runner = Offloaded(model, offload_dir=tmp_path, **options)
     monkeypatch.setattr(
-        *((spill_file.SpillFile, "__init__") if failure == "no file" else (os, "pwrite")), full
+        *((files.SpillFile, "__init__") if failure == "no file" else (os, "pwrite")), full
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -122,7 +122,7 @@ def test_a_truncated_file_gives_an_error_and_never_zeros(written_past, tmp_path)
 
 def test_a_read_past_the_end_is_an_error(tmp_path):
     with pytest.raises(OSError, match="ended early"):
-        spill_file.SpillFile(tmp_path).read(torch.empty(8, dtype=torch.uint8), 0)
+        files.SpillFile(tmp_path).read(memoryview(system.own_pages(4096)), 0, 8)
 
 
 def test_processes_share_a_directory_and_leave_no_file_even_when_killed(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.offload.shapes import GIB, HIDDEN, ON_DEVICE, Layer
-from tests.support import MIB, Hooked, Offloaded, check_offloading, randn, simcuda, stack
+from tests.support import MIB, Hooked, Offloaded, randn, simcuda, stack
 from transformer_engine.pytorch.offload.stores import disk_speed
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("small_device")]
@@ -71,16 +71,11 @@ def test_past_the_host_budget_it_recomputes_if_the_disk_is_no_help(monkeypatch, 
     assert tight["peak_resident_bytes"] <= tight["budget_bytes"]
 
 
-def test_a_fast_disk_is_used_in_place_of_recomputing(monkeypatch):
-    reports = []
-    for speed in (1e3, 1e13):
-        with_a_disk(monkeypatch, speed, GIB)
-        options = {"via": Hooked, "activation_budget": "30%", "host_budget": 2 * MIB}
-        simcuda.configure(compute=True)
-        reports.append(check_offloading(stack(count=8), randn(), **options))
-    slow, fast = reports
-    assert fast["disk_bytes"] > slow["disk_bytes"]
-    assert fast["recomputed_bytes"] < slow["recomputed_bytes"]
+def test_a_trial_that_sees_only_the_drives_cache_does_not_make_it_seem_faster(monkeypatch):
+    with_a_disk(monkeypatch, 1e13, 100 * GIB)
+    runner = Hooked(layers(), activation_budget="600MiB", host_budget=INPUTS + 100 * MIB)
+    report = steps(runner, *[TOKENS] * 3)
+    assert report["recomputed_bytes"] > 0 == report["disk_written_bytes"]
 
 
 def test_a_disk_is_timed_unless_it_is_memory_or_missing(tmp_path, monkeypatch):

@@ -267,7 +267,7 @@ def test_clipping_moves_no_gradient_and_a_step_moves_each_tensor_once():
         with simcuda.trace() as stepping:
             optimizer.step()
     assert moved(clipping, "to_device") == moved(clipping, "to_host") == 0
-    assert (moved(stepping, "to_device"), moved(stepping, "to_host")) == (42, 32)
+    assert (moved(stepping, "to_device"), moved(stepping, "to_host")) == (44, 33)
 
 
 def test_an_optimizer_that_steps_inside_backward():
@@ -456,7 +456,7 @@ def test_a_read_that_fails_in_a_step_names_the_parameters_and_can_be_tried_again
     with all_away(model, host_budget=0):
         model(batch()).backward()
         before = on_host([(each, each.grad) for each in model.parameters()])
-        reads, read = iter(range(9)), os.preadv
+        reads, read = iter(range(60)), os.preadv
 
         def failing(*args):
             if next(reads, None) is None:

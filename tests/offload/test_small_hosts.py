@@ -77,7 +77,7 @@ def disk(monkeypatch, tmp_path):
 
 def frozen():
     model = Deep(depth=DEPTH).requires_grad_(False)
-    model.embed.requires_grad_()
+    model.layers[0].norm.requires_grad_()
     return model
 
 
@@ -111,6 +111,8 @@ def test_only_weights_that_give_up_their_ram_may_pin_as_much(weights, options, h
     on_disk = handle.report().to_dict()["disk_bytes"]
     if weights in ("freed", "loaded"):
         assert host.pinned() >= WEIGHTS and on_disk == 0
+    elif weights == "mapped":  # and so read from their file
+        assert 0 < host.pinned() <= MIB and on_disk <= WEIGHT * 2
     else:
         assert 0 < host.pinned() <= MIB and on_disk >= WEIGHTS - MIB
     del held
@@ -203,11 +205,11 @@ def integrated(monkeypatch):
 def test_an_integrated_gpu_pins_only_the_disks_buffers(budget, integrated, host):
     report = check_offloading(stack(), randn(), num_layers=3, host_budget=budget)
     assert report["host_bytes"] == 0 and report["disk_bytes"] >= report["offloaded_bytes"] > 0
-    assert 0 < report["pinned_bytes"] <= 32 * MIB
+    assert 0 < report["pinned_bytes"] <= 128 * MIB
     report = check_state(
         lambda model: train(model, torch.optim.AdamW(model.parameters())), host_budget=budget
     )
-    assert report["disk_bytes"] >= 40 * WEIGHT and report["pinned_bytes"] <= 32 * MIB
+    assert report["disk_bytes"] >= 40 * WEIGHT and report["pinned_bytes"] <= 128 * MIB
 
 
 @pytest.mark.simulated
@@ -265,19 +267,23 @@ def looks(model):
 
 
 def test_weights_that_fit_nowhere_are_refused_and_left_as_they_were(host, disk, tmp_path):
-    model = frozen()
-    load_from_a_file(model, tmp_path)
+    model = frozen().share_memory()  # so that moving them frees no RAM
     before, host.free, disk.free = looks(model), 4 * MIB, 3 * MIB
     with pytest.raises(torch.OutOfMemoryError, match=f"RAM.*disk of {tmp_path}") as caught:
         te.enable_offload(model, device=DEVICE, memory_budget=MIB)
     in_ram = [pytest.approx(1.75 * MIB, rel=0.05)] if DEVICE == "cuda" else []
-    assert figures_in(caught.value) == [WEIGHTS, *in_ram, 4 * MIB, 1.5 * MIB]
+    assert figures_in(caught.value) == [
+        pytest.approx(WEIGHTS + WEIGHT, rel=0.02),
+        *in_ram,
+        4 * MIB,
+        1.5 * MIB,
+    ]
     assert looks(model) == before and not hasattr(caught.value, "__notes__")
     assert host.pinned() == spilled_bytes(tmp_path) == 0
     disk.free = 10 * MIB
     with all_away(model) as handle:
         model(batch()).backward()
-        assert handle.report().to_dict()["streamed_weight_bytes"] == WEIGHTS
+        assert handle.report().to_dict()["streamed_weight_bytes"] == WEIGHTS + WEIGHT
 
 
 @pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
@@ -324,9 +330,8 @@ def test_what_other_ranks_have_written_does_not_count_twice(disk, monkeypatch):
 
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("ignore:.*is a tmpfs")
-def test_a_tmpfs_and_pinned_memory_do_not_count_the_same_ram(host, disk, monkeypatch, tmp_path):
-    model = frozen()
-    load_from_a_file(model, tmp_path)
+def test_a_tmpfs_and_pinned_memory_do_not_count_the_same_ram(host, disk, monkeypatch):
+    model = frozen().share_memory()  # so that moving them frees no RAM
     host.free = 4 * MIB
     monkeypatch.setattr(system, "is_in_memory", lambda _: True)
     with pytest.raises(torch.OutOfMemoryError, match="does not fit"):

@@ -482,7 +482,7 @@ def test_a_weight_that_two_layers_share_stays_and_its_state_leaves():
     model = Deep(depth=6)
     model.layers[4].mlp[0].weight = model.weight(1)
     report = check_state(lambda model: train(model, sgd(model)), model)
-    assert report["streamed_weight_bytes"] == 10 * WEIGHT
+    assert report["streamed_weight_bytes"] == 11 * WEIGHT  # with the embedding
     assert report["memory"]["streamed_optimizer_bytes"] == 12 * WEIGHT
 
 
@@ -665,7 +665,7 @@ def test_quantised_frozen_weights_stream(layer):
 @pytest.mark.parametrize("rows", [16, 200], ids=["whole", "in tiles"])
 def test_a_pass_sends_no_weight_back(rows):
     model = Deep().requires_grad_(False)
-    model.embed.requires_grad_()
+    model.layers[0].norm.requires_grad_()
     with all_away(model):
         for _ in range(3):
             with simcuda.trace() as spans:

@@ -3,7 +3,6 @@
 Elsewhere these fall back to cautious answers.
 """
 
-import bisect
 import contextlib
 import ctypes
 import functools
@@ -14,7 +13,6 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +20,16 @@ import torch
 
 from .sizes import GIB, KIB, Share
 
-# The rest of the program needs some of the free memory, and pinned pages cannot swap.
-PINNED_SHARE = Share(0.5)
 
+class _AllButTheReserve(Share):
+    """The default host budget, which is the free memory less what the rest of a desktop needs."""
+
+
+AUTO_HOST_BUDGET = _AllButTheReserve(1)
+
+# Pinned pages cannot swap, so other programs, data loaders and checkpoints have only the reserve.
+_RESERVED_SHARE = 0.1  # of the machine's memory
+_LEAST_RESERVE = 4 * GIB  # or half of the free memory, if that is less
 _ROOT = Path("/")
 _ASSUMED_AVAILABLE = 8 * GIB
 _MBIND_SYSCALLS = {"x86_64": 237, "aarch64": 235}
@@ -117,9 +122,13 @@ def total_bytes() -> int:
     return min([_ASSUMED_AVAILABLE if total is None else total * KIB, *limits])
 
 
-def pinnable_bytes() -> int:
-    """Returns the default host budget, going by the memory that is free now."""
-    return int(PINNED_SHARE * available_bytes())
+def pinnable_bytes(budget: Share = AUTO_HOST_BUDGET) -> int:
+    """Returns the bytes of a host budget, going by the memory that is free now."""
+    free = available_bytes()
+    if type(budget) is not _AllButTheReserve:
+        return int(budget * free)
+    reserve = max(_LEAST_RESERVE, _RESERVED_SHARE * total_bytes()) / ranks_on_host()
+    return int(free - min(reserve, free / 2))
 
 
 def pinning_advice() -> str:
@@ -137,14 +146,6 @@ def copies_share_one_queue() -> bool:
     for_copies = os.environ.get("CUDA_DEVICE_MAX_COPY_CONNECTIONS", "").strip()
     for_all = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return for_all == "1" and for_copies in ("", "1")
-
-
-def are_in_ram(addresses: Sequence[int]) -> list[bool]:
-    """Returns whether each address is in private memory, and not in a file or a shared mapping."""
-    maps = [line.split() for line in _read("proc/self/maps").splitlines()] if addresses else []
-    own = [span for span, mode, _, _, inode, *_ in maps if inode == "0" and mode.endswith("p")]
-    edges = [int(edge, 16) for span in own for edge in span.split("-")]  # in order
-    return [bisect.bisect(edges, address) % 2 == 1 for address in addresses]
 
 
 def shared_pages(nbytes: int) -> mmap.mmap:

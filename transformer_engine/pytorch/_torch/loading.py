@@ -20,7 +20,7 @@ class Taken(Protocol):
     """The values of one storage that the engine has taken."""
 
     def view(self, dtype: torch.dtype, offset: int, size: Any, stride: Any) -> Tensor | None:
-        """Returns a tensor on them, unless it would reach beyond them."""
+        """Returns a tensor on them, or None to have torch make one on ``storage``."""
 
     def storage(self) -> torch.UntypedStorage:
         """Returns them in an ordinary storage."""

@@ -17,7 +17,7 @@ from ..policy.base import PolicyMaker
 from ..policy.budget import Budget
 from ..policy.layer_count import LayerCount
 from ..policy.manual import Manual
-from ..stores.spill_file import checked_directory
+from ..stores.files import checked_directory
 
 _HOST_BUDGET_VARIABLE = "NVTE_OFFLOAD_HOST_BUDGET"
 
@@ -73,7 +73,7 @@ def make_settings(*, host_budget: Any, **options: Any) -> Settings:
         host_budget = os.environ.get(name, "").strip() or None
     if host_budget is not None:
         amount = parse_amount(name, host_budget, "the host's free memory")
-        host_budget = system.PINNED_SHARE if amount is None else amount
+        host_budget = system.AUTO_HOST_BUDGET if amount is None else amount
     return replace(given, offload_dir=directory, host_budget=host_budget)
 
 

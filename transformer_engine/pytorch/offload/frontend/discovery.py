@@ -1,7 +1,7 @@
 """Finds a model's repeated layers."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -116,3 +116,19 @@ def _size(modules: Iterable[nn.Module]) -> int:
 
 def _distinct(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return list({id(module): module for module in modules}.values())
+
+
+def outside(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """Yields the outermost modules that have weights, and that neither are layers nor hold any."""
+    above = ancestors(model, list(layers))
+    seen = {id(each) for each in (*above, *layers)}
+    pending = [child for each in above for child in each.children()]
+    while pending:
+        module = pending.pop()
+        if id(module) in seen or next(module.parameters(), None) is None:
+            continue
+        seen.add(id(module))
+        if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+            pending += module.children()
+        else:
+            yield module

@@ -65,6 +65,8 @@ class Driver:
             for name, part in _large_parts(layer) if self.engine.policy.recompute else ():
                 hooks.add_part(part, PartHook(self._enter_part, name), PartHook(self._exit_part))
         self._watch_ancestors()
+        if self.engine.policy.has_memory_budget:
+            self._watch_outside()
         module_calls.watch_compiling(self)
         function_calls.watch(self._context_tensors)
         if self.engine.policy.recompute:
@@ -87,6 +89,14 @@ class Driver:
             self._removables.extend(surround(module, *hooks))
         for wrapper in wrappers:
             self.after_compiling(wrapper)
+
+    def _watch_outside(self) -> None:
+        for module in discovery.outside(self._model, self._layers):
+            self._watched.append(module)
+            hook = PartHook(self._enter_outside)
+            self._removables.append(module.register_forward_pre_hook(hook, prepend=True))
+            convert = functools.partial(self.placer.convert_outside, module)
+            module_calls.watch_conversions(module, convert)
 
     def detach(self) -> None:
         """Removes all the hooks, and may be called again if it is interrupted."""
@@ -205,6 +215,12 @@ class Driver:
     def _records(self) -> bool:
         return self._hooks is not None and self._hooks.records
 
+    @never_compiled
+    def _enter_outside(self, module: nn.Module, *call: Any) -> None:
+        prefetcher = self.engine.weights.prefetcher
+        if prefetcher is not None and prefetcher.outside and self._running:
+            prefetcher.open_outside(module.parameters())
+
     # Layers
 
     @never_compiled
@@ -279,6 +295,8 @@ class Driver:
         self._exit(ends_layer=is_last, ends_pass=is_last)
         if prefetcher is not None:
             prefetcher.leave()
+            if is_last and self._running and self.engine.offloader is not None:
+                prefetcher.open_outside(self.engine.offloader.for_the_loss)
 
     # Their parts
 

@@ -74,6 +74,12 @@ class Placer:
         assert engine.offloader is not None
         engine.offloader.convert(index, convert, run)
 
+    def convert_outside(
+        self, module: nn.Module, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
+    ) -> None:
+        assert self._engine.offloader is not None
+        self._engine.offloader.convert_module(module, convert, run)
+
     @unobserved
     def before_forward(self) -> None:
         """Takes in what the user has changed since the last pass."""

@@ -1,7 +1,7 @@
 """Joins tiling to the engine: hooks open and close its scopes, and a host gives them memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -34,7 +34,7 @@ class TileHooks:
 
     def __init__(self, engine: Engine, model: LayeredModel) -> None:
         self._engine = engine
-        self._outside = list(_outside(model.module, model.layers))
+        self._outside = list(discovery.outside(model.module, model.layers))
         self._scope: Scope | None = None
         self._kept = KeptTensors()
         self._marking: list[RemovableHandle] = []  # the hooks inside the layer that has the scope
@@ -178,19 +178,3 @@ class TileHooks:
 
 def _can_be_tiled(layer: nn.Module) -> bool:
     return not any(map(module_calls.is_compiled, layer.modules()))
-
-
-def _outside(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[nn.Module]:
-    """Yields the outermost modules that have weights, and that neither are layers nor hold any."""
-    ancestors = discovery.ancestors(model, list(layers))
-    seen = {id(each) for each in (*ancestors, *layers)}
-    pending = [child for each in ancestors for child in each.children()]
-    while pending:
-        module = pending.pop()
-        if id(module) in seen or next(module.parameters(), None) is None:
-            continue
-        seen.add(id(module))
-        if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
-            pending += module.children()
-        else:
-            yield module

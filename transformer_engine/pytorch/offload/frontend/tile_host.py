@@ -1,13 +1,16 @@
 """Gives a tiling scope its access to the engine."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from ..._torch import private
+from ..params.offloaded_param import param_of
 from ..platform.views import View
+from ..platform.weak import WeakList
 from ..policy.budget import Budget
 from ..recompute.tape import RecomputeCandidate
 from ..runtime.engine import Engine
@@ -70,6 +73,14 @@ class TileHost:
         if torch.is_grad_enabled() and (recorder := current_recorder()) is not None:
             with private.no_torch_function():
                 recorder.add_candidate(candidate)
+
+    def keep_for(self, reader: object, weight: Tensor) -> Callable[[], Tensor] | None:
+        if self.is_in_a_layer or (param := param_of(weight)) is None or param.handle.stays:
+            return None
+        # A holder that the queue knows nothing of would count as a write.
+        readers = param.handle.readers_to_come = param.handle.readers_to_come or WeakList()
+        readers.add(reader)
+        return functools.partial(param.as_offloaded_tensor().real_tensor, False)
 
     def offload_a_copy(self, tensor: Tensor) -> Handle | None:
         storage = tensor.untyped_storage()

@@ -1,6 +1,7 @@
 """Offloads gradients as backward makes them, so that they are on the device only to be added to."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -34,6 +35,7 @@ class OffloadedGradients:
 
     def __init__(self, queue: TransferQueue, resources: DeviceResources) -> None:
         self.layers: Mapping[int, Sequence[nn.Parameter]] = {}
+        self.chosen: Sequence[nn.Parameter] = ()  # those, and any that are in no layer
         self.nbytes = 0  # once a backward has made them all
         self.slack = 0  # the bytes that may be on their way to the host while backward goes on
         self._queue = queue
@@ -45,11 +47,14 @@ class OffloadedGradients:
         gradients = [own[key] for own, key in map(_slot_of, self.layers.get(layer, ()))]
         return [gradient.handle for gradient in gradients if type(gradient) is OffloadedTensor]
 
-    def start(self, layers: Mapping[int, Sequence[nn.Parameter]]) -> None:
+    def start(
+        self, layers: Mapping[int, Sequence[nn.Parameter]], outside: Sequence[nn.Parameter] = ()
+    ) -> None:
         """Takes these in place of the earlier ones, which ``end_others`` then brings back."""
         sizes = [sum(map(nbytes_of, layer)) for layer in layers.values()]
-        self.layers, self.nbytes, self.slack = layers, sum(sizes), max(sizes, default=0)
-        for parameter in (parameter for layer in layers.values() for parameter in layer):
+        self.layers, self.chosen = layers, [*itertools.chain(*layers.values()), *outside]
+        self.nbytes, self.slack = sum(map(nbytes_of, self.chosen)), max(sizes, default=0)
+        for parameter in self.chosen:
             if id(parameter) not in self._hooks:
                 hooks = [
                     parameter.register_hook(_with_its_own_storage),
@@ -62,7 +67,7 @@ class OffloadedGradients:
 
     def end_others(self, coming_back: Iterable[nn.Parameter]) -> None:
         """Unhooks those that are no longer chosen, and hears of assignments to those that are."""
-        chosen = {id(parameter) for layer in self.layers.values() for parameter in layer}
+        chosen = set(map(id, self.chosen))
         for key, (parameter, hooks) in list(self._hooks.items()):
             if (param := param_of(parameter)) is not None:
                 param.on_gradient = self._hook if key in chosen else None

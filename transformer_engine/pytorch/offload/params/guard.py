@@ -31,9 +31,9 @@ _VIEWS = {"t", "T", "mT", "transpose", "permute", "view", "reshape", "flatten", 
 _ADDRESSES = {"data_ptr", "untyped_storage"}
 
 
-def put_under_guard(tensor: Tensor, handle: PersistentHandle) -> None:
-    """Takes a tensor that shows the handle's storage."""
-    OffloadedParam(tensor, handle, (_ClosedGuard, _OpenGuard))
+def put_under_guard(tensor: Tensor, handle: PersistentHandle) -> OffloadedParam:
+    """Takes a tensor that has the handle's values."""
+    return OffloadedParam(tensor, handle, (_ClosedGuard, _OpenGuard))
 
 
 def _recording_an_alias(name: str) -> Callable[..., Any]:

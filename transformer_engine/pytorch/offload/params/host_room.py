@@ -1,20 +1,19 @@
 """Sets what has to leave the device against the host's RAM and disk, before any of it moves."""
 
-import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from ....common import system
+from ....common import mappings, system
 from ....common.sizes import format_bytes
 from ..._torch import private
 from ..platform.notices import JobTooLargeError
 from ..platform.views import has_plain_storage, inner_tensors
 from ..tensors.resources import DeviceResources
 from .offloaded_param import own_class, param_of
-from .weights import nbytes_of
+from .weights import checkpoint_places, handles_of, nbytes_of
 
 
 class HostWeights:
@@ -28,7 +27,8 @@ class HostWeights:
             storages = {id(each): each for weight in weights for each in _cpu_storages(weight)}
         own = [each for each in storages.values() if each.resizable() and not each.is_shared()]
         others = [each for each in storages.values() if not each.resizable()]  # as torch.load's
-        own += itertools.compress(others, system.are_in_ram([each.data_ptr() for each in others]))
+        found = mappings.at([each.data_ptr() for each in others])
+        own += [each for each, mapping in zip(others, found) if mapping and mapping.is_own_ram]
         self._sizes = [(weakref.ref(each), each.nbytes()) for each in own]
         self.nbytes = sum(nbytes for _, nbytes in self._sizes)
 
@@ -51,6 +51,13 @@ def _least_bytes(weight: Tensor) -> int:
         return weight.numel() // 2 if may_shrink else nbytes_of(weight)
 
 
+def ram_for(resources: DeviceResources, weights: Sequence[Tensor]) -> int:
+    """Returns the RAM that offloading may have, once these weights have given up their own."""
+    stores = resources.stores
+    gains = stores.pinned is not None and stores.uses_ram and stores.pinned.follows_the_host
+    return stores.ram_bytes + (HostWeights(weights).nbytes if gains else 0)
+
+
 def check(
     resources: DeviceResources,
     weights: Sequence[Tensor],
@@ -64,15 +71,15 @@ def check(
     """
     if not (nbytes := sum(map(_least_bytes, weights)) + other_bytes):
         return
-    stores, leaving = resources.stores, HostWeights(weights).nbytes
-    in_ram = stores.ram_bytes
-    if stores.pinned is not None and stores.uses_ram and stores.pinned.follows_the_host:
-        in_ram += leaving
+    stores, in_ram = resources.stores, ram_for(resources, weights)
     if nbytes <= in_ram:
         return
+    frozen = [weight for weight in weights if not weight.requires_grad]  # need no second copy
+    nbytes -= sum(weight.nbytes for weight, *_ in checkpoint_places(frozen, resources))
+    nbytes -= sum(h.nbytes for weight in frozen for h in handles_of(weight) if h.origin)
     on_disk = stores.disk_space(resources.directory).room()
     if system.is_in_memory(resources.directory):  # it gets the RAM that is not pinned
-        ours = stores.pinned_bytes + stores.disk_bytes() + leaving
+        ours = stores.pinned_bytes + stores.disk_bytes() + HostWeights(weights).nbytes
         on_disk = min(on_disk, max(0, system.available_bytes() + ours - in_ram))
     if nbytes > in_ram + on_disk and (nbytes := nbytes - unsure_bytes()) > in_ram + on_disk:
         raise _too_large(resources, nbytes, in_ram, on_disk)
@@ -87,7 +94,7 @@ def _too_large(
     fixes = "free some of either, give an offload_dir on a larger disk"
     if resources.stores.uses_ram:
         ram = f"{format_bytes(in_ram)} in RAM, of which {free}"
-        fixes += ", raise host_budget, as to '80%'"
+        fixes += ", raise host_budget"
     else:
         ram = f"none in RAM, which is the device's own memory and of which {free}"
     return JobTooLargeError(

@@ -1,6 +1,6 @@
-"""Offloads what ``torch.load`` puts on a device that has no room for the whole file.
+"""Takes what ``torch.load`` puts on a device, or in RAM, that has no room for the whole file.
 
-On several ranks, trainers load the optimizer's state straight onto the device.
+On several ranks, trainers load the optimizer's state straight onto the device, and on one into RAM.
 """
 
 import functools
@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....common import mappings
 from ..._torch import loading
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.threads import exclusive
 from ..platform.views import View
+from ..stores.host_copies import SLIGHT_BYTES
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from .offloaded_tensor import OffloadedTensor
@@ -24,19 +26,43 @@ _COPIES = 2  # of a file that must fit, since loading it into an optimizer may c
 
 def taker(queue: TransferQueue, resources: DeviceResources, nbytes: int) -> loading.Take | None:
     """Returns what takes the storages of a file of this size, unless they may all stay."""
-    if not queue.device.is_accelerator or _COPIES * nbytes <= queue.available():
+    if not queue.device.is_accelerator:
         return None
-    return functools.partial(_take, queue, resources)
+    is_too_large = _COPIES * nbytes > queue.available()
+    return functools.partial(_take, queue, resources, is_too_large, nbytes > SLIGHT_BYTES)
 
 
 @exclusive
 def _take(
-    queue: TransferQueue, resources: DeviceResources, storage: torch.UntypedStorage
+    queue: TransferQueue,
+    resources: DeviceResources,
+    from_the_device: bool,
+    from_ram: bool,
+    storage: torch.UntypedStorage,
 ) -> loading.Taken | None:
-    if storage.device != queue.device.where or storage.nbytes() < SMALLEST_MOVED:
+    if storage.nbytes() < SMALLEST_MOVED:
         return None
-    queue.evict_unused()
-    return _Loaded(queue.adopt(resources, storage, Kind.STREAMED_STATE))
+    if storage.device == queue.device.where and from_the_device:
+        queue.evict_unused()
+        return _Loaded(queue.adopt(resources, storage, Kind.STREAMED_STATE))
+    if storage.device.type == "cpu" and from_ram and _is_in_ram(storage):
+        return _OnTheHost(resources.within_the_host_budget(storage))
+    return None
+
+
+def _is_in_ram(storage: torch.UntypedStorage) -> bool:
+    return any(each and each.is_own_ram for each in mappings.at([storage.data_ptr()]))
+
+
+class _OnTheHost:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self._storage = storage
+
+    def view(self, dtype: torch.dtype, offset: int, size: Any, stride: Any) -> None:
+        return None  # so torch makes an ordinary one
+
+    def storage(self) -> torch.UntypedStorage:
+        return self._storage
 
 
 class _Loaded:

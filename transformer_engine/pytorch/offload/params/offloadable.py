@@ -53,6 +53,14 @@ def find(
     return found
 
 
+def but_for_embeddings(weights: Sequence[nn.Parameter], model: nn.Module) -> list[nn.Parameter]:
+    """Leaves out each embedding's table beside which there is a head of its shape."""
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    with private.no_torch_function():
+        shapes = {weight.shape for weight in weights if id(weight) not in tables}
+        return [each for each in weights if id(each) not in tables or each.shape not in shapes]
+
+
 def other_owners(model: nn.Module) -> dict[int, str]:
     """Returns the name of the system that manages each parameter that has one, by its id."""
     owners: dict[int, str] = {}

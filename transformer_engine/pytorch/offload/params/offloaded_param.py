@@ -111,10 +111,20 @@ class OffloadedParam:
         with private.no_torch_function(), torch.inference_mode(False):
             tensor = self.tensor
             if tensor is not None and self.open_to is None and self._shows(self.handle.storage):
-                if (view := View.of(tensor)) != self._view or self._placeholder is None:
-                    nans = placeholder_for(view, tensor.device)
-                    self._view, self._placeholder = view, subclasses.make_placeholder(nans)
-                data_assignments.assign_unheard(tensor, self._placeholder)
+                self._put_in_placeholder(tensor, View.of(tensor))
+
+    def give_up_own_memory(self) -> None:
+        """Hides a tensor that has never shown the handle's storage, which starts at its values."""
+        self._view = self._view._replace(offset=0)
+        with private.no_torch_function(), torch.inference_mode(False):
+            if (tensor := self.tensor) is not None:
+                self._put_in_placeholder(tensor, self._view)
+
+    def _put_in_placeholder(self, tensor: Tensor, view: View) -> None:
+        if view != self._view or self._placeholder is None:
+            nans = placeholder_for(view, self.queue.device.where)
+            self._view, self._placeholder = view, subclasses.make_placeholder(nans)
+        data_assignments.assign_unheard(tensor, self._placeholder)
 
     def release(self) -> None:
         """Makes it an ordinary tensor again, on the handle's storage."""
@@ -148,6 +158,7 @@ class OffloadedParam:
         old.users.remove(self)
         self.handle, self._view, self._placeholder = handle, View.of(value), None
         handle.users.add(self)
+        handle.share_of_ram = old.share_of_ram
         if old.stays:
             handle.keep_on_device(True)
 

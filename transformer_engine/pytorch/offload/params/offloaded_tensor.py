@@ -290,6 +290,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             where = kwargs.get("device") or first.device
             result = operator(_on_meta(first), *args[1:], **kwargs | {"device": where})
             return offload_results(result, [first], (), _is_for_a_part(result, first))
+        if schema.name == "_to_copy" and not first.is_cpu:
+            return _within_the_host_budget(_run(operator, args, kwargs), first)
     if schema.name in _SCALINGS and not kwargs:
         return _scale(operator, schema.name, *args)
     if schema.name == "_foreach_norm" and "out" not in kwargs:
@@ -304,6 +306,14 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     if schema.name.startswith(ON_LISTS) and isinstance(first, list):
         return _run_in_slices(operator, args, kwargs)
     return _run(operator, args, kwargs)
+
+
+def _within_the_host_budget(result: Tensor, source: OffloadedTensor) -> Tensor:
+    """A pinned copy is left alone, since it may yet be under way."""
+    if not can_be_offloaded(result, torch.device("cpu")) or result.is_pinned():
+        return result
+    storage = source.handle.resources.within_the_host_budget(result.untyped_storage())
+    return result if storage is result.untyped_storage() else View.of(result).on(storage)
 
 
 def _is_for_a_part(new: Tensor, old: Tensor) -> bool:

@@ -17,7 +17,9 @@ from . import offloadable, weights
 from .gradients import OffloadedGradients
 from .host_room import HostWeights
 from .offloadable import OffloadableParams
+from .offloaded_param import handle_of
 from .offloaded_tensor import OffloadedTensor
+from .origin import Origin
 from .persistent import PersistentHandle
 from .prefetcher import LayerPrefetcher
 from .transfer_queue import TransferQueue
@@ -64,17 +66,23 @@ class ParamOffloader:
         self.tensors: list[Tensor] = []  # the model's parameters and buffers, as of the last look
         self.found = OffloadableParams([], [], [], [])
         self.outside: list[nn.Parameter] = []  # the weights that could leave, and are in no layer
+        self.for_the_loss: list[nn.Parameter] = []  # those that it may use with no module's call
         self.sizes = OffloadableBytes()
         self.moved_away: set[int] = set()  # the layers that the user has taken off the device
         self._queue = queue
         self._where = resources.device.where
         self._looks: list[Any] | None = None
         self._placed: OffloadableParams | None = None  # as they were at the last complete placing
+        self._origins: dict[int, Origin] = {}  # of weights that are ordinary ones for now
         self._accumulates = False  # some pass has begun with offloaded gradients
 
     @property
     def is_active(self) -> bool:
         return bool(self.prefetcher.guarded or self.prefetcher.outside or self.gradients.layers)
+
+    @property
+    def trained_outside(self) -> list[nn.Parameter]:
+        return [weight for weight in self.outside if weight.requires_grad]
 
     def handles(self) -> list[PersistentHandle]:
         """Returns those of its weights and gradients."""
@@ -113,8 +121,14 @@ class ParamOffloader:
             self.found = offloadable.find(module, layers, self._where, may_copy)
             whole = offloadable.find(module, [module], self._where, may_copy)
             inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
+            above = (each for each in module.modules() if not {*layers}.isdisjoint(each.modules()))
+            inside.update(id(p) for each in above for p in each.parameters(recurse=False))
             self.outside = [p for p in whole.frozen[0] + whole.trained[0] if id(p) not in inside]
-            sizes = self.found.sizes()._replace(outside=sum(map(weights.nbytes_of, self.outside)))
+            self.for_the_loss = offloadable.but_for_embeddings(self.outside, module)
+            sizes = self.found.sizes()._replace(
+                outside=sum(map(weights.nbytes_of, self.outside)),
+                outside_gradients=sum(map(weights.nbytes_of, self.trained_outside)),
+            )
             self.tensors, self.sizes, self._looks = tensors_of(module), sizes, looks
 
     def _is_away(self, layer: nn.Module) -> bool:
@@ -160,7 +174,7 @@ class ParamOffloader:
         self.placement, self._placed = placement, None
         self.prefetcher.guarded, self.prefetcher.offloaded = guarded, leaving
         self.prefetcher.outside = self.outside * placement.outside
-        self.gradients.start(with_gradients)
+        self.gradients.start(with_gradients, self.trained_outside * placement.outside)
         self._take_outside()
         for index in leaving:
             self._take_layer(index)
@@ -173,7 +187,7 @@ class ParamOffloader:
         chosen = {id(p) for layer in (*guarded.values(), self.prefetcher.outside) for p in layer}
         for parameter in self.model.module.parameters():
             if id(parameter) not in chosen:
-                weights.end(parameter)
+                self._end(parameter)
         for index in guarded.keys() - self.prefetcher.offloaded.keys():
             self._take_layer(index)
         if self.placement != Placement():
@@ -189,13 +203,14 @@ class ParamOffloader:
         leaving = set(map(id, self.prefetcher.offloaded.get(index, ())))
         in_ram = HostWeights(() if stores.pinned is None else parameters)
         with torch.inference_mode(False):
+            weights.start_in_place(parameters, self._queue, self.resources)
             self._move([self.model.layers[index]])
             if stores.pinned is not None and (freed := in_ram.freed_bytes()):
                 system.return_freed_memory()
                 stores.pinned.record_freed(min(freed, sum(map(weights.nbytes_of, parameters))))
             with fsdp_shards.as_sharded(self.model.layers[index]):
                 for weight in parameters:
-                    weights.start(weight, self._queue, self.resources, id(weight) not in leaving)
+                    self._start(weight, stays=id(weight) not in leaving)
             weights.offload_aliases(self.model.layers[index])
         for parameter in self.gradients.layers.get(index, ()):
             self.gradients.take(parameter)
@@ -204,13 +219,33 @@ class ParamOffloader:
     @torch.inference_mode(False)
     def _take_outside(self) -> None:
         """Takes those that are on the device. A trainer may bring the others later."""
+        if self.model.may_copy:
+            weights.start_in_place(self.prefetcher.outside, self._queue, self.resources)
         for weight in self.prefetcher.outside:
             with fsdp_shards.as_sharded(self.model.module):
-                weights.start(weight, self._queue, self.resources, stays=False)
+                self._start(weight, stays=False)
             self._queue.evict_unused()
+
+    def _start(self, weight: nn.Parameter, stays: bool) -> None:
+        weights.start(weight, self._queue, self.resources, stays)
+        if (handle := handle_of(weight)) is not None:
+            handle.origin = self._origins.pop(id(weight), handle.origin)
+
+    def _end(self, weight: nn.Parameter) -> None:
+        if (handle := handle_of(weight)) is not None and handle.origin is not None:
+            self._origins[id(weight)] = handle.origin
+        weights.end(weight)
+
+    def forget_origins(self) -> None:
+        """Closes the checkpoints that only later plans could have had a use for."""
+        self._origins.clear()
 
     def _move_the_rest(self) -> None:
         module, layers, may_copy = self.model
+        if may_copy and not self.placement.outside:  # a read is much faster than a cold mapping
+            weights.start_in_place(self.outside, self._queue, self.resources)
+            for weight in self.outside:
+                self._end(weight)
         self._move([module] if may_copy else layers)
 
     @torch.inference_mode(False)
@@ -227,17 +262,22 @@ class ParamOffloader:
         self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
     ) -> None:
         """Calls ``run``, which converts the layer as ``to()`` does, and offloads it again."""
-        layer = self.model.layers[index]
+        self.convert_module(self.model.layers[index], convert, run)
+        if self.is_active:
+            self._place_again(index)
+
+    def convert_module(
+        self, module: nn.Module, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
+    ) -> None:
+        """Does only the first of those. What is in no layer is placed again by the next pass."""
         self.prefetcher.keep(None)
-        for parameter in layer.parameters():
+        for parameter in module.parameters():
             gradient = parameter.grad
             probe = gradient.new_empty(0) if type(gradient) is OffloadedTensor else None
             if probe is not None and convert(probe).device != self._where:  # which it cannot take
                 with private.no_torch_function():
                     Tensor.grad.__set__(parameter, gradient.real_tensor())  # type: ignore[union-attr]
         run()
-        if self.is_active:
-            self._place_again(index)
 
     @exclusive
     def _place_again(self, index: int) -> None:

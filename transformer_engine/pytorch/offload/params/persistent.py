@@ -5,6 +5,9 @@ its values, and is then evicted at no cost. A write makes it *dirty*, so that it
 first. It is never evicted while any tensor but our own shows its memory, so whoever has such a
 tensor reads and writes the true values. Callers hold ``LOCK``.
 
+A weight may also have an ``Origin``, which serves in place of a buffer on the disk until the weight
+is written.
+
 Note [Unseen writes to weights]
 Inside its own layer a weight is an ordinary tensor, and a kernel may write it with no version
 counted. So a clean one has its checksum compared as it is evicted. The answer is waited for on the
@@ -23,7 +26,7 @@ from torch import Tensor
 
 from ..._torch import autograd_state, tensor_state
 from ..._torch.transforms import unobserved
-from ..platform.device import StoredBytes, Stream, Transfer
+from ..platform.device import OffloadedBytes, StoredBytes, Stream, Transfer
 from ..platform.views import View, bytes_of
 from ..platform.weak import WeakList
 from ..stores.host_buffers import BufferLease, HostBuffer
@@ -32,6 +35,7 @@ from ..tensors.handle import Handle, State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity
+from .origin import Origin
 
 _MOST_POSTPONED = 4
 _WAITED_CHECKS = 2  # one after a forward, and one after a backward
@@ -78,6 +82,10 @@ class PersistentHandle(Handle):
     # A name for some small result of its bytes, and the function that gives it as it is offloaded:
     summariser: tuple[object, Callable[[Tensor], Tensor]] | None = None
     _summary: tuple[object, Tensor, Stream] | None = None
+    share_of_ram: str | None = None  # the kind whose share it counts against: see RamShares
+    origin: Origin | None = None
+    readers_to_come: WeakList[object] | None = None  # our own, which keep it on the device
+    _prefers_disk = False
     _lease: BufferLease | None = None
     _postponed: tuple[Callable[[Tensor], object], ...] = ()
     _checksum: Expected | None = None  # of the values in its host buffer
@@ -94,6 +102,24 @@ class PersistentHandle(Handle):
         self.users: WeakList[StorageUser] = WeakList()
         self._readers: set[Stream] = {self.stream}  # the streams that may use the device's copy
         vars(storage)[_HANDLE] = weakref.ref(self)
+
+    @classmethod
+    def in_checkpoint(
+        cls, resources: DeviceResources, origin: Origin, nbytes: int
+    ) -> "PersistentHandle":
+        """Returns a weight's handle that starts offloaded, with nothing read yet."""
+        self = cls(resources, torch.UntypedStorage(nbytes, device="meta"), Kind.STREAMED_WEIGHT)
+        self.storage, self.state = None, State.OFFLOADED
+        self.stored, self.origin = origin.stored, origin
+        return self
+
+    @property
+    def is_in_ram(self) -> bool:
+        return self._lease is not None and self._lease.is_in_ram
+
+    @property
+    def is_on_disk(self) -> bool:
+        return not self.is_in_ram and (self._lease or self.stored) is not None
 
     @property
     def is_lent(self) -> bool:
@@ -120,6 +146,8 @@ class PersistentHandle(Handle):
         if self.state is State.PREFETCHING:
             self.finish_transfer()
         assert self.storage is not None
+        if self.origin is not None:
+            self.origin.record_read(self.storage, self.stream)
         if self._applied < len(self._postponed):
             self._catch_up()
         if stream not in self._readers:
@@ -165,10 +193,24 @@ class PersistentHandle(Handle):
             self.stays = self.is_released = False
             self.count()
 
+    def change_buffer(self, lease: BufferLease | None) -> None:
+        """Brings it, and has it go next to this pinned buffer, or with None to the disk."""
+        self.share_with(self._resources.device.stream())
+        self.record_write()
+        self._lease, self._prefers_disk = lease, lease is None
+
+    def leave_origin(self) -> None:
+        """Stops depending on the checkpoint. If it was read from there, it is left dirty."""
+        if self.origin is not None and self.stored is self.origin.stored:
+            self.queue.tensor(self, View.of_bytes(self.nbytes))
+            self.record_write()
+        self.origin = None
+
     def release(self) -> None:
         """Ends its offloading, and turns its users into ordinary tensors."""
         self.is_released = True
         self.keep_on_device(True)
+        self.origin = None
         for user in self.users.alive():
             user.release()
 
@@ -201,6 +243,11 @@ class PersistentHandle(Handle):
                 device.join(self.stream)
                 with device.on(self.stream):
                     self._summary = name, summarise(bytes_of(self.storage)), self.stream
+            if self._lease is None and not self._take_ram() and self.origin is not None:
+                if self.origin.has_the_values_of(self.storage, self.stream):
+                    self.stored = self.origin.stored
+                else:
+                    self.origin = None
             super().offload()
 
     def evict(self) -> None:
@@ -234,6 +281,7 @@ class PersistentHandle(Handle):
 
     def on_host(self, view: View) -> Tensor | None:
         """Returns a CPU tensor on its host buffer, or None if it cannot be evicted."""
+        self.leave_origin()  # the user may write what is returned, or save it over the checkpoint
         if self._postponed:
             self.share_with(self._resources.device.stream())
             self.record_write()
@@ -281,12 +329,18 @@ class PersistentHandle(Handle):
             self._uncount()
             raise
 
-    def _start_offload(self, source: Tensor) -> StoredBytes:
+    def _take_ram(self) -> bool:
         resources = self._resources
-        if self._lease is None:
+        if not self._prefers_disk and self.queue.ram.admits(self):
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
-                self._lease = resources.take_host_buffer(self.nbytes)
+                self._lease = resources.stores.host_buffers.take_in_ram(self.nbytes)
+        return self._lease is not None
+
+    def _start_offload(self, source: Tensor) -> OffloadedBytes:
+        resources = self._resources
+        if self._lease is None:
+            self._lease = resources.take_disk_buffer(self.nbytes)
         transfer = self._lease.buffer.copy(source, resources.device.all_work(self.stream), True)
         if self._is_traced():
             resources.trace.add_transfer(transfer, self.nbytes, outbound=True)

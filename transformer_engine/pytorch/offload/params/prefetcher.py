@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..._torch import autograd_state
 from ..platform.device import Stream
@@ -25,7 +25,7 @@ class LayerPrefetcher:
 
     The driver calls ``visit`` and ``leave`` around each layer's forward, and ``finish`` around each
     pass. Backward calls ``follow_backward`` for each node. The offloader fills in the tables.
-    The weights ``outside`` the layers have no turn, so they are open for all of a forward.
+    A module that is ``outside`` the layers has its weights from its call until the next turn.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class LayerPrefetcher:
         self.outside: Sequence[nn.Parameter] = ()  # that leave too
         self.visited: set[int] = set()  # the layers that have run since this was last emptied
         self._kept: frozenset[int] | None = None  # see keep
-        self._opened_outside: list[OffloadedParam] = []
+        self._present_outside: list[nn.Parameter] = []
         self._queue = queue
         self._resources = resources
         self._gradients = gradients
@@ -52,12 +52,14 @@ class LayerPrefetcher:
         return self._visiting is not None
 
     @exclusive
-    def open_outside(self) -> None:
-        """Brings those weights, which are then ordinary tensors until ``finish``."""
-        if self.outside and not self._opened_outside:
-            self._queue.prefetch((self, "outside"), _handles_of(self.outside))
-            self._opened_outside = _plain_params(self.outside)
-            _open(self._opened_outside)
+    def open_outside(self, parameters: Iterable[Tensor]) -> None:
+        """Brings those of them that are offloaded and in no layer, and makes them ordinary."""
+        wanted = {*map(id, parameters), *map(id, self._present_outside)}
+        coming = [weight for weight in self.outside if id(weight) in wanted]
+        if len(coming) > len(self._present_outside):
+            self._present_outside = coming
+            self._queue.prefetch((self, "outside"), _handles_of(coming))
+            _open(_plain_params(coming))
 
     @exclusive
     def keep(self, layers: frozenset[int] | None) -> None:
@@ -161,17 +163,16 @@ class LayerPrefetcher:
             self._has_stopped_the_cache = False
         if self._visiting is not None:
             self._queue.scheduled_thread, self._queue.addressed = None, []
-        _close(self._opened)
-        self._visiting, self._opened = None, []
+        _close(self._opened + _plain_params(self._present_outside))
+        self._queue.forget((self, "outside"))
+        self._visiting, self._opened, self._present_outside = None, [], []
 
     @exclusive
     def finish(self) -> None:
         """Offloads all that can go."""
         self.leave()
-        _close(self._opened_outside)
-        self._is_in_backward, self._opened_outside = False, []
+        self._is_in_backward = False
         self._queue.forget(self)
-        self._queue.forget((self, "outside"))
         self._queue.end_step()
 
 

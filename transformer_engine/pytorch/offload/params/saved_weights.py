@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import tensor_state
-from ..platform.device import StoredBytes, Stream
+from ..platform.device import OffloadedBytes, Stream
 from ..platform.threads import exclusive
 from ..platform.views import View, has_plain_storage
 from ..platform.weak import WeakList
@@ -118,7 +118,10 @@ class SavedWeightHandle(PersistentHandle):
     def on_host(self, view: View) -> None:
         return None
 
-    def _start_offload(self, source: Tensor) -> StoredBytes:
+    def _take_ram(self) -> bool:
+        return False
+
+    def _start_offload(self, source: Tensor) -> OffloadedBytes:
         return Handle._start_offload(self, source)  # the pool, since the plan has allowed for that
 
     def _is_traced(self) -> bool:

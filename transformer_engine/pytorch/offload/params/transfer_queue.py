@@ -1,8 +1,10 @@
 """Prefetches a device's persistent storages ahead of their use, and evicts them after it."""
 
+import functools
+import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -18,6 +20,7 @@ from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from .clipping import NormCall
 from .persistent import PersistentHandle, handle_in
+from .ram_shares import RamShares
 
 _Item = TypeVar("_Item")
 _RECENT = 7  # a weight, its gradient, two moments, and some temporaries made from them
@@ -50,6 +53,7 @@ class TransferQueue:
         self._present: dict[int, weakref.ref[PersistentHandle]] = {}  # the latest to be used last
         self._wanted: dict[object, Sequence[PersistentHandle]] = {}  # by who wants them
         self._displaced: WeakList[PersistentHandle] = WeakList()  # which the plan would keep
+        self.ram = RamShares(functools.partial(_alive, self._all))
 
     def adopt(
         self, resources: DeviceResources, storage: torch.UntypedStorage, kind: Kind
@@ -76,8 +80,8 @@ class TransferQueue:
         self._all.append(weakref.ref(handle))
 
     def handles(self) -> list[PersistentHandle]:
-        alive = [handle for ref in self._all if (handle := ref()) is not None]
-        self._all = [weakref.ref(handle) for handle in alive]
+        alive = _alive(self._all)
+        self._all[:] = [weakref.ref(handle) for handle in alive]
         return alive
 
     def would_fit(self, handles: Iterable[PersistentHandle]) -> bool:
@@ -148,6 +152,8 @@ class TransferQueue:
             self._present[id(handle)] = weakref.ref(handle)
 
     def is_wanted(self, handle: PersistentHandle) -> bool:
+        if handle.readers_to_come is not None and handle.readers_to_come.alive():
+            return True
         return any(handle in handles for handles in self._wanted.values())
 
     # Evicting
@@ -198,6 +204,21 @@ class TransferQueue:
                 lacking -= handle.nbytes
         self.evict_unused()
 
+    def share_ram(self, limits: Mapping[str, float]) -> None:
+        """Limits the RAM of these kinds, and gives the others all that they can get."""
+        self.ram.limits = limits
+        for handle in self.ram.rearrange():
+            self.record_present(handle)
+            self.evict_unused()
+
+    @exclusive
+    def before_overwriting(self, path: str | os.PathLike[str]) -> None:
+        """Gives the weights that are read from this file places of their own."""
+        for handle in self.handles():
+            if handle.origin is not None and handle.origin.stored.file.is_at(path):
+                handle.leave_origin()
+                self.evict_unused()
+
     def return_displaced(self) -> None:
         """Brings back what ``make_room`` took, as far as it fits before the next plan."""
         displaced, self._displaced = self._displaced.alive(), WeakList()
@@ -247,6 +268,10 @@ class TransferQueue:
             with LOCK:
                 self.forget(who)
         self.evict_unused()
+
+
+def _alive(refs: Sequence[weakref.ref[PersistentHandle]]) -> list[PersistentHandle]:
+    return [handle for ref in refs if (handle := ref()) is not None]
 
 
 def _sliced(

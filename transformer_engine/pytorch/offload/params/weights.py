@@ -5,19 +5,21 @@ tensors that it wraps, or that lie in its attributes. The large ones are replace
 tensors.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._torch import private
+from ..._torch import private, saving
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors, is_a_record
+from ..stores.checkpoints import CheckpointFile, InCheckpoint
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from . import guard
 from .offloaded_param import handle_of, own_class, param_of
 from .offloaded_tensor import OffloadedTensor, can_be_offloaded, fills_its_storage, offloaded
+from .origin import Origin
 from .persistent import PersistentHandle
 from .transfer_queue import TransferQueue
 
@@ -79,6 +81,31 @@ def handles_of(weight: Tensor) -> list[PersistentHandle]:
     return [handle for handle in map(handle_of, tensors) if handle is not None]
 
 
+def checkpoint_places(
+    weights: Iterable[Tensor], resources: DeviceResources
+) -> list[tuple[Tensor, CheckpointFile, int]]:
+    """Returns those that are mapped from a file and unchanged, each with its file and offset."""
+    with private.no_torch_function():
+        plain = [each for each in weights if type(each) is nn.Parameter and each.is_cpu]
+        plain = [each for each in plain if has_plain_storage(each) and each.grad is None]
+        plain = [w for w in plain if w.is_contiguous() and not w.untyped_storage().resizable()]
+        places = resources.stores.checkpoints.find(plain) if plain else []
+    return [(weight, *place) for weight, place in zip(plain, places) if place is not None]
+
+
+def start_in_place(
+    weights: Iterable[Tensor], queue: TransferQueue, resources: DeviceResources
+) -> None:
+    """Takes over those that a checkpoint holds, as offloaded there, without reading them."""
+    for weight, file, offset in checkpoint_places(weights, resources):
+        stored = InCheckpoint(resources.stores.mover, file, offset)
+        origin = Origin(stored, weight.nbytes, resources.device)
+        saving.watch(queue)
+        handle = PersistentHandle.in_checkpoint(resources, origin, weight.nbytes)
+        queue.add(handle)
+        guard.put_under_guard(weight, handle).give_up_own_memory()
+
+
 def start(weight: Tensor, queue: TransferQueue, resources: DeviceResources, stays: bool) -> None:
     """Takes over a weight that is on the device, or that it has taken over before."""
     where = queue.device.where
@@ -96,6 +123,7 @@ def start(weight: Tensor, queue: TransferQueue, resources: DeviceResources, stay
             setattr(owner, name, offloaded(part, Kind.STREAMED_WEIGHT, queue, resources))
             getattr(owner, name).handle.is_in_a_wrapper = True
     for handle in handles_of(weight):
+        handle.share_of_ram = "trained" if weight.requires_grad else "frozen"
         handle.keep_on_device(stays)
         queue.record_present(handle)
 

@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ....common.sizes import Share, format_bytes, parse_amount, split_amount
+from ....common.sizes import GIB, Share, format_bytes, parse_amount, split_amount
 from . import planner
 from .records import ActivationLimit, Bandwidth, LayerRecord, Plan
+
+_SLIGHT_GAIN = 0.008  # of the layers' time, for which no RAM is taken: about 1% of a step at most
+_SLIGHT_RAM = GIB  # which is not worth a search
+_HALVINGS = 3
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,28 @@ class Goal:
         if link.host_bytes < plan.offloaded_bytes <= link.host_bytes + slack:
             link = link._replace(host_bytes=max(0, link.host_bytes - slack))
             return self._search(layers, link, limit)
+        return plan
+
+    def with_less_ram(
+        self,
+        plan: Plan,
+        layers: Sequence[LayerRecord],
+        link: Bandwidth,
+        limit: ActivationLimit | None,
+    ) -> Plan:
+        """Returns a plan that offloads as little as keeps it nearly as fast as ``plan``."""
+        if not self.follows_the_device or plan.offloaded_bytes < _SLIGHT_RAM:
+            return plan
+        seconds = sum(layer.forward_seconds + layer.backward_seconds for layer in layers)
+        allowed = plan.extra_seconds + _SLIGHT_GAIN * seconds
+        low, high = 0.0, float(plan.offloaded_bytes)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            leaner = self.plan(layers, link._replace(host_bytes=middle, disk_bytes=0), limit)
+            if leaner.offloaded_bytes <= middle and leaner.extra_seconds <= allowed:
+                plan, high = leaner, middle
+            else:
+                low = middle
         return plan
 
     def _search(

@@ -1,22 +1,26 @@
-"""Plans how a training step fits the device: what is offloaded, and what runs in tiles.
+"""Plans how a training step fits: what is offloaded, to where, and what runs in tiles.
 
-Each means is used only as far as it has to be. Forward-only models make way before any saved tensor
-leaves. If a whole layer still has no room, optimizer state, gradients and weights go to RAM, then
-the layers run in tiles, and last the disk takes what RAM cannot. The loss runs in tiles unless it
-fits beside all that the layers save, since nothing else frees as much for so little.
-None of this goes by a clock, so two runs decide alike. ``planner`` then plans the saved tensors.
+Forward-only models make way before any saved tensor leaves. Then come all the layouts in which a
+layer has room, whole or in tiles, with more or less of the state offloaded. The one with the
+shortest step is taken. The loss runs in tiles unless it fits beside all that the layers save, since
+nothing else frees as much for so little. ``planner`` then plans the saved tensors.
+
+Whether the layers run in tiles goes by sizes and never by a clock, so two runs round alike.
 """
 
 import math
 from typing import NamedTuple
 
 from ....common.sizes import format_bytes
-from .placement import OffloadableBytes, Placement, place
+from .placement import ByKind, OffloadableBytes, Placement, leaving, place
+from .step_time import Layout, Speeds, Work, step_seconds
 
 _SAFETY = 1.15  # on the layers' figures, which a plan needs some memory beside
-# Once state is offloaded anyway, up to as much again goes, so that so many more layers' saved
-# tensors can stay. With none, each layer waits for the PCIe link and recomputes nearly all.
-_SPARE_LAYERS = 2.1
+_AMOUNTS = 32  # of offloaded state, that are compared
+_LEAST_GAIN = 0.01  # of a step, for offloading a device's worth more than has to be
+_LEAST_SECONDS = 0.02  # likewise, for offloading any more at all
+_TILE_ROOM = 1 / 8  # of the usable memory. With less, tiles are short and their sums many.
+_LOSS_LAYERS = 2.1  # whose room the loss's tiles may use, if more is offloaded
 _WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
 _TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
 _FORWARD_SHARE = 0.75  # of a layer's need, that is left when there is no backward
@@ -56,6 +60,11 @@ class StepProfile(NamedTuple):
     cache: int = 0  # that generation has built up so far. It is part of `other`.
     layers: int = 1
     least_loss: float = 0  # that the loss needs even in tiles, as a trainer's fused one does
+    least_saved: float = 0  # the part of `saved` that cannot be recomputed
+    spilled: float = 0  # the part that plans have sent to the disk, though RAM was left for that
+    flops: float = 0  # of the layers' forward, roughly
+    passes: int = 1  # for each step of the optimizer
+    speeds: Speeds | None = None  # once they have been measured
 
     @property
     def cache_room(self) -> float:
@@ -65,6 +74,11 @@ class StepProfile(NamedTuple):
     @property
     def cache_growth(self) -> float:
         return min(self.saved, _CACHED_COPIES * self.input_bytes * self.layers)
+
+    @property
+    def least_room(self) -> float:
+        """Returns the room that a step needs, however little its layers do."""
+        return _WEIGHT_COPIES * self.largest_weight + self.too_small + self.cache_room
 
     def need(self, in_tiles: bool) -> float:
         """Returns the room for one layer, beside which forward-only models' weights may come."""
@@ -92,68 +106,131 @@ class StepPlan(NamedTuple):
     available: int = 0  # with that placement
     tile_budget: int = 0  # the part of that which the loss and the sizes of tiles go by
     spare: float = math.inf  # for optimizer state that the estimate did not foresee
-    offloads_only_for_the_loss: bool = False
+    off_the_device: ByKind = ByKind()
+    on_disk: ByKind = ByKind()  # the part of that which RAM cannot hold
+    seconds: float = 0  # the estimate for a step, if layouts were compared
 
     @property
     def decisions(self) -> object:
-        return self.keeps_everything, self.tiles_layers, self.placement
+        return self.keeps_everything, self.tiles_layers, self.placement, any(self.on_disk)
+
+
+class _Option(NamedTuple):
+    seconds: float  # with the price of what is offloaded
+    in_tiles: bool
+    lacking: float
 
 
 def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) -> StepPlan:
     sizes, free = profile.offloadable, memory.available
     whole, tiled = _SAFETY * profile.layer_peak, _TILED_COPIES * profile.input_bytes
-    least = _WEIGHT_COPIES * profile.largest_weight + profile.too_small + profile.cache_room
+    least = profile.least_room
     everything = _SAFETY * (profile.saved + max(profile.layer_peak, profile.loss, least))
-    tiles, lacking, only_for_the_loss = False, 0.0, False
     keeps = everything <= free and not limits.least_offloaded
     reason = f"the whole step needs {size_text(everything)}, which "
     reason += "fits" if keeps else "does not fit, so the saved tensors get a plan of their own"
-    if limits.may_offload_state and (max(whole, least) > free or limits.least_offloaded):
-        needs = profile.need(in_tiles=False), profile.need(in_tiles=True)
-        tiles, wanted, reason = _choose(*needs, free, sizes, limits)
-        lacking = max(0, wanted, least - free)
-        if lacking or limits.least_offloaded:
-            lacking = max(lacking, least + profile.optimizer_operands + profile.idle_in_use - free)
-    if limits.may_offload_state and profile.trains:  # a saved tensor would cross the link twice
-        for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
-        lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))
-        if not keeps and (for_the_loss := profile.least_loss - free) > lacking:
-            only_for_the_loss = not lacking
-            lacking = max(lacking, min(for_the_loss, _to_ram(sizes, limits)))
-            reason += f"; the loss may need {size_text(profile.least_loss)} even in tiles"
+    seconds, tiles, lacking = 0.0, False, 0.0
+    if limits.may_offload_state and not keeps:
+        (seconds, tiles, lacking), reason = _choose(memory, profile, limits)
     placement, freed = place(sizes, max(lacking, limits.least_offloaded))
-    freed -= min(freed, profile.idle_in_use) if placement.outside or not profile.trains else 0
+    layout = _layout(free, profile, limits, tiles, placement, freed)
+    freed -= min(freed, profile.idle_in_use) if placement.idle_outside or not profile.trains else 0
     # An optimizer's step that is not in slices works in twice as much.
     spare = free + freed - max(tiled if tiles else whole, 2 * least)
     if placement.kept_state == math.inf and free + freed >= least:
         spare = max(spare, 0)
     # The loss's tiles must not grow with the placement, since their memory has been measured.
-    tile_budget = min(free + freed, math.inf if tiles else max(free, _SPARE_LAYERS * whole))
+    tile_budget = min(free + freed, math.inf if tiles else max(free, _LOSS_LAYERS * whole))
     room = free + freed, int(tile_budget), spare
-    return StepPlan(reason, keeps, tiles, placement, lacking, *room, only_for_the_loss)
-
-
-def _to_ram(sizes: OffloadableBytes, limits: StepLimits) -> float:
-    """Returns the most that is worth offloading, and that RAM can take."""
-    frozen = sizes.idle + sizes.gain("frozen")
-    return min(frozen if sizes.has_only_adapters else sizes.most_freed, limits.ram_bytes)
+    return StepPlan(reason, keeps, tiles, placement, lacking, *room, *layout[1:3], seconds)
 
 
 def _choose(
-    whole: float, tiled: float, free: int, sizes: OffloadableBytes, limits: StepLimits
-) -> tuple[bool, float, str]:
-    """Returns whether the layers run in tiles, the bytes to offload, and why."""
+    memory: MemoryEstimate, profile: StepProfile, limits: StepLimits
+) -> tuple[_Option, str]:
+    """Returns the fastest option in which a layer fits, or else the one that needs least."""
+    sizes, need = profile.offloadable, profile.need(in_tiles=False)
+    most = memory.available + sizes.most_freed
+    guess = Speeds.guess(profile.flops, not sizes.has_only_adapters)
+    reason = f"a whole layer needs {size_text(need)} (layer_peak x {_SAFETY})"
+    if need > most:
+        tiles = limits.may_tile
+        reason += f", but only {size_text(most)} is available once all else is offloaded"
+        reason += ", so the layers run in tiles" * tiles
+    elif limits.may_tile and need > memory.available + _to_ram(sizes, limits):
+        whole, tiled = (_fastest(memory, profile, limits, each, guess) for each in (False, True))
+        tiles = tiled.seconds < whole.seconds
+        reason += f", and a step is estimated at {whole.seconds:.1f} s whole"
+        reason += f" and {tiled.seconds:.1f} s in tiles"
+    else:
+        tiles = False
+        reason += f", and up to {size_text(most)} is available once all else is offloaded"
+    if profile.speeds is None:  # pinning is too slow to be done on a guess
+        return _Option(0, tiles, _least_lacking(memory, profile, limits, tiles)), reason
+    return _fastest(memory, profile, limits, tiles, profile.speeds), reason
+
+
+def _fastest(
+    memory: MemoryEstimate, profile: StepProfile, limits: StepLimits, tiles: bool, speeds: Speeds
+) -> _Option:
+    """Returns how much to offload. More than has to be leaves more room for saved tensors."""
+    sizes, least = profile.offloadable, _least_lacking(memory, profile, limits, tiles)
+    work = Work(profile.layers, profile.saved, profile.least_saved, profile.passes, profile.trains)
+
+    def option(lacking: float) -> _Option:
+        placement, freed = place(sizes, lacking)
+        layout = _layout(memory.available, profile, limits, tiles, placement, freed)
+        seconds = step_seconds(work, layout, speeds)
+        seconds *= 1 + _LEAST_GAIN * freed / max(1, memory.usable)
+        return _Option(seconds + _LEAST_SECONDS * (lacking > least), tiles, lacking)
+
+    most = min(sizes.most_freed, least + memory.usable) if profile.trains else least
+    more = (most - memory.usable * count / _AMOUNTS for count in range(_AMOUNTS))
+    return min(map(option, (least, *(lacking for lacking in more if lacking > least))))
+
+
+def _least_lacking(
+    memory: MemoryEstimate, profile: StepProfile, limits: StepLimits, tiles: bool
+) -> float:
+    """Returns the bytes that have to leave the device, or that cost next to nothing."""
+    sizes, free, least = profile.offloadable, memory.available, profile.least_room
     to_ram = _to_ram(sizes, limits)
-    need = f"a whole layer needs {size_text(whole)} (layer_peak x {_SAFETY})"
-    have = f"{size_text(free + to_ram)} is available once {size_text(to_ram)} is offloaded to RAM"
-    if whole <= free + to_ram:
-        is_full_training = sizes.stepped > sum(sizes.frozen)
-        extra = min(_SPARE_LAYERS * whole, max(0, whole - free - sizes.idle)) * is_full_training
-        return False, min(whole + extra - free, to_ram), f"{need}, and up to {have}"
-    tiles = limits.may_tile and (tiled <= free + to_ram or whole > free + sizes.most_freed)
-    means = "the layers run in tiles" if tiles else "the rest goes to the disk"
-    lacking = max((tiled if tiles else whole) - free, to_ram)
-    return tiles, lacking, f"{need}, but only {have}, so {means}"
+    lacking = max(0, profile.need(tiles) - free, least - free)
+    if tiles:  # whose needs are only a guess, and whose layers are long enough to hide any weights
+        lacking = max(lacking + _TILE_ROOM * memory.usable * bool(lacking), to_ram)
+    if lacking or limits.least_offloaded:
+        lacking = max(lacking, least + profile.optimizer_operands + profile.idle_in_use - free)
+    if profile.trains:  # a saved tensor would cross the link twice
+        for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
+        lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))
+        lacking = max(lacking, min(profile.least_loss - free, to_ram))
+    return lacking
+
+
+def _to_ram(sizes: OffloadableBytes, limits: StepLimits) -> float:
+    """Returns the most that can be offloaded to RAM with nothing to wait for in a long layer."""
+    frozen = sizes.idle + sizes.gain("frozen")
+    most = frozen if sizes.has_only_adapters else sizes.most_freed - sizes.gain("outside")
+    return min(most, limits.ram_bytes)
+
+
+def _layout(
+    free: int,
+    profile: StepProfile,
+    limits: StepLimits,
+    tiles: bool,
+    placement: Placement,
+    freed: int,
+) -> Layout:
+    available = free + freed
+    room = max(0, available - (profile.need(tiles) if tiles else profile.layer_peak))
+    sure = max(0, available - max(profile.need(tiles), profile.least_room, profile.least_loss))
+    away = leaving(profile.offloadable, placement)
+    saved = min(profile.saved, max(0, profile.least_saved - sure * (not tiles)) + profile.spilled)
+    away = away._replace(saved=saved * profile.trains)
+    in_ram = away.within(limits.ram_bytes)
+    outside = profile.offloadable.gain("outside") * placement.outside
+    return Layout(tiles, away, away.less(in_ram), room, limits.ram_bytes - sum(in_ram), outside)
 
 
 def forward_need(plan: StepPlan, profile: StepProfile) -> float:
@@ -181,9 +258,10 @@ def tiles_the_loss(plan: StepPlan, profile: StepProfile, loss: float, saved: flo
 
 def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan) -> str:
     """Returns a plan for the log, with the terms that led to it."""
-    frozen, trained, gradients, state, _, outside = plan.placement
+    frozen, trained, gradients, state, _, outside, idle_outside = plan.placement
     terms = [f"{term} {size_text(getattr(memory, term))}" for term in memory._fields[:-1]]
     terms[0] += f" (set by {memory.set_by})"
+    on_disk = [f"{kind} {size_text(n)}" for kind, n in plan.on_disk._asdict().items() if n]
     how = "run in tiles" if plan.tiles_layers else "run whole"
     return (
         f"Step plan for {name}, for an input of {size_text(profile.input_bytes)}: the layers {how}"
@@ -194,8 +272,10 @@ def describe(name: str, memory: MemoryEstimate, profile: StepProfile, plan: Step
         f"  reason: {plan.reason}\n"
         f"  offloaded: frozen weights in {len(frozen)} layers, trained weights in {len(trained)} "
         f"layers, gradients in {len(gradients)} layers, and {size_text(state)} of optimizer state, "
-        f"{'with the rest of the forward-only models, ' * outside}"
-        f"which makes {size_text(plan.available)} available"
+        f"{'with the rest of the forward-only models, ' * idle_outside}"
+        f"{'with what is outside the layers, ' * outside}"
+        f"which makes {size_text(plan.available)} available\n"
+        f"  on the disk: {', '.join(on_disk) or 'nothing'}"
     )
 
 

@@ -12,6 +12,7 @@ DISK_READ, DISK_WRITE = 6.5e9, 1.5e9  # bytes per second
 _FLOPS, _LINK = 110e12, 24e9  # a desktop's GPU, over a whole layer
 _CHECKPOINTING = 0.8  # of a forward, to recompute it all. The last products are never needed.
 _TILED_REPLAYS = 0.35  # of that, which replays add at most to the tiles' own second run
+_UNHIDDEN = 0.1  # of the time of a layer's copies: their checks, and waits at a pass's ends
 _TILES = 16  # in a layer
 _TILE_SECONDS = 0.01  # that the host takes over one tile, forward and backward
 
@@ -38,6 +39,7 @@ class Layout(NamedTuple):
     on_disk: ByKind  # the part of that which RAM cannot hold
     room: float  # on the device, for the tensors that other layers than the running one have saved
     spare_ram: float  # for more of those
+    outside: float  # the offloaded bytes that are in no layer, and so have none to hide behind
 
 
 class Work(NamedTuple):
@@ -71,7 +73,8 @@ def step_seconds(work: Work, layout: Layout, speeds: Speeds) -> float:
     stepped = on_disk.trained + on_disk.state
     optimizer = (away.gradients + away.trained + away.state) / link
     optimizer += (stepped + on_disk.gradients) / DISK_READ + stepped / DISK_WRITE
-    return work.passes * (forward + backward + written / DISK_WRITE) + optimizer
+    waits = 2 * (layout.outside + _UNHIDDEN * fetched) / link + written / DISK_WRITE
+    return work.passes * (forward + backward + waits) + optimizer
 
 
 def _recomputing(

@@ -50,14 +50,18 @@ class Transfer(Protocol):
 class StoredBytes(Protocol):
     """Stands for bytes in a store, whose space is given back when this object dies."""
 
-    @property
-    def offloaded(self) -> Transfer: ...
-
     def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling ``target``, a uint8 vector just allocated on ``stream``.
 
-        That stream has waited for ``offloaded``.
+        That stream has waited for the copy that stored the bytes, if there was one.
         """
+
+
+class OffloadedBytes(StoredBytes, Protocol):
+    """Stands for stored bytes that were copied from the device."""
+
+    @property
+    def offloaded(self) -> Transfer: ...
 
 
 class Device:
@@ -232,6 +236,12 @@ class CudaDevice(Device):
             event = self._fences[stream.stream_id] = private.cuda_event()
         event.record(stream)
         return event
+
+    def sleep_until_done(self, stream: Stream) -> None:
+        """Blocks this thread until the stream is idle. An ordinary wait would keep a core busy."""
+        event = private.cuda_event(False, True)  # with no timing, and blocking
+        event.record(stream)
+        event.synchronize()
 
     def seconds(self, start: Mark, end: Mark) -> float:
         start.synchronize()

@@ -26,6 +26,7 @@ class Topic(Enum):
     ONE_WORK_QUEUE = auto()
     DISK_FAILED = auto()
     DISK_IS_MEMORY = auto()
+    DISK_WEAR = auto()
 
 
 class Notices:

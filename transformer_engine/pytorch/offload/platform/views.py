@@ -26,6 +26,10 @@ class View(NamedTuple):
         fields = t.dtype, t.shape, t.stride(), t.storage_offset(), t.is_conj(), t.is_neg()
         return tuple.__new__(cls, fields)  # the usual way takes as long as all of the above
 
+    @classmethod
+    def of_bytes(cls, nbytes: int) -> "View":
+        return cls(torch.uint8, torch.Size([nbytes]), (1,), 0, False, False)
+
     def on(self, storage: torch.UntypedStorage, missing_bytes: int = 0) -> Tensor:
         """Rebuilds the tensor on ``storage``, whose first ``missing_bytes`` have been cut off."""
         offset = self.offset - missing_bytes // self.dtype.itemsize

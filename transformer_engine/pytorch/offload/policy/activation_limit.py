@@ -178,7 +178,8 @@ class ActivationLimiter:
         static = usage.used - self._ledger.resident
         self.gradients.end_backward(usage, static, is_repeated)
         self._is_unfinished = False
-        if watch is not None and (seen := watch.finish(self.static, static)) is not None:
+        counted = static + self.gradients.prefetched
+        if watch is not None and (seen := watch.finish(self.static, counted)) is not None:
             self.observed = seen
             self.latest_needs = int(seen.forward.high), int(seen.loss.high), int(seen.backward.high)
             if self._planned is not None:

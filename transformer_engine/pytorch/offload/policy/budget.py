@@ -9,6 +9,7 @@ from .base import Orders, PassPolicy, Policy, Surroundings
 from .calibration import Calibrator
 from .capped import LivePasses
 from .fitting import Fitting
+from .pace import Pace
 from .planned import PlannedPass, Shared
 from .planning import PlanBook
 
@@ -30,14 +31,15 @@ class Budget(Policy):
         if self.has_memory_budget and is_exact and recompute:
             self.remedy += " If that is not enough, exact=False needs less for trained weights."
         live, limiter, self.fitting = LivePasses(), None, None
+        calibrator = Calibrator(
+            functools.partial(PlanBook, goal, around.resources),
+            _LARGEST_SCALE_FOR_AUTO if goal.follows_the_device else _LARGEST_SCALE,
+        )
         if goal.follows_the_device:
             limiter = ActivationLimiter(around.resources, around.memory)
             if around.offloader is not None:
-                self.fitting = Fitting(goal, recompute, is_exact, around, limiter, live)
-        calibrator = Calibrator(
-            functools.partial(PlanBook, goal, around.resources),
-            _LARGEST_SCALE if limiter is None else _LARGEST_SCALE_FOR_AUTO,
-        )
+                pace = Pace(calibrator)
+                self.fitting = Fitting(goal, recompute, is_exact, around, limiter, live, pace)
         self._limiter = limiter
         self._shared = Shared(goal, around.resources, live, calibrator, limiter, self.fitting)
 

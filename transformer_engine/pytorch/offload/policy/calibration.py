@@ -81,8 +81,11 @@ class Calibrator:
         return not self.known or self._alert > 0
 
     def advance(self) -> None:
-        """Reads the times of the submitted passes, which is left until now because it waits."""
         self._alert, self._patience = max(0, self._alert - 1), max(0, self._patience - 1)
+        self.read_times()
+
+    def read_times(self) -> None:
+        """Takes in the submitted passes, which is left until the next because it waits."""
         if self._retimed is not None:
             log, calibration, ratios = self._retimed
             calibration.plans.retime(log, ratios)

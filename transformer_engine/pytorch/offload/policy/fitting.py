@@ -10,6 +10,7 @@ from ..plan.goals import Goal
 from ..plan.placement import OffloadableBytes
 from ..plan.records import ActivationLimit
 from ..plan.step import MemoryEstimate, StepPlan, StepProfile
+from ..platform.notices import Topic
 from ..platform.notices import log as logger
 from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
 from ..tensors.ledger import Kind
@@ -21,6 +22,7 @@ from .capped import LivePasses
 from .inventory import Inventory
 from .loss_room import LossRoom
 from .overruns import Overruns
+from .pace import Pace
 from .second_logits import SecondLogits
 from .tile_room import TileRoom
 
@@ -62,6 +64,7 @@ class Fitting:
         around: Surroundings,
         limiter: ActivationLimiter,
         live: LivePasses,
+        pace: Pace,
     ) -> None:
         assert around.offloader is not None
         self.offloader, self.live, self.is_exact = around.offloader, live, is_exact
@@ -80,6 +83,7 @@ class Fitting:
         self._overruns = Overruns(around, self.inventory, is_exact, self.may_tile)
         self.tile_room = TileRoom(around, self._overruns)
         self.loss_room = LossRoom()
+        self.pace = pace
         self.second_logits = SecondLogits()
         self.trials = Trials(around.resources.notices)
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
@@ -95,13 +99,15 @@ class Fitting:
         sizes = self.offloader.sizes
         nothing = [0] * len(sizes.frozen)
         if not self.inventory.is_trained:
-            sizes = sizes._replace(gradients=nothing, stepped=0)
+            sizes = sizes._replace(gradients=nothing, stepped=0, outside_gradients=0)
         if has_company and self.inventory.is_forward_only:
             # Any gradients stand for autocast's copies, which go with their weights.
             layers = [sum(kinds) for kinds in zip(*sizes[:3])]
-            outside = sizes.outside + sizes.stepped - sum(sizes.gradients)
-            return OffloadableBytes(nothing, nothing, nothing, 0, 0, layers, outside)
-        return sizes._replace(forward_only=nothing, outside=0)
+            outside = sizes.outside + sizes.outside_gradients
+            return OffloadableBytes(
+                nothing, nothing, nothing, forward_only=layers, idle_outside=outside
+            )
+        return sizes._replace(forward_only=nothing)
 
     def figures(self, other_bytes: int = 0) -> LayerFigures:
         """Returns what the layers need for the latest input, with all the passes in flight.
@@ -135,6 +141,7 @@ class Fitting:
         if self.offloader.is_active or gradients.known_to_come is not None:
             # A step's first backward is the one that is measured, and it prefetches no gradients.
             gradients.known_to_come = self.inventory.gradients_to_come() + 2 * leaving.slack
+            gradients.prefetched = 2 * leaving.slack * any(map(leaving.handles, leaving.layers))
 
     def limit_for_keeping(self) -> ActivationLimit | None:
         """Returns the limit on saved tensors if the plan keeps them all, and otherwise None."""
@@ -197,19 +204,24 @@ class Fitting:
         working, is_seen = max(forward, backward), limiter.observed is not None
         if limiter.observed is not None and (measured or kept_everything):
             nbytes, logits = self.input.nbytes, self.input.logits
-            self.loss_room.record(nbytes, logits, limiter.observed.loss, self.tiles_loss)
+            needed = limiter.observed.loss.above(self.tile_room.optional_bytes)
+            self.loss_room.record(nbytes, logits, needed, self.tiles_loss)
+        self.tile_room.optional_bytes = 0
         if self.plan.tiles_layers:
             if measured:
                 self.layers.record_tiled(self.input.nbytes, layer + self.spared_bytes)
         elif growth > 1 or (is_seen and (measured or kept_everything)):
             peak = layer + working * (1 if is_seen else growth)
-            if self.plan.offloads_only_for_the_loss:  # or what it prefetched would keep state away
-                peak = max(layer, peak - sum(self._prefetched()))
+            counted = sum(self._prefetched()) - limiter.gradients.prefetched
+            peak = max(layer, peak - counted)  # a placement allows for those itself
             whole_loss = loss + _BYTES_FOR_A_LOGIT * self.input.logits * self.tiles_loss
             figures = LayerFigures(Evidence.MEASURED, peak, log.saved_bytes, whole_loss)
             self.layers.record(self.input.nbytes, figures)
         if not self.may_offload_state:
             return
+        self.pace.record_pass()
+        if measured:
+            self.pace.record_measured(self.input.nbytes, log)
         log.step = self._describe(log, working, loss)
         if growth > 1 or kept_everything:
             is_over = self._overruns.record_surprise(limiter.known_peak(), growth > 1)
@@ -223,8 +235,25 @@ class Fitting:
 
     def after_step(self) -> None:
         self.inventory.expects_state = False
+        self.pace.record_step()
         self.second_logits.after_step()
         self._overruns.record_optimizer_step()
+        self._resources.stores.meter.record_step()
+        self._warn_of_wear()
+
+    def _warn_of_wear(self) -> None:
+        resources, on_disk = self._resources, self.plan.on_disk
+        trained = on_disk.gradients + on_disk.trained + on_disk.state
+        if not trained or resources.notices.was_given(Topic.DISK_WEAR):
+            return
+        if (rate := resources.stores.meter.describe_wear()) is not None:
+            resources.notices.warn(
+                Topic.DISK_WEAR,
+                f"Training writes {rate}, to the disk of {resources.directory}, since memory "
+                "cannot hold all the optimizer state, gradients and trained weights. A typical SSD "
+                "is rated for 600 TB of writes for each TB of its size. More RAM, more "
+                "microbatches in a step or an optimizer with less state would write less.",
+            )
 
     def _prefetched(self) -> tuple[int, int]:
         ledger = self._resources.ledger

@@ -13,6 +13,7 @@ class Gradients:
         self.to_come = 0
         self.accumulate = False  # some pass has begun with the last one's gradients still there
         self.known_to_come: int | None = None  # from the parameters, if the allocator would mislead
+        self.prefetched = 0  # the part of that which the pass will prefetch, and not leave behind
         self._unknown = 0  # what the last backward left behind besides known_to_come
         self._nbytes = 0
         self._static_before = 0  # static memory when the step began

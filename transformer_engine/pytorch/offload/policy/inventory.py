@@ -64,7 +64,7 @@ class Inventory:
 
     def gradients_to_come(self) -> int:
         """Returns the bytes of gradients that the next backward will leave on the device."""
-        leaving = {id(p) for layer in self._offloader.gradients.layers.values() for p in layer}
+        leaving = set(map(id, self._offloader.gradients.chosen))
         with private.no_torch_function():
             trained = [t for t in self._offloader.tensors if t.requires_grad and t.is_leaf]
             return self._count(

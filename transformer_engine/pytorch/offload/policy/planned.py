@@ -358,7 +358,12 @@ class PlannedPass(CappedPass):
             is_taken = self._is_measured_whole and self._calibrator.submit(log, self._measurement)
             if is_taken and self._limiter is not None:
                 self._limiter.record_measured(self._measurement.needs, log)
-        elif self._batch is not None:
+        elif self._batch is not None and self._decision is not None:
+            if self._decision.plan.offloaded_bytes:
+                offloaded = [
+                    each.nbytes for each in log.storages() if each.action is _OFFLOAD_ACTION
+                ]
+                self._batch.calibration.plans.review(self._decision, sum(offloaded))
             if self._growth > 1:  # every calibration took the layers to be more alike
                 self._calibrator.doubt(*self._calibrator.known)
             elif self._unknown_bytes > TOLERATED_SURPRISE * log.saved_bytes:
@@ -372,6 +377,9 @@ class PlannedPass(CappedPass):
             was_cramped = room is not None and (
                 self._least > room.cap or self._fixed > room.between
             )
+            if self._decision is not None:
+                plan, _, in_ram = self._decision
+                fitting.pace.record_spill(plan.offloaded_bytes - in_ram)
             fitting.review(log, self._phase, self._growth, was_cramped)
             if fitting.may_offload_state:  # which has warnings of its own
                 return None

@@ -8,6 +8,7 @@ from ..plan import planner
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit, LayerRecord, Plan
 from ..plan.step import size_text
+from ..plan.step_time import DISK_READ, DISK_WRITE
 from ..platform.notices import log
 from ..profiling.prediction import Forecast, ForecastKey
 from ..profiling.profile import Profile
@@ -17,11 +18,14 @@ from ..tensors.resources import DeviceResources
 _REMEMBERED = 256  # plans, and sizes of batch
 _LEAST_PREFETCH_SHARE = 0.05
 _HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
+_HOST_BITS = 8
+_DISK_SECONDS_PER_BYTE = 1 / DISK_WRITE + 1 / DISK_READ  # at best: a trial sees only its cache
 
 
 class Decision(NamedTuple):
     plan: Plan
     room: ActivationLimit  # for all the passes in flight together
+    host_bytes: float  # that the plan could offload to RAM
 
 
 class PlanBook:
@@ -33,7 +37,8 @@ class PlanBook:
         self._resources = resources
         self._first_seen: dict[ForecastKey, Forecast] = {}  # as a rule, its replays were timed
         self._layers: dict[ForecastKey, Sequence[LayerRecord]] = {}
-        self._plans: dict[tuple[ForecastKey, ActivationLimit | None, int, int, int], Plan] = {}
+        self._plans: dict[tuple[ForecastKey, ActivationLimit | None, int, int, float], Plan] = {}
+        self._unplanned = 0  # the bytes that a pass has spilled, though its plan would not have
 
     def retime(self, timed: PassLog, ratios: Sequence[float]) -> None:
         self.profile, self._layers, self._plans = self.profile.retimed(timed, ratios), {}, {}
@@ -56,11 +61,12 @@ class PlanBook:
             own = ActivationLimit(own.cap // passes, min(own.between / passes, left))
         if own is not None and min(own) >= planned:
             own = ActivationLimit(planned)  # one plan serves for any room that is enough
-        key = forecast.key, own, passes, streamed_bytes, self._resources.cached_bytes
+        host_bytes = self._host_bytes() / passes
+        key = forecast.key, own, passes, streamed_bytes, host_bytes
         if key not in self._plans:
             if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
-            plan = self._plans[key] = self._plan(layers, own, passes, streamed_bytes)
+            plan = self._plans[key] = self._plan(layers, own, passes, streamed_bytes, host_bytes)
             within = "with no cap" if own is None else f"under a cap of {size_text(own.cap)}"
             replays = sum(len(layer.replays) for layer in plan.layers)
             log.info(
@@ -70,7 +76,19 @@ class PlanBook:
             )
         plan = self._plans[key]
         by_the_plan = ActivationLimit(int(plan.peak_bytes * saved / max(1, planned)) * passes)
-        return Decision(plan, self._limit(saved * passes, room) or by_the_plan)
+        return Decision(plan, self._limit(saved * passes, room) or by_the_plan, host_bytes)
+
+    def review(self, decision: Decision, offloaded: int) -> None:
+        """Takes what a pass really offloaded. Later plans leave RAM for any surprise in that."""
+        if decision.plan.offloaded_bytes <= decision.host_bytes < _HOST_SHARE * offloaded:
+            self._unplanned = max(self._unplanned, offloaded - decision.plan.offloaded_bytes)
+
+    def _host_bytes(self) -> float:
+        if (pool := self._resources.stores.pool) is None:  # the CPU has no other tier to plan for
+            return math.inf
+        room = max(0, pool.room - self._resources.cached_bytes - self._unplanned)
+        grain = 1 << max(0, room.bit_length() - _HOST_BITS)  # so that plans are reused
+        return _HOST_SHARE * (room // grain * grain)
 
     def _limit(self, saved_bytes: int, device: ActivationLimit | None) -> ActivationLimit | None:
         available, between = (None, math.inf) if device is None else device
@@ -83,8 +101,9 @@ class PlanBook:
         room: ActivationLimit | None,
         passes: int,
         streamed_bytes: int,
+        host_bytes: float,
     ) -> Plan:
-        """Makes a plan, and times the disk only if that wants more than the host has."""
+        """Makes a plan, and times the disk only if that would use it."""
         link, seconds = self.profile.link, sum(layer.backward_seconds for layer in layers)
         if streamed_bytes and seconds:  # weights and gradients share the PCIe link in backward
             left = link.prefetch - streamed_bytes / seconds
@@ -96,15 +115,15 @@ class PlanBook:
             cost += unhidden * (1 / link.offload + 1 / link.prefetch)
         link = link._replace(seconds_per_byte=cost)
         plan = self._goal.plan(layers, link, room)
-        pool = self._resources.stores.pool  # the CPU has none, and no other tier to plan for
-        in_the_pool = math.inf if pool is None else pool.room - self._resources.cached_bytes
-        host_bytes = _HOST_SHARE * max(0, in_the_pool) / passes
-        if plan.offloaded_bytes <= host_bytes:
+        if host_bytes == math.inf:
             return plan
-        disk = self._resources.measure_disk()
-        link = link._replace(
-            host_bytes=host_bytes,
-            disk_seconds_per_byte=disk.seconds_per_byte,
-            disk_bytes=disk.room / passes,
-        )
-        return self._goal.plan(layers, link, room)
+        link = link._replace(disk_seconds_per_byte=_DISK_SECONDS_PER_BYTE)
+        if plan.offloaded_bytes > host_bytes:
+            link = link._replace(host_bytes=host_bytes)
+            plan = self._goal.plan(layers, link, room)
+        if plan.offloaded_bytes > host_bytes:
+            disk = self._resources.measure_disk()
+            seconds = max(disk.seconds_per_byte, _DISK_SECONDS_PER_BYTE)
+            link = link._replace(disk_seconds_per_byte=seconds, disk_bytes=disk.room / passes)
+            return self._goal.plan(layers, link, room)
+        return self._goal.with_less_ram(plan, layers, link, room)

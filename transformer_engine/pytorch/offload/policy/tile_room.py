@@ -19,6 +19,7 @@ class TileRoom:
     def __init__(self, around: Surroundings, overruns: Overruns) -> None:
         self._device, self._ledger = around.resources.device, around.resources.ledger
         self._memory, self._overruns = around.memory, overruns
+        self.optional_bytes = 0  # that the loss has gathered only because there was room
         self._has_tried = False  # since the last run of tiles
 
     def available(self, staying: int) -> int:
@@ -35,6 +36,12 @@ class TileRoom:
         gathered = int(min(request.gathered_bytes, _GATHER_SHARE * budget, left))
         gathered = max(gathered, request.least_gathered_bytes)
         nbytes = request.tile_bytes + gathered
+        shared = min(request.tile_bytes, request.late_bytes)
+        if request.gathered_bytes <= min(budget, left + shared):  # one run is worth more room
+            if not staying:
+                self.optional_bytes = max(self.optional_bytes, request.gathered_bytes - gathered)
+            gathered = request.gathered_bytes
+            nbytes = request.tile_bytes + gathered - shared
         summed = min(request.summed_bytes, request.gathered_bytes)
         self._overruns.record_tiles(
             other + staying + request.whole_bytes, nbytes, summed, gathered > 0

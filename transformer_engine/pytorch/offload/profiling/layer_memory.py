@@ -50,7 +50,9 @@ class LayerMemory:
         self._where = where
         self._allowance = _CPU_ALLOWANCE if where.type == "cpu" else 1
         self._known: dict[int, LayerFigures] = {}
-        self._width = max(map(_width_of, layers))
+        matrices = list(map(_matrices_in, layers))
+        self._width = max(sum(map(sum, each)) for each in matrices)  # into and out of them all
+        self.matrix_elements = sum(shape.numel() for each in matrices for shape in each)
         self._can_be_faked = True
 
     def at(self, input_bytes: int, input_width: int) -> LayerFigures:
@@ -109,10 +111,10 @@ def _is_packed(linear: nn.Linear) -> bool:
     return not any(shape[-1:] == (linear.in_features,) for shape, _ in shapes_in(linear))
 
 
-def _width_of(layer: nn.Module) -> int:
-    """Returns the elements, for one token, that go into and come out of the layer's matrices."""
+def _matrices_in(layer: nn.Module) -> list[torch.Size]:
+    """Returns the shapes of the matrices that each token meets, but for adapters."""
     matrices = [shape[-2:] for shape, _ in shapes_in(layer) if len(shape) > 1]
     for part in layer.modules():  # a packed weight has another shape than its matrix
         if isinstance(part, nn.Linear) and _is_packed(part):
             matrices.append(torch.Size([part.out_features, part.in_features]))
-    return sum(sum(shape) for shape in matrices if _THIN * min(shape) > max(shape))
+    return [shape for shape in matrices if _THIN * min(shape) > max(shape)]

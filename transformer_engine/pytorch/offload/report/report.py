@@ -95,6 +95,7 @@ def make_report(
     logs, stores = log.with_derived(), resources.stores
     rows = [row for part in logs for layer in part.layers for row in figures.rows_of(layer)]
     spans, transfers = log.trace.spans(), log.trace.transfers()
+    copies = log.trace.transfers(over_the_link=True) or transfers
     by_action: Counter[str] = Counter()
     for row in rows:
         by_action[row.action] += 0 if row.role == Role.MUST_STAY.value else row.bytes
@@ -114,10 +115,12 @@ def make_report(
         host_bytes=0 if stores.pool is None else int(share * stores.pool.size),
         pinned_bytes=int(share * stores.pinned_bytes),
         disk_bytes=int(share * stores.disk_bytes()),
-        send_bytes_per_second=speed(transfers, outbound=True),
-        fetch_bytes_per_second=speed(transfers, outbound=False),
+        send_bytes_per_second=speed(copies, outbound=True),
+        fetch_bytes_per_second=speed(copies, outbound=False),
         stall_seconds=seconds_in(spans, Activity.STALL),
         recompute_seconds=seconds_in(spans, Activity.REPLAY),
+        disk_read_bytes=stores.meter.in_a_step.read,
+        disk_written_bytes=stores.meter.in_a_step.written,
     )
     return OffloadReport(
         str(resources.device.where),

@@ -28,6 +28,7 @@ from ..._torch import (
 )
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
+from ..params import offloaded_param
 from ..params.known import KnownWeights
 from ..params.offloader import LayeredModel, ParamOffloader
 from ..params.saved_weights import PassWeights, WeightIndex
@@ -138,6 +139,7 @@ class Engine:
             self.weights.index.release_all()
         if self.offloader is not None:
             self.manager.planner.release(self.offloader)
+            self.offloader.forget_origins()
 
     def close(self) -> None:
         """Leaves the device's manager. Graphs that are already built still work."""
@@ -370,6 +372,7 @@ class Engine:
         resources = self.resources
         if not self._in_flight():
             resources.ledger.begin_step()
+            self.manager.meter.begin_pass()
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
         self._caches.begin_pass()
@@ -389,7 +392,9 @@ class Engine:
             return self.observer.hide(self.pack, tensor)
         is_traced = private.dispatch_mode_count() and compiler.is_tracing()
         if self.recorder is None or is_traced:
-            return Ticket((PackedInPlace(tensor), None, None, -1))
+            may_leave = not is_traced and self.offloader and self.offloader.prefetcher.outside
+            packed = offloaded_param.pack(tensor) if may_leave else PackedInPlace(tensor)
+            return Ticket((packed, None, None, -1))
         if not tensor.is_cpu and tensor.device != self.resources.device.where:
             self.notice_device(tensor)
         if self._looks_for_modules:  # a context is never told its layer, and FSDP swaps parameters

@@ -20,6 +20,7 @@ from ..platform.threads import exclusive
 from ..platform.weak import WeakList
 from ..policy.fitting import Fitting
 from ..policy.memory import MemoryModel
+from ..stores.disk_meter import DiskMeter
 from ..stores.tiers import Stores
 from .arrivals import Arrivals
 from .step_planner import StepPlanner
@@ -50,6 +51,7 @@ class DeviceManager:
         self.queue = TransferQueue(device, self.memory.available, self._support.install)
         self.optimizers = OptimizerState(self.queue)
         self.planner = StepPlanner(self.memory, self.queue, self.optimizers)
+        self.meter = DiskMeter(device)
         self.arrivals = Arrivals()
         self._users: WeakList[DeviceUser] = WeakList()
         self._stores: Stores | None = None
@@ -71,7 +73,7 @@ class DeviceManager:
     def stores(self) -> Stores:
         """Makes them at first need, so that a share of the free RAM is of what is free by then."""
         if self._stores is None:
-            self._stores = Stores(self.device, self._host_budget(), self.notices)
+            self._stores = Stores(self.device, self._host_budget(), self.notices, self.meter)
         return self._stores
 
     def share_of(self, user: DeviceUser) -> float:
@@ -105,6 +107,7 @@ class DeviceManager:
             for handle in copies:
                 handle.release()
             patches.release(self._support)
+            patches.release(self.queue)
             self.device.close()
         if not self.optimizers.models.alive():
             patches.release(self.optimizers)
@@ -120,11 +123,11 @@ class DeviceManager:
 
     def _host_budget(self) -> int | Share:
         def nbytes(budget: int | Share) -> float:
-            return budget * system.available_bytes() if isinstance(budget, Share) else budget
+            return system.pinnable_bytes(budget) if isinstance(budget, Share) else budget
 
         budgets = [user.settings.host_budget for user in self._users.alive()]
         named = [budget for budget in budgets if budget is not None]
-        return min(named, key=nbytes, default=system.PINNED_SHARE)
+        return min(named, key=nbytes, default=system.AUTO_HOST_BUDGET)
 
 
 _managers: weakref.WeakValueDictionary[tuple[torch.device, int], DeviceManager]

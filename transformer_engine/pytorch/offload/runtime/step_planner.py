@@ -16,7 +16,15 @@ from ..params.optimizers import OptimizerState
 from ..params.sliced_steps import MOMENTS
 from ..params.transfer_queue import TransferQueue
 from ..params.weights import nbytes_of
-from ..plan.placement import OffloadableBytes, Placement, place, prefetched_bytes, spread
+from ..plan.placement import (
+    ByKind,
+    OffloadableBytes,
+    Placement,
+    leaving,
+    place,
+    prefetched_bytes,
+    spread,
+)
 from ..plan.step import MemoryEstimate, StepLimits, StepPlan, StepProfile, forward_need, plan_step
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.threads import exclusive
@@ -43,6 +51,7 @@ class StepPlanner:
         self.lender = Lender(memory)
         self._placement = Placement()
         self._lacking = 0.0  # the bytes that it was to free
+        self._on_disk = ByKind()  # the part of those for which it had no RAM
 
     def plan_arrival(self, model: Fitting, is_on_the_host: bool) -> None:
         """Places a model before any batch is known. A trainer may yet freeze some of it."""
@@ -63,8 +72,11 @@ class StepPlanner:
         if start > for_weights and has_ranks:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
         placement = place(sizes, max(lacking, self._lacking))[0]
-        host_room.check(model.offloader.resources, _leaving(models, placement)[0])
-        self._place(models, placement)
+        resources, moving = model.offloader.resources, _leaving(models, placement)[0]
+        host_room.check(resources, moving)
+        away = leaving(sizes, placement)
+        in_ram = away.within(host_room.ram_for(resources, moving)) if any(away) else away
+        self._place(models, placement, away, away.less(in_ram))
         self._optimizers.allow_new_state(memory.available + memory.optimizer_state)
 
     def before_forward(self, offloader: ParamOffloader) -> None:
@@ -72,7 +84,6 @@ class StepPlanner:
         self.lender.before_forward(offloader)
         if offloader.prefetcher.outside:
             self._make_way(offloader.sizes.outside)
-            offloader.prefetcher.open_outside()
 
     def plan_pass(
         self, model: Fitting, arguments: Any, least_saved: Callable[[], int] | None
@@ -100,7 +111,7 @@ class StepPlanner:
         if all(each.is_idle for each in models) or (model.is_idle and lacking > self._lacking):
             if least_saved is not None and not model.has_had_backward:
                 _check_job(models, plan, least_saved())
-            self._place(models, plan.placement)
+            self._place(models, plan.placement, plan.off_the_device, plan.on_disk)
             self._lacking = lacking
         self._optimizers.allow_new_state(plan.spare + unmade)
         model.record_placed()
@@ -108,7 +119,6 @@ class StepPlanner:
             layers = model.offloader.prefetcher.offloaded
             streamed = [model.offloader.prefetcher.offloaded_bytes(index) for index in layers]
             self._make_way(forward_need(plan, profile) + prefetched_bytes(streamed))
-        model.offloader.prefetcher.open_outside()  # again, if they have just been placed
         self.lender.lend(profile)
 
     def stream_frozen_weights(
@@ -123,6 +133,7 @@ class StepPlanner:
             resources.stores.host_buffers.reserve(nbytes)
             offloader.offload(placement)
             offloader.bring_back()
+            self._queue.share_ram(self._queue.ram.limits)
             resources.stores.host_buffers.trim()
 
     def never_needed_bytes(self, offloader: ParamOffloader) -> int:
@@ -153,7 +164,8 @@ class StepPlanner:
 
     def start_afresh(self) -> None:
         """Forgets the placement, once no model is left."""
-        self._placement, self._lacking = Placement(), 0
+        self._placement, self._lacking, self._on_disk = Placement(), 0, ByKind()
+        self._queue.ram.limits = {}
         self._optimizers.offload(math.inf)
 
     # The planner's inputs
@@ -183,6 +195,8 @@ class StepPlanner:
             stepped=sum(each.stepped for each in sizes.values()),
             forward_only=[nbytes for each in sizes.values() for nbytes in each.forward_only],
             outside=sum(each.outside for each in sizes.values()),
+            outside_gradients=sum(each.outside_gradients for each in sizes.values()),
+            idle_outside=sum(each.idle_outside for each in sizes.values()),
         )
 
     def _profile(
@@ -207,12 +221,20 @@ class StepPlanner:
             cache=self.lender.cache_bytes,
             layers=len(model.offloader.model.layers),
             least_loss=model.loss_room.at(model.input.nbytes, model.input.logits),
+            least_saved=min(saved, sum(map(_least_saved, [model, *others]))),
+            spilled=model.pace.spilled,
+            flops=2 * model.input.tokens * model.layers.matrix_elements,
+            passes=model.pace.passes,
+            # The CPU's times vary too much, and it has no link to hide.
+            speeds=model.pace.speeds(model.input.nbytes)
+            if self._queue.device.is_accelerator
+            else None,
         )
 
     def _limits(self, model: Fitting, models: _Models) -> StepLimits:
         known = _knowledge(models)
         lacked = [m.lacked[0] for m in models if m is not model or m.lacked[1] == known]
-        ram = model.offloader.resources.stores.ram_bytes if model.may_offload_state else 0
+        ram = model.offloader.resources.stores.ram_bytes if model.may_offload_state else math.inf
         return StepLimits(model.may_offload_state, model.may_tile, ram, max(lacked, default=0))
 
     # Carrying it out
@@ -226,18 +248,25 @@ class StepPlanner:
                 carry_out(waiting[-1].evict_down_to(resident + self._memory.available() - nbytes))
 
     @exclusive
-    def _place(self, models: _Models, placement: Placement) -> None:
+    def _place(self, models: _Models, placement: Placement, away: ByKind, on_disk: ByKind) -> None:
         """Offloads first, to make room for what comes back. A pass in flight keeps its weights."""
         parts = {m.offloader: part for m, part in _parts(models, placement) if m.is_idle}
         parts = {each: part for each, part in parts.items() if not each.is_placed(part)}
-        if not parts and placement == self._placement:
-            return
+        limits = {
+            kind: nbytes - spilled
+            for kind, nbytes, spilled in zip(ByKind._fields, away, on_disk)
+            if spilled
+        }
+        # RAM is not handed out for a shorter batch, only to be taken back for the next.
+        lacks_ram = any(new > old for new, old in zip(on_disk, self._on_disk))
+        if not (parts or lacks_ram) and placement == self._placement:
+            return self._queue.share_ram(self._queue.ram.limits)
         if placement != Placement():
             self._queue.device.synchronize()  # any stream may be using what is about to be freed
         buffers = next(iter(models)).offloader.resources.stores.host_buffers
-        weights, others = _leaving(models, placement)
-        nbytes = sum(map(nbytes_of, weights)) + others
+        nbytes = sum(away.less(on_disk)._replace(saved=0))
         buffers.reserve(nbytes)  # gradients and state come late, when saved tensors could have all
+        self._queue.ram.limits = limits
         self._optimizers.offload(placement.kept_state)
         for offloader, part in parts.items():
             offloader.offload(part)
@@ -246,12 +275,19 @@ class StepPlanner:
         self._optimizers.bring_back()
         buffers.trim()
         buffers.reserve(nbytes)
-        self._placement = placement
+        self._queue.share_ram(limits)
+        buffers.reserve(nbytes)
+        self._placement, self._on_disk = placement, on_disk
+
+
+def _least_saved(model: Fitting) -> float:
+    layers = len(model.offloader.model.layers)
+    return model.pace.least_saved(model.input.nbytes, layers) * max(1, model.live.in_flight)
 
 
 def _knowledge(models: _Models) -> object:
     """Returns a value that changes when earlier batches' needs may have been overestimated."""
-    known = [(model.layers.revision, model.inventory) for model in models]
+    known = [((model.layers.revision, model.pace.passes), model.inventory) for model in models]
     return [(at, each.is_trained, each.is_forward_only, each.expects_state) for at, each in known]
 
 
@@ -262,7 +298,7 @@ def _idle_in_use(model: Fitting, models: _Models) -> int:
     """
     own = model.offloadable(len(models) > 1)
     if own.idle:
-        return prefetched_bytes(own.forward_only) + own.outside
+        return prefetched_bytes(own.forward_only) + own.idle_outside
     others = [m.offloader for m in models if m is not model and m.inventory.is_forward_only]
     return max((nbytes_of(weight) for each in others for weight in each.outside), default=0)
 
@@ -284,8 +320,9 @@ def _leaving(models: _Models, placement: Placement) -> tuple[list[Tensor], float
     """Returns the weights that the placement offloads, and the bytes of all the rest."""
     weights, others = list[Tensor](), placement.state
     for model, part in _parts(models, placement):
-        leaving, with_gradients = model.offloader.chosen(part)
-        weights += itertools.chain(*leaving.values(), model.offloader.outside * part.outside)
+        chosen, with_gradients = model.offloader.chosen(part)
+        weights += itertools.chain(*chosen.values(), model.offloader.outside * part.outside)
+        with_gradients[-1] = model.offloader.trained_outside * part.outside
         others += sum(map(nbytes_of, itertools.chain(*with_gradients.values())))
     return weights, others
 

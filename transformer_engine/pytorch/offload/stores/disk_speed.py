@@ -1,15 +1,14 @@
 """Measures the disk's speed, so that a plan can weigh spilling against recomputing."""
 
 import functools
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from ....common import system
 from ....common.sizes import MIB
-from .spill_file import SpillFile
+from .files import SpillFile
 
 _PROBE_BYTES = 16 * MIB
 
@@ -31,11 +30,10 @@ def measure(directory: Path, available: int) -> Disk:
 
 @functools.cache
 def _seconds_per_byte(directory: Path) -> float:
-    """Times a write and a read past the page cache, which a host short of memory cannot use."""
-    file = SpillFile(directory)
-    data = torch.ones(_PROBE_BYTES, dtype=torch.uint8, device="cpu")
+    """Times a write and a read, of bytes that a file system cannot compress."""
+    file, pages = SpillFile(directory), memoryview(system.own_pages(_PROBE_BYTES))
+    pages[:] = os.urandom(_PROBE_BYTES)
     start = time.perf_counter()
-    file.write(data, 0)
-    file.leave_the_cache()
-    file.read(data, 0)
+    file.write(pages, 0)
+    file.read(pages, 0, _PROBE_BYTES)
     return (time.perf_counter() - start) / _PROBE_BYTES

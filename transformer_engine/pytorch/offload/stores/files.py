@@ -123,7 +123,10 @@ class SpillFile(UnbufferedFile):
 
     def private_mapping(self, nbytes: int) -> torch.UntypedStorage:
         """Maps its start. Unlike Python's own mappings, this keeps no descriptor open."""
-        return torch.UntypedStorage.from_file(f"/proc/self/fd/{self._descriptor}", False, nbytes)
+        path = f"/proc/self/fd/{self._descriptor}"
+        return torch.from_file(
+            path, False, nbytes, dtype=torch.uint8, device="cpu"
+        ).untyped_storage()
 
     def _check_length(self) -> None:
         """Raises if the file was truncated, since a later write would leave a hole of zeros."""

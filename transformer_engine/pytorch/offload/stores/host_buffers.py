@@ -90,7 +90,7 @@ class _DiskBuffer(HostBuffer):
 
     def copy(self, data: Tensor, user: Stream, writes: bool) -> Transfer:
         self.wait()
-        self._latest = self._disk.start(data, self._extent, user, writes)
+        self._latest = self._disk.mover.start(data, self._extent, user, writes)
         return self._latest
 
     def wait(self) -> None:
@@ -107,6 +107,10 @@ class BufferLease:
 
     def __init__(self, buffer: HostBuffer) -> None:
         self.buffer = buffer
+
+    @property
+    def is_in_ram(self) -> bool:
+        return type(self.buffer) is _PinnedBuffer
 
 
 class HostBuffers:
@@ -133,23 +137,32 @@ class HostBuffers:
 
     def reserve(self, nbytes: float) -> None:
         """Keeps the pool from taking the host budget that ``nbytes`` of buffers will need."""
-        if self._pinned is not None:
+        if self._pinned is not None and self._pool is not None:
             missing = max(0, nbytes - (self.host_bytes - self._reserved))
-            reserved = int(min(missing, self._reserved + self._spare_bytes()))
+            if missing > self._reserved + self.spare_bytes():
+                self._pool.shrink()
+            reserved = int(min(missing, self._reserved + self.spare_bytes()))
             self._pinned.claimed += reserved - self._reserved
             self._reserved = reserved
 
-    def take(self, nbytes: int, file: Callable[[], DiskStore]) -> BufferLease:
-        """Leases a buffer, or raises OSError if that needs a ``file`` that cannot hold it."""
+    def take_in_ram(self, nbytes: int) -> BufferLease | None:
+        """Leases a pinned buffer, if the host budget has room for one."""
+        buffer = self._take_vacant(_PinnedBuffer, nbytes) or self._pin(nbytes)
+        return None if buffer is None else self._lease(buffer)
+
+    def take_on_disk(self, nbytes: int, file: Callable[[], DiskStore]) -> BufferLease:
+        """Leases a buffer in the ``file``, or raises OSError if that cannot hold it."""
+        return self._lease(self._take_vacant(_DiskBuffer, nbytes) or _DiskBuffer(file(), nbytes))
+
+    def _take_vacant(self, kind: type[HostBuffer], nbytes: int) -> HostBuffer | None:
         self._collect()
-        fitting = [free for free in self._vacant if free.nbytes == nbytes and not free.is_lent]
-        in_memory = [free for free in fitting if type(free) is _PinnedBuffer]
-        buffer = None if in_memory else self._pin(nbytes)
-        if buffer is None and fitting:
-            buffer = (in_memory or fitting)[0]
-            del self._vacant[buffer]
-        if buffer is None:
-            buffer = _DiskBuffer(file(), nbytes)
+        for buffer in self._vacant:
+            if type(buffer) is kind and buffer.nbytes == nbytes and not buffer.is_lent:
+                del self._vacant[buffer]
+                return buffer
+        return None
+
+    def _lease(self, buffer: HostBuffer) -> BufferLease:
         lease = BufferLease(buffer)
         self._let[weakref.ref(lease, self._ended.append)] = buffer
         return lease
@@ -169,7 +182,7 @@ class HostBuffers:
             elif with_the_disks:
                 del self._vacant[buffer]
 
-    def _spare_bytes(self) -> int:
+    def spare_bytes(self) -> int:
         return 0 if self._pool is None else max(0, self._pool.room - self._pool.size)
 
     def _collect(self) -> None:
@@ -181,7 +194,7 @@ class HostBuffers:
         memory, claimed = self._pinned, aligned(nbytes, mmap.PAGESIZE)
         if memory is None or not memory.host_can_spare(claimed):
             return None
-        if claimed > self._reserved + self._spare_bytes():
+        if claimed > self._reserved + self.spare_bytes():
             return None
         device = memory.device
         self._streams = self._streams or (device.new_stream(), device.new_stream())

@@ -19,6 +19,12 @@ class Block(NamedTuple):
     pin: Pin | None  # None if it is pageable
 
 
+def pageable_block(nbytes: int, is_shared: bool = False) -> Block:
+    pages = system.shared_pages(nbytes) if is_shared else system.own_pages(nbytes)
+    with torch.inference_mode(False):
+        return Block(torch.frombuffer(pages, dtype=torch.uint8), None)
+
+
 class PinnedMemory:
     """Owns the host budget. The pool, the disk's buffers and the host buffers pin through it.
 
@@ -46,8 +52,9 @@ class PinnedMemory:
         return True
 
     def _take_a_share(self) -> None:
+        assert isinstance(self._asked_for, Share)
         self._ranks, free = system.ranks_on_host(), system.available_bytes()
-        share = int(self._asked_for * free)
+        share = system.pinnable_bytes(self._asked_for)
         self._limit = self.pinned_bytes + share
         self._allowance = Allowance(free, (free - share) // 2)
         self._allowance.nbytes += self.pinned_bytes
@@ -90,9 +97,7 @@ class PinnedMemory:
 
         A forked child can read them only if they are shared, which makes them slower to get.
         """
-        pages = system.shared_pages(nbytes) if is_shared else system.own_pages(nbytes)
-        with torch.inference_mode(False):
-            data = torch.frombuffer(pages, dtype=torch.uint8)
+        data = pageable_block(nbytes, is_shared).data
         if self.device.numa_node is not None:
             system.prefer_node(data.data_ptr(), nbytes, self.device.numa_node)
         pinned = self.device.pin(data.untyped_storage()) if pin else None

@@ -1,6 +1,5 @@
 """Gathers a device's stores, which all its models and contexts share."""
 
-import functools
 import math
 import os
 from pathlib import Path
@@ -9,14 +8,19 @@ from ....common import system
 from ....common.sizes import KIB, MIB, Share
 from ..platform.device import CudaDevice, Device
 from ..platform.notices import Notices, Topic
-from .disk import WORKERS, DiskSpace, DiskStore, Mover
+from .checkpoints import Checkpoints
+from .disk import DiskSpace, DiskStore
+from .disk_meter import DiskMeter
 from .host_buffers import HostBuffers
-from .pinned import PinnedMemory
+from .host_copies import HostCopies
+from .mover import WORKERS, Mover
+from .pinned import Block, PinnedMemory, pageable_block
 from .pinned_pool import PinnedPool
 from .ranges import ALIGNMENT
 
-_STAGING_BYTES = 64 * KIB, 16 * MIB  # the least and the most, for each worker
-_STAGING_SHARE = 16  # of the host budget
+_STAGING_BYTES = 16 * KIB, 16 * MIB  # the least and the most, for each worker
+_STAGING_SHARE = 64  # of the host budget
+_CPU_STAGING_BYTES = 2 * MIB  # which count against memory_budget there
 
 
 class Stores:
@@ -27,11 +31,16 @@ class Stores:
     ``pool``, and persistent ones the ``host_buffers``. Each kind has a file in each directory.
     """
 
-    def __init__(self, device: Device, host_budget: int | Share, notices: Notices) -> None:
+    def __init__(
+        self, device: Device, host_budget: int | Share, notices: Notices, meter: DiskMeter
+    ) -> None:
         self.pinned: PinnedMemory | None = None
         self.pool: PinnedPool | None = None
         self.uses_ram = not device.shares_host_memory
-        self._device = device
+        self.host_copies = HostCopies()
+        self.checkpoints = Checkpoints()
+        self._device, self.meter = device, meter
+        self._movers: dict[int, Mover] = {}  # by process
         self._spaces: dict[Path, DiskSpace] = {}
         self._files: dict[tuple[Path, bool, int], DiskStore] = {}
         if isinstance(device, CudaDevice):
@@ -45,7 +54,7 @@ class Stores:
     def set_budget(self, host_budget: int | Share) -> None:
         if self.pinned is None or self.pool is None or not self.pinned.change_budget(host_budget):
             return
-        if "_mover" not in vars(self):
+        if not self._movers:
             share = self.pinned.budget // _STAGING_SHARE // ALIGNMENT * ALIGNMENT
             self._staging = min(max(share, _STAGING_BYTES[0]), _STAGING_BYTES[1])
         self.pool.reserved = WORKERS * self._staging if self.uses_ram else math.inf
@@ -73,7 +82,7 @@ class Stores:
         """Returns a spill file, or raises OSError if it cannot be made. A fork gets its own."""
         key = directory, for_host_buffers, os.getpid()
         if key not in self._files:
-            self._files[key] = DiskStore(self._device, self.disk_space(directory), self._mover)
+            self._files[key] = DiskStore(self.disk_space(directory), self.mover)
         return self._files[key]
 
     def shrink(self, closes_files: bool) -> None:
@@ -82,17 +91,21 @@ class Stores:
             self.pool.shrink()
         self.host_buffers.trim(with_the_disks=closes_files)
         if closes_files:
-            self._files = {}
-            vars(self).pop("_mover", None)
+            self._files, self._movers = {}, {}
 
-    @functools.cached_property
-    def _mover(self) -> Mover:
+    @property
+    def mover(self) -> Mover:
+        """Makes it at first need. A fork gets its own."""
+        if os.getpid() not in self._movers:
+            self._movers[os.getpid()] = Mover(self._device, self._staging_buffers(), self.meter)
+        return self._movers[os.getpid()]
+
+    def _staging_buffers(self) -> list[Block]:
         if self.pinned is None:
-            return Mover(self._device)
+            return [pageable_block(_CPU_STAGING_BYTES) for _ in range(WORKERS)]
         nbytes = WORKERS * self._staging
         fits = self.pinned.host_can_spare(nbytes) and nbytes <= self.pinned.budget
-        buffers = [self.pinned.allocate(self._staging, pin=fits) for _ in range(WORKERS)]
-        return Mover(self._device, buffers)
+        return [self.pinned.allocate(self._staging, pin=fits) for _ in range(WORKERS)]
 
 
 _ONE_WORK_QUEUE = (

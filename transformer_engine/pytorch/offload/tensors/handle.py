@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ..._torch import tensor_state
 from ..platform import reach
-from ..platform.device import StoredBytes, Stream, Transfer
+from ..platform.device import OffloadedBytes, StoredBytes, Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of
 from .ledger import Kind
@@ -308,7 +308,7 @@ class Handle:
 
     # Parts of the above
 
-    def _start_offload(self, source: Tensor) -> StoredBytes:
+    def _start_offload(self, source: Tensor) -> OffloadedBytes:
         return self._resources.offload(source, self._resources.device.all_work(self.stream))
 
     def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:

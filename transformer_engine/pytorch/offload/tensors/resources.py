@@ -4,14 +4,15 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from ....common import system
-from ..platform.device import Device, StoredBytes, Stream, Transfer
+from ..platform.device import Device, OffloadedBytes, StoredBytes, Stream, Transfer
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
 from ..platform.threads import LOCK
-from ..stores import disk_speed
+from ..stores import disk_speed, host_copies
 from ..stores.disk import DiskStore
 from ..stores.host_buffers import BufferLease
 from ..stores.tiers import Stores
@@ -49,12 +50,14 @@ class DeviceResources:
     def directory(self) -> Path:
         return self.settings.offload_dir or system.spill_directory()
 
-    def offload(self, source: Tensor, stream: Stream) -> StoredBytes:
+    def offload(self, source: Tensor, stream: Stream) -> OffloadedBytes:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
         with LOCK:
             pool = self.stores.pool
             pooled = pool and pool.put(source, stream, self.settings.offload_stream)
-            stored: StoredBytes = pooled or self._file(for_host_buffers=False).put(source, stream)
+            stored: OffloadedBytes = pooled or self._file(for_host_buffers=False).put(
+                source, stream
+            )
         self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
         return stored
 
@@ -65,8 +68,22 @@ class DeviceResources:
         self.trace.add_transfer(transfer, target.nbytes, outbound=False)
         return transfer
 
-    def take_host_buffer(self, nbytes: int) -> BufferLease:
-        return self.stores.host_buffers.take(nbytes, lambda: self._file(for_host_buffers=True))
+    def take_disk_buffer(self, nbytes: int) -> BufferLease:
+        """Leases a host buffer on the disk, or else in RAM. Raises OSError if both are full."""
+        buffers = self.stores.host_buffers
+        try:
+            return buffers.take_on_disk(nbytes, lambda: self._file(for_host_buffers=True))
+        except OSError:
+            if (lease := buffers.take_in_ram(nbytes)) is None:
+                raise
+            return lease
+
+    def within_the_host_budget(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """Takes a new CPU storage for the program, and returns it or a copy in a file."""
+        stores = self.stores
+        if stores.host_copies.admits(storage, stores.host_buffers.spare_bytes()):
+            return storage
+        return host_copies.in_a_file(storage, stores.disk_space(self.directory), stores.mover)
 
     def trim_pool(self) -> None:
         """Unpins the part of the pool that the latest steps have not used."""

@@ -154,7 +154,8 @@ class TiledBackward:
         trained, program = self._trained, self._program
         whole = sum(inp.width * inp.dtype.itemsize * r.count for inp, r in self._row_ends.items())
         weights = [inp for op in trained for inp in op.trained_weights]
-        whole += sum(inp.shape.numel() * inp.dtype.itemsize for inp in weights)
+        late = sum(inp.shape.numel() * inp.dtype.itemsize for inp in weights)
+        whole += late
         gathered, summed = sums.whole_bytes(trained), RunningSums.bytes_for(trained)
         tiling = sizes.choose_tiling(program, host, whole, self.live)
         tile = program.tile_bytes(tiling.rows)
@@ -166,7 +167,7 @@ class TiledBackward:
             return tiling, None
         else:  # few rows make exact sums the cheaper
             parts, least = [sums.SumPart(op, range(op.results[0][0])) for op in trained], gathered
-        available = host.make_room(TileRequest(tile, whole, gathered, least, summed))
+        available = host.make_room(TileRequest(tile, whole, gathered, least, summed, late))
         return tiling, sums.rounds(parts, available)
 
     def _run_tile(

@@ -1,5 +1,6 @@
 """What tiling asks of the engine that it works for."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -19,6 +20,7 @@ class TileRequest(NamedTuple):
     gathered_bytes: int = 0  # the operands that it would collect, to sum over all rows at once
     least_gathered_bytes: int = 0  # the least of those, if it runs the tiles several times
     summed_bytes: int = 0  # what running sums would take in place of gathered operands
+    late_bytes: int = 0  # of its results, which follow the last tile if the tiles run only once
 
 
 class Host(Room, Protocol):
@@ -39,6 +41,12 @@ class Host(Room, Protocol):
 
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Records a way to recompute the tensor that has just been materialized."""
+
+    def keep_for(self, reader: object, weight: Tensor) -> Callable[[], Tensor] | None:
+        """Keeps an offloaded head on the device for as long as ``reader`` lives.
+
+        Returns a function that brings its values after that, or None for any other tensor.
+        """
 
     def offload_a_copy(self, tensor: Tensor) -> Handle | None:
         """Returns a handle on the present values of its storage, unless no store can take them."""

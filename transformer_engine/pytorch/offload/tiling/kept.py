@@ -70,6 +70,8 @@ class KeptTensors(optimizer_calls.OptimizerWatcher):
                     sources = state_of(tensor).sources_to_be_updated()
                     if sources and (not only_if_hooked or any(map(_is_hooked, sources))):
                         keep_values(tensor)
+                    for source in state_of(tensor).sources.values() if only_if_hooked else ():
+                        source.let_go_of_a_weight()
             edits.settle_all()
 
 

@@ -1,6 +1,8 @@
 """The real tensors that a lazy one comes from, which keep their values whatever is written."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,9 +10,8 @@ from torch import Tensor
 from ..._torch import dispatch, resizing, tensor_state
 from ..platform.device import Stream
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import View, is_emptied
+from ..platform.views import View, is_emptied, witness_of
 from ..tensors.checksums import Expected, checksum_under
-from ..tensors.handle import Handle
 from . import writes
 from .edits import TILES, SourceEdits, stand_in
 from .host import Host
@@ -29,7 +30,8 @@ class Source:
     """
 
     _copy: Tensor | None = None
-    _offloaded_copy: Handle | None = None
+    _offloaded_copy: Callable[[], Tensor] | None = None
+    _has_let_go = False
     _new_data: Tensor | None = None
     _was_exposed = False
 
@@ -37,7 +39,7 @@ class Source:
         """A source ``is_watched`` if each operator that writes to it will be heard of."""
         self.tensor, self._host = tensor, host
         self._alias, self._view = dispatch.alias_of(tensor), View.of(tensor)
-        self._first_version = tensor_state.version(tensor)
+        self._first_version, self.nbytes = tensor_state.version(tensor), self._alias.nbytes
         # It keeps the tensor's present place in the graph, and no memory.
         self._place = stand_in(tensor, self._alias.new_empty(()).expand(tensor.shape))
         device = host.device
@@ -49,13 +51,10 @@ class Source:
         self._is_a_weight = not (by_rows or is_slight)
         if is_slight or not is_watched:
             self._copy = writes.Exposure(tensor).copy(self._view, device)
+        self._read = host.keep_for(self._alias, tensor)
         writes.listen(tensor.untyped_storage(), self)
         if self._is_a_weight and torch.distributed.is_available():
             resizing.watch(tensor.untyped_storage(), self)
-
-    @property
-    def nbytes(self) -> int:
-        return self._alias.nbytes
 
     @property
     def is_as_recorded(self) -> bool:
@@ -86,10 +85,20 @@ class Source:
 
     def offload_a_copy(self) -> None:
         """Keeps its values off the device, for a lazy tensor that may never be read."""
-        self._offloaded_copy = self._host.offload_a_copy(self._alias)
-        self._was_exposed = True
-        if self._offloaded_copy is None:
+        copy, self._was_exposed = self._host.offload_a_copy(self._alias), True
+        if copy is None:
             self.before_resizing()
+        else:
+            self._offloaded_copy = functools.partial(copy.tensor, self._view)
+
+    def let_go_of_a_weight(self) -> None:
+        """Stops keeping an offloaded weight on the device, since backward needs its room."""
+        if self.is_as_recorded and (read := self._read) is not None:
+            if self.awaits_an_update:
+                self.offload_a_copy()
+            else:
+                self._offloaded_copy = functools.partial(_checked, read, self._expected, self._host)
+            self._alias, self._has_let_go = witness_of(self._alias), True
 
     def lend_to(self, stream: Stream) -> None:
         """Lets the tiles of another scope read it, on their stream."""
@@ -100,7 +109,7 @@ class Source:
     def values(self, host: Host, is_in_forward: bool) -> Tensor:
         """Returns a tensor with the values that were recorded, for ``host``'s tiles, or raises."""
         if self._offloaded_copy is not None:
-            self._copy, self._offloaded_copy = self._offloaded_copy.tensor(self._view), None
+            self._copy, self._offloaded_copy = self._offloaded_copy(), None
         if self._copy is not None:
             return self._copy
         device = self._host.device
@@ -114,7 +123,7 @@ class Source:
 
     def for_saving(self, host: Host) -> tuple[Tensor, SourceEdits | None]:
         """Returns what a node should save for backward, and what follows that until then."""
-        if self._has_changed or self._offloaded_copy is not None:
+        if self._has_changed or self._has_let_go or self._offloaded_copy is not None:
             return stand_in(self._place, _savable(self.values(host, False))), None
         edits = SourceEdits(self._alias, self._expected, host)
         edits.owner, edits.new_data = id(self.tensor), self._new_data
@@ -129,6 +138,12 @@ class Source:
         if not saved.is_inference():
             tensor_state.set_version(saved, self._first_version)
         return saved, edits
+
+
+def _checked(read: Callable[[], Tensor], expected: Expected, host: Host) -> Tensor:
+    if expected.differs_from(values := read(), host.device):
+        raise RuntimeError(_CHANGED)
+    return values.clone()
 
 
 def _savable(tensor: Tensor) -> Tensor:
