@@ -1,4 +1,4 @@
-"""Peak growth of the process, and step time, on the CPU with and without spilling to disk."""
+"""Peak growth of the process and of its files' page cache, and step time, on the CPU."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import page_cache
 import torch
 
 import transformer_engine.pytorch as te
@@ -35,7 +36,8 @@ def measure(offloaded: int, steps: int) -> dict[str, float]:
             hidden = sync(hidden)
         hidden.square().mean().backward()
         seconds.append(time.perf_counter() - start)
-    return {"growth": kernel_figure("VmHWM") - before, "seconds": statistics.median(seconds[1:])}
+    growth = kernel_figure("VmHWM") - before + page_cache.cached_mib(page_cache.spill_files())
+    return {"growth": growth, "seconds": statistics.median(seconds[1:])}
 
 
 def main() -> None:

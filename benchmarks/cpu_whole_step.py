@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import page_cache
 import peft
 import torch
 import transformers
@@ -15,7 +16,7 @@ import transformer_engine.pytorch as te
 
 
 def train(recipe: str, tokens: int, room_mib: int) -> tuple[float, float, list[float]]:
-    """Returns the peak growth of the process in MiB, the last step's seconds, and the losses."""
+    """Returns the growth in MiB, page cache included, the last step's seconds, and the losses."""
     torch.manual_seed(0)
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -36,7 +37,8 @@ def train(recipe: str, tokens: int, room_mib: int) -> tuple[float, float, list[f
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return kernel_figure("VmHWM") - before, time.perf_counter() - start, losses
+    seconds, cached = time.perf_counter() - start, page_cache.cached_mib(page_cache.spill_files())
+    return kernel_figure("VmHWM") - before + cached, seconds, losses
 
 
 def main() -> None:

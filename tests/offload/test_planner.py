@@ -251,12 +251,12 @@ def models(draw):
 def checkpointing_seconds(layers, link, cap):
     """Every layer runs all that it can again, and offloads what is left."""
     choices = [cost_model.choose(layer, replay_sets.checkpointed(layer), link) for layer in layers]
-    backward = cost_model.backward_loads(choices)
+    forward, backward = [choice.forward for choice in choices], cost_model.backward_loads(choices)
     return (
         sum(choice.replay_seconds for choice in choices)
-        + cost_model.stall_seconds([choice.forward for choice in choices], cap, link.offload)
+        + cost_model.stall_seconds(forward, cap, link.offload)
         + cost_model.stall_seconds(backward, cap, link.prefetch)
-        + cost_model.offload_seconds(cost_model.bytes_to_offload(backward, cap), link)
+        + cost_model.offload_seconds(cost_model.bytes_to_offload(backward, cap, forward), link)
     )
 
 

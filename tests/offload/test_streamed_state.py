@@ -667,6 +667,7 @@ def test_a_pass_sends_no_weight_back(rows):
     model = Deep().requires_grad_(False)
     model.layers[0].norm.requires_grad_()
     with all_away(model):
+        model(batch(rows)).backward()  # whose plan offloads the embedding too
         for _ in range(3):
             with simcuda.trace() as spans:
                 model(batch(rows)).backward()

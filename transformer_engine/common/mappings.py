@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _ENTRY_BYTES = 8  # for each page, in /proc/self/pagemap. The last has its flags.
 _PRESENT, _SWAPPED, _OF_A_FILE = 0x80, 0x40, 0x20
+_ABSENT = bytes(flags for flags in range(256) if not flags & _PRESENT)
 _UNWRITTEN = bytes(
     flags for flags in range(256) if flags & _OF_A_FILE or not flags & (_PRESENT | _SWAPPED)
 )
@@ -38,15 +39,30 @@ class Mapping(NamedTuple):
         """
         if not (self.is_private and self.inode) or address + nbytes > self.end:
             return False
-        first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
-        size = _ENTRY_BYTES * (last + 1 - first)
-        try:
-            with open("/proc/self/pagemap", "rb", buffering=0) as pages:
-                entries = os.pread(pages.fileno(), size, _ENTRY_BYTES * first)
-        except OSError:
-            return False
-        flags = entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]
-        return len(entries) == size and not flags.translate(None, _UNWRITTEN)
+        flags = _page_flags(address, nbytes)
+        return flags is not None and not flags.translate(None, _UNWRITTEN)
+
+
+def resident_bytes(address: int, nbytes: int) -> int:
+    """Returns how many of these bytes are in RAM, as a file's are only once they have been read."""
+    flags = _page_flags(address, nbytes)
+    return (
+        nbytes
+        if flags is None
+        else min(nbytes, len(flags.translate(None, _ABSENT)) * mmap.PAGESIZE)
+    )
+
+
+def _page_flags(address: int, nbytes: int) -> bytes | None:
+    """Returns a byte for each page, if the system says."""
+    first, last = address // mmap.PAGESIZE, (address + nbytes - 1) // mmap.PAGESIZE
+    size = _ENTRY_BYTES * (last + 1 - first)
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+            entries = os.pread(pages.fileno(), size, _ENTRY_BYTES * first)
+    except OSError:
+        return None
+    return entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES] if len(entries) == size else None
 
 
 def at(addresses: Sequence[int]) -> list[Mapping | None]:

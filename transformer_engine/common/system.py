@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from .sizes import GIB, KIB, Share
+from .sizes import GIB, KIB, MIB, Share
 
 
 class _AllButTheReserve(Share):
@@ -35,6 +35,7 @@ _ASSUMED_AVAILABLE = 8 * GIB
 _MBIND_SYSCALLS = {"x86_64": 237, "aarch64": 235}
 _MEMORY_KINDS = "tmpfs", "ramfs", "devtmpfs"
 _ROOMY_DISK = 8 * GIB  # a place with less free is passed over for one with more
+_HUGE_PAGE = 2 * MIB
 _MPOL_PREFERRED = 1
 _MADV_WIPEONFORK = 18
 # By scheduler: Open MPI, MPICH and Intel MPI, MVAPICH, Cray's PALS, and Slurm.
@@ -173,6 +174,14 @@ def _huge_if_possible(pages: mmap.mmap) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Asks that memory which is about to be filled come in huge pages, as far as they fit."""
+    start = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+    length = (address + nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0 and (libc := _libc()) is not None:
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 def _control_groups() -> list[tuple[int, int]]:

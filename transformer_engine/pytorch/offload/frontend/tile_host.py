@@ -51,6 +51,8 @@ class TileHost:
             request, self._staying, fitting.plan.tile_budget
         )
         carry_out(self._policy.make_room(most_resident))
+        if not self.is_in_a_layer:
+            fitting.record_room_for_the_loss(most_resident)
         return gathered
 
     @contextlib.contextmanager

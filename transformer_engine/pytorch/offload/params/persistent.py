@@ -5,8 +5,9 @@ its values, and is then evicted at no cost. A write makes it *dirty*, so that it
 first. It is never evicted while any tensor but our own shows its memory, so whoever has such a
 tensor reads and writes the true values. Callers hold ``LOCK``.
 
-A weight may also have an ``Origin``, which serves in place of a buffer on the disk until the weight
-is written.
+A gradient lives only until the step ends, so it shares the pool of the saved tensors, which leave
+that as it arrives. It gets a host buffer only if the host asks to see it. A weight may have an
+``Origin``, which serves in place of a buffer on the disk until the weight is written.
 
 Note [Unseen writes to weights]
 Inside its own layer a weight is an ordinary tensor, and a kernel may write it with no version
@@ -69,6 +70,15 @@ class _InHostBuffer(NamedTuple):
         return self.buffer.copy(target, stream, writes=False)
 
 
+class _InThePool(NamedTuple):
+    stored: OffloadedBytes
+    offloaded: Transfer
+
+    def prefetch(self, target: Tensor, stream: Stream) -> Transfer:
+        self.offloaded.wait(stream)  # which may be another than the one that evicted it
+        return self.stored.prefetch(target, stream)
+
+
 class PersistentHandle(Handle):
     """A handle that also owns a host buffer, and the changes that wait for its next prefetch.
 
@@ -98,6 +108,7 @@ class PersistentHandle(Handle):
         self, resources: DeviceResources, storage: torch.UntypedStorage, kind: Kind
     ) -> None:
         self.kind, self.resources = kind, resources
+        self.uses_the_pool = kind is Kind.STREAMED_GRADIENT
         super().__init__(resources, storage, (0, storage.nbytes()), resources.device.stream())
         self.users: WeakList[StorageUser] = WeakList()
         self._readers: set[Stream] = {self.stream}  # the streams that may use the device's copy
@@ -119,7 +130,10 @@ class PersistentHandle(Handle):
 
     @property
     def is_on_disk(self) -> bool:
-        return not self.is_in_ram and (self._lease or self.stored) is not None
+        """Tells whether its host buffer is there, or it is read from its checkpoint."""
+        if self._lease is not None:
+            return not self._lease.is_in_ram
+        return self.origin is not None and self.stored is self.origin.stored
 
     @property
     def is_lent(self) -> bool:
@@ -282,9 +296,10 @@ class PersistentHandle(Handle):
     def on_host(self, view: View) -> Tensor | None:
         """Returns a CPU tensor on its host buffer, or None if it cannot be evicted."""
         self.leave_origin()  # the user may write what is returned, or save it over the checkpoint
-        if self._postponed:
+        if self._postponed or self.uses_the_pool:
             self.share_with(self._resources.device.stream())
             self.record_write()
+            self.uses_the_pool = False
         if self.storage is not None and self.let_go():
             self.evict()
         if self.storage is not None or self._lease is None:
@@ -331,20 +346,26 @@ class PersistentHandle(Handle):
 
     def _take_ram(self) -> bool:
         resources = self._resources
-        if not self._prefers_disk and self.queue.ram.admits(self):
+        if not (self._prefers_disk or self.uses_the_pool) and self.queue.ram.admits(self):
             timing = resources.trace.during(Activity.SETUP)
             with timing if self._is_traced() else contextlib.nullcontext():
                 self._lease = resources.stores.host_buffers.take_in_ram(self.nbytes)
         return self._lease is not None
 
     def _start_offload(self, source: Tensor) -> OffloadedBytes:
-        resources = self._resources
-        if self._lease is None:
-            self._lease = resources.take_disk_buffer(self.nbytes)
-        transfer = self._lease.buffer.copy(source, resources.device.all_work(self.stream), True)
+        resources, stream = self._resources, self._resources.device.all_work(self.stream)
+        stored: OffloadedBytes
+        if self.uses_the_pool:
+            stored = resources.store(source, stream)
+            stored = _InThePool(stored, stored.offloaded)
+        else:
+            self._lease = self._lease or resources.take_disk_buffer(self.nbytes)
+            stored = _InHostBuffer(
+                self._lease.buffer, self._lease.buffer.copy(source, stream, True)
+            )
         if self._is_traced():
-            resources.trace.add_transfer(transfer, self.nbytes, outbound=True)
-        return _InHostBuffer(self._lease.buffer, transfer)
+            resources.trace.add_transfer(stored.offloaded, self.nbytes, outbound=True)
+        return stored
 
     def _start_prefetch(self, stored: StoredBytes, target: Tensor) -> Transfer:
         if self._is_traced():

@@ -1,4 +1,4 @@
-"""Divides RAM among weights, gradients and optimizer state. The rest of each is on the disk."""
+"""Divides RAM among weights and optimizer state. The rest of each is on the disk."""
 
 import math
 from collections import Counter
@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ..tensors.ledger import Kind
 from .persistent import PersistentHandle
 
-_SHARES = {Kind.STREAMED_GRADIENT: "gradients", Kind.STREAMED_STATE: "state"}
 _GOLDEN = (math.sqrt(5) - 1) / 2  # the multiples of which are spread evenly, however many
 
 
@@ -53,7 +52,7 @@ class RamShares:
 
 
 def _share_of(handle: PersistentHandle) -> str:
-    return handle.share_of_ram or _SHARES.get(handle.kind, "")
+    return handle.share_of_ram or "state" * (handle.kind is Kind.STREAMED_STATE)
 
 
 def _by_claim(handles: Sequence[PersistentHandle]) -> list[PersistentHandle]:

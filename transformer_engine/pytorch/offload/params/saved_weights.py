@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..._torch import tensor_state
-from ..platform.device import OffloadedBytes, Stream
+from ..platform.device import Stream
 from ..platform.threads import exclusive
 from ..platform.views import View, has_plain_storage
 from ..platform.weak import WeakList
-from ..tensors.handle import Handle, State, Stay
+from ..tensors.handle import State, Stay
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from . import guard, weights
@@ -37,6 +37,7 @@ class SavedWeightHandle(PersistentHandle):
 
     def __init__(self, resources: DeviceResources, storage: torch.UntypedStorage) -> None:
         super().__init__(resources, storage, Kind.WEIGHT)
+        self.uses_the_pool = True  # since the plan has allowed for that
         self.holders: WeakList[Tensor] = WeakList()  # that show it, or that wrap a tensor that does
         self.casts: WeakList[SavedWeightHandle] = WeakList()
         self.cast_of: SavedWeightHandle | None = None
@@ -117,12 +118,6 @@ class SavedWeightHandle(PersistentHandle):
 
     def on_host(self, view: View) -> None:
         return None
-
-    def _take_ram(self) -> bool:
-        return False
-
-    def _start_offload(self, source: Tensor) -> OffloadedBytes:
-        return Handle._start_offload(self, source)  # the pool, since the plan has allowed for that
 
     def _is_traced(self) -> bool:
         return True

@@ -254,12 +254,14 @@ class TransferQueue:
         room = self.available() - to_come
         slices = list(_sliced(items, min(_LARGEST_SLICE, room / _SLICES_IN_MEMORY)))
         largest = max((nbytes for _, _, nbytes in slices), default=0)
-        who = object()
+        who, behind = object(), 0  # the bytes that the previous slice has to send back
         try:
             for place, (members, handles, nbytes) in enumerate(slices):
                 spare, ahead = room - _COPIES_FOR_A_STEP * nbytes, 0
+                for_ahead = spare - (behind if behind + nbytes < spare else 0)
+                behind = sum(handle.nbytes for handle in handles if not handle.stays)
                 for _, coming, coming_bytes in slices[place + 1 :]:
-                    if ahead >= largest or ahead + coming_bytes > spare:
+                    if ahead >= largest or ahead + coming_bytes > for_ahead:
                         break
                     handles, ahead = [*handles, *coming], ahead + coming_bytes
                 self.prefetch(who, handles, min(largest, spare - ahead))

@@ -162,8 +162,8 @@ def offload_seconds(nbytes: float, link: Bandwidth) -> float:
     )
 
 
-def bytes_to_offload(loads: Sequence[LinkLoad], cap: int) -> int:
-    """Returns how much of what the layers hold has to leave, counted from the oldest."""
+def bytes_to_offload(loads: Sequence[LinkLoad], cap: int, forward: Sequence[LinkLoad]) -> int:
+    """Returns how much of what the layers hold has to leave, in the order that ``forward`` has."""
     held_so_far = fixed_so_far = most = 0
     for _, peak, held, fixed, *_ in loads:
         excess = held_so_far + fixed_so_far + peak - cap
@@ -174,7 +174,7 @@ def bytes_to_offload(loads: Sequence[LinkLoad], cap: int) -> int:
         held_so_far += held
         fixed_so_far += fixed
     before = 0
-    for load in loads if most else ():  # tensors leave whole
+    for load in forward if most else ():  # tensors leave whole
         if before + load.held >= most:
             return before + load.boundaries[bisect_left(load.boundaries, most - before)]
         before += load.held

@@ -53,13 +53,10 @@ class Goal:
         self, layers: Sequence[LayerRecord], link: Bandwidth, limit: ActivationLimit | None
     ) -> Plan:
         """Returns the best plan for ``layers``. Only ``max_slowdown`` has no ``limit``."""
-        plan = self._search(layers, link, limit)
-        # The search counts bytes, and a plan offloads whole tensors. The last must not spill.
-        slack = 2 * max((each.nbytes for layer in layers for each in layer.tensors), default=0)
-        if link.host_bytes < plan.offloaded_bytes <= link.host_bytes + slack:
-            link = link._replace(host_bytes=max(0, link.host_bytes - slack))
-            return self._search(layers, link, limit)
-        return plan
+        if self.slowdown is not None:
+            return planner.smallest_within(layers, link, self.slowdown)
+        assert limit is not None
+        return planner.fastest_within(layers, link, limit)
 
     def with_less_ram(
         self,
@@ -82,14 +79,6 @@ class Goal:
             else:
                 low = middle
         return plan
-
-    def _search(
-        self, layers: Sequence[LayerRecord], link: Bandwidth, limit: ActivationLimit | None
-    ) -> Plan:
-        if self.slowdown is not None:
-            return planner.smallest_within(layers, link, self.slowdown)
-        assert limit is not None
-        return planner.fastest_within(layers, link, limit)
 
     def why_all_is_kept(self, cap: int) -> str:
         if self.slowdown is not None:

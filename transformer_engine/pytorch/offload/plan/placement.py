@@ -43,6 +43,13 @@ class OffloadableBytes(NamedTuple):
         sizes = getattr(self, kind)
         return max(0, sum(sizes) - _AT_ONCE[kind] * max(sizes, default=0))
 
+    def lacking_outside_the_layers(self, nbytes: float) -> float:
+        """Returns what has to be freed for so much, at a time when no gradient is on its way."""
+        before = self.idle + sum(map(self.gain, self.order[: self.order.index("gradients")]))
+        if nbytes <= before or not self.gain("gradients"):
+            return nbytes
+        return max(before + 1, nbytes - _AT_ONCE["gradients"] * max(self.gradients))
+
     @property
     def has_only_adapters(self) -> bool:
         """Tells whether too little is trained to be worth moving, unless nothing else helps."""

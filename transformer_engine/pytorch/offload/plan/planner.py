@@ -121,7 +121,7 @@ class _Mix:
             return extra
         backward = self._backward + loss
         if link.seconds_per_byte or link.host_bytes < math.inf:
-            offloaded = cost_model.bytes_to_offload(backward, limit.cap)
+            offloaded = cost_model.bytes_to_offload(backward, limit.cap, self.forward)
             extra += cost_model.offload_seconds(offloaded, link)
         return extra + cost_model.stall_seconds(backward, limit.cap, link.prefetch)
 
@@ -183,7 +183,7 @@ class _Mix:
 
     def plan(self, limit: ActivationLimit) -> Plan:
         loss = cost_model.loss_loads(limit)
-        to_offload = cost_model.bytes_to_offload(self._backward + loss, limit.cap)
+        to_offload = cost_model.bytes_to_offload(self._backward + loss, limit.cap, self.forward)
         offloaded = 0
         plans = []
         hidden = self._link.offload * sum(load.seconds for load in self.forward)

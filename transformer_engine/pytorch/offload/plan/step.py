@@ -20,6 +20,7 @@ _AMOUNTS = 32  # of offloaded state, that are compared
 _LEAST_GAIN = 0.01  # of a step, for offloading a device's worth more than has to be
 _LEAST_SECONDS = 0.02  # likewise, for offloading any more at all
 _TILE_ROOM = 1 / 8  # of the usable memory. With less, tiles are short and their sums many.
+_LAYERS_UNDER_WAY = 2  # in backward: the one that runs, and the one that is being prefetched
 _LOSS_LAYERS = 2.1  # whose room the loss's tiles may use, if more is offloaded
 _WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
 _TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need
@@ -195,15 +196,18 @@ def _least_lacking(
     """Returns the bytes that have to leave the device, or that cost next to nothing."""
     sizes, free, least = profile.offloadable, memory.available, profile.least_room
     to_ram = _to_ram(sizes, limits)
-    lacking = max(0, profile.need(tiles) - free, least - free)
+    outside = sizes.lacking_outside_the_layers
+    lacking = max(0, profile.need(tiles) - free, outside(least - free), least / 2 - free)
     if tiles:  # whose needs are only a guess, and whose layers are long enough to hide any weights
         lacking = max(lacking + _TILE_ROOM * memory.usable * bool(lacking), to_ram)
     if lacking or limits.least_offloaded:
-        lacking = max(lacking, least + profile.optimizer_operands + profile.idle_in_use - free)
+        lacking = max(
+            lacking, outside(least + profile.optimizer_operands + profile.idle_in_use - free)
+        )
     if profile.trains:  # a saved tensor would cross the link twice
         for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
         lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))
-        lacking = max(lacking, min(profile.least_loss - free, to_ram))
+        lacking = max(lacking, min(outside(profile.least_loss - free), to_ram))
     return lacking
 
 
@@ -231,6 +235,15 @@ def _layout(
     in_ram = away.within(limits.ram_bytes)
     outside = profile.offloadable.gain("outside") * placement.outside
     return Layout(tiles, away, away.less(in_ram), room, limits.ram_bytes - sum(in_ram), outside)
+
+
+def early_gradients(plan: StepPlan, profile: StepProfile, ram: float) -> float:
+    """Returns the share of new gradients that reach ``ram`` before saved tensors begin to leave it.
+
+    Backward starts on what the device has kept, and frees a tensor's RAM only when it has used it.
+    """
+    kept = max(0, plan.available - profile.layer_peak)
+    return min(1, kept / max(1, kept + ram) + _LAYERS_UNDER_WAY / profile.layers)
 
 
 def forward_need(plan: StepPlan, profile: StepProfile) -> float:

@@ -184,6 +184,10 @@ class Fitting:
         """Returns whether the limit has no room even for a layer's input, output and gradients."""
         return self.plan.available < 4 * self.input.nbytes
 
+    def record_room_for_the_loss(self, most_resident: int) -> None:
+        if (watch := self._limiter.watch) is not None:
+            watch.record_claim(self._memory.usable() - most_resident)
+
     def unmeasured(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context whose allocations are not taken for the step's working memory."""
         watch = self._limiter.watch

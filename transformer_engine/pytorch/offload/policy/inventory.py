@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
+from ....common import mappings
 from ..._torch import private
 from ..params import offloaded_param
 from ..params.offloader import ParamOffloader
 from ..params.optimizers import OptimizerState, parameters_of
 from ..params.sliced_steps import MOMENTS
+from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import has_plain_storage, inner_tensors, tensors_in
 
 
@@ -102,7 +104,7 @@ class Inventory:
             elif has_plain_storage(tensor):
                 is_here = tensor.device == self._where
                 whole += tensor.nbytes if is_here or (is_arriving and tensor.is_cpu) else 0
-                resident += tensor.nbytes if is_here else 0
+                resident += _resident_bytes(tensor) if is_here else 0
             elif not nn.parameter.is_lazy(tensor):
                 inner = self._count((inner_tensors(tensor) or {}).values(), is_arriving)
                 whole, resident = whole + inner[0], resident + inner[1]
@@ -120,3 +122,10 @@ class Inventory:
         weights: list[Tensor] = [weight for adam in adams for weight in parameters_of(adam)]
         with private.no_torch_function():
             return MOMENTS * sum(weight.nbytes for weight in weights if weight.requires_grad)
+
+
+def _resident_bytes(tensor: Tensor) -> int:
+    is_large = tensor.is_cpu and tensor.nbytes >= SMALLEST_MOVED and tensor.is_contiguous()
+    if is_large and not tensor.untyped_storage().resizable():  # and so may be a file's
+        return mappings.resident_bytes(tensor.data_ptr(), tensor.nbytes)
+    return tensor.nbytes

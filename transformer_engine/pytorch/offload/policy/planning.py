@@ -86,7 +86,8 @@ class PlanBook:
     def _host_bytes(self) -> float:
         if (pool := self._resources.stores.pool) is None:  # the CPU has no other tier to plan for
             return math.inf
-        room = max(0, pool.room - self._resources.cached_bytes - self._unplanned)
+        taken = self._resources.cached_bytes + self._resources.gradient_bytes + self._unplanned
+        room = max(0, pool.room - taken)
         grain = 1 << max(0, room.bit_length() - _HOST_BITS)  # so that plans are reused
         return _HOST_SHARE * (room // grain * grain)
 

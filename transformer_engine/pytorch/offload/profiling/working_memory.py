@@ -146,6 +146,10 @@ class AllocatorWatch:
         self._recent = self._recent.merged(bounds).merged(Bounds(other, other))
         self._last, self._other = now, other
 
+    def record_claim(self, other_bytes: int) -> None:
+        """Takes room that saved tensors have had to leave, whether or not it was then used."""
+        self._recent = self._recent.merged(Bounds(0, other_bytes))
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         self.sample()

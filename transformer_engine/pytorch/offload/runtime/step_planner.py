@@ -25,13 +25,22 @@ from ..plan.placement import (
     prefetched_bytes,
     spread,
 )
-from ..plan.step import MemoryEstimate, StepLimits, StepPlan, StepProfile, forward_need, plan_step
+from ..plan.step import (
+    MemoryEstimate,
+    StepLimits,
+    StepPlan,
+    StepProfile,
+    early_gradients,
+    forward_need,
+    plan_step,
+)
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.threads import exclusive
 from ..policy.fitting import Fitting
 from ..policy.inventory import Census, Inventory
 from ..policy.memory import MemoryModel
 from ..profiling.layer_memory import Evidence
+from ..tensors.ledger import Kind
 from .arrivals import has_other_ranks
 from .lender import Lender
 from .passes import carry_out
@@ -115,6 +124,7 @@ class StepPlanner:
             self._lacking = lacking
         self._optimizers.allow_new_state(plan.spare + unmade)
         model.record_placed()
+        model.offloader.resources.gradient_bytes = self._gradients_in_the_pool(model) * trains
         if not trains:
             layers = model.offloader.prefetcher.offloaded
             streamed = [model.offloader.prefetcher.offloaded_bytes(index) for index in layers]
@@ -237,6 +247,17 @@ class StepPlanner:
         ram = model.offloader.resources.stores.ram_bytes if model.may_offload_state else math.inf
         return StepLimits(model.may_offload_state, model.may_tile, ram, max(lacked, default=0))
 
+    def _gradients_in_the_pool(self, model: Fitting) -> int:
+        """Returns the part of the pool that the pass's saved tensors must leave to gradients."""
+        pool, total = model.offloader.resources.stores.pool, model.plan.off_the_device.gradients
+        if pool is None or not total:
+            return 0
+        present = sum(h.nbytes for h in self._queue.handles() if h.kind is Kind.STREAMED_GRADIENT)
+        if model.live.in_flight > 1:
+            return int(max(present, total))
+        early = early_gradients(model.plan, model.profile, pool.room - present)
+        return int(present + early * max(0, total - present))
+
     # Carrying it out
 
     def _make_way(self, nbytes: float) -> None:
@@ -264,8 +285,8 @@ class StepPlanner:
         if placement != Placement():
             self._queue.device.synchronize()  # any stream may be using what is about to be freed
         buffers = next(iter(models)).offloader.resources.stores.host_buffers
-        nbytes = sum(away.less(on_disk)._replace(saved=0))
-        buffers.reserve(nbytes)  # gradients and state come late, when saved tensors could have all
+        nbytes = sum(away.less(on_disk)._replace(gradients=0, saved=0))  # which use the pool
+        buffers.reserve(nbytes)  # state comes late, when saved tensors could have all
         self._queue.ram.limits = limits
         self._optimizers.offload(placement.kept_state)
         for offloader, part in parts.items():

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ....common import system
 from ....common.sizes import format_bytes
 from ..platform.device import CudaDevice, Device, Mark, Stream
 from .disk_meter import DiskMeter
@@ -126,6 +127,8 @@ class Mover:
         what = f"write {size} to {title}" if writes else f"read {size} back from {title}"
         if os.getpid() != self._process:
             raise OSError(f"Could not {what}: it belongs to the process that forked this one.")
+        if not (writes or self._device.is_accelerator):  # getting its pages takes most of the time
+            system.prefer_huge_pages(data.data_ptr(), len(data))
         move = functools.partial(self._move, data, extent, writes, self._device.mark(stream))
         moves = [functools.partial(move, piece) for piece in self._pieces(extent, len(data))]
         transfer = DiskTransfer(self._device, moves, what)

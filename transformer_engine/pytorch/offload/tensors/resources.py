@@ -39,6 +39,7 @@ class DeviceResources:
         # The handles that are to leave once the program lets go, and whether each is to be evicted.
         self.postponed: dict[Charge, bool] = {}
         self.cached_bytes = 0  # the most that the program's caches have needed of the stores
+        self.gradient_bytes = 0  # of the pool, that gradients have while this pass needs it most
         self.tracing_thread: int | None = None  # that ran the latest layer with offloaded weights
         self._stores = stores
 
@@ -51,15 +52,16 @@ class DeviceResources:
         return self.settings.offload_dir or system.spill_directory()
 
     def offload(self, source: Tensor, stream: Stream) -> OffloadedBytes:
+        stored = self.store(source, stream)
+        self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
+        return stored
+
+    def store(self, source: Tensor, stream: Stream) -> OffloadedBytes:
         """Starts copying to a store a vector of bytes that ``stream`` fills. May raise OSError."""
         with LOCK:
             pool = self.stores.pool
             pooled = pool and pool.put(source, stream, self.settings.offload_stream)
-            stored: OffloadedBytes = pooled or self._file(for_host_buffers=False).put(
-                source, stream
-            )
-        self.trace.add_transfer(stored.offloaded, source.nbytes, outbound=True)
-        return stored
+            return pooled or self._file(for_host_buffers=False).put(source, stream)
 
     def prefetch(self, stored: StoredBytes, target: Tensor, stream: Stream) -> Transfer:
         """Starts filling a vector of bytes that was just allocated on ``stream``."""
