@@ -1,6 +1,9 @@
 """A disk that is slow, full, cut short or shared."""
 
+import ctypes
 import errno
+import fcntl
+import mmap
 import os
 import signal
 import subprocess
@@ -191,3 +194,79 @@ def test_a_forked_child_neither_hangs_nor_touches_its_parents_file(monkeypatch):
         loss.backward()
 
     check_program(program, **TO_DISK)
+
+
+# Past the page cache
+
+
+def refuse_the_flag(monkeypatch):
+    def refuse(file, command, flags=0):
+        if flags & os.O_DIRECT:
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(files.fcntl, "fcntl", refuse)
+
+
+def refuse_each_call(monkeypatch):
+    def refusing(call):
+        def refuse(file, *arguments):
+            if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
+                raise OSError(errno.EINVAL, "Invalid argument")
+            return call(file, *arguments)
+
+        return refuse
+
+    for name in ("pwrite", "preadv"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name)))
+
+
+FILE_SYSTEMS = [lambda _: None, refuse_the_flag, refuse_each_call]
+
+
+@pytest.mark.parametrize("file_system", FILE_SYSTEMS)
+def test_nothing_is_left_in_the_page_cache(file_system, monkeypatch, tmp_path):
+    if system.is_in_memory(tmp_path):
+        pytest.skip("a tmpfs is all cache")
+    file_system(monkeypatch)
+    check_offloading(stack(), randn(), offload_dir=tmp_path, **TO_DISK)
+    runner = Offloaded(stack(), offload_dir=tmp_path, **TO_DISK)
+    one_step(runner)
+    with open_spill_file(tmp_path).open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        pages, flags = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), bytes(size // 4096)
+    start = ctypes.byref(ctypes.c_char.from_buffer(pages))
+    assert ctypes.CDLL(None).mincore(start, ctypes.c_size_t(size), flags) == 0
+    assert size > 2**20 and sum(flags) < len(flags) / 4
+
+
+@pytest.mark.parametrize("file_system", FILE_SYSTEMS[1:])
+def test_a_write_that_fails_only_when_it_is_synced_is_not_missed(file_system, monkeypatch):
+    pwrite = os.pwrite
+
+    def lose(file):
+        pwrite(file, bytes(os.fstat(file).st_size), 0)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    file_system(monkeypatch)
+    monkeypatch.setattr(os, "fdatasync", lose)
+    model, x = stack(), randn()
+    expected = torch.autograd.grad(loss_of(model(x)), list(model.parameters()))
+    with pytest.warns(UserWarning, match="stay in memory"):
+        found = torch.autograd.grad(
+            loss_of(Offloaded(model, **TO_DISK)(x)), list(model.parameters())
+        )
+    assert all(map(torch.equal, found, expected))
+
+
+def test_several_requests_are_in_flight_at_once(monkeypatch):
+    together, preadv = threading.Barrier(4, timeout=30), os.preadv
+    waits = iter(range(4))
+
+    def read(*arguments):
+        if next(waits, None) is not None:
+            together.wait()
+        return preadv(*arguments)
+
+    monkeypatch.setattr(os, "preadv", read)
+    check_offloading(stack(), randn(), **TO_DISK)
+    assert next(waits, None) is None

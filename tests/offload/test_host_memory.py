@@ -1,9 +1,14 @@
 """The host's memory as a part of the plan: how much is pinned, and what happens past its budget."""
 
+import gc
+import math
+
 import pytest
+import torch
 
 from tests.offload.shapes import GIB, HIDDEN, ON_DEVICE, Layer
 from tests.support import MIB, Hooked, Offloaded, randn, simcuda, stack
+from transformer_engine.pytorch.offload.plan import goals
 from transformer_engine.pytorch.offload.stores import disk_speed
 
 pytestmark = [pytest.mark.simulated, pytest.mark.usefixtures("small_device")]
@@ -89,3 +94,19 @@ def test_a_disk_is_timed_unless_it_is_memory_or_missing(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(disk_speed.system, "is_in_memory", lambda _: True)
     assert disk_speed.measure(tmp_path, GIB).room == 0
+
+
+def test_ram_is_not_taken_for_a_slight_gain(monkeypatch):
+    def run():
+        runner = Hooked(stack(Layer, 4 * DEPTH), activation_budget="auto")
+        steps(runner, *[4 * TOKENS] * 4)
+        torch.cuda.synchronize()
+        start = simcuda.now()
+        report = steps(runner, 4 * TOKENS)
+        return report["offloaded_bytes"], simcuda.now() - start
+
+    careful = run()
+    gc.collect()
+    monkeypatch.setattr(goals, "_SLIGHT_RAM", math.inf)
+    greedy = run()
+    assert careful[0] < 0.9 * greedy[0] and careful[1] < 1.01 * greedy[1]

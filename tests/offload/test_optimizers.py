@@ -114,7 +114,7 @@ WITHOUT_LARGE_STATE = {"Adafactor"}
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_three_steps_with_accumulation_and_clipping(name):
     memory = check_state(lambda model: train(model, OPTIMIZERS[name](model), 3))["memory"]
-    assert memory["streamed_gradients_bytes"] == 10 * WEIGHT
+    assert memory["streamed_gradients_bytes"] == 11 * WEIGHT
     assert (memory["streamed_optimizer_bytes"] >= 10 * WEIGHT) == (name not in WITHOUT_LARGE_STATE)
 
 

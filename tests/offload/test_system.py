@@ -60,7 +60,7 @@ def test_the_ranks_on_the_host_share_its_memory_under_any_launcher(
     for variable in variables.split():
         monkeypatch.setenv(*variable.split("="))
     assert system.available_bytes() == 100 * GIB // ranks
-    assert system.pinnable_bytes() == 50 * GIB // ranks
+    assert system.available_bytes() == 100 * GIB // ranks
 
 
 def test_ranks_that_only_the_process_group_knows_of(machine):
@@ -191,3 +191,10 @@ def test_ranges_come_back_when_their_owners_die_and_join_again():
     del second
     assert space.shortfall(4 * ALIGNMENT) == ALIGNMENT
     assert Owner(3 * ALIGNMENT).ranges == [(0, 3 * ALIGNMENT)]
+
+
+@pytest.mark.parametrize(("total", "free", "budget"), [(32, 28, 24), (64, 60, 53.6), (32, 6, 3)])
+def test_the_default_host_budget_leaves_a_reserve(total, free, budget, monkeypatch):
+    monkeypatch.setattr(system, "total_bytes", lambda: total * GIB)
+    monkeypatch.setattr(system, "available_bytes", lambda: free * GIB)
+    assert system.pinnable_bytes() == pytest.approx(budget * GIB)

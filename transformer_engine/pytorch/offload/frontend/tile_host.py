@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._torch import private
-from ..params.offloaded_param import param_of
+from ..params.persistent import handle_in
 from ..platform.views import View
-from ..platform.weak import WeakList
 from ..policy.budget import Budget
 from ..recompute.tape import RecomputeCandidate
 from ..runtime.engine import Engine
@@ -76,13 +75,12 @@ class TileHost:
             with private.no_torch_function():
                 recorder.add_candidate(candidate)
 
-    def keep_for(self, reader: object, weight: Tensor) -> Callable[[], Tensor] | None:
-        if self.is_in_a_layer or (param := param_of(weight)) is None or param.handle.stays:
+    def keep_on_device(self, weight: Tensor) -> Callable[[], Tensor] | None:
+        handle = None if self.is_in_a_layer else handle_in(weight.untyped_storage())
+        if handle is None or handle.stays:
             return None
-        # A holder that the queue knows nothing of would count as a write.
-        readers = param.handle.readers_to_come = param.handle.readers_to_come or WeakList()
-        readers.add(reader)
-        return functools.partial(param.as_offloaded_tensor().real_tensor, False)
+        handle.keep_for(weight)
+        return functools.partial(handle.queue.tensor, handle, View.of(weight))
 
     def offload_a_copy(self, tensor: Tensor) -> Handle | None:
         storage = tensor.untyped_storage()

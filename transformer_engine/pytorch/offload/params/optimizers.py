@@ -280,6 +280,8 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             return False
         if any(not h.stays for p in parameters_of(optimizer) for h in _needs(optimizer, step, p)):
             return False
+        if not optimizer.state and _has_handles(optimizer, step):  # its state would be offloaded
+            return False
         new_state = 0 if optimizer.state else _all_state_bytes(optimizer)
         return _TEMPORARIES * sum(_sizes_of(optimizer)) + new_state < self._queue.available()
 

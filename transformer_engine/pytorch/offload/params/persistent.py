@@ -94,7 +94,7 @@ class PersistentHandle(Handle):
     _summary: tuple[object, Tensor, Stream] | None = None
     share_of_ram: str | None = None  # the kind whose share it counts against: see RamShares
     origin: Origin | None = None
-    readers_to_come: WeakList[object] | None = None  # our own, which keep it on the device
+    _readers_to_come: WeakList[object] | None = None
     _prefers_disk = False
     _lease: BufferLease | None = None
     _postponed: tuple[Callable[[Tensor], object], ...] = ()
@@ -134,6 +134,10 @@ class PersistentHandle(Handle):
         if self._lease is not None:
             return not self._lease.is_in_ram
         return self.origin is not None and self.stored is self.origin.stored
+
+    @property
+    def awaits_a_reader(self) -> bool:
+        return self._readers_to_come is not None and bool(self._readers_to_come.alive())
 
     @property
     def is_lent(self) -> bool:
@@ -190,6 +194,11 @@ class PersistentHandle(Handle):
             if self._checksum is None:
                 self._checksum = Expected(_checksum(self.storage), device.stream())
                 device.record_filled(device.stream())
+
+    def keep_for(self, reader: object) -> None:
+        """Keeps it on the device while ``reader`` lives. An unknown holder counts as a write."""
+        self._readers_to_come = self._readers_to_come or WeakList()
+        self._readers_to_come.add(reader)
 
     def record_aliased(self) -> None:
         """Has its next checks waited for, if the program has not taken an alias of it before."""

@@ -152,9 +152,7 @@ class TransferQueue:
             self._present[id(handle)] = weakref.ref(handle)
 
     def is_wanted(self, handle: PersistentHandle) -> bool:
-        if handle.readers_to_come is not None and handle.readers_to_come.alive():
-            return True
-        return any(handle in handles for handles in self._wanted.values())
+        return handle.awaits_a_reader or any(handle in handles for handles in self._wanted.values())
 
     # Evicting
 

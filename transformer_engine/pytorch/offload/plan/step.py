@@ -197,13 +197,15 @@ def _least_lacking(
     sizes, free, least = profile.offloadable, memory.available, profile.least_room
     to_ram = _to_ram(sizes, limits)
     outside = sizes.lacking_outside_the_layers
-    lacking = max(0, profile.need(tiles) - free, outside(least - free), least / 2 - free)
+    # Half of what a head needs is for its optimizer's step, and no layer's own weight is so large.
+    head = max(0, profile.largest_weight - max(sizes.gradients, default=0))
+    in_layers = least - _WEIGHT_COPIES * min(head, profile.largest_weight / 2)
+    lacking = max(0, profile.need(tiles) - free, in_layers - free, outside(least - free))
     if tiles:  # whose needs are only a guess, and whose layers are long enough to hide any weights
         lacking = max(lacking + _TILE_ROOM * memory.usable * bool(lacking), to_ram)
     if lacking or limits.least_offloaded:
-        lacking = max(
-            lacking, outside(least + profile.optimizer_operands + profile.idle_in_use - free)
-        )
+        left = free - profile.optimizer_operands - profile.idle_in_use
+        lacking = max(lacking, in_layers - left, outside(least - left))
     if profile.trains:  # a saved tensor would cross the link twice
         for_saving = _SAFETY * (profile.saved + profile.layer_peak) - free
         lacking = max(lacking, min(for_saving, sizes.idle, limits.ram_bytes))

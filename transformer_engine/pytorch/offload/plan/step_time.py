@@ -85,7 +85,7 @@ def _recomputing(
     # A layer's tensors can be offloaded while the next runs only if there is room for both.
     offloaded = min(
         layout.off_the_device.saved + layout.spare_ram,
-        layout.room * work.layers / 2,
+        layout.room * work.layers,
         speeds.link * forward,
         speeds.link * (speeds.backward + most / 2) - fetched,
     )

@@ -412,7 +412,7 @@ class Engine:
     def before_backward_call(self, roots: Sequence[Any]) -> list[RemovableHandle]:
         hooks = []
         if (offloader := self.offloader) and offloader.is_active and self._in_flight() > 1:
-            trained = itertools.chain(*offloader.found.with_gradients)
+            trained = itertools.chain(*offloader.found.with_gradients, offloader.trained_outside)
             hooks += offloader.gradients.offload_partial_sums(roots, trained)
         if offloader and self.policy.has_memory_budget:
             hooks += offloader.gradients.offload_unreduced(offloader.model.module)

@@ -44,6 +44,7 @@ class UnbufferedFile:
         self._descriptor = file.fileno()
         self._is_direct = False
         self._syncing = threading.Lock()  # a failure is told only to the first who syncs
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading ahead
         with contextlib.suppress(OSError):
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
             self._is_direct = True
@@ -57,7 +58,7 @@ class UnbufferedFile:
                 raise OSError(errno.EIO, "the file ended early")
             done += count
         if not self._is_direct:
-            os.posix_fadvise(self._descriptor, offset, len(pages), os.POSIX_FADV_DONTNEED)
+            self._leave_the_cache()
 
     def write(self, pages: memoryview, offset: int) -> None:
         """Returns once the drive has the bytes, so that no failure comes too late to be heard."""
@@ -67,7 +68,11 @@ class UnbufferedFile:
             with self._syncing:
                 self._write_all(pages, offset)
                 os.fdatasync(self._descriptor)
-            os.posix_fadvise(self._descriptor, offset, len(pages), os.POSIX_FADV_DONTNEED)
+            self._leave_the_cache()
+
+    def _leave_the_cache(self) -> None:
+        """Drops all of the file, since the system may cache it in larger pieces than were used."""
+        os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _write_all(self, pages: memoryview, offset: int) -> None:
         while pages:  # a full disk first shows as a short write

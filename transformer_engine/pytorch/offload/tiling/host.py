@@ -42,8 +42,8 @@ class Host(Room, Protocol):
     def add_candidate(self, candidate: RecomputeCandidate) -> None:
         """Records a way to recompute the tensor that has just been materialized."""
 
-    def keep_for(self, reader: object, weight: Tensor) -> Callable[[], Tensor] | None:
-        """Keeps an offloaded head on the device for as long as ``reader`` lives.
+    def keep_on_device(self, weight: Tensor) -> Callable[[], Tensor] | None:
+        """Keeps an offloaded head on the device for as long as this alias of it lives.
 
         Returns a function that brings its values after that, or None for any other tensor.
         """

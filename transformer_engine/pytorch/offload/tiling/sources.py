@@ -51,7 +51,7 @@ class Source:
         self._is_a_weight = not (by_rows or is_slight)
         if is_slight or not is_watched:
             self._copy = writes.Exposure(tensor).copy(self._view, device)
-        self._read = host.keep_for(self._alias, tensor)
+        self._read = host.keep_on_device(self._alias)
         writes.listen(tensor.untyped_storage(), self)
         if self._is_a_weight and torch.distributed.is_available():
             resizing.watch(tensor.untyped_storage(), self)
@@ -98,7 +98,8 @@ class Source:
                 self.offload_a_copy()
             else:
                 self._offloaded_copy = functools.partial(_checked, read, self._expected, self._host)
-            self._alias, self._has_let_go = witness_of(self._alias), True
+            self._has_let_go = True
+            self.tensor = self._alias = witness_of(self._alias)
 
     def lend_to(self, stream: Stream) -> None:
         """Lets the tiles of another scope read it, on their stream."""
