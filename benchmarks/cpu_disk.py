@@ -25,7 +25,7 @@ from transformer_engine.pytorch.offload.platform.device import Device
 from transformer_engine.pytorch.offload.platform.notices import Notices
 from transformer_engine.pytorch.offload.stores.disk_meter import DiskMeter
 from transformer_engine.pytorch.offload.stores.files import UnbufferedFile
-from transformer_engine.pytorch.offload.stores.mover import Extent
+from transformer_engine.pytorch.offload.stores.mover import FileExtent
 from transformer_engine.pytorch.offload.stores.tiers import Stores
 
 MIB = 2**20
@@ -69,7 +69,7 @@ def read_by_the_store(path: Path) -> None:
     for number, offset in enumerate(range(8, size - BLOCK, BLOCK)):
         if number >= THREADS:
             transfers[number - THREADS].wait(None)
-        extent = Extent(file, [(offset, offset + BLOCK)])
+        extent = FileExtent(file, [(offset, offset + BLOCK)])
         transfers.append(mover.start(targets[number % THREADS], extent, None, writes=False))
     for transfer in transfers:
         transfer.wait(None)

@@ -218,6 +218,7 @@ def test_the_engine_has_one_bridge_and_needs_little_of_ours():
     assert edges == {
         (("pytorch", "cpu_offload"), OFFLOAD),
         (OFFLOAD, ("pytorch", "_torch")),
+        (OFFLOAD, ("common", "mappings")),
         (OFFLOAD, ("common", "sizes")),
         (OFFLOAD, ("common", "system")),
     }

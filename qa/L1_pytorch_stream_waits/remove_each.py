@@ -74,10 +74,9 @@ WAITS = {
         ("after = [self._device.fence(stream)]", "after = []"),
         "on.wait_stream(self._offload_stream)",
     ],
-    "stores/disk.py": [
-        "stream.wait_event(ready)",
-        ("[(staged, part)], stream, []).end.synchronize()", "[(staged, part)], stream, [])"),
-        ("[(part, staged)], stream, []).end.synchronize()", "[(part, staged)], stream, [])"),
+    "stores/mover.py": [
+        ("stream, [ready])", "stream, [])"),
+        "self._device.sleep_until_done(stream)",
     ],
     "tiling/scope.py": [
         ("with device.on(self._stream):", "if True:"),
@@ -97,6 +96,7 @@ WAITS = {
         "device.follow(stream)",
         "self.finish_transfer()  # that copy is still reading it",
         "self._lease.buffer.wait()",
+        "self.offloaded.wait(stream)",
         "self._resources.device.hand_over(summary, stream)",
     ],
     "params/clipping.py": ["device.hand_over(factor, made_on)"],

@@ -47,6 +47,7 @@ class Job:
             largest_weight=outside // 2 if self.is_full else trained // 7,
             layers=layers,
             least_saved=hidden * layers,
+            tokens=tokens,
             flops=flops,
             passes=draw.choice([1, 4, 16]),
             speeds=Speeds.guess(flops, self.is_full),

@@ -247,7 +247,7 @@ def test_the_embedding_and_the_head_make_way_though_the_logits_are_held(is_train
 
     model.layers[3].register_forward_pre_hook(look)
     model.layers[2].register_full_backward_pre_hook(look)
-    ids = torch.zeros(1024, dtype=torch.long, device=DEVICE)
+    ids = torch.zeros(2048, dtype=torch.long, device=DEVICE)
     with warnings.catch_warnings(), all_away(model):
         warnings.simplefilter("ignore")
         for _ in range(3):

@@ -32,23 +32,25 @@ class RamShares:
         The caller has to evict each handle that this yields.
         """
         handles = [each for each in self._handles() if each.is_in_ram or each.is_on_disk]
-        if not handles or not (self.limits or any(each.is_on_disk for each in handles)):
+        if not handles or not (stores := handles[0].resources.stores).uses_ram:
             return
-        stores, left, coming = handles[0].resources.stores, dict(self.limits), []
+        if not self.limits and all(each.is_in_ram for each in handles):
+            return
+        left, coming = dict(self.limits), []
         for handle in _by_claim(handles):
             room = left.get(share := _share_of(handle), math.inf)
             if handle.nbytes <= room:
                 left[share] = room - handle.nbytes
-                coming += [handle] * handle.is_on_disk
+                coming += [handle] * bool(share and handle.is_on_disk and not handle.is_lent)
             elif handle.is_in_ram and not handle.is_lent:
                 handle.change_buffer(None)
                 yield handle
                 stores.host_buffers.trim()
-        for handle in coming if stores.uses_ram else ():
-            lease = None if handle.is_lent else stores.host_buffers.take_in_ram(handle.nbytes)
-            if lease is not None:
-                handle.change_buffer(lease)
-                yield handle
+        for handle in coming:
+            if (lease := stores.host_buffers.take_in_ram(handle.nbytes)) is None:
+                return
+            handle.change_buffer(lease)
+            yield handle
 
 
 def _share_of(handle: PersistentHandle) -> str:

@@ -65,6 +65,13 @@ class OffloadableBytes(NamedTuple):
         return self.idle + sum(map(self.gain, self.order))
 
     @property
+    def hidden(self) -> int:
+        """Returns the part of that whose copies hide behind layers that are long enough."""
+        if self.has_only_adapters:
+            return self.idle + self.gain("frozen")
+        return self.most_freed - self.gain("outside")
+
+    @property
     def order(self) -> tuple[str, ...]:
         """Returns the kinds in the order in which they leave, after the forward-only models."""
         if self.has_only_adapters:

@@ -11,7 +11,10 @@ from .placement import ByKind
 DISK_READ, DISK_WRITE = 6.5e9, 1.5e9  # bytes per second
 _FLOPS, _LINK = 110e12, 24e9  # a desktop's GPU, over a whole layer
 _CHECKPOINTING = 0.8  # of a forward, to recompute it all. The last products are never needed.
-_TILED_REPLAYS = 0.35  # of that, which replays add at most to the tiles' own second run
+# Layers in tiles save a share of what whole ones do. Backward runs the tiles again, which takes
+# a share of checkpointing's time, and dropping all that they still save takes another.
+_TILES_SAVE, _TILES_RERUN, _TILES_REPLAY = 0.2, 0.35, 0.4
+_TOKENS_FOR_WEIGHTS = 5000  # whose forward takes as long as all the tiles' reads of the weights
 _UNHIDDEN = 0.1  # of the time of a layer's copies: their checks, and waits at a pass's ends
 _TILES = 16  # in a layer
 _TILE_SECONDS = 0.01  # that the host takes over one tile, forward and backward
@@ -31,7 +34,7 @@ class Speeds(NamedTuple):
         return cls(forward, (1 + trains_weights) * forward, _LINK)
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """One way to fit a step."""
 
     in_tiles: bool
@@ -46,13 +49,14 @@ class Work(NamedTuple):
     """What a step has to do, however it is fitted."""
 
     layers: int
+    tokens: int
     saved: float  # by all the layers of a pass
     least_saved: float  # the part that cannot be recomputed
     passes: int  # for each step of the optimizer
     trains: bool
 
 
-def step_seconds(work: Work, layout: Layout, speeds: Speeds) -> float:
+def step_seconds(work: Work, layout: StepLayout, speeds: Speeds) -> float:
     """Copies and reads hide behind the layers as far as those last. Writes to the disk never do."""
     away, on_disk, link = layout.off_the_device, layout.on_disk, speeds.link
     weights, read = away.frozen + away.trained, on_disk.frozen + on_disk.trained
@@ -78,7 +82,7 @@ def step_seconds(work: Work, layout: Layout, speeds: Speeds) -> float:
 
 
 def _recomputing(
-    work: Work, layout: Layout, speeds: Speeds, forward: float, fetched: float
+    work: Work, layout: StepLayout, speeds: Speeds, forward: float, fetched: float
 ) -> float:
     """The cheapest tensors are dropped first, so the time goes by the square of their share."""
     most = _CHECKPOINTING * speeds.forward
@@ -89,10 +93,12 @@ def _recomputing(
         speeds.link * forward,
         speeds.link * (speeds.backward + most / 2) - fetched,
     )
-    held = work.saved / work.layers + layout.room + max(offloaded, layout.off_the_device.saved)
-    dropped = min(1, max(0, work.saved - held) / max(1, work.saved - work.least_saved))
+    saved = work.saved * (_TILES_SAVE if layout.in_tiles else 1)
+    held = saved / work.layers + layout.room + max(offloaded, layout.off_the_device.saved)
+    dropped = min(1, max(0, saved - held) / max(1, saved - work.least_saved))
     if not layout.in_tiles:
         return most * dropped**2
-    # The exact gradient of a trained weight takes the tiles a second time.
-    runs = max(1, speeds.backward / speeds.forward) if speeds.forward else 1
-    return most * (runs + _TILED_REPLAYS * dropped**2)
+    # The exact gradient of a trained weight takes the tiles more than once.
+    runs = max(1, speeds.backward / speeds.forward) ** 2 if speeds.forward else 1
+    rereading = speeds.forward * _TOKENS_FOR_WEIGHTS / max(1, work.tokens)
+    return most * (_TILES_RERUN * runs + _TILES_REPLAY * dropped**2) + rereading

@@ -5,11 +5,11 @@ import math
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from ..plan import step
+from ..plan import step, step_text
 from ..plan.goals import Goal
 from ..plan.placement import OffloadableBytes
 from ..plan.records import ActivationLimit
-from ..plan.step import MemoryEstimate, StepPlan, StepProfile
+from ..plan.step_records import MemoryEstimate, StepLimits, StepPlan, StepProfile
 from ..platform.notices import Topic
 from ..platform.notices import log as logger
 from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
@@ -86,6 +86,7 @@ class Fitting:
         self.pace = pace
         self.second_logits = SecondLogits()
         self.trials = Trials(around.resources.notices)
+        self._planned: tuple[object, StepPlan] | None = None
         self._failed_at = math.inf  # the smallest input for which whole layers did not fit
 
     # Before a pass
@@ -126,12 +127,20 @@ class Fitting:
             source, peak = Evidence.FAILURE, math.inf
         return LayerFigures(source, peak, saved * passes, loss * passes)
 
+    def plan_for(
+        self, memory: MemoryEstimate, profile: StepProfile, limits: StepLimits
+    ) -> StepPlan:
+        """Returns the latest plan again if nothing has changed, since a search takes a while."""
+        if self._planned is None or self._planned[0] != (memory, profile, limits):
+            self._planned = (memory, profile, limits), step.plan_step(memory, profile, limits)
+        return self._planned[1]
+
     def adopt(
         self, memory: MemoryEstimate, profile: StepProfile, plan: StepPlan, knowledge: object
     ) -> None:
         if (plan.decisions, profile.source) != (self.plan.decisions, self.profile.source):
             name = type(self.offloader.model.module).__name__
-            logger.info(step.describe(name, memory, profile, plan))
+            logger.info(step_text.describe(name, memory, profile, plan))
         self.plan, self.profile, self.tiles_loss, self.spared_bytes = plan, profile, False, 0
         self.lacked = max(plan.lacking, self.lacked[0] * (self.lacked[1] == knowledge)), knowledge
 
@@ -166,7 +175,7 @@ class Fitting:
         self.tiles_loss |= step.tiles_the_loss(plan, self.profile, loss, saved)
         if self.tiles_loss != self._tiled_the_last_loss:
             self._tiled_the_last_loss = self.tiles_loss
-            logger.info(step.describe_loss(self.plan, self.tiles_loss, loss, saved))
+            logger.info(step_text.describe_loss(self.plan, self.tiles_loss, loss, saved))
         return self.tiles_loss
 
     def _expects_second_logits(self) -> bool:

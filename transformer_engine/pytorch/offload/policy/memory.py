@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from ..plan.step import MemoryEstimate
+from ..plan.step_records import MemoryEstimate
 from ..platform.device import Device, Usage
 from .inventory import Census
 

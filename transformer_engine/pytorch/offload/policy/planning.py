@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..plan import planner
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit, LayerRecord, Plan
-from ..plan.step import size_text
+from ..plan.step_text import size_text
 from ..plan.step_time import DISK_READ, DISK_WRITE
 from ..platform.notices import log
 from ..profiling.prediction import Forecast, ForecastKey

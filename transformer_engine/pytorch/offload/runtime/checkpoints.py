@@ -12,7 +12,7 @@ import threading
 from ..._torch import saved_hooks
 from ..._torch.checkpoint_bypass import Call, LayerJudge, keeps_statistics
 from ..params.offloader import LayeredModel
-from ..plan.step import size_text
+from ..plan.step_text import size_text
 from ..platform.notices import log as logger
 from ..policy.fitting import Fitting
 from ..tensors.log import LayerState, Role

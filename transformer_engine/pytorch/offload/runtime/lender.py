@@ -17,7 +17,8 @@ from torch.optim.optimizer import Optimizer
 from ..._torch.optimizer_calls import OptimizerWatcher
 from ..params.offloader import ParamOffloader
 from ..plan.placement import keep
-from ..plan.step import StepProfile, room_to_lend
+from ..plan.step import room_to_lend
+from ..plan.step_records import StepProfile
 from ..platform.threads import LOCK, exclusive
 from ..policy.memory import MemoryModel
 

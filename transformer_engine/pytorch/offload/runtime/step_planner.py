@@ -1,4 +1,4 @@
-"""Gathers the figures for ``plan_step``, and carries out its plan for all of a device's models."""
+"""Has each step planned, and carries out the plan for all of a device's models."""
 
 import contextlib
 import itertools
@@ -13,41 +13,31 @@ from ..._torch import fsdp_shards
 from ..params import host_room
 from ..params.offloader import ParamOffloader
 from ..params.optimizers import OptimizerState
-from ..params.sliced_steps import MOMENTS
 from ..params.transfer_queue import TransferQueue
 from ..params.weights import nbytes_of
 from ..plan.placement import (
     ByKind,
-    OffloadableBytes,
     Placement,
     leaving,
     place,
     prefetched_bytes,
     spread,
 )
-from ..plan.step import (
-    MemoryEstimate,
-    StepLimits,
+from ..plan.step import forward_need, plan_step
+from ..plan.step_records import (
     StepPlan,
-    StepProfile,
-    early_gradients,
-    forward_need,
-    plan_step,
 )
-from ..platform.settings import SMALLEST_MOVED
 from ..platform.threads import exclusive
 from ..policy.fitting import Fitting
-from ..policy.inventory import Census, Inventory
+from ..policy.inventory import Inventory
 from ..policy.memory import MemoryModel
-from ..profiling.layer_memory import Evidence
-from ..tensors.ledger import Kind
 from .arrivals import has_other_ranks
 from .lender import Lender
 from .passes import carry_out
+from .step_inputs import Models, StepInputs, knowledge, unmade_state
 
 _ROOM_TO_START = 0.1  # of the memory: the first batch has to get as far as the first layer
 _DOUBT = 64  # how many times too low a guess from the weights' shapes is taken to be, at worst
-_Models = dict[Fitting, Census]
 
 
 class StepPlanner:
@@ -58,6 +48,7 @@ class StepPlanner:
     ) -> None:
         self._memory, self._queue, self._optimizers = memory, queue, optimizers
         self.lender = Lender(memory)
+        self._inputs = StepInputs(memory, queue, optimizers, self.lender)
         self._placement = Placement()
         self._lacking = 0.0  # the bytes that it was to free
         self._on_disk = ByKind()  # the part of those for which it had no RAM
@@ -65,8 +56,8 @@ class StepPlanner:
     def plan_arrival(self, model: Fitting, is_on_the_host: bool) -> None:
         """Places a model before any batch is known. A trainer may yet freeze some of it."""
         self.lender.recall()
-        models = self._models_with(model, is_on_the_host)
-        memory, sizes = self._estimate(models), self._offloadable(models)
+        models = self._inputs.models_with(model, is_on_the_host)
+        memory, sizes = self._inputs.estimate(models), self._inputs.offloadable(models)
         if is_on_the_host and self._queue.device.shares_host_memory:  # it is in that memory already
             own = host_room.HostWeights(model.offloader.tensors).nbytes
             memory = memory._replace(other=memory.other - own)
@@ -98,25 +89,25 @@ class StepPlanner:
         self, model: Fitting, arguments: Any, least_saved: Callable[[], int] | None
     ) -> None:
         """Plans before the first layer. ``least_saved`` is None unless the pass trains."""
-        models = self._models_with(model)
-        memory, limits = self._estimate(models), self._limits(model, models)
+        models = self._inputs.models_with(model)
+        memory, limits = self._inputs.estimate(models), self._inputs.limits(model, models)
         trains = least_saved is not None
         may_borrow = model.may_offload_state and not trains and all(m.is_idle for m in models)
         self.lender.begin_pass(model.offloader if may_borrow else None, arguments, memory.other)
-        profile = self._profile(model, models, memory, trains)
+        profile = self._inputs.profile(model, models, memory, trains)
         if model.layers.would_learn_from_fakes(model.input.nbytes):
             peak, saved = _DOUBT * profile.layer_peak, _DOUBT * profile.saved
             best = plan_step(memory, profile._replace(layer_peak=0, saved=0), limits)
             worst = plan_step(memory, profile._replace(layer_peak=peak, saved=saved), limits)
             if best.decisions != worst.decisions:
                 model.layers.run_fake_pass(model.input.nbytes, arguments)
-                profile = self._profile(model, models, memory, trains)
-                limits = self._limits(model, models)
-        plan = plan_step(memory, profile, limits)
-        model.adopt(memory, profile, plan, _knowledge(models))
+                profile = self._inputs.profile(model, models, memory, trains)
+                limits = self._inputs.limits(model, models)
+        plan = model.plan_for(memory, profile, limits)
+        model.adopt(memory, profile, plan, knowledge(models))
         if not model.may_offload_state:
             return
-        lacking, unmade = max(plan.lacking, limits.least_offloaded), _unmade_state(models)
+        lacking, unmade = max(plan.lacking, limits.least_offloaded), unmade_state(models)
         if all(each.is_idle for each in models) or (model.is_idle and lacking > self._lacking):
             if least_saved is not None and not model.has_had_backward:
                 _check_job(models, plan, least_saved())
@@ -124,7 +115,9 @@ class StepPlanner:
             self._lacking = lacking
         self._optimizers.allow_new_state(plan.spare + unmade)
         model.record_placed()
-        model.offloader.resources.gradient_bytes = self._gradients_in_the_pool(model) * trains
+        model.offloader.resources.gradient_bytes = (
+            self._inputs.gradients_in_the_pool(model) * trains
+        )
         if not trains:
             layers = model.offloader.prefetcher.offloaded
             streamed = [model.offloader.prefetcher.offloaded_bytes(index) for index in layers]
@@ -178,86 +171,6 @@ class StepPlanner:
         self._queue.ram.limits = {}
         self._optimizers.offload(math.inf)
 
-    # The planner's inputs
-
-    def _models_with(self, model: Fitting, is_arriving: bool = False) -> _Models:
-        """Returns the models that are planned together with this one, each with a fresh census."""
-        models: list[Any] = self._optimizers.models.alive() if model.may_offload_state else [model]
-        for each in models:
-            each.offloader.look()
-        present = [each for each in models if each is model or not each.offloader.moved_away]
-        return {each: each.inventory.census(is_arriving and each is model) for each in present}
-
-    def _estimate(self, models: _Models) -> MemoryEstimate:
-        saved = sum(each.offloader.resources.ledger.resident for each in models)
-        memory = self._memory.estimate(list(models.values()), saved)
-        unmeasured = [each.offloader.model.module for each in models if not each.has_had_backward]
-        return memory._replace(other=memory.other + sum(map(fsdp_shards.buffer_bytes, unmeasured)))
-
-    def _offloadable(self, models: _Models) -> OffloadableBytes:
-        sizes = {each: each.offloadable(len(models) > 1) for each in models}
-        expecting = sum(sizes[each].stepped for each in models if each.inventory.expects_state)
-        return OffloadableBytes(
-            frozen=[nbytes for each in sizes.values() for nbytes in each.frozen],
-            trained=[nbytes for each in sizes.values() for nbytes in each.trained],
-            gradients=[nbytes for each in sizes.values() for nbytes in each.gradients],
-            state=self._optimizers.nbytes() + min(MOMENTS * expecting, _unmade_state(models)),
-            stepped=sum(each.stepped for each in sizes.values()),
-            forward_only=[nbytes for each in sizes.values() for nbytes in each.forward_only],
-            outside=sum(each.outside for each in sizes.values()),
-            outside_gradients=sum(each.outside_gradients for each in sizes.values()),
-            idle_outside=sum(each.idle_outside for each in sizes.values()),
-        )
-
-    def _profile(
-        self, model: Fitting, models: _Models, memory: MemoryEstimate, trains: bool
-    ) -> StepProfile:
-        source, peak, saved, loss = model.figures(memory.other * self._queue.device.is_accelerator)
-        others = [m for m in models if m is not model and not m.inventory.is_forward_only]
-        saved += sum(each.figures().saved for each in others)
-        is_small = model.input.nbytes < SMALLEST_MOVED and source is not Evidence.SHAPES
-        return StepProfile(
-            offloadable=self._offloadable(models),
-            input_bytes=model.input.nbytes,
-            layer_peak=peak,
-            saved=saved,
-            loss=loss or 0,
-            largest_weight=max(census.largest_trained for census in models.values()),
-            too_small=saved * is_small,
-            optimizer_operands=self._optimizers.operand_bytes,
-            source=source.value,
-            trains=trains,
-            idle_in_use=_idle_in_use(model, models),
-            cache=self.lender.cache_bytes,
-            layers=len(model.offloader.model.layers),
-            least_loss=model.loss_room.at(model.input.nbytes, model.input.logits),
-            least_saved=min(saved, sum(map(_least_saved, [model, *others]))),
-            spilled=model.pace.spilled,
-            flops=2 * model.input.tokens * model.layers.matrix_elements,
-            passes=model.pace.passes,
-            # The CPU's times vary too much, and it has no link to hide.
-            speeds=model.pace.speeds(model.input.nbytes)
-            if self._queue.device.is_accelerator
-            else None,
-        )
-
-    def _limits(self, model: Fitting, models: _Models) -> StepLimits:
-        known = _knowledge(models)
-        lacked = [m.lacked[0] for m in models if m is not model or m.lacked[1] == known]
-        ram = model.offloader.resources.stores.ram_bytes if model.may_offload_state else math.inf
-        return StepLimits(model.may_offload_state, model.may_tile, ram, max(lacked, default=0))
-
-    def _gradients_in_the_pool(self, model: Fitting) -> int:
-        """Returns the part of the pool that the pass's saved tensors must leave to gradients."""
-        pool, total = model.offloader.resources.stores.pool, model.plan.off_the_device.gradients
-        if pool is None or not total:
-            return 0
-        present = sum(h.nbytes for h in self._queue.handles() if h.kind is Kind.STREAMED_GRADIENT)
-        if model.live.in_flight > 1:
-            return int(max(present, total))
-        early = early_gradients(model.plan, model.profile, pool.room - present)
-        return int(present + early * max(0, total - present))
-
     # Carrying it out
 
     def _make_way(self, nbytes: float) -> None:
@@ -269,7 +182,7 @@ class StepPlanner:
                 carry_out(waiting[-1].evict_down_to(resident + self._memory.available() - nbytes))
 
     @exclusive
-    def _place(self, models: _Models, placement: Placement, away: ByKind, on_disk: ByKind) -> None:
+    def _place(self, models: Models, placement: Placement, away: ByKind, on_disk: ByKind) -> None:
         """Offloads first, to make room for what comes back. A pass in flight keeps its weights."""
         parts = {m.offloader: part for m, part in _parts(models, placement) if m.is_idle}
         parts = {each: part for each, part in parts.items() if not each.is_placed(part)}
@@ -301,34 +214,7 @@ class StepPlanner:
         self._placement, self._on_disk = placement, on_disk
 
 
-def _least_saved(model: Fitting) -> float:
-    layers = len(model.offloader.model.layers)
-    return model.pace.least_saved(model.input.nbytes, layers) * max(1, model.live.in_flight)
-
-
-def _knowledge(models: _Models) -> object:
-    """Returns a value that changes when earlier batches' needs may have been overestimated."""
-    known = [((model.layers.revision, model.pace.passes), model.inventory) for model in models]
-    return [(at, each.is_trained, each.is_forward_only, each.expects_state) for at, each in known]
-
-
-def _idle_in_use(model: Fitting, models: _Models) -> int:
-    """Returns the weights of forward-only models that this one's pass may hold, if all can leave.
-
-    Those are its own on their way, or else another's head, which lazy logits keep.
-    """
-    own = model.offloadable(len(models) > 1)
-    if own.idle:
-        return prefetched_bytes(own.forward_only) + own.idle_outside
-    others = [m.offloader for m in models if m is not model and m.inventory.is_forward_only]
-    return max((nbytes_of(weight) for each in others for weight in each.outside), default=0)
-
-
-def _unmade_state(models: _Models) -> int:
-    return sum(census.unmade_state for census in models.values())
-
-
-def _parts(models: _Models, placement: Placement) -> list[tuple[Fitting, Placement]]:
+def _parts(models: Models, placement: Placement) -> list[tuple[Fitting, Placement]]:
     counts = [len(each.offloader.model.layers) for each in models]
     starts = itertools.accumulate(counts, initial=0)
     return [
@@ -337,7 +223,7 @@ def _parts(models: _Models, placement: Placement) -> list[tuple[Fitting, Placeme
     ]
 
 
-def _leaving(models: _Models, placement: Placement) -> tuple[list[Tensor], float]:
+def _leaving(models: Models, placement: Placement) -> tuple[list[Tensor], float]:
     """Returns the weights that the placement offloads, and the bytes of all the rest."""
     weights, others = list[Tensor](), placement.state
     for model, part in _parts(models, placement):
@@ -348,12 +234,12 @@ def _leaving(models: _Models, placement: Placement) -> tuple[list[Tensor], float
     return weights, others
 
 
-def _check_job(models: _Models, plan: StepPlan, saved: int) -> None:
+def _check_job(models: Models, plan: StepPlan, saved: int) -> None:
     """Raises unless RAM and the disk can hold the placement and the least that is saved."""
 
     def unsure_state() -> int:
         sure = sum(each.inventory.adam_state_bytes() for each in models)
-        return int(min(plan.placement.state, max(0, _unmade_state(models) - sure)))
+        return int(min(plan.placement.state, max(0, unmade_state(models) - sure)))
 
     weights, others = _leaving(models, plan.placement)
     others += max(0, saved - max(0, plan.available))

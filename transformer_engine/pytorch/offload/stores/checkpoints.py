@@ -16,7 +16,7 @@ from torch import Tensor
 from ....common import mappings
 from ..platform.device import Stream
 from .files import UnbufferedFile
-from .mover import DiskTransfer, Extent, Mover
+from .mover import DiskTransfer, FileExtent, Mover
 
 
 class _Stamp(NamedTuple):
@@ -80,7 +80,7 @@ class InCheckpoint(NamedTuple):
     offset: int
 
     def prefetch(self, target: Tensor, stream: Stream) -> DiskTransfer:
-        extent = Extent(self.file, [(self.offset, self.offset + len(target))])
+        extent = FileExtent(self.file, [(self.offset, self.offset + len(target))])
         return self.mover.start(target, extent, stream, writes=False)
 
 

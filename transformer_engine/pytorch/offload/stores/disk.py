@@ -12,7 +12,7 @@ from ....common import system
 from ....common.sizes import GIB, format_bytes
 from ..platform.device import Stream
 from .files import SpillFile
-from .mover import DiskTransfer, Extent, Mover
+from .mover import DiskTransfer, FileExtent, Mover
 from .ranges import Allowance, Ranges
 
 _RESERVED_SHARE = 0.1  # of the space that was free at first
@@ -70,24 +70,24 @@ class DiskStore:
         # The file is kept between steps, since overwriting is several times faster than growing.
         self._file = SpillFile(disk.directory)
         self.space = Ranges()
-        self._permanent: list[Extent] = []
+        self._permanent: list[FileExtent] = []
 
     def put(self, source: Tensor, stream: Stream) -> "DiskBytes":
         extent = self.reserve(len(source))
         return DiskBytes(self, extent, self.mover.start(source, extent, stream, writes=True))
 
-    def reserve(self, nbytes: int, for_good: bool = False) -> Extent:
+    def reserve(self, nbytes: int, for_good: bool = False) -> FileExtent:
         """Returns an extent of ``nbytes``, which is contiguous if all were taken ``for_good``."""
         if shortfall := self.space.shortfall(nbytes):
             self._disk.grow(self._file, shortfall)
             self.space.grow(shortfall)
-        extent = Extent(self._file)
+        extent = FileExtent(self._file)
         extent.ranges = self.space.lend(nbytes, extent)
         if for_good:
             self._permanent.append(extent)
         return extent
 
-    def mapped(self, extent: Extent, nbytes: int) -> torch.UntypedStorage:
+    def mapped(self, extent: FileExtent, nbytes: int) -> torch.UntypedStorage:
         """Maps an ``extent`` that was reserved for good, and written, into memory."""
         return self._file.mapped(extent.ranges[0][0], nbytes)
 
@@ -95,7 +95,7 @@ class DiskStore:
 class DiskBytes:
     """Implements ``StoredBytes`` for an extent of the file."""
 
-    def __init__(self, store: DiskStore, extent: Extent, offloaded: DiskTransfer) -> None:
+    def __init__(self, store: DiskStore, extent: FileExtent, offloaded: DiskTransfer) -> None:
         self._store, self._extent, self.offloaded = store, extent, offloaded
 
     def prefetch(self, target: Tensor, stream: Stream) -> DiskTransfer:

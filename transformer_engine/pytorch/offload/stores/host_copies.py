@@ -14,7 +14,7 @@ from ....common.sizes import MIB
 from ..platform.views import bytes_of
 from .disk import DiskSpace
 from .files import SpillFile
-from .mover import Extent, Mover
+from .mover import FileExtent, Mover
 from .ranges import aligned
 
 SLIGHT_BYTES = 16 * MIB  # which any host can spare
@@ -42,6 +42,8 @@ def in_a_file(storage: torch.UntypedStorage, disk: DiskSpace, mover: Mover) -> t
     with contextlib.suppress(OSError):
         file, nbytes = SpillFile(disk.directory), storage.nbytes()
         disk.grow(file, nbytes)
-        mover.start(bytes_of(storage), Extent(file, [(0, aligned(nbytes))]), None, True).wait(None)
+        mover.start(bytes_of(storage), FileExtent(file, [(0, aligned(nbytes))]), None, True).wait(
+            None
+        )
         return file.private_mapping(nbytes)
     return storage

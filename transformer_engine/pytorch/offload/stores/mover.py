@@ -25,7 +25,7 @@ from .ranges import ALIGNMENT, Range, aligned
 WORKERS = 8  # so that the drive has several requests while the others wait for the link
 
 
-class Extent:
+class FileExtent:
     """The ranges of a file that hold one tensor, which stay its own for as long as this lives."""
 
     def __init__(self, file: UnbufferedFile, ranges: Sequence[Range] = ()) -> None:
@@ -121,7 +121,7 @@ class Mover:
         self._workers = ThreadPoolExecutor(len(buffers), thread_name_prefix="te-offload")
         self._process = os.getpid()
 
-    def start(self, data: Tensor, extent: Extent, stream: Stream, writes: bool) -> DiskTransfer:
+    def start(self, data: Tensor, extent: FileExtent, stream: Stream, writes: bool) -> DiskTransfer:
         """Starts writing a uint8 vector that ``stream`` fills, or filling one that it allocated."""
         size, title = format_bytes(len(data)), extent.file.title
         what = f"write {size} to {title}" if writes else f"read {size} back from {title}"
@@ -146,7 +146,7 @@ class Mover:
         self._meter.record(len(data), writes)
         return transfer
 
-    def _pieces(self, extent: Extent, nbytes: int) -> Iterator[_Piece]:
+    def _pieces(self, extent: FileExtent, nbytes: int) -> Iterator[_Piece]:
         done = 0
         for offset, end in extent.ranges:
             while offset < end and done < nbytes:
@@ -155,7 +155,7 @@ class Mover:
                 done, offset = done + size, offset + size
 
     def _move(
-        self, data: Tensor, extent: Extent, writes: bool, ready: Mark, piece: _Piece
+        self, data: Tensor, extent: FileExtent, writes: bool, ready: Mark, piece: _Piece
     ) -> _Moved:
         if self._device.is_accelerator:
             # A new thread starts on GPU 0, where nearly any call makes a context of hundreds of MB.

@@ -93,13 +93,15 @@ class Source:
 
     def let_go_of_a_weight(self) -> None:
         """Stops keeping an offloaded weight on the device, since backward needs its room."""
-        if self.is_as_recorded and (read := self._read) is not None:
-            if self.awaits_an_update:
-                self.offload_a_copy()
-            else:
-                self._offloaded_copy = functools.partial(_checked, read, self._expected, self._host)
-            self._has_let_go = True
-            self.tensor = self._alias = witness_of(self._alias)
+        read, self._read = self._read, None
+        if read is None or self._has_changed:
+            return
+        if self.awaits_an_update:
+            self.offload_a_copy()
+        elif self.is_as_recorded:
+            self._offloaded_copy = functools.partial(_checked, read, self._expected, self._host)
+        self._has_let_go = True
+        self.tensor = self._alias = witness_of(self._alias)
 
     def lend_to(self, stream: Stream) -> None:
         """Lets the tiles of another scope read it, on their stream."""
