@@ -22,7 +22,7 @@ from .step_records import (
     StepProfile,
 )
 from .step_text import size_text
-from .step_time import StepLayout, Speeds, step_seconds
+from .step_time import Speeds, StepLayout, step_seconds
 
 _AMOUNTS = 32  # of offloaded state, that are compared
 _LEAST_GAIN = 0.01  # of a step, for offloading a device's worth more than has to be
@@ -93,17 +93,17 @@ def _fastest(
 ) -> _Option:
     """Returns how much to offload. More than has to be leaves more room for saved tensors.
 
-    A job that needs no disk gets none for that, since it may be far slower than is assumed.
+    No frozen weight goes to the disk for that, since the drive may be far slower than is assumed.
     """
     sizes, least = profile.offloadable, _least_lacking(memory, profile, limits, tiles)
     most = min(sizes.most_freed, least + memory.usable) if profile.trains else least
     more = (most - memory.usable * count / _AMOUNTS for count in range(_AMOUNTS))
-    options, needs_a_disk = [], False
+    options, most_read = [], math.inf
     for lacking in (least, *(each for each in more if each > least)):
         placement, freed = place(sizes, lacking)
         layout = _layout(memory.available, profile, limits, tiles, placement, freed)
-        needs_a_disk |= lacking == least and any(layout.on_disk)
-        if needs_a_disk or not any(layout.on_disk):
+        most_read = layout.on_disk.frozen if lacking == least else most_read
+        if layout.on_disk.frozen <= most_read:
             price = 1 + _LEAST_GAIN * freed / max(1, memory.usable)
             seconds = price * step_seconds(profile.work, layout, speeds)
             options.append(_Option(seconds + _LEAST_SECONDS * (lacking > least), tiles, lacking))
