@@ -138,10 +138,12 @@ def test_an_idle_teacher_may_be_read_written_trained_and_removed():
 @pytest.mark.anywhere
 def test_what_crosses_the_link_least_goes_first():
     own, none = [4] * 4 + [0] * 4, [0] * 4
-    sizes = OffloadableBytes([0] * 8, own, own, 32, 16, none + [10] * 4, outside=20)
+    sizes = OffloadableBytes(
+        [0] * 8, own, own, 32, 16, forward_only=none + [10] * 4, idle_outside=20
+    )
     some, all_of_it, more = (place(sizes, lacking)[0] for lacking in (15, 50, 70))
-    assert (len(some.frozen), some.outside, some.state) == (2, False, 0)
-    assert (all_of_it.frozen, all_of_it.outside, all_of_it.state) == ({4, 5, 6, 7}, True, 0)
+    assert (len(some.frozen), some.idle_outside, some.state) == (2, False, 0)
+    assert (all_of_it.frozen, all_of_it.idle_outside, all_of_it.state) == ({4, 5, 6, 7}, True, 0)
     assert (more.state, more.gradients) == (10, set())
 
 

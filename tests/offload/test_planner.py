@@ -375,8 +375,8 @@ def test_rounding_up_to_whole_tensors_spills_none_to_a_slow_disk():
     for layers, link, share in problems(100):
         limit = ActivationLimit(planner.least_bytes(layers) + int(share * 9000))
         host_bytes = planner.fastest_within(layers, link, limit).offloaded_bytes - 1
-        link = link._replace(host_bytes=host_bytes, disk_seconds_per_byte=1.0)
+        link = link._replace(host_bytes=host_bytes, disk_seconds_per_byte=1e9)
         least = planner.fastest_within(layers, link._replace(host_bytes=0), limit).offloaded_bytes
-        if least <= host_bytes < planner.fastest_within(layers, link, limit).offloaded_bytes:
+        if least <= host_bytes:
             spilled.append(Goal().plan(layers, link, limit).offloaded_bytes > host_bytes)
     assert spilled and not any(spilled)

@@ -273,7 +273,7 @@ def test_weights_that_fit_nowhere_are_refused_and_left_as_they_were(host, disk, 
         te.enable_offload(model, device=DEVICE, memory_budget=MIB)
     in_ram = [pytest.approx(1.75 * MIB, rel=0.05)] if DEVICE == "cuda" else []
     assert figures_in(caught.value) == [
-        WEIGHTS,
+        pytest.approx(WEIGHTS, abs=WEIGHT),  # with the embedding, if other tensors fill the budget
         *in_ram,
         4 * MIB,
         1.5 * MIB,

@@ -657,7 +657,7 @@ def test_quantised_frozen_weights_stream(layer):
 
     held = []
     report = check_state(program, Deep(layer, depth=8).to("cpu"))
-    assert report["streamed_weight_bytes"] == 8 * WEIGHT
+    assert report["streamed_weight_bytes"] == 9 * WEIGHT  # with the embedding
     assert DEVICE == "cpu" or held[-1] < held[0] - 6 * WEIGHT
 
 

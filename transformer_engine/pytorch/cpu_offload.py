@@ -121,7 +121,8 @@ def get_cpu_offload_context(
         max_slowdown: Use the least memory within this share of extra time, such as 0.03.
         recompute: Whether a plan may drop tensors and compute them again.
         host_budget: The most memory to pin: a size, a share of the host's free memory such as
-            ``"80%"``, or ``"auto"`` for half. The rest is recomputed, or goes to ``offload_dir``.
+            ``"80%"``, or ``"auto"`` for all of that but a reserve of 4 GiB or more. Only what saves
+            time is taken. The rest is recomputed, or goes to ``offload_dir``.
             The default is ``NVTE_OFFLOAD_HOST_BUDGET``, or else ``"auto"``. All the contexts and
             models of a device share one, which is the lowest that any of them has named.
         offload_dir: Where the temporary file goes. The default is the system's temporary directory

@@ -29,7 +29,7 @@ _LEAST_GAIN = 0.01  # of a step, for offloading a device's worth more than has t
 _LEAST_SECONDS = 0.02  # likewise, for offloading any more at all
 _TILE_ROOM = 1 / 8  # of the usable memory. With less, tiles are short and their sums many.
 _LAYERS_UNDER_WAY = 2  # in backward: the one that runs, and the one that is being prefetched
-_LOSS_LAYERS = 2.1  # whose room the loss's tiles may use, if more is offloaded
+_SPARE_LAYERS = 2.1  # whose room a first pass has for surprises, and the loss for its tiles
 
 
 class _Option(NamedTuple):
@@ -57,7 +57,7 @@ def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) 
     if placement.kept_state == math.inf and free + freed >= least:
         spare = max(spare, 0)
     # The loss's tiles must not grow with the placement, since their memory has been measured.
-    tile_budget = min(free + freed, math.inf if tiles else max(free, _LOSS_LAYERS * whole))
+    tile_budget = min(free + freed, math.inf if tiles else max(free, _SPARE_LAYERS * whole))
     room = free + freed, int(tile_budget), spare
     return StepPlan(reason, keeps, tiles, placement, lacking, *room, *layout[1:3], seconds)
 
@@ -83,9 +83,15 @@ def _choose(
     else:
         tiles = False
         reason += f", and up to {size_text(most)} can be made available"
-    if profile.speeds is None:  # pinning is too slow to be done on a guess
-        return _Option(0, tiles, _least_lacking(memory, profile, limits, tiles)), reason
-    return _fastest(memory, profile, limits, tiles, profile.speeds), reason
+    if profile.speeds is not None:
+        return _fastest(memory, profile, limits, tiles, profile.speeds), reason
+    lacking = _least_lacking(memory, profile, limits, tiles)
+    if profile.trains and not (tiles or sizes.has_only_adapters):
+        # Nothing has been measured, and a little more state in RAM is a cheap guard.
+        extra = min(_SPARE_LAYERS * need, max(0, need - memory.available - sizes.idle))
+        in_ram = min(sizes.hidden, limits.ram_bytes - profile.least_saved)
+        lacking = max(lacking, min(need + extra - memory.available, in_ram))
+    return _Option(0, tiles, lacking), reason
 
 
 def _fastest(

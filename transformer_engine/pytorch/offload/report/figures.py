@@ -39,8 +39,6 @@ class Totals:
     fetch_bytes_per_second: float | None = None
     stall_seconds: float = 0.0
     recompute_seconds: float = 0.0
-    disk_read_bytes: int = 0  # in a step
-    disk_written_bytes: int = 0
 
 
 def rows_of(layer: LayerState) -> Iterator[Row]:

@@ -40,6 +40,7 @@ class OffloadReport:
     _earlier_gradients_bytes: int = 0
     _left_alone: Sequence[str] = ()  # the systems that own some of the model's state
     _is_exact: bool | None = None  # None in a report from before tiles were tried
+    _disk: tuple[int, int] | None = None  # a step's reads and writes, if they were counted
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as JSON-ready data. Tensor names may change between releases."""
@@ -48,6 +49,7 @@ class OffloadReport:
             "device": self._device,
             **({} if self._layers is None else {"layers": list(self._layers)}),
             **asdict(self._totals),
+            **dict(zip(("disk_read_bytes", "disk_written_bytes"), self._disk or ())),
             **({} if self._is_exact is None else {"exact": self._is_exact}),
             **({} if self._memory is None else {"memory": asdict(self._memory)}),
             **({"left_alone": list(self._left_alone)} if self._left_alone else {}),
@@ -76,6 +78,10 @@ class OffloadReport:
         summary = table.summary_lines(
             self._totals, self._other_holders, self._visiting_bytes, self._memory
         )
+        if self._disk is not None and any(self._disk):
+            summary.append(
+                "disk      a step reads {} and writes {}".format(*map(format_bytes, self._disk))
+            )
         summary += [f"state     what {each} owns is left alone" for each in self._left_alone]
         if self._is_exact is False:
             summary.append("exact     no: tiles may have changed the rounding")
@@ -119,8 +125,6 @@ def make_report(
         fetch_bytes_per_second=speed(copies, outbound=False),
         stall_seconds=seconds_in(spans, Activity.STALL),
         recompute_seconds=seconds_in(spans, Activity.REPLAY),
-        disk_read_bytes=stores.meter.in_a_step.read,
-        disk_written_bytes=stores.meter.in_a_step.written,
     )
     return OffloadReport(
         str(resources.device.where),
@@ -136,6 +140,7 @@ def make_report(
         log.earlier_gradients_bytes,
         () if offloader is None else offloader.other_owners(),
         is_exact,
+        (stores.meter.in_a_step.read, stores.meter.in_a_step.written),
     )
 
 

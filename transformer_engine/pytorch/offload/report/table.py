@@ -65,11 +65,6 @@ def summary_lines(
         f"host      {size(totals.host_bytes)} in the pool, {size(totals.pinned_bytes)} pinned, "
         f"{size(totals.disk_bytes)} on disk",
     ]
-    if totals.disk_read_bytes or totals.disk_written_bytes:
-        lines.append(
-            f"disk      a step reads {size(totals.disk_read_bytes)} and writes "
-            f"{size(totals.disk_written_bytes)}"
-        )
     if totals.streamed_weight_bytes:
         lines.append(
             f"weights   {size(totals.streamed_weight_bytes)} offloaded, at most "

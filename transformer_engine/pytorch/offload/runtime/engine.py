@@ -190,7 +190,7 @@ class Engine:
     def report(self) -> OffloadReport:
         is_exact = self.fitting is None or self.fitting.trials.are_exact
         if self._latest is None:
-            return OffloadReport(_layers=self.layer_names, _is_exact=is_exact)
+            return OffloadReport(_layers=self.layer_names, _is_exact=is_exact, _disk=(0, 0))
         for log in self._latest.with_derived():
             audit(log, is_final=False)
         share, shared = self.manager.share_of(self), self.manager.notices
