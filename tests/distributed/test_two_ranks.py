@@ -461,7 +461,7 @@ def ddp_trains_with_all_its_state_away(accumulates=True, is_wrapped_first=False,
     wrapped = wrap(model.to(DEVICE)) if is_wrapped_first else None
     with state.all_away(model) as handle:
         assert_same(program(wrapped or wrap(model)), expected)
-        assert handle.report().to_dict()["streamed_weight_bytes"] == 10 * state.WEIGHT
+        assert handle.report().to_dict()["streamed_weight_bytes"] == 11 * state.WEIGHT
 
 
 def train_shards(model, make_optimizer, **policies):

@@ -95,7 +95,7 @@ def test_memory_budget_holds_for_a_stock_model(replays_pass):
     te.enable_offload(model, device="cuda", memory_budget="10GiB")
     train(model, steps=3)
     assert 7 * GIB < torch.cuda.max_memory_allocated() <= 10 * GIB
-    assert torch.cuda.max_memory_reserved() <= 13 * GIB
+    assert torch.cuda.max_memory_reserved() <= 14 * GIB  # with blocks for the embedding and head
 
 
 @pytest.mark.any_architecture

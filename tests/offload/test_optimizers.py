@@ -456,12 +456,13 @@ def test_a_read_that_fails_in_a_step_names_the_parameters_and_can_be_tried_again
     with all_away(model, host_budget=0):
         model(batch()).backward()
         before = on_host([(each, each.grad) for each in model.parameters()])
-        reads, read = iter(range(60)), os.preadv
+        sizes, read = [], os.preadv
 
         def failing(*args):
-            if next(reads, None) is None:
+            if sum(sizes) > 8 * WEIGHT:
                 raise OSError(5, "Input/output error")
-            return read(*args)
+            sizes.append(count := read(*args))
+            return count
 
         with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output") as info:
             patch.setattr(os, "preadv", failing)

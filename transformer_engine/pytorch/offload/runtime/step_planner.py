@@ -37,6 +37,7 @@ from .passes import carry_out
 from .step_inputs import Models, StepInputs, knowledge, unmade_state
 
 _ROOM_TO_START = 0.1  # of the memory: the first batch has to get as far as the first layer
+_WORTH_MOVING = 1.05  # times as much RAM as before, as when another program has ended
 _DOUBT = 64  # how many times too low a guess from the weights' shapes is taken to be, at worst
 
 
@@ -52,6 +53,7 @@ class StepPlanner:
         self._placement = Placement()
         self._lacking = 0.0  # the bytes that it was to free
         self._on_disk = ByKind()  # the part of those for which it had no RAM
+        self._in_ram = 0.0  # the rest
 
     def plan_arrival(self, model: Fitting, is_on_the_host: bool) -> None:
         """Places a model before any batch is known. A trainer may yet freeze some of it."""
@@ -191,14 +193,16 @@ class StepPlanner:
             for kind, nbytes, spilled in zip(ByKind._fields, away, on_disk)
             if spilled
         }
-        # RAM is not handed out for a shorter batch, only to be taken back for the next.
+        # RAM is handed out when there is more of it, and not when a shorter batch needs less.
+        in_ram = away.less(on_disk)
         lacks_ram = any(new > old for new, old in zip(on_disk, self._on_disk))
-        if not (parts or lacks_ram) and placement == self._placement:
+        has_more = any(self._on_disk) and sum(in_ram) > _WORTH_MOVING * self._in_ram
+        if not (parts or lacks_ram or has_more) and placement == self._placement:
             return self._queue.share_ram(self._queue.ram.limits)
         if placement != Placement():
             self._queue.device.synchronize()  # any stream may be using what is about to be freed
         buffers = next(iter(models)).offloader.resources.stores.host_buffers
-        nbytes = sum(away.less(on_disk)._replace(gradients=0, saved=0))  # which use the pool
+        nbytes = sum(in_ram._replace(gradients=0, saved=0))  # which use the pool
         buffers.reserve(nbytes)  # state comes late, when saved tensors could have all
         self._queue.ram.limits = limits
         self._optimizers.offload(placement.kept_state)
@@ -211,7 +215,7 @@ class StepPlanner:
         buffers.reserve(nbytes)
         self._queue.share_ram(limits)
         buffers.reserve(nbytes)
-        self._placement, self._on_disk = placement, on_disk
+        self._placement, self._on_disk, self._in_ram = placement, on_disk, sum(in_ram)
 
 
 def _parts(models: Models, placement: Placement) -> list[tuple[Fitting, Placement]]:
