@@ -95,7 +95,7 @@ def test_memory_budget_holds_for_a_stock_model(replays_pass):
     te.enable_offload(model, device="cuda", memory_budget="10GiB")
     train(model, steps=3)
     assert 7 * GIB < torch.cuda.max_memory_allocated() <= 10 * GIB
-    assert torch.cuda.max_memory_reserved() <= 14 * GIB  # with blocks for the embedding and head
+    assert torch.cuda.max_memory_reserved() <= 13 * GIB
 
 
 @pytest.mark.any_architecture
@@ -106,3 +106,28 @@ def test_a_stock_model_trains_within_a_memory_fraction(limit_the_process, replay
     train(model, steps=3)
     assert torch.cuda.max_memory_reserved() <= 12 * GIB
     assert handle.report().to_dict()["memory"]["streamed_optimizer_bytes"] > 0
+
+
+@pytest.mark.any_architecture
+def test_adapters_train_whole_layers_of_a_70b_once_the_embedding_and_head_have_left(
+    limit_the_process, plenty_of_host_memory
+):
+    transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(num_hidden_layers=4, **sizes, **heads)
+        )
+    model = model.bfloat16().to_empty(device="cpu")
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    limit_the_process(23 * GIB)
+    handle = te.enable_offload(model, device="cuda")
+    ids, reports = torch.zeros(8, 2048, dtype=torch.long, device="cuda"), []
+    for _ in range(4):
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        reports.append(handle.report().to_dict())
+    assert all(report["streamed_weight_bytes"] > 10 * GIB for report in reports)
+    assert not reports[0]["memory"]["tiles_layers"]  # fragmentation may call for them later

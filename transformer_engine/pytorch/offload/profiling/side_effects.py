@@ -134,7 +134,10 @@ def _is_trusted(module: Any) -> bool:
     That includes whichever package supplies torch's streams, which C++ that cannot raise calls.
     """
     package, runtime = (str(m).partition(".")[0] for m in (module, torch.cuda.Stream.__module__))
-    return package in _TRUSTED or package == runtime or str(module).startswith(_OURS)
+    is_generated = package.startswith("namedtuple_")  # by the standard library, as torch 2.11 runs
+    return (
+        package in _TRUSTED or package == runtime or is_generated or str(module).startswith(_OURS)
+    )
 
 
 def _has_only_attributes(value: Any) -> bool:
