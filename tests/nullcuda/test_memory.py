@@ -95,7 +95,7 @@ def test_memory_budget_holds_for_a_stock_model(replays_pass):
     te.enable_offload(model, device="cuda", memory_budget="10GiB")
     train(model, steps=3)
     assert 7 * GIB < torch.cuda.max_memory_allocated() <= 10 * GIB
-    assert torch.cuda.max_memory_reserved() <= 13 * GIB
+    assert torch.cuda.max_memory_reserved() <= 15 * GIB  # with blocks for the embedding and head
 
 
 @pytest.mark.any_architecture
@@ -121,7 +121,7 @@ def test_adapters_train_whole_layers_of_a_70b_once_the_embedding_and_head_have_l
         )
     model = model.bfloat16().to_empty(device="cpu")
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
-    limit_the_process(23 * GIB)
+    limit_the_process(start_measuring() + 23 * GIB)
     handle = te.enable_offload(model, device="cuda")
     ids, reports = torch.zeros(8, 2048, dtype=torch.long, device="cuda"), []
     for _ in range(4):

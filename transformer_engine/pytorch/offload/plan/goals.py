@@ -9,7 +9,7 @@ from ....common.sizes import GIB, Share, format_bytes, parse_amount, split_amoun
 from . import planner
 from .records import ActivationLimit, Bandwidth, LayerRecord, Plan
 
-_SLIGHT_GAIN = 0.008  # of the layers' time, for which no RAM is taken: about 1% of a step at most
+_SLIGHT_GAIN = 0.007  # of the layers' time, for which no RAM is taken: about 1% of a step at most
 _SLIGHT_RAM = GIB  # which is not worth a search
 _HALVINGS = 3
 

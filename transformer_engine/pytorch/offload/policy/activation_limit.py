@@ -35,6 +35,7 @@ class ActivationLimiter:
         self.observed: MemoryObservation | None = None  # in this step
         self.latest_needs = 0, 0, 0  # the working memory of forward, the loss and backward
         self.static = 0
+        self.has_new_placement = False  # in the latest pass, which changes what layers prefetch
         self.has_run_out = False  # of memory, in the latest pass
         self.is_cautious = False  # the pass before the latest did
         self._unexpected_oom = False  # that pass should have fitted, by its working memory
@@ -185,7 +186,8 @@ class ActivationLimiter:
             if self._planned is not None:
                 needs, forecast = self._planned
                 seen = seen.at_worst() if self._unexpected_oom else seen
-                needs.record(seen, forecast.scale, forecast.last_scale)
+                for _ in range(1 + self.has_new_placement):  # so that the earlier one is forgotten
+                    needs.record(seen, forecast.scale, forecast.last_scale)
 
     def known_peak(self) -> float:
         """Returns what the latest pass has surely had. The allocator's peak may be older."""

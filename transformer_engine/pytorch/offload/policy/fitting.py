@@ -141,6 +141,7 @@ class Fitting:
         if (plan.decisions, profile.source) != (self.plan.decisions, self.profile.source):
             name = type(self.offloader.model.module).__name__
             logger.info(step_text.describe(name, memory, profile, plan))
+        self._limiter.has_new_placement = plan.placement[:3] != self.plan.placement[:3]
         self.plan, self.profile, self.tiles_loss, self.spared_bytes = plan, profile, False, 0
         self.lacked = max(plan.lacking, self.lacked[0] * (self.lacked[1] == knowledge)), knowledge
 

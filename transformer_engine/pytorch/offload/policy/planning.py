@@ -20,6 +20,7 @@ _LEAST_PREFETCH_SHARE = 0.05
 _HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
 _HOST_BITS = 8
 _DISK_SECONDS_PER_BYTE = 1 / DISK_WRITE + 1 / DISK_READ  # at best: a trial sees only its cache
+_WEAR = 4  # how many times a spill's time counts, since writes in every pass use up a drive
 
 
 class Decision(NamedTuple):
@@ -118,13 +119,13 @@ class PlanBook:
         plan = self._goal.plan(layers, link, room)
         if host_bytes == math.inf:
             return plan
-        link = link._replace(disk_seconds_per_byte=_DISK_SECONDS_PER_BYTE)
+        link = link._replace(disk_seconds_per_byte=_WEAR * _DISK_SECONDS_PER_BYTE)
         if plan.offloaded_bytes > host_bytes:
             link = link._replace(host_bytes=host_bytes)
             plan = self._goal.plan(layers, link, room)
         if plan.offloaded_bytes > host_bytes:
             disk = self._resources.measure_disk()
-            seconds = max(disk.seconds_per_byte, _DISK_SECONDS_PER_BYTE)
+            seconds = _WEAR * max(disk.seconds_per_byte, _DISK_SECONDS_PER_BYTE)
             link = link._replace(disk_seconds_per_byte=seconds, disk_bytes=disk.room / passes)
             return self._goal.plan(layers, link, room)
         return self._goal.with_less_ram(plan, layers, link, room)

@@ -13,7 +13,7 @@ from ..platform.device import Copy, CudaDevice, Lane, Mark, Stream
 from .pinned import Block, PinnedMemory
 from .ranges import ALIGNMENT, Range, Ranges, aligned
 
-_GROWTH_SHARE = 64  # grow by at least this fraction of the pool, so that blocks stay few
+_GROWTH_SHARE = 128  # grow by at least this fraction of the pool, so that blocks stay few
 _WORTH_TRIMMING = 0.1  # of the pool
 _MOST_KNOWN_PIECES = 4096
 _REGRET = 8  # how many times longer it waits to shrink, each time that it has had to grow again
