@@ -17,7 +17,7 @@ import simcuda
 import stock
 import torch
 import transformers
-from desktop import GIB, RTX_4090
+from desktop import GIB
 from torch import Tensor, nn
 
 import transformer_engine.pytorch as te
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048, help="in each row that is trained on")
     parser.add_argument("--prompt", type=int, default=512, help="tokens in each row's cache")
     args = parser.parse_args()
-    simcuda.configure(RTX_4090)
+    simcuda.configure(simcuda.PROFILES["rtx-4090"])
     os.environ["NVTE_OFFLOAD_HOST_BUDGET"] = "52GiB"
     teacher = build(args.model, lora=False) if args.case == "teacher" else None
     model = build(args.model if teacher is None else args.student, lora=True)

@@ -12,6 +12,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.offload.state import WEIGHT, Deep, all_away, batch, on_host
 from tests.support import DEVICE, MIB, assert_same
+from transformer_engine.pytorch.offload.params import origin
 
 DEPTH = 6
 
@@ -108,6 +109,16 @@ def test_a_weight_that_is_written_later_gets_a_place_of_its_own(write, tmp_path,
             WRITES[write](model.weight())
         loaded.check_steps()
         assert sum(written) == WEIGHT and loaded.path.read_bytes() == loaded.contents
+
+
+@pytest.mark.parametrize("write", ["in place", "through data"])
+def test_a_write_that_is_seen_is_kept_though_the_checksum_misses_it(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(origin.Origin, "has_the_values_of", lambda *_: True)
+    loaded = Loaded(tmp_path)
+    with all_away(loaded.model, host_budget=0):
+        for model in (loaded.model, loaded.plain):
+            WRITES[write](model.weight())
+        loaded.check_steps()
 
 
 def test_trained_weights_leave_their_file_as_it_was(tmp_path):

@@ -103,7 +103,7 @@ class OffloadedParam:
             if (tensor := self.tensor) is None:
                 return 0
             if (version := tensor_state.version(tensor)) != self._seen_version:
-                self.handle.record_write()
+                self.handle.record_known_write()
                 self._seen_version = version
             return math.inf if self.open_to is not None else self._shows(storage)
 

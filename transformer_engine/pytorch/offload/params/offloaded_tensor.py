@@ -377,7 +377,7 @@ def _run_on_the_device(
 ) -> Any:
     real = {id(tensor): tensor.handle.tensor(tensor.geometry) for tensor in tensors}
     for tensor in _written(operator, args, kwargs):
-        tensor.handle.record_write()
+        tensor.handle.record_known_write()
         if tensor.on_write is not None:
             tensor.on_write()
     args, kwargs = private.tree_map_only(OffloadedTensor, lambda t: real[id(t)], (args, kwargs))

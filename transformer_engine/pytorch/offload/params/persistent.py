@@ -185,6 +185,11 @@ class PersistentHandle(Handle):
             self.share_with(self._resources.device.stream())
             self.stored, self._postponed, self._checksum = None, (), None
 
+    def record_known_write(self) -> None:
+        """Does that for a write that has been seen, which no checksum has a say in."""
+        self.record_write()
+        self.origin = None
+
     def open_to_its_layer(self) -> None:
         """Prepares for code that may write it unseen. See Note [Unseen writes to weights]."""
         if self._is_written_unseen:

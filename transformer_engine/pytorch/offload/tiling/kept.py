@@ -61,16 +61,16 @@ class KeptTensors(optimizer_calls.OptimizerWatcher):
         self._keep_all(False)
 
     @unobserved
-    def _keep_all(self, only_if_hooked: bool) -> None:
+    def _keep_all(self, is_before_backward: bool) -> None:
         if autograd_state.backward_id() is not None:
             return
         with private.no_torch_function():
             for scope in [each for each in self._scopes.alive() if not each.is_open]:
                 for tensor in scope.alive():
                     sources = state_of(tensor).sources_to_be_updated()
-                    if sources and (not only_if_hooked or any(map(_is_hooked, sources))):
+                    if sources and (not is_before_backward or any(map(_is_hooked, sources))):
                         keep_values(tensor)
-                    for source in state_of(tensor).sources.values() if only_if_hooked else ():
+                    for source in state_of(tensor).sources.values() if is_before_backward else ():
                         source.let_go_of_a_weight()
             edits.settle_all()
 
