@@ -430,6 +430,25 @@ def test_an_interrupt_anywhere_in_a_step_loses_nothing_and_says_how_far_it_got()
     assert len(counts) > 5
 
 
+def test_a_large_last_weight_is_stepped_early_and_the_note_says_so(monkeypatch):
+    def program(model):
+        weights = [each for each in model.parameters() if each.dim() == 2]
+        optimizers.append(optim.AdamW(weights))
+        return train(model, optimizers[-1])
+
+    optimizers, model = [], Deep()
+    monkeypatch.setattr(
+        "transformer_engine.pytorch.offload.params.optimizers._TOO_LARGE_TO_BE_LAST", 0
+    )
+    check_state(program)
+    with all_away(model, host_budget=0), monkeypatch.context() as patch:
+        program(model)
+        patch.setattr(os, "preadv", lambda *_: 0)
+        with pytest.raises(OSError) as caught:
+            optimizers[-1].step()
+    assert "The last, layers.4.mlp" in caught.value.__notes__[0]
+
+
 def test_a_disk_that_fails_in_a_step_loses_nothing(monkeypatch):
     def program(model):
         optimizer = optim.AdamW(model.parameters())

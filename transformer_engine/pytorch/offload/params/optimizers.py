@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
+from ....common.sizes import GIB
 from ..._torch import compiled_calls, loading, optimizer_calls, private
 from ..platform.notices import add_note
 from ..platform.threads import LOCK, exclusive
@@ -31,6 +32,7 @@ from .state_slots import Slot, slots_at, slots_in, slots_inside
 from .transfer_queue import TransferQueue
 
 _TENSORS_FOR_A_PARAMETER = 4  # itself, its gradient and two moments
+_TOO_LARGE_TO_BE_LAST = 2 * GIB  # of a weight with its gradient and its state
 _TEMPORARIES = 2  # of the weights' size, that a step may make
 _OPERANDS = 3  # that a step which is not in slices prefetches, beside its own temporaries
 
@@ -328,6 +330,11 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
                 unmade += 0 if optimizer.state.get(parameter) else state
                 nbytes = 2 * parameter.nbytes + state  # with its gradient
                 items.append(((group, parameter), _needs(optimizer, step, parameter), nbytes))
+        # The next forward waits for the last slice to be sent back, so that is not to be a head.
+        early = None
+        if items and not unmade and items[-1][2] > _TOO_LARGE_TO_BE_LAST:
+            early = len(items) // 2
+            items.insert(early, items.pop())
         to_come = min(unmade, max(0, self._room))
         queue, done, begun = self._queue, 0, 0
         outer_thread = queue.scheduled_thread  # it may be stepping inside backward
@@ -350,7 +357,7 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
             modules = [model.offloader.model.module for model in self.models.alive()]
             names = {id(p): name for module in modules for name, p in module.named_parameters()}
             listed = [names.get(id(p), f"number {n}") for n, ((_, p), *_) in enumerate(items)]
-            add_note(error, _progress(listed, done, begun))
+            add_note(error, _progress(listed, done, begun, early))
             raise
         finally:
             queue.scheduled_thread = outer_thread
@@ -403,7 +410,7 @@ def _groups(members: Sequence[tuple[dict[str, Any], nn.Parameter]]) -> list[dict
     return list(groups.values())
 
 
-def _progress(names: Sequence[str], done: int, begun: int) -> str:
+def _progress(names: Sequence[str], done: int, begun: int, early: int | None) -> str:
     def span(some: Sequence[str]) -> str:
         return (
             " and ".join(some) if len(some) < 3 else f"the {len(some)} from {some[0]} to {some[-1]}"
@@ -419,4 +426,6 @@ def _progress(names: Sequence[str], done: int, begun: int) -> str:
         "transformer_engine: the optimizer's step stopped midway. No weight, gradient or state was "
         "lost. Of the parameters with gradients, in the optimizer's order:"
     )
+    if early is not None:
+        lines.append(f"  The last, {names[early]}, was taken just after {names[early - 1]}")
     return "\n".join([heading, *lines])

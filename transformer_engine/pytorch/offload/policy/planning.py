@@ -17,7 +17,7 @@ from ..tensors.resources import DeviceResources
 
 _REMEMBERED = 256  # plans, and sizes of batch
 _LEAST_PREFETCH_SHARE = 0.05
-_HOST_SHARE = 0.98  # a tensor in the pool takes whole pages
+_HOST_SHARE = 0.95  # the pool grows in steps, and a tensor there takes whole pages
 _HOST_BITS = 8
 _DISK_SECONDS_PER_BYTE = 1 / DISK_WRITE + 1 / DISK_READ  # at best: a trial sees only its cache
 _WEAR = 4  # how many times a spill's time counts, since writes in every pass use up a drive
