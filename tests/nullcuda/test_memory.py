@@ -89,13 +89,13 @@ def train(model, steps, tokens=16 * 1024):
         optimizer.zero_grad()
 
 
-def test_memory_budget_holds_for_a_stock_model(replays_pass):
+def test_memory_budget_holds_for_a_stock_model(limit_the_process, replays_pass):
     """Its weights, gradients and moments come to 14 GiB, and its logits in float32 to 8."""
     model = stock_llama(4)
+    limit_the_process(13 * GIB)  # a budget does not limit the allocator's cache
     te.enable_offload(model, device="cuda", memory_budget="10GiB")
     train(model, steps=3)
     assert 7 * GIB < torch.cuda.max_memory_allocated() <= 10 * GIB
-    assert torch.cuda.max_memory_reserved() <= 15 * GIB  # with blocks for the embedding and head
 
 
 @pytest.mark.any_architecture
