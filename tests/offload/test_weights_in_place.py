@@ -1,10 +1,16 @@
 """Weights are read from their checkpoint, which is never copied, changed or taken on trust."""
 
 import copy
+import errno
 import gc
 import os
+import pickle
+import shutil
+import subprocess
+import threading
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -51,9 +57,14 @@ class Loaded:
         assert_same(*results)
 
     def write_in_place(self):
-        with self.path.open("r+b") as file:
-            file.seek(len(self.contents) // 2)
-            file.write(bytes(WEIGHT))
+        """Has another process do it, of which this one hears nothing."""
+        where = f"bs={WEIGHT}", "count=1", f"seek={len(self.contents) // 2 // WEIGHT}"
+        subprocess.run(
+            ["dd", "if=/dev/zero", f"of={self.path}", "conv=notrunc", *where], check=True
+        )
+
+    def cut_short(self):
+        subprocess.run(["truncate", "--size=1000", self.path], check=True)
 
 
 @pytest.fixture
@@ -156,7 +167,7 @@ def test_the_old_weights_outlast_their_name(change, is_early, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["written", "written with its time set back", "cut short"])
-def test_a_file_that_is_changed_in_place_gives_an_error_and_no_other_weights(change, tmp_path):
+def test_a_file_that_another_process_changes_gives_an_error_and_no_other_weights(change, tmp_path):
     loaded = Loaded(tmp_path)
     for parameter in loaded.model.parameters():
         if parameter.requires_grad:  # which the CPU would go on reading from the mapping
@@ -164,7 +175,7 @@ def test_a_file_that_is_changed_in_place_gives_an_error_and_no_other_weights(cha
     with pytest.raises(OSError, match="overwritten"), all_away(loaded.model, host_budget=0):
         loaded.check_steps()
         before = loaded.path.stat()
-        os.truncate(loaded.path, 1000) if change == "cut short" else loaded.write_in_place()
+        loaded.cut_short() if change == "cut short" else loaded.write_in_place()
         if "time" in change:
             os.utime(loaded.path, ns=(before.st_atime_ns, before.st_mtime_ns))
         for _ in range(2):
@@ -192,6 +203,89 @@ def test_a_model_may_be_saved_over_its_own_checkpoint(name, tmp_path):
         saved = (torch.load if is_torchs else safetensors.torch.load_file)(loaded.path)
         assert_same(dict(on_host(saved)), dict(sorted(on_host(loaded.plain.state_dict()).items())))
         loaded.check_steps()
+
+
+def save_to_an_open_file(model, path):
+    with open(path, "wb") as file:
+        torch.save(model.state_dict(), file)
+
+
+def pickle_to(model, path):
+    with path.open("wb") as file:
+        pickle.dump(model.state_dict(), file)
+
+
+def copy_over(model, path):
+    path.with_suffix(".other").write_bytes(b"something else")
+    shutil.copy(path.with_suffix(".other"), path)
+
+
+def through_a_link(model, path):
+    path.with_suffix(".link").symlink_to(path)
+    path.with_suffix(".link").write_text("")
+
+
+def on_a_thread(model, path):
+    thread = threading.Thread(target=path.write_bytes, args=[b""])
+    thread.start()
+    thread.join()
+
+
+def through_a_mapping(model, path):
+    numpy.memmap(path, mode="r+")[:] = 0
+
+
+OVERWRITES = {
+    "an open file": save_to_an_open_file,
+    "the old format": lambda model, path: torch.save(
+        model.state_dict(), path, _use_new_zipfile_serialization=False
+    ),
+    "something else saved": lambda model, path: torch.save(torch.ones(3), path),
+    "pickle": pickle_to,
+    "a copy": copy_over,
+    "a link": through_a_link,
+    "a thread": on_a_thread,
+    "a mapping": through_a_mapping,
+    "a descriptor": lambda model, path: os.close(os.open(bytes(path), os.O_WRONLY | os.O_TRUNC)),
+    "truncate": lambda model, path: os.truncate(path, 1000),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("overwrite", OVERWRITES)
+def test_no_write_by_this_process_loses_a_weight(overwrite, has_run, tmp_path):
+    loaded = Loaded(tmp_path, "weights.pt")
+    with all_away(loaded.model, host_budget=0):
+        if has_run:
+            loaded.check_steps()
+        OVERWRITES[overwrite](loaded.model, loaded.path)
+        if overwrite in ("an open file", "the old format"):
+            assert_same(on_host(torch.load(loaded.path)), on_host(loaded.plain.state_dict()))
+        loaded.check_steps()
+    assert_same(on_host(loaded.model.state_dict()), on_host(loaded.plain.state_dict()))
+
+
+@pytest.mark.cuda
+def test_the_file_is_not_opened_while_its_weights_cannot_be_read(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "a bad sector")
+
+    loaded = Loaded(tmp_path, "weights.pt")
+    with all_away(loaded.model, host_budget=0):
+        with monkeypatch.context() as patched, pytest.raises(OSError, match="bad sector"):
+            patched.setattr(os, "preadv", fail)
+            save_to_an_open_file(loaded.model, loaded.path)
+        assert loaded.path.read_bytes() == loaded.contents
+        loaded.check_steps()
+
+
+def test_reading_the_file_or_writing_another_copies_nothing(tmp_path, written):
+    loaded = Loaded(tmp_path)
+    with all_away(loaded.model, host_budget=0):
+        shutil.copy(loaded.path, tmp_path / "backup")
+        loaded.check_steps()
+        assert written == []
 
 
 def test_removing_it_closes_the_file(tmp_path):

@@ -1,7 +1,6 @@
 """Prefetches a device's persistent storages ahead of their use, and evicts them after it."""
 
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -11,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ....common.sizes import MIB
+from ..._torch import file_writes
 from ..platform.device import Device
 from ..platform.threads import LOCK, exclusive
 from ..platform.views import View
 from ..platform.weak import WeakList
+from ..stores.checkpoints import CheckpointFile
 from ..tensors.handle import State
 from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
@@ -53,6 +54,7 @@ class TransferQueue:
         self._present: dict[int, weakref.ref[PersistentHandle]] = {}  # the latest to be used last
         self._wanted: dict[object, Sequence[PersistentHandle]] = {}  # by who wants them
         self._displaced: WeakList[PersistentHandle] = WeakList()  # which the plan would keep
+        self._checkpoints: WeakList[CheckpointFile] = WeakList()
         self.ram = RamShares(functools.partial(_alive, self._all))
 
     def adopt(
@@ -209,11 +211,24 @@ class TransferQueue:
             self.record_present(handle)
             self.evict_unused()
 
+    def watch(self, checkpoint: CheckpointFile) -> None:
+        """Has ``before_overwriting`` called for a file that weights are read from."""
+        self._checkpoints.add(checkpoint)
+        file_writes.watch(self)
+
+    def before_overwriting(self, file: file_writes.File) -> None:
+        """Gives the weights that are read from this file places of their own.
+
+        Any thread may call it for any file, so only one of ours has it wait for ``LOCK``.
+        """
+        for checkpoint in self._checkpoints.alive():
+            if checkpoint.is_at(file):
+                self._leave(checkpoint)
+
     @exclusive
-    def before_overwriting(self, path: str | os.PathLike[str]) -> None:
-        """Gives the weights that are read from this file places of their own."""
+    def _leave(self, checkpoint: CheckpointFile) -> None:
         for handle in self.handles():
-            if handle.origin is not None and handle.origin.stored.file.is_at(path):
+            if handle.origin is not None and handle.origin.stored.file is checkpoint:
                 handle.leave_origin()
                 self.evict_unused()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..._torch import private, saving
+from ..._torch import private
 from ..platform.settings import SMALLEST_MOVED
 from ..platform.views import View, has_plain_storage, inner_tensors, is_a_record
 from ..stores.checkpoints import CheckpointFile, InCheckpoint
@@ -100,7 +100,7 @@ def start_in_place(
     for weight, file, offset in checkpoint_places(weights, resources):
         stored = InCheckpoint(resources.stores.mover, file, offset)
         origin = Origin(stored, weight.nbytes, resources.device)
-        saving.watch(queue)
+        queue.watch(file)
         handle = PersistentHandle.in_checkpoint(resources, origin, weight.nbytes)
         queue.add(handle)
         guard.put_under_guard(weight, handle).give_up_own_memory()

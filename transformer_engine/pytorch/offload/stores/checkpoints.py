@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ....common import mappings
+from ..._torch.file_writes import File
 from ..platform.device import Stream
 from .files import UnbufferedFile
 from .mover import DiskTransfer, FileExtent, Mover
@@ -61,9 +62,9 @@ class CheckpointFile(UnbufferedFile):
             self._stamp = now
         return True
 
-    def is_at(self, path: str | os.PathLike[str]) -> bool:
-        with contextlib.suppress(OSError):
-            return os.path.samestat(os.stat(path), os.fstat(self._descriptor))
+    def is_at(self, file: File) -> bool:
+        with contextlib.suppress(OSError, ValueError):  # which whoever opens it will hear of
+            return os.path.samestat(os.stat(file), os.fstat(self._descriptor))
         return False
 
     def _take_stamp(self) -> _Stamp:
