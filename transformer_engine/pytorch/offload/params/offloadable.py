@@ -24,11 +24,13 @@ class OffloadableParams(NamedTuple):
     with_gradients: list[list[nn.Parameter]]
     stepped: list[nn.Parameter]  # in or outside the layers, whose optimizer state may be offloaded
 
-    def sizes(self) -> OffloadableBytes:
+    def sizes(self, outside: Sequence[nn.Parameter] = ()) -> OffloadableBytes:
         frozen, trained, gradients = (
             [sum(map(nbytes_of, layer)) for layer in kind] for kind in self[:3]
         )
-        return OffloadableBytes(frozen, trained, gradients, 0, sum(map(nbytes_of, self.stepped)))
+        others = self.stepped, outside, [weight for weight in outside if weight.requires_grad]
+        stepped, whole, its_gradients = (sum(map(nbytes_of, each)) for each in others)
+        return OffloadableBytes(frozen, trained, gradients, 0, stepped, whole, its_gradients)
 
 
 def find(
@@ -51,6 +53,17 @@ def find(
             p for p in model.parameters() if _is_trained(p) and id(p) not in owners
         )
     return found
+
+
+def find_outside(
+    model: nn.Module, layers: Sequence[nn.Module], where: torch.device, may_copy: bool
+) -> list[nn.Parameter]:
+    """Returns the weights that could leave, and belong to no layer or module that holds one."""
+    whole, chosen = find(model, [model], where, may_copy), set(layers)
+    inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    above = (each for each in model.modules() if not chosen.isdisjoint(each.modules()))
+    inside.update(id(parameter) for each in above for parameter in each.parameters(recurse=False))
+    return [each for each in whole.frozen[0] + whole.trained[0] if id(each) not in inside]
 
 
 def but_for_embeddings(weights: Sequence[nn.Parameter], model: nn.Module) -> list[nn.Parameter]:

@@ -22,7 +22,7 @@ from .step_records import (
     StepProfile,
 )
 from .step_text import size_text
-from .step_time import Speeds, StepLayout, step_seconds
+from .step_time import Speeds, StepLayout, step_time
 
 _AMOUNTS = 32  # of offloaded state, that are compared
 _LEAST_GAIN = 0.01  # of a step, for offloading a device's worth more than has to be
@@ -50,7 +50,7 @@ def plan_step(memory: MemoryEstimate, profile: StepProfile, limits: StepLimits) 
     if limits.may_offload_state and not keeps:
         (seconds, tiles, lacking), reason = _choose(memory, profile, limits)
     placement, freed = place(sizes, max(lacking, limits.least_offloaded))
-    layout = _layout(free, profile, limits, tiles, placement, freed)
+    layout = step_layout(free, profile, limits, tiles, placement, freed)
     freed -= min(freed, profile.idle_in_use) if placement.idle_outside or not profile.trains else 0
     # An optimizer's step that is not in slices works in twice as much.
     spare = free + freed - max(tiled if tiles else whole, 2 * least)
@@ -107,11 +107,11 @@ def _fastest(
     options, most_read = [], math.inf
     for lacking in (least, *(each for each in more if each > least)):
         placement, freed = place(sizes, lacking)
-        layout = _layout(memory.available, profile, limits, tiles, placement, freed)
+        layout = step_layout(memory.available, profile, limits, tiles, placement, freed)
         most_read = layout.on_disk.frozen if lacking == least else most_read
         if layout.on_disk.frozen <= most_read:
             price = 1 + _LEAST_GAIN * freed / max(1, memory.usable)
-            seconds = price * step_seconds(profile.work, layout, speeds)
+            seconds = price * sum(step_time(profile.work, layout, speeds))
             options.append(_Option(seconds + _LEAST_SECONDS * (lacking > least), tiles, lacking))
     return min(options)
 
@@ -140,7 +140,7 @@ def _least_lacking(
     return lacking
 
 
-def _layout(
+def step_layout(
     free: int,
     profile: StepProfile,
     limits: StepLimits,
@@ -148,6 +148,7 @@ def _layout(
     placement: Placement,
     freed: int,
 ) -> StepLayout:
+    """Returns where the bytes lie under a placement that adds ``freed`` to the ``free`` ones."""
     available = free + freed
     room = max(0, available - (profile.need(tiles) if tiles else profile.layer_peak))
     sure = max(0, available - max(profile.need(tiles), profile.least_room, profile.least_loss))

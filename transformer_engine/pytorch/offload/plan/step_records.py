@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .placement import ByKind, OffloadableBytes, Placement
 from .step_time import Speeds, Work
 
+LEAST_MARGIN = 0.1  # of the device, for fragmentation and for libraries that allocate on their own
+BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
 SAFETY = 1.15  # on the layers' figures, which a plan needs some memory beside
 WEIGHT_COPIES = 4  # of the largest, that its new gradient or its optimizer's step works in
 TILED_COPIES = 24  # of its input, that a layer in tiles is taken to need

@@ -3,6 +3,7 @@
 It is much coarser than ``cost_model``, since it has to answer before any layer has run.
 """
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from .placement import ByKind
@@ -21,11 +22,13 @@ _TILE_SECONDS = 0.01  # that the host takes over one tile, forward and backward
 
 
 class Speeds(NamedTuple):
-    """The seconds that the untouched layers take in one pass, and the link's bytes per second."""
+    """The seconds that the untouched layers take in one pass, and the copies' bytes per second."""
 
     forward: float
     backward: float
     link: float
+    disk_read: float = DISK_READ
+    disk_write: float = DISK_WRITE
 
     @classmethod
     def guess(cls, flops: float, trains_weights: bool) -> "Speeds":
@@ -56,29 +59,51 @@ class Work(NamedTuple):
     trains: bool
 
 
-def step_seconds(work: Work, layout: StepLayout, speeds: Speeds) -> float:
-    """Copies and reads hide behind the layers as far as those last. Writes to the disk never do."""
+class StepTime(NamedTuple):
+    """The seconds of one step, by what they are spent on."""
+
+    computing: float  # as the untouched model would
+    recomputing: float  # or running in tiles
+    link: float  # waiting for it
+    disk: float  # likewise
+
+
+def step_time(
+    work: Work, layout: StepLayout, speeds: Speeds, recomputing: float | None = None
+) -> StepTime:
+    """Copies and reads hide behind the layers as far as those last. Writes to the disk never do.
+
+    ``recomputing`` is its seconds in one pass, if the saved tensors have had a plan of their own.
+    """
     away, on_disk, link = layout.off_the_device, layout.on_disk, speeds.link
     weights, read = away.frozen + away.trained, on_disk.frozen + on_disk.trained
     tiles = _TILES * work.layers * _TILE_SECONDS * layout.in_tiles
-    forward = max(speeds.forward, weights / link, read / DISK_READ, tiles / 2)
+    forward = _overlapped(speeds.forward, tiles / 2, weights / link, read / speeds.disk_read)
     if not work.trains:
         return forward
     fetched = weights + away.gradients * (1 - 1 / work.passes)
     written = on_disk.gradients + on_disk.saved
-    computed = speeds.backward + _recomputing(work, layout, speeds, forward, fetched)
-    backward = max(
-        computed,
-        (fetched + away.saved) / link,
-        away.gradients / link,
-        (read + written) / DISK_READ,
-        tiles / 2,
+    if recomputing is None:
+        recomputing = _recomputing(work, layout, speeds, sum(forward), fetched)
+    backward = _overlapped(
+        speeds.backward,
+        max(speeds.backward + recomputing, tiles / 2),
+        max(fetched + away.saved, away.gradients) / link,
+        (read + written) / speeds.disk_read,
     )
+    unhidden = 2 * (layout.outside + _UNHIDDEN * fetched)
+    waits = StepTime(0, 0, unhidden / link, written / speeds.disk_write)
     stepped = on_disk.trained + on_disk.state
-    optimizer = (away.gradients + away.trained + away.state) / link
-    optimizer += (stepped + on_disk.gradients) / DISK_READ + stepped / DISK_WRITE
-    waits = 2 * (layout.outside + _UNHIDDEN * fetched) / link + written / DISK_WRITE
-    return work.passes * (forward + backward + waits) + optimizer
+    on_the_disk = (stepped + on_disk.gradients) / speeds.disk_read + stepped / speeds.disk_write
+    optimizer = StepTime(0, 0, (away.gradients + away.trained + away.state) / link, on_the_disk)
+    parts = zip(optimizer, forward, backward, waits)
+    return StepTime(*(once + work.passes * sum(in_a_pass) for once, *in_a_pass in parts))
+
+
+def _overlapped(*seconds: float) -> StepTime:
+    """Takes the lengths of work that runs side by side, and charges each for what it adds."""
+    ends = list(accumulate(seconds, max))
+    return StepTime(*(end - start for start, end in zip([0, *ends], ends)))
 
 
 def _recomputing(

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from ..plan.step_records import MemoryEstimate
+from ..plan.step_records import LEAST_MARGIN, MemoryEstimate
 from ..platform.device import Device, Usage
 from .inventory import Census
 
-_LEAST_MARGIN = 0.1  # of the device, for fragmentation and for libraries that allocate on their own
 _FRAGMENTATION_FACTOR = 1.5  # the next pass may fare worse than any so far
 _PASSES_REMEMBERED = 64
 _SLACK = 0.05  # of what a limit leaves free, for steps that differ from those measured
@@ -71,14 +70,14 @@ class MemoryModel:
 
     def margin(self, capacity: int) -> int:
         """Returns its bytes. One failure may be chance, and each later one doubles the extra."""
-        least = _LEAST_MARGIN * capacity
+        least = LEAST_MARGIN * capacity
         for_failures = least * 2 ** (self._failures - 2) if self._failures > 1 else 0
         return int(max(least, _FRAGMENTATION_FACTOR * max(self._stranded)) + for_failures)
 
     def fragmented_bytes(self, capacity: int) -> int:
         """Returns the most that has lately been free but in pieces, if that widens the margin."""
         stranded = max(self._stranded)
-        return stranded if stranded > _LEAST_MARGIN * capacity else 0
+        return stranded if stranded > LEAST_MARGIN * capacity else 0
 
     def begin_pass(self, static: int) -> None:
         self._static = static

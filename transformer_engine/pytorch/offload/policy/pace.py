@@ -49,5 +49,5 @@ class Pace:
                 self._speeds = Speeds(forward, backward, min(link.offload, link.prefetch))
         if self._speeds is None:
             return None
-        scale, (forward, backward, speed) = input_bytes / self._input_bytes, self._speeds
-        return Speeds(scale * forward, scale * backward, speed)
+        scale, speeds = input_bytes / self._input_bytes, self._speeds
+        return speeds._replace(forward=scale * speeds.forward, backward=scale * speeds.backward)

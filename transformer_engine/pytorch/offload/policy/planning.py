@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ..plan import planner
 from ..plan.goals import Goal
 from ..plan.records import ActivationLimit, LayerRecord, Plan
+from ..plan.saved_tensors import HOST_SHARE, beside_the_weights, plan_saved
 from ..plan.step_text import size_text
-from ..plan.step_time import DISK_READ, DISK_WRITE
 from ..platform.notices import log
 from ..profiling.prediction import Forecast, ForecastKey
 from ..profiling.profile import Profile
@@ -16,11 +16,7 @@ from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
 
 _REMEMBERED = 256  # plans, and sizes of batch
-_LEAST_PREFETCH_SHARE = 0.05
-_HOST_SHARE = 0.95  # the pool grows in steps, and a tensor there takes whole pages
 _HOST_BITS = 8
-_DISK_SECONDS_PER_BYTE = 1 / DISK_WRITE + 1 / DISK_READ  # at best: a trial sees only its cache
-_WEAR = 4  # how many times a spill's time counts, since writes in every pass use up a drive
 
 
 class Decision(NamedTuple):
@@ -81,7 +77,7 @@ class PlanBook:
 
     def review(self, decision: Decision, offloaded: int) -> None:
         """Takes what a pass really offloaded. Later plans leave RAM for any surprise in that."""
-        if decision.plan.offloaded_bytes <= decision.host_bytes < _HOST_SHARE * offloaded:
+        if decision.plan.offloaded_bytes <= decision.host_bytes < HOST_SHARE * offloaded:
             self._unplanned = max(self._unplanned, offloaded - decision.plan.offloaded_bytes)
 
     def _host_bytes(self) -> float:
@@ -90,7 +86,7 @@ class PlanBook:
         taken = self._resources.cached_bytes + self._resources.gradient_bytes + self._unplanned
         room = max(0, pool.room - taken)
         grain = 1 << max(0, room.bit_length() - _HOST_BITS)  # so that plans are reused
-        return _HOST_SHARE * (room // grain * grain)
+        return HOST_SHARE * (room // grain * grain)
 
     def _limit(self, saved_bytes: int, device: ActivationLimit | None) -> ActivationLimit | None:
         available, between = (None, math.inf) if device is None else device
@@ -105,27 +101,11 @@ class PlanBook:
         streamed_bytes: int,
         host_bytes: float,
     ) -> Plan:
-        """Makes a plan, and times the disk only if that would use it."""
-        link, seconds = self.profile.link, sum(layer.backward_seconds for layer in layers)
-        if streamed_bytes and seconds:  # weights and gradients share the PCIe link in backward
-            left = link.prefetch - streamed_bytes / seconds
-            link = link._replace(prefetch=max(left, link.prefetch * _LEAST_PREFETCH_SHARE))
-        cost = self._resources.device.seconds_per_byte(link.offload, link.prefetch)
-        if room is not None and self._goal.follows_the_device:
-            # With room for less than a layer, only so much of a copy can overlap with the next.
-            unhidden = max(0.0, 1 - room.cap / max(1, planner.least_bytes(layers)))
-            cost += unhidden * (1 / link.offload + 1 / link.prefetch)
-        link = link._replace(seconds_per_byte=cost)
-        plan = self._goal.plan(layers, link, room)
-        if host_bytes == math.inf:
-            return plan
-        link = link._replace(disk_seconds_per_byte=_WEAR * _DISK_SECONDS_PER_BYTE)
-        if plan.offloaded_bytes > host_bytes:
-            link = link._replace(host_bytes=host_bytes)
-            plan = self._goal.plan(layers, link, room)
-        if plan.offloaded_bytes > host_bytes:
+        def measure_disk() -> tuple[float, float]:
             disk = self._resources.measure_disk()
-            seconds = _WEAR * max(disk.seconds_per_byte, _DISK_SECONDS_PER_BYTE)
-            link = link._replace(disk_seconds_per_byte=seconds, disk_bytes=disk.room / passes)
-            return self._goal.plan(layers, link, room)
-        return self._goal.with_less_ram(plan, layers, link, room)
+            return disk.seconds_per_byte, disk.room / passes
+
+        link = beside_the_weights(self.profile.link, layers, streamed_bytes)
+        cost = self._resources.device.seconds_per_byte(link.offload, link.prefetch)
+        link = link._replace(seconds_per_byte=cost)
+        return plan_saved(self._goal, layers, link, room, host_bytes, measure_disk)

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -27,12 +28,14 @@ class LayerBytes(NamedTuple):
     peak: float
 
 
-class _Allocations(dispatch.OperatorMode):
+class Allocations(dispatch.OperatorMode):
     """Lists the storages that operators make, and after each operator those that are alive."""
 
     def __init__(self, known: list[Tensor]) -> None:
         self.sizes = [0] * len(known)
         self.timeline: list[list[int]] = []
+        self.saved: dict[int, list[int]] = {}  # with the length of the timeline at each save
+        self.forward_length = 0  # of the timeline
         self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in known]
 
     def number_of(self, tensor: Tensor) -> int:
@@ -48,21 +51,50 @@ class _Allocations(dispatch.OperatorMode):
     def __torch_dispatch__(
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        result = self.call(overload, args, kwargs or {})
+        for tensor in tensors_in(result):
+            self.number_of(tensor)
+        self.timeline.append([n for n, ref in enumerate(self._storages) if ref() is not None])
+        return result
+
+    def call(self, overload: Any, args: Any, kwargs: Any) -> Any:
+        if overload.name() == "aten::_grouped_mm":  # which takes fakes only in bfloat16
+            halves = (matrix.bfloat16() for matrix in args[:2])
+            return overload(*halves, *args[2:], **kwargs).to(args[0].dtype)
+        return overload(*args, **kwargs)
+
+    def follow(
+        self, forward: Callable[[], Any], inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> LayerBytes:
+        """Runs ``forward``, and a backward from all that it returns."""
+
+        def pack(tensor: Tensor) -> Tensor:
+            self.saved.setdefault(self.number_of(tensor), []).append(len(self.timeline))
+            return tensor.detach()
+
+        for hidden in inputs:  # as it will in all layers but perhaps the first
+            self.number_of(hidden.requires_grad_())
+        with self:  # type: ignore[attr-defined]
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+                outputs = [tensor for tensor in tensors_in(forward()) if tensor.requires_grad]
+            self.forward_length = len(self.timeline)
+            gradients = fake_calls.gradients(outputs, [*inputs, *weights])[len(inputs) :]
+        for gradient in tensors_in(gradients):
+            self.sizes[self.number_of(gradient)] = 0
+        peak = max(sum(self.sizes[number] for number in alive) for alive in self.timeline)
+        return LayerBytes(sum(self.sizes[number] for number in self.saved), peak)
+
+
+class _BesideARealPass(Allocations):
+    """Stops at what would harm the real pass, or would not be what that does."""
+
+    def call(self, overload: Any, args: Any, kwargs: Any) -> Any:
         written = tensors_in(dispatch.written_arguments(overload, args, kwargs))
         if "c10d" in overload.namespace or not all(map(fake_calls.is_fake, written)):
             raise RuntimeError("it communicates, or writes a tensor that is not its own")
         if overload.overloadpacket in _PRODUCTS and len({t.dtype for t in tensors_in(args)}) > 1:
             raise RuntimeError("its weights have another dtype, so a hook must be casting them")
-        if overload.name() == "aten::_grouped_mm":  # which takes fakes only in bfloat16
-            halves = (matrix.bfloat16() for matrix in args[:2])
-            result = overload(*halves, *args[2:], **kwargs).to(args[0].dtype)
-        else:
-            result = overload(*args, **kwargs)
-        for tensor in tensors_in(result):
-            self.number_of(tensor)
-        self.timeline.append([n for n, ref in enumerate(self._storages) if ref() is not None])
-        return result
+        return super().call(overload, args, kwargs)
 
 
 def measure(layer: nn.Module, arguments: Any, where: torch.device) -> LayerBytes | None:
@@ -80,59 +112,53 @@ def measure(layer: nn.Module, arguments: Any, where: torch.device) -> LayerBytes
             return None
 
 
-def _fake_of(tensor: Any) -> Tensor:
-    """Returns a fake with the attributes of a quantised weight, or a wrapper around fakes."""
-    if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "device_mesh"):
-        names, rest = tensor.__tensor_flatten__()
-        inner = {name: _fake_of(getattr(tensor, name)) for name in names}
-        return type(tensor).__tensor_unflatten__(inner, rest, tensor.shape, tensor.stride())
-    if not (has_plain_storage(tensor) or type(tensor) is OffloadedTensor):
-        raise RuntimeError(f"it has a {type(tensor).__name__}")
-    twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    if own_class(tensor) not in (Tensor, nn.Parameter, OffloadedTensor):
-        vars(twin).update(
-            {key: _with_fakes(item) for key, item in vars(tensor).items() if key != OWNER}
-        )
-    return twin.requires_grad_(tensor.requires_grad)
+class Fakes:
+    """Makes one fake for each tensor, on the tensor's own device unless it is given one."""
 
+    def __init__(self, where: torch.device | None = None) -> None:
+        self._where = where
+        self._made: dict[int, Tensor] = {}
 
-def _with_fakes(value: Any) -> Any:
-    if is_a_record(value):
-        value = copy.copy(value)
-        vars(value).update({key: _with_fakes(item) for key, item in vars(value).items()})
-    return _fake_of(value) if isinstance(value, Tensor) else value
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._made:
+            with private.no_torch_function():
+                self._made[id(tensor)] = self._of(tensor)
+        return self._made[id(tensor)]
+
+    def _of(self, tensor: Any) -> Tensor:
+        """Returns a fake with the attributes of a quantised weight, or a wrapper around fakes."""
+        if hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "device_mesh"):
+            names, rest = tensor.__tensor_flatten__()
+            inner = {name: self._of(getattr(tensor, name)) for name in names}
+            return type(tensor).__tensor_unflatten__(inner, rest, tensor.shape, tensor.stride())
+        if not (has_plain_storage(tensor) or type(tensor) is OffloadedTensor):
+            raise RuntimeError(f"it has a {type(tensor).__name__}")
+        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._where or tensor.device)
+        if own_class(tensor) not in (Tensor, nn.Parameter, OffloadedTensor):
+            vars(twin).update({k: self._within(v) for k, v in vars(tensor).items() if k != OWNER})
+        return twin.requires_grad_(tensor.requires_grad)
+
+    def _within(self, value: Any) -> Any:
+        if is_a_record(value):
+            value = copy.copy(value)
+            vars(value).update({key: self._within(item) for key, item in vars(value).items()})
+        return self._of(value) if isinstance(value, Tensor) else value
 
 
 def _measure(layer: nn.Module, arguments: Any, where: torch.device, dtype: Any) -> LayerBytes:
-    fakes: dict[int, Tensor] = {}
-
-    def fake(tensor: Tensor) -> Tensor:
-        if id(tensor) not in fakes:
-            with private.no_torch_function():
-                fakes[id(tensor)] = _fake_of(tensor)
-        return fakes[id(tensor)]
-
+    fake = Fakes()
     torch.autocast_increment_nesting()  # or the end of our block would empty the shared cache
     autocast = torch.autocast(where.type, dtype, enabled=dtype is not None, cache_enabled=False)
     with fake_calls.fake_tensors(), checkpoint_bypass.as_inside(layer):
         twin = fake_calls.bare_twin(layer, fake)
         args, kwargs = private.tree_map_only(Tensor, fake, arguments)
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
-        allocations, saved = _Allocations(tensors_of(twin)), set()
-        for hidden in inputs[:1]:  # as it will in all layers but perhaps the first
-            allocations.number_of(hidden.requires_grad_())
         weights = [weight for weight in twin.parameters() if weight.requires_grad]
 
-        def pack(tensor: Tensor) -> Tensor:
-            saved.add(allocations.number_of(tensor))
-            return tensor.detach()
+        def forward() -> Any:
+            with autocast:
+                return twin.forward(*args, **kwargs)
 
-        with SideEffects(), allocations:  # type: ignore[attr-defined]
-            with autocast, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-                outputs = [t for t in tensors_in(twin.forward(*args, **kwargs)) if t.requires_grad]
-            gradients = fake_calls.gradients(outputs, [*inputs[:1], *weights])[len(inputs[:1]) :]
-        for gradient in tensors_in(gradients):
-            allocations.sizes[allocations.number_of(gradient)] = 0
-    sizes = allocations.sizes
-    peak = max(sum(sizes[number] for number in alive) for alive in allocations.timeline)
-    return LayerBytes(sum(sizes[number] for number in saved), peak)
+        allocations = _BesideARealPass(tensors_of(twin))
+        with SideEffects():
+            return allocations.follow(forward, inputs[:1], weights)

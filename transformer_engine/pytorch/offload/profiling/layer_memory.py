@@ -17,7 +17,7 @@ _FALLBACK_COPIES = 4.5
 _THIN = 32  # a matrix that is so many times longer than wide is an adapter, and adds little
 _UNTILED_COPIES = 6  # of the layer's input, which attention and the residual stream work in
 _CPU_ALLOWANCE = 1.4  # for memory that has been freed, and not yet given back
-_MEASURING_ALLOWANCE = 1.15  # for the tensors that a measuring pass holds to verify its replays
+MEASURING_ALLOWANCE = 1.15  # for the tensors that a measuring pass holds to verify its replays
 _TOLERANCE = 0.1  # inputs that are so close in size share a measurement
 _LARGEST_SCALE = 2  # of a batch, to the known one from which it is still sure
 
@@ -81,7 +81,7 @@ class LayerMemory:
         layers = [nbytes for kind in kinds if (nbytes := found[kind]) is not None]
         self._can_be_faked = len(layers) == len(kinds)
         if self._can_be_faked:
-            peak = _MEASURING_ALLOWANCE * self._allowance * max(layer.peak for layer in layers)
+            peak = MEASURING_ALLOWANCE * self._allowance * max(layer.peak for layer in layers)
             saved = sum(layer.saved for layer in layers)
             self.record(input_bytes, LayerFigures(Evidence.FAKE_PASS, peak, saved))
 
