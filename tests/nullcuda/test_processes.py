@@ -109,3 +109,24 @@ def test_nccls_sends_and_receives_are_never_replayed(tmp_path):
 @pytest.mark.skipif(not hasattr(torch.Tensor, "align_as"), reason="Thunder needs an older torch")
 def test_thunder_imports_beside_us():
     run_python("-c", "import thunder; assert thunder.extend.get_executor('transformer_engine')")
+
+
+def test_a_data_loaders_worker_loads_files_without_its_parents_gpu(tmp_path):
+    """The large file is over the host budget, so the parent would move its tensors to the disk."""
+    script = """
+        class Samples(list):
+            def __getitem__(self, index):
+                return sum(tensor.numel() for tensor in torch.load(super().__getitem__(index)))
+
+        sizes = [4, 5 * MIB]
+        paths = [f"{sys.argv[1]}/{size}.pt" for size in sizes]
+        for size, path in zip(sizes, paths):
+            torch.save([torch.empty(size), torch.empty(size)], path)
+        model = nn.Sequential(*(Block(256, 256) for _ in range(4)))
+        with te.enable_offload(model, device="cuda", host_budget=MIB):
+            loader = torch.utils.data.DataLoader(
+                Samples(paths), None, num_workers=1, multiprocessing_context="fork", timeout=60
+            )
+            assert list(loader) == [2 * size for size in sizes]
+    """
+    run_python(write_script(tmp_path, script), tmp_path)

@@ -6,6 +6,7 @@ longer makes tensors in this way, they are ordinary ones.
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -35,7 +36,7 @@ class LoadWatcher(Protocol):
 
 
 def watch(watcher: LoadWatcher) -> None:
-    """Tells ``watcher`` of each load, until it dies or is given to ``patches.release``."""
+    """Tells ``watcher`` of this process's loads, until it dies or ``patches.release`` has it."""
     _loader.add_user(watcher)
 
 
@@ -101,3 +102,7 @@ def _loader() -> Iterator[None]:
             next(change)
             undo.callback(next, change, None)
         yield
+
+
+# A data loader's worker may load each of its samples, and cannot use its parent's GPU.
+os.register_at_fork(after_in_child=_loader.users.clear)

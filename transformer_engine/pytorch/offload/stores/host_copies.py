@@ -5,7 +5,6 @@ of an optimizer's state. By then offloading has most of the RAM.
 """
 
 import contextlib
-import os
 import weakref
 
 import torch
@@ -26,7 +25,6 @@ class HostCopies:
     def __init__(self) -> None:
         self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
         self._sizes = weakref.WeakKeyDictionary()
-        self._process = os.getpid()
 
     def admits(self, storage: torch.UntypedStorage, spare: int) -> bool:
         """Tells whether it may stay in RAM, as the first always may, and then counts it."""
@@ -34,7 +32,7 @@ class HostCopies:
         fits = not held or held + storage.nbytes() <= max(spare, SLIGHT_BYTES)
         if fits:
             self._sizes[storage] = storage.nbytes()
-        return fits or os.getpid() != self._process  # a data loader's worker cannot use the GPU
+        return fits
 
 
 def in_a_file(storage: torch.UntypedStorage, disk: DiskSpace, mover: Mover) -> torch.UntypedStorage:
@@ -42,8 +40,7 @@ def in_a_file(storage: torch.UntypedStorage, disk: DiskSpace, mover: Mover) -> t
     with contextlib.suppress(OSError):
         file, nbytes = SpillFile(disk.directory), storage.nbytes()
         disk.grow(file, nbytes)
-        mover.start(bytes_of(storage), FileExtent(file, [(0, aligned(nbytes))]), None, True).wait(
-            None
-        )
+        extent = FileExtent(file, [(0, aligned(nbytes))])
+        mover.start(bytes_of(storage), extent, None, writes=True).wait(None)
         return file.private_mapping(nbytes)
     return storage
