@@ -10,6 +10,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.offload.shapes import GIB, LanguageModel
 from tests.support import Hooked, Offloaded, randn, stack
+from transformer_engine.pytorch.offload.platform.device import CudaDevice
 
 pytestmark = [
     pytest.mark.cuda,
@@ -109,3 +110,71 @@ class TestOnAFullDevice:
         (note,) = notes_of(lambda: model(65536))
         assert "optimizer with less state" in note
         assert self.gib(note, "there before") > state.nbytes / GIB
+
+    def test_a_frozen_model_is_not_told_to_train_less(self):
+        model = LanguageModel().requires_grad_(False)
+        model.layers[3].register_forward_hook(run_out)
+        _other = torch.empty(7 * GIB, dtype=torch.uint8, device="cuda")
+        te.enable_offload(model)
+        (note,) = notes_of(lambda: model(64))
+        tries = note.partition("To try:")[2]
+        assert "not this model's" in tries
+        assert not re.search("less state|fewer parameters|exact=False|logits", tries)
+
+    @pytest.mark.parametrize(
+        ("options", "trains", "advised"),
+        [
+            ({}, True, {"exact=False", "all the logits"}),
+            ({}, False, {"all the logits"}),
+            ({"exact": False}, True, {"all the logits"}),
+            ({"recompute": False}, True, {"recompute=False"}),
+            ({"activation_budget": "auto"}, True, {"memory_budget='auto'"}),
+        ],
+    )
+    def test_an_argument_is_advised_only_if_it_can_help(self, options, trains, advised):
+        model = LanguageModel(depth=2, words=64000).requires_grad_(trains)
+        model.head.register_forward_hook(lambda module, args, logits: logits.cumsum(0))
+        te.enable_offload(model, **options)
+        (note,) = notes_of(lambda: model(65536))
+        pattern = "exact=False|recompute=False|memory_budget='auto'|all the logits|less state"
+        assert set(re.findall(pattern, note)) == advised
+
+    @pytest.mark.parametrize("variable", [None, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+    def test_expandable_segments_are_advised_only_if_they_are_off(self, variable, monkeypatch):
+        model = stack()
+        model[1].register_forward_hook(run_out)
+        te.enable_offload(model)
+        usage = CudaDevice.usage
+        monkeypatch.setattr(CudaDevice, "usage", lambda own: usage(own)._replace(stranded=GIB // 2))
+        if variable:
+            monkeypatch.setenv(variable, "max_split_size_mb:512, expandable_segments:True")
+        (note,) = notes_of(lambda: model(randn()))
+        assert "in pieces" in note and ("expandable_segments" in note) == (variable is None)
+
+
+@pytest.mark.parametrize(
+    "goal", [{"num_layers": 3}, {"num_layers": 4}, {"activation_budget": 0}], ids=str
+)
+def test_a_limit_that_cannot_be_tightened_is_left_out(goal):
+    model = stack()
+    model[2].mlp.register_forward_hook(run_out)
+    te.enable_offload(model, **goal)
+    (note,) = notes_of(lambda: model(randn()))
+    assert not re.search("Raise|Lower", note) and "memory_budget='auto'" in note
+
+
+@pytest.mark.parametrize(
+    ("rows", "trains", "advice"),
+    [
+        (1, True, "Use a shorter sequence than this one, of 256 tokens."),
+        (4, True, "Use fewer tokens in a batch, with gradient accumulation to make up for it."),
+        (4, False, "Use fewer tokens in a batch."),
+    ],
+)
+def test_accumulation_is_advised_only_for_a_batch_that_can_be_split(rows, trains, advice):
+    model = stack()
+    model[2].mlp.register_forward_hook(run_out)
+    te.enable_offload(model)
+    with torch.set_grad_enabled(trains):
+        (note,) = notes_of(lambda: model(randn(rows, 256, 64)))
+    assert note.rstrip().endswith(advice) and "all the logits" not in note

@@ -6,7 +6,6 @@ follows the number of tokens, and a window skips the keys outside it.
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._torch import autograd_state, transforms
+from .._torch import autograd_state, transforms, user_frames
 from ..distributed import rng
 from ..module.function import without_autocast
 from ..module.saved import replayable
@@ -45,10 +44,9 @@ def attend(
     if (not built or _may_be_kept(built, inputs)) and not settings.forces_determinism:
         return block.attend(q, k, v, terms, band, settings)
     if not transforms.runs_functions_plainly():
-        warnings.warn(
+        user_frames.warn(
             "Under torch.func or torch.jit.trace, this attention builds its whole mask or scores, "
-            "so its memory grows with the square of the length.",
-            stacklevel=2,
+            "so its memory grows with the square of the length."
         )
         return block.attend(q, k, v, terms, band, settings)
     blocks = _Blocks(_cut(band, max(1, planes), most, q), settings, q, v)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._torch import attention_calls
+from .._torch import attention_calls, user_frames
 from ..module.saved import replayable
 from .scores import AttentionSettings
 
@@ -65,9 +64,8 @@ def widened(x: Tensor, size: int) -> Tensor:
 
 
 def warn_of_scores(cause: str) -> None:
-    warnings.warn(
-        f"{cause}, so attention writes its scores to memory, which is several times slower.",
-        stacklevel=2,
+    user_frames.warn(
+        f"{cause}, so attention writes its scores to memory, which is several times slower."
     )
 
 

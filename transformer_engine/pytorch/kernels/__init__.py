@@ -7,14 +7,13 @@ Inputs are ``[rows, columns]`` unless a function says otherwise.
 import functools
 import importlib
 import os
-import warnings
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch import fake_calls
+from .._torch import fake_calls, user_frames
 from . import reference
 from .gemm import has_fp8_hardware
 from .reference import fitting_scale, inverse_of, norm_backward
@@ -168,8 +167,7 @@ def try_triton(name: str, arguments: tuple[Any, ...], makes_fp8: bool = False) -
 
 
 def _warn(what: str, error: Exception) -> None:
-    warnings.warn(
+    user_frames.warn(
         f"{what} ({type(error).__name__}: {error}), so slower PyTorch operators take its place. "
-        "Install the Triton that matches your torch, or set NVTE_TRITON=0 to silence this.",
-        stacklevel=2,
+        "Install the Triton that matches your torch, or set NVTE_TRITON=0 to silence this."
     )

@@ -1,13 +1,12 @@
 """Multiplies FP8 matrices: in hardware where there is any, and by emulation elsewhere."""
 
 import functools
-import warnings
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch import kernel_calls
+from .._torch import kernel_calls, user_frames
 
 _AMD_WITH_FP8 = "gfx950", "gfx12"
 _ALIGNMENT = 16  # cuBLASLt refuses FP8 operands with other inner or output sizes
@@ -100,9 +99,8 @@ def _has_bfloat16_hardware(device: torch.device) -> bool:
 
 @functools.cache  # so that it warns once
 def _warn_of_emulation() -> None:
-    warnings.warn(
+    user_frames.warn(
         "This GPU has no FP8 hardware, which takes compute capability 8.9, or gfx950 or gfx12 from "
         "AMD, so FP8 is emulated. It rounds as FP8 does, but is slower than plain bfloat16. For "
-        "speed, turn fp8_autocast off.",
-        stacklevel=2,
+        "speed, turn fp8_autocast off."
     )

@@ -8,13 +8,13 @@ import copy
 import dataclasses
 import io
 import pickle
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...common.recipe import DelayedScaling
+from .._torch import user_frames
 from . import safe_pickle
 from .module_scales import SLOTS, Fp8Meta
 from .scaling import ScaleHistory
@@ -81,11 +81,10 @@ def decode(payload: Any, gemms: int) -> Fp8Meta:
         ) from error
     if is_whole:
         return meta
-    warnings.warn(
+    user_frames.warn(
         f"An earlier release saved these FP8 scales for {saved_gemms} experts in a module, in an "
         f"order that leaves a module of {gemms} without some of its own. They start afresh, and "
-        "the weights load as usual. To keep them, load with the saved grouping and save again.",
-        stacklevel=2,
+        "the weights load as usual. To keep them, load with the saved grouping and save again."
     )
     return {}
 

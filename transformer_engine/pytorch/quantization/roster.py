@@ -10,7 +10,6 @@ they pair them. One that may have skipped a backward asks whether its peers are 
 
 import functools
 import gc
-import warnings
 import weakref
 from collections.abc import Mapping
 
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._torch import user_frames
 from ..common_types import ProcessGroup
 from .module_scales import SLOTS, ModuleScales, built_beside
 from .pairing import paired
@@ -105,12 +105,11 @@ class Roster:
     def _warn_of_unpaired(self, ran: Mapping[ModuleScales, Tensor]) -> None:
         if found := self._unpaired.intersection(scales.number for scales in ran):
             self._unpaired -= found
-            warnings.warn(
+            user_frames.warn(
                 f"{len(found)} FP8 modules on this rank have no counterpart on some other rank of "
                 "fp8_group, so their scales are this rank's own. To share them, build the modules "
                 "on all ranks by the same code, between the same two FP8 contexts. If they are "
-                "meant for this rank alone, use DelayedScaling(reduce_amax=False) for them.",
-                stacklevel=2,
+                "meant for this rank alone, use DelayedScaling(reduce_amax=False) for them."
             )
 
 

@@ -8,7 +8,6 @@ Gathering rounds such a shard to the largest scale among the ranks.
 
 import functools
 import sys
-import warnings
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._torch import callers, checks, tensor_state
+from .._torch import callers, checks, tensor_state, user_frames
 from .._torch.compiler import never_compiled
 from . import rounding
 from .base import Float8Base
@@ -61,10 +60,9 @@ def shard_of(whole: Tensor, like: Any) -> Tensor:
 def are_refused() -> bool:
     """Returns whether FSDP2 is making a shard that it could not gather in FP8, and warns if so."""
     if is_refused := callers.reshards_to_fewer_ranks():
-        warnings.warn(
+        user_frames.warn(
             "FSDP2 cannot keep FP8 weights in FP8 when reshard_after_forward is a number, so they "
-            "are sharded in high precision. Pass True or False to keep them in FP8.",
-            stacklevel=2,
+            "are sharded in high precision. Pass True or False to keep them in FP8."
         )
     return is_refused
 

@@ -16,7 +16,6 @@ from ..policy.base import PolicyMaker
 from ..report import table
 from ..report.report import OffloadReport
 from ..runtime.engine import Engine
-from ..runtime.failures import add_note_on_moving
 from .driver import Driver
 from .module_hooks import has_live_hooks
 
@@ -59,9 +58,11 @@ class OffloadHandle:
         """
         if self._driver is not None:
             self._driver.detach()
-            self._driver.engine.release_weights()
-            self._last_report = self._driver.engine.report()
-            self._driver.engine.close()
+            engine = self._driver.engine
+            summary = engine.binding.summary()  # of where things were while it was on
+            engine.binding.release_weights()
+            self._last_report = engine.binding.report(engine.layer_names, summary)
+            engine.close()
             self._driver = None
 
     def __enter__(self) -> "OffloadHandle":
@@ -102,7 +103,7 @@ def attach(
         if isinstance(error, notices.JobTooLargeError):
             raise
         if isinstance(error, torch.OutOfMemoryError):
-            add_note_on_moving(error, engine.policy.has_memory_budget)
+            engine.binding.failures.record_on_moving(error)
         elif isinstance(error, Exception) and any(tensor.is_meta for tensor in tensors_of(model)):
             notices.add_note(error, _ON_META)
         raise

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from ..._torch import autograd_state, module_calls, private, saved_hooks
 from ..._torch.transforms import unobserved
 from ..params.offloader import LayeredModel
-from ..platform.views import first_hidden_state, tensors_in
+from ..platform.terminal import Wait
+from ..platform.views import first_hidden_state, tensors_in, tensors_of
 from ..policy.fitting import FirstInput
 from ..profiling.layer_memory import shapes_in
 from ..runtime.engine import Engine
 
 _STEPS_TO_SETTLE = 4  # by when one has run with the final plan, whose peak says what is spare
+_LOADING, _MOVING = "loading the model", "moving the model"
 
 
 class Placer:
@@ -26,6 +28,7 @@ class Placer:
         self._engine = engine
         self._model = model
         self._spare: float | None = None  # for frozen weights, if only offload_weights moves them
+        self._converting = Wait(_MOVING)  # which a trainer's to() opens once for each layer
 
     def arrive(self, device: torch.device | None) -> None:
         """Moves the model to ``device``, but for what is offloaded. It may be on a GPU already."""
@@ -34,11 +37,11 @@ class Placer:
         if device is not None:
             self._plan_for(device)
             if not engine.offloader or not engine.offloader.is_active:
-                module_calls.convert_tensors(module, lambda tensor: tensor.to(device))
+                _move_whole(module, device)
         elif engine.policy.has_memory_budget and weights and all(w.is_cuda for w in weights):
             self._plan_for(weights[0].device)
         elif engine.policy.has_memory_budget:
-            engine.manager.arrivals.expect(engine, self._follow)
+            engine.manager.arrivals.expect(engine.binding, self._follow)
         for weight in weights if engine.settings.offload_weights and device is not None else ():
             if type(weight) is nn.Parameter and not weight.untyped_storage().resizable():
                 weight.data = weight.detach().clone()  # a file's memory cannot be given back
@@ -55,11 +58,12 @@ class Placer:
         engine = self._engine
         engine.notice_device(torch.empty(0, device=device))
         assert engine.offloader is not None
-        if engine.fitting is not None and engine.policy.has_memory_budget:
-            engine.manager.planner.plan_arrival(engine.fitting, device.type != "cpu")
-        elif engine.settings.offload_weights and device.type != "cpu":
-            self._spare = 0
-            engine.manager.planner.stream_frozen_weights(engine.offloader, 0, is_first=True)
+        with Wait(_LOADING):
+            if engine.fitting is not None and engine.policy.has_memory_budget:
+                engine.manager.planner.plan_arrival(engine.fitting, device.type != "cpu")
+            elif engine.settings.offload_weights and device.type != "cpu":
+                self._spare = 0
+                engine.manager.planner.stream_frozen_weights(engine.offloader, 0, is_first=True)
 
     def convert(
         self, index: int, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
@@ -72,7 +76,11 @@ class Placer:
             if target.type == "cuda" and is_loaded:
                 self._plan_for(target)
         assert engine.offloader is not None
-        engine.offloader.convert(index, convert, run)
+        if index == 0:
+            self._converting = Wait(_MOVING)
+        with self._converting as wait:
+            wait.advance(index + 1, len(self._model.layers))
+            engine.offloader.convert(index, convert, run)
 
     def convert_outside(
         self, module: nn.Module, convert: Callable[[Tensor], Tensor], run: Callable[[], None]
@@ -103,14 +111,16 @@ class Placer:
         hidden, fitting.input = first_hidden_state(arguments), FirstInput(1)
         if hidden is not None and hidden.numel():
             width = hidden.size(-1)
-            fitting.input = FirstInput(hidden.nbytes, width, hidden.numel() // width, vocabulary)
+            tokens, is_single = hidden.numel() // width, hidden.dim() == 3 and 1 in hidden.shape[:2]
+            fitting.input = FirstInput(hidden.nbytes, width, tokens, vocabulary, is_single)
         trains = torch.is_grad_enabled() or autograd_state.inside_autograd_function()
         with private.no_torch_function():  # a frozen model builds no graph unless it is given one
             tensors = itertools.chain(tensors_in(arguments), self._model.module.parameters())
             trains = trains and any(tensor.requires_grad for tensor in tensors)
         fitting.inventory.record_pass(trains, private.is_any_autocast_on())
         least_saved = functools.partial(self._least_saved, hidden) if trains else None
-        engine.manager.planner.plan_pass(fitting, arguments, least_saved)
+        with Wait("making room for this batch"):
+            engine.manager.planner.plan_pass(fitting, arguments, least_saved)
 
     def _least_saved(self, hidden: Tensor | None) -> int:
         """Returns what no plan can drop: a 16-bit input for each trained layer like the first.
@@ -125,3 +135,14 @@ class Placer:
         count = sum(any(is_trained for _, is_trained in layer) for layer in alike)
         with private.no_torch_function():
             return count * hidden.numel() * min(2, hidden.itemsize)
+
+
+def _move_whole(module: nn.Module, device: torch.device) -> None:
+    total = len(tensors_of(module))
+
+    def move(tensor: Tensor) -> Tensor:
+        wait.advance(min(wait.done + 1, total), total)
+        return tensor.to(device)
+
+    with Wait(_LOADING, "tensor") as wait:
+        module_calls.convert_tensors(module, move)

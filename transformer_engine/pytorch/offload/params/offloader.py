@@ -1,7 +1,8 @@
 """Puts one model's weights and gradients where a plan wants them."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 from ....common import system
 from ..._torch import fsdp_shards, module_calls, private
 from ..plan.placement import OffloadableBytes, Placement
+from ..platform.terminal import Wait
 from ..platform.threads import exclusive
 from ..platform.views import tensors_of
+from ..tensors.ledger import Kind
 from ..tensors.resources import DeviceResources
 from . import offloadable, weights
 from .gradients import OffloadedGradients
@@ -95,6 +98,16 @@ class ParamOffloader:
         wanted = self._queue.is_wanted
         return sum(handle.nbytes for handle in handles if handle.storage is None or wanted(handle))
 
+    def spilled_training_state(self) -> Counter[Kind]:
+        """Returns the bytes on the disk that each step writes anew. Optimizers are the device's."""
+        spilled: Counter[Kind] = Counter()
+        for handle in self._queue.handles():
+            is_ours = handle.resources is self.resources or handle.kind is Kind.STREAMED_STATE
+            is_trained = handle.share_of_ram == "trained" or handle.kind > Kind.STREAMED_WEIGHT
+            if is_ours and is_trained and handle.is_spilled:
+                spilled[handle.kind] += handle.nbytes
+        return spilled
+
     def backward_bytes(self) -> int:
         """Returns what a backward prefetches. A step's first needs less, but has the same plan."""
         self._accumulates |= any(map(self.gradients.handles, self.gradients.layers))
@@ -119,16 +132,9 @@ class ParamOffloader:
             # A layer may come back without a call of to(), as when its weights are assigned.
             self.moved_away = {i for i in self.moved_away if self._is_away(layers[i])}
             self.found = offloadable.find(module, layers, self._where, may_copy)
-            whole = offloadable.find(module, [module], self._where, may_copy)
-            inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
-            above = (each for each in module.modules() if not {*layers}.isdisjoint(each.modules()))
-            inside.update(id(p) for each in above for p in each.parameters(recurse=False))
-            self.outside = [p for p in whole.frozen[0] + whole.trained[0] if id(p) not in inside]
+            self.outside = offloadable.find_outside(module, layers, self._where, may_copy)
             self.for_the_loss = offloadable.but_for_embeddings(self.outside, module)
-            sizes = self.found.sizes()._replace(
-                outside=sum(map(weights.nbytes_of, self.outside)),
-                outside_gradients=sum(map(weights.nbytes_of, self.trained_outside)),
-            )
+            sizes = self.found.sizes(self.outside)
             self.tensors, self.sizes, self._looks = tensors_of(module), sizes, looks
 
     def _is_away(self, layer: nn.Module) -> bool:
@@ -176,8 +182,7 @@ class ParamOffloader:
         self.prefetcher.outside = self.outside * placement.outside
         self.gradients.start(with_gradients, self.trained_outside * placement.outside)
         self._take_outside()
-        for index in leaving:
-            self._take_layer(index)
+        self._take_layers(leaving, "offloading weights")
 
     @exclusive
     @_on_the_shards
@@ -188,14 +193,18 @@ class ParamOffloader:
         for parameter in self.model.module.parameters():
             if id(parameter) not in chosen:
                 self._end(parameter)
-        for index in guarded.keys() - self.prefetcher.offloaded.keys():
-            self._take_layer(index)
+        self._take_layers(guarded.keys() - self.prefetcher.offloaded.keys(), "loading weights")
         if self.placement != Placement():
             self._move_the_rest()
         self._take_outside()
         self.gradients.end_others(self.model.module.parameters())
         self.look()
         self._placed = self.found
+
+    def _take_layers(self, indices: Collection[int], title: str) -> None:
+        with Wait(title) as wait:
+            for index in wait.over(indices):
+                self._take_layer(index)
 
     def _take_layer(self, index: int) -> None:
         """A layer from the host goes by way of the device, where some weights are quantised."""

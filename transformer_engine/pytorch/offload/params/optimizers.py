@@ -19,6 +19,7 @@ from torch.optim.optimizer import Optimizer
 from ....common.sizes import GIB
 from ..._torch import compiled_calls, loading, optimizer_calls, private
 from ..platform.notices import add_note
+from ..platform.terminal import Wait
 from ..platform.threads import LOCK, exclusive
 from ..platform.weak import WeakList
 from ..tensors.ledger import Kind
@@ -204,9 +205,11 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         parameters = parameters_of(optimizer)
         states = dict(saved["state"])
-        for key, parameter in zip(keys, parameters) if len(keys) == len(parameters) else ():
-            if id(parameter) in self._stepped and isinstance(states.get(key), dict):
-                states[key] = {k: self._loaded(v, parameter) for k, v in states[key].items()}
+        pairs = list(zip(keys, parameters)) if len(keys) == len(parameters) else []
+        with Wait("loading the optimizer's state", "tensor") as wait:
+            for key, parameter in wait.over(pairs):
+                if id(parameter) in self._stepped and isinstance(states.get(key), dict):
+                    states[key] = {k: self._loaded(v, parameter) for k, v in states[key].items()}
         self._queue.evict_unused()
         return {**saved, "state": states}
 
@@ -338,8 +341,9 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
         to_come = min(unmade, max(0, self._room))
         queue, done, begun = self._queue, 0, 0
         outer_thread = queue.scheduled_thread  # it may be stepping inside backward
+        wait = Wait("creating the optimizer's state", "tensor")
         try:
-            with LOCK, contextlib.closing(queue.in_slices(items, to_come)) as slices:
+            with LOCK, wait, contextlib.closing(queue.in_slices(items, to_come)) as slices:
                 queue.scheduled_thread = threading.get_ident()
                 for members in slices:
                     parameters = [parameter for _, parameter in members]
@@ -352,6 +356,8 @@ class OptimizerState(optimizer_calls.OptimizerWatcher):
                     # A fused step counts no version.
                     guard.call_with_values(params, call, may_write=True)
                     done = begun
+                    if unmade:
+                        wait.advance(done, len(items))
                     self._place_new(optimizer, parameters, known)
         except BaseException as error:
             modules = [model.offloader.model.module for model in self.models.alive()]

@@ -83,6 +83,10 @@ class Device:
     def seconds(self, start: Mark, end: Mark) -> float:
         return end - start
 
+    def seconds_if_over(self, start: Mark, end: Mark) -> float | None:
+        """Returns the time between two marks if the device has passed both, and never waits."""
+        return self.seconds(start, end)
+
     def on(self, stream: Stream) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which ``stream`` is the current one."""
         return contextlib.nullcontext()
@@ -247,6 +251,9 @@ class CudaDevice(Device):
         start.synchronize()
         end.synchronize()
         return start.elapsed_time(end) / 1e3
+
+    def seconds_if_over(self, start: Mark, end: Mark) -> float | None:
+        return start.elapsed_time(end) / 1e3 if end.query() and start.query() else None
 
     def copy(
         self,
@@ -430,6 +437,13 @@ def device_for(where: torch.device) -> Device | None:
 
 def is_capturing_a_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def may_expand_segments() -> bool:
+    """Returns whether the allocator's option ``expandable_segments`` is still to be turned on."""
+    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"
+    options = ",".join(os.environ.get(name, "") for name in names).replace(" ", "")
+    return "expandable_segments:True" not in options and "cudaMallocAsync" not in options
 
 
 def has_gpu() -> bool:

@@ -1,10 +1,12 @@
 """Tells the user things: by errors, notes, the log, and warnings that are given only once."""
 
 import logging
-import warnings
 from enum import Enum, auto
 
 import torch
+
+from ..._torch import user_frames
+from . import terminal
 
 log = logging.getLogger("transformer_engine.offload")
 
@@ -43,10 +45,11 @@ class Notices:
         return any(given is topic for given, _ in self._given)
 
     def warn(self, topic: Topic, message: str, subject: str = "") -> None:
-        """Warns, unless it has before on this topic and subject."""
+        """Warns at the user's own line, unless it has before on this topic and subject."""
         if (topic, subject) not in self._given:
             self._given[topic, subject] = message
-            warnings.warn(message, stacklevel=2)
+            with terminal.bars_cleared():
+                user_frames.warn(message)
 
 
 def add_note(error: BaseException, note: str) -> None:

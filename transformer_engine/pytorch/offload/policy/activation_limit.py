@@ -7,7 +7,8 @@ step's working memory.
 
 from ....common.sizes import format_bytes
 from ..plan.records import ActivationLimit
-from ..platform.device import Usage
+from ..plan.saved_tensors import STRETCH_SHARE, limit_within
+from ..platform.device import Usage, may_expand_segments
 from ..platform.notices import Topic
 from ..profiling.prediction import Forecast, rounded_up
 from ..profiling.working_memory import AllocatorWatch, MemoryObservation, WorkingMemory
@@ -17,8 +18,6 @@ from .gradients import Gradients
 from .memory import MemoryModel
 
 _UNMEASURED_SHARE = 0.05  # of the free memory, which a pass may take before its loss is known
-_STRETCH_SHARE = 0.05  # of the device: half of the least margin
-_GRAINS = 256  # a limit is rounded down to about this share of the device, so that plans are reused
 _PASSES_BETWEEN_WATCHES = 32
 
 
@@ -124,30 +123,27 @@ class ActivationLimiter:
         if not needs.forward.largest_scale:
             return self.unmeasured_limit()
         free = self.memory.usable(self._capacity) - static
-        grain = 1 << (int(min(self._capacity, self.memory.limit)) // _GRAINS).bit_length() >> 1 or 1
-        between = max(0, free - max(loss, working)) // grain * grain
-        self._had_room = between > 0
-        if between < passes * sum(forecast.layer_bytes):
+        stretched = self.memory.usable(self._capacity, STRETCH_SHARE * self._capacity) - static
+        device_bytes = int(min(self._capacity, self.memory.limit))
+        room = limit_within(free, stretched, working, loss, max(forecast.layer_bytes), device_bytes)
+        self._had_room = room.between > 0
+        if room.between < passes * sum(forecast.layer_bytes):
             self._advise_on_fragmentation()
             if loss > working and not self._is_loss_tight:
                 self._is_loss_tight = True
                 self._guard_loss()
-        # One layer runs while the next is on its way. More would only fragment the memory.
-        layer = max(forecast.layer_bytes)
-        cap = min(free - working, between + 2 * layer + grain)
-        # Room for less than a layer costs so much time that it is worth some of the margin.
-        stretched = self.memory.usable(self._capacity, _STRETCH_SHARE * self._capacity)
-        stretched -= static + working
-        cap = max(0, cap, min(stretched, layer + 2 * grain))
-        return ActivationLimit(cap // grain * grain, between)
+        return room
 
     def _advise_on_fragmentation(self) -> None:
         if stranded := self.memory.fragmented_bytes(self._capacity):
+            advice = (
+                " To get that memory back, start the program with "
+                "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            )
             self._notices.warn(
                 Topic.FRAGMENTATION,
                 f"Up to {format_bytes(stranded)} of the device was free but in pieces, so the "
-                "activation budget has been lowered. To get that memory back, start the program "
-                "with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+                f"activation budget has been lowered.{advice * may_expand_segments()}",
             )
 
     @property

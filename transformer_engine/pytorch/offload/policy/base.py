@@ -160,6 +160,7 @@ class Policy:
     recompute = False  # its plans may drop tensors
     has_memory_budget = False
     remedy = ""  # what the user could change, to hold fewer saved tensors
+    loosening = ""  # and to hold more, as a clause
 
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         """Returns the policy of a pass whose backward prefetches ``streamed_bytes`` of state."""

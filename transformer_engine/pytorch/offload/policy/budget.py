@@ -28,8 +28,8 @@ class Budget(Policy):
     def __init__(self, goal: Goal, recompute: bool, is_exact: bool, around: Surroundings) -> None:
         self.recompute, self.remedy = recompute, goal.remedy
         self.has_memory_budget = goal.limits_the_step
-        if self.has_memory_budget and is_exact and recompute:
-            self.remedy += " If that is not enough, exact=False needs less for trained weights."
+        if not goal.follows_the_device and goal.slowdown is None:
+            self.loosening = "raise activation_budget"
         live, limiter, self.fitting = LivePasses(), None, None
         calibrator = Calibrator(
             functools.partial(PlanBook, goal, around.resources),
@@ -55,9 +55,9 @@ class Budget(Policy):
         return passes[-1].evict_down_to(most_resident) if passes else ()
 
     def record_out_of_memory(self) -> str:
+        passes, goal = self._shared.live.alive(), self._shared.goal
         if self._limiter is None:
-            return self.remedy
-        passes = self._shared.live.alive()
+            return "" if goal.nbytes == 0 or goal.share == 0 else self.remedy
         held_little = self._limiter.is_cautious or not passes or passes[-1].is_measuring
         if self.fitting is not None and held_little:
             self.fitting.give_up_whole_layers()

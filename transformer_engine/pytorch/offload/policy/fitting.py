@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from ..plan import step, step_text
 from ..plan.goals import Goal
 from ..plan.placement import OffloadableBytes
 from ..plan.records import ActivationLimit
-from ..plan.step_records import MemoryEstimate, StepLimits, StepPlan, StepProfile
+from ..plan.step_records import BYTES_FOR_A_LOGIT, MemoryEstimate, StepLimits, StepPlan, StepProfile
 from ..platform.notices import Topic
 from ..platform.notices import log as logger
 from ..profiling.layer_memory import Evidence, LayerFigures, LayerMemory
@@ -24,10 +25,15 @@ from .loss_room import LossRoom
 from .overruns import Overruns
 from .pace import Pace
 from .second_logits import SecondLogits
+from .step_clock import StepClock
 from .tile_room import TileRoom
 
-_BYTES_FOR_A_LOGIT = 24  # it, its copies in float32 and their gradients, with a soft cap
 _BYTES_FOR_TWO_LOGITS = 80  # a student's and a teacher's, in a Jensen-Shannon divergence
+_WRITTEN = {
+    Kind.STREAMED_STATE: "optimizer state",
+    Kind.STREAMED_GRADIENT: "gradients",
+    Kind.STREAMED_WEIGHT: "trained weights",
+}
 
 
 class FirstInput(NamedTuple):
@@ -37,6 +43,7 @@ class FirstInput(NamedTuple):
     width: int = 1
     tokens: int = 0
     vocabulary: int = 0  # a guess at the width of the logits, if the model has a head
+    is_one_sequence: bool = False  # so the batch cannot have fewer rows
 
     @property
     def logits(self) -> int:
@@ -84,6 +91,9 @@ class Fitting:
         self.tile_room = TileRoom(around, self._overruns)
         self.loss_room = LossRoom()
         self.pace = pace
+        self.clock = StepClock(device)
+        self.stepped_plan = self.plan  # that the latest whole step ended with
+        self.spilled: Counter[Kind] = Counter()  # the trained state that was on the disk by then
         self.second_logits = SecondLogits()
         self.trials = Trials(around.resources.notices)
         self._planned: tuple[object, StepPlan] | None = None
@@ -94,6 +104,12 @@ class Fitting:
     @property
     def is_idle(self) -> bool:
         return not (self.offloader.prefetcher.is_in_a_layer or self.live.waiting())
+
+    @property
+    def trains_large_weights(self) -> bool:
+        """Returns whether it trains more than adapters."""
+        sizes = self.offloader.sizes
+        return self.inventory.is_trained and sizes.stepped > 0 and not sizes.has_only_adapters
 
     def offloadable(self, has_company: bool) -> OffloadableBytes:
         """A forward-only model can be idle only if it ``has_company`` on its device."""
@@ -120,9 +136,9 @@ class Fitting:
         source, peak, saved, loss = self.layers.at(self.input.nbytes, self.input.width)
         passes = max(self.live.in_flight, len(self.live.waiting()) + 1)
         if loss is None:
-            nbytes, _, tokens, vocabulary = self.input
+            nbytes, _, tokens, vocabulary, _ = self.input
             words = vocabulary or max(0, other_bytes - nbytes) * tokens / nbytes
-            loss = _BYTES_FOR_A_LOGIT * tokens * words
+            loss = BYTES_FOR_A_LOGIT * tokens * words
         if self.input.nbytes >= self._failed_at:
             source, peak = Evidence.FAILURE, math.inf
         return LayerFigures(source, peak, saved * passes, loss * passes)
@@ -168,7 +184,7 @@ class Fitting:
 
     def decide_on_the_loss(self, logits: int) -> bool:
         """Returns whether a loss over so many logits runs in tiles."""
-        waiting, loss = self.live.waiting(), _BYTES_FOR_A_LOGIT * logits
+        waiting, loss = self.live.waiting(), BYTES_FOR_A_LOGIT * logits
         saved = waiting[-1].saved_bytes * self.live.in_flight if waiting else 0
         plan = self.plan
         if self._expects_second_logits():  # which the plan has not allowed for
@@ -228,7 +244,7 @@ class Fitting:
             peak = layer + working * (1 if is_seen else growth)
             counted = sum(self._prefetched()) - limiter.gradients.prefetched
             peak = max(layer, peak - counted)  # a placement allows for those itself
-            whole_loss = loss + _BYTES_FOR_A_LOGIT * self.input.logits * self.tiles_loss
+            whole_loss = loss + BYTES_FOR_A_LOGIT * self.input.logits * self.tiles_loss
             figures = LayerFigures(Evidence.MEASURED, peak, log.saved_bytes, whole_loss)
             self.layers.record(self.input.nbytes, figures)
         if not self.may_offload_state:
@@ -253,20 +269,30 @@ class Fitting:
         self.second_logits.after_step()
         self._overruns.record_optimizer_step()
         self._resources.stores.meter.record_step()
+        self.end_step(by_an_optimizer=True)
+        has_written = self._resources.stores.meter.in_a_step.written
+        self.spilled = self.offloader.spilled_training_state() if has_written else Counter()
         self._warn_of_wear()
 
+    def end_step(self, by_an_optimizer: bool) -> None:
+        self.stepped_plan, pinned = self.plan, self._resources.stores.pinned_bytes
+        self.clock.end_step(self.plan.placement[:3], pinned, by_an_optimizer)
+
     def _warn_of_wear(self) -> None:
-        resources, on_disk = self._resources, self.plan.on_disk
-        trained = on_disk.gradients + on_disk.trained + on_disk.state
-        if not trained or resources.notices.was_given(Topic.DISK_WEAR):
+        """Goes by what is on the disk, which is more than was planned if RAM has run short."""
+        resources, spilled = self._resources, self.spilled
+        if not spilled or resources.notices.was_given(Topic.DISK_WEAR):
             return
         if (rate := resources.stores.meter.describe_wear()) is not None:
+            names = " and ".join(name for kind, name in _WRITTEN.items() if spilled[kind])
+            fixes = ["more RAM"]
+            fixes += ["more microbatches in a step"] * (not spilled[Kind.STREAMED_GRADIENT])
+            fixes += ["an optimizer with less state"] * bool(spilled[Kind.STREAMED_STATE])
             resources.notices.warn(
                 Topic.DISK_WEAR,
                 f"Training writes {rate}, to the disk of {resources.directory}, since memory "
-                "cannot hold all the optimizer state, gradients and trained weights. A typical SSD "
-                "is rated for 600 TB of writes for each TB of its size. More RAM, more "
-                "microbatches in a step or an optimizer with less state would write less.",
+                f"cannot hold all the {names}. A typical SSD is rated for 600 TB of writes for "
+                f"each TB of its size. It would write less with {', or '.join(fixes)}.",
             )
 
     def _prefetched(self) -> tuple[int, int]:

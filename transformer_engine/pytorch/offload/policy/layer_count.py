@@ -14,7 +14,12 @@ class LayerCount(Policy):
     num_layers: int
     model_layers: int | None
 
-    remedy = "Raise num_layers, or give activation_budget='auto' in its place."
+    loosening = "lower num_layers"
+
+    def record_out_of_memory(self) -> str:
+        if self.model_layers is not None and self.num_layers >= self.model_layers - 1:
+            return ""  # it holds only the running layer as it is
+        return "Raise num_layers, or give activation_budget='auto' in its place."
 
     def begin_pass(self, log: PassLog, streamed_bytes: int) -> PassPolicy:
         return _LayerCountPass(log, self)

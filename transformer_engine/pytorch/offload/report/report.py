@@ -18,6 +18,7 @@ from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity, Span, TransferSpan, seconds_in, speed
 from . import figures, table, timeline
 from .figures import Memory, Row, Totals
+from .summary import Summary
 
 SCHEMA_VERSION = 1
 _NOTHING = "Nothing to report: no forward pass with gradients has run with offloading on."
@@ -25,7 +26,7 @@ _NOTHING = "Nothing to report: no forward pass with gradients has run with offlo
 
 @dataclass(frozen=True, repr=False)
 class OffloadReport:
-    """Describes one forward pass and its backward. ``print`` it for a table."""
+    """Describes the latest step. ``print`` it for a summary, advice, and a table of tensors."""
 
     _device: str | None = None
     _rows: Sequence[Row] = ()
@@ -41,6 +42,9 @@ class OffloadReport:
     _left_alone: Sequence[str] = ()  # the systems that own some of the model's state
     _is_exact: bool | None = None  # None in a report from before tiles were tried
     _disk: tuple[int, int] | None = None  # a step's reads and writes, if they were counted
+    _summary: Sequence[str] = ()
+    _advice: Sequence[str] | None = None  # None in a report from before there was any
+    _step_seconds: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the report as JSON-ready data. Tensor names may change between releases."""
@@ -53,6 +57,8 @@ class OffloadReport:
             **({} if self._is_exact is None else {"exact": self._is_exact}),
             **({} if self._memory is None else {"memory": asdict(self._memory)}),
             **({"left_alone": list(self._left_alone)} if self._left_alone else {}),
+            **({} if self._step_seconds is None else {"step_seconds": self._step_seconds}),
+            **({} if self._advice is None else {"advice": list(self._advice)}),
             "tensors": [asdict(row) for row in self._rows],
             "warnings": list(self._warnings),
         }
@@ -75,17 +81,24 @@ class OffloadReport:
         layers = [f"layers    {table.layers_text(self._layers)}"] if self._layers else []
         if self._device is None:
             return "\n".join([_NOTHING, *layers])
-        summary = table.summary_lines(
+        details = table.detail_lines(
             self._totals, self._other_holders, self._visiting_bytes, self._memory
         )
         if self._disk is not None and any(self._disk):
-            summary.append(
+            details.append(
                 "disk      a step reads {} and writes {}".format(*map(format_bytes, self._disk))
             )
-        summary += [f"state     what {each} owns is left alone" for each in self._left_alone]
+        details += [f"state     what {each} owns is left alone" for each in self._left_alone]
         if self._is_exact is False:
-            summary.append("exact     no: tiles may have changed the rounding")
-        return "\n".join([*table.tensor_lines(self._rows), "", *layers, *summary, *self._warnings])
+            details.append("exact     no: tiles may have changed the rounding")
+        sections = [
+            self._summary,
+            table.bulleted("Advice:", self._advice or ()),
+            table.bulleted("Warnings so far:", self._warnings),
+            ["The latest forward and backward in detail:", *layers, *details],
+            ["The tensors that the layers saved for backward:", *table.tensor_lines(self._rows)],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
 def make_report(
@@ -96,6 +109,7 @@ def make_report(
     share: float,
     shared: Notices,
     is_exact: bool,
+    summary: Summary,
 ) -> OffloadReport:
     """Reads an audited log, which waits for the device. Its ``share`` is of the device's stores."""
     logs, stores = log.with_derived(), resources.stores
@@ -141,6 +155,7 @@ def make_report(
         () if offloader is None else offloader.other_owners(),
         is_exact,
         (stores.meter.in_a_step.read, stores.meter.in_a_step.written),
+        *summary,
     )
 
 

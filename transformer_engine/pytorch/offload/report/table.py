@@ -1,4 +1,4 @@
-"""Formats a report as text: a table of the saved tensors, and a summary."""
+"""Formats a report as text: lists, a pass's figures, and a table of the saved tensors."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -6,6 +6,10 @@ from itertools import groupby
 from ....common.sizes import format_bytes
 from ..plan.records import Action
 from .figures import Memory, Row, Totals
+
+
+def bulleted(heading: str, items: Sequence[str]) -> list[str]:
+    return [heading, *(f"  - {item}" for item in items)] if items else []
 
 
 def tensor_lines(rows: Sequence[Row]) -> list[str]:
@@ -39,7 +43,7 @@ def _ranges(layers: Sequence[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "-"
 
 
-def summary_lines(
+def detail_lines(
     totals: Totals, other_holders: Sequence[str], visiting_bytes: int, memory: Memory | None
 ) -> list[str]:
     def rate(value: float | None) -> str:

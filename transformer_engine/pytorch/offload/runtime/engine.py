@@ -29,27 +29,21 @@ from ..._torch import (
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params import offloaded_param
-from ..params.known import KnownWeights
-from ..params.offloader import LayeredModel, ParamOffloader
-from ..params.saved_weights import PassWeights, WeightIndex
-from ..plan.records import Action
-from ..platform.device import device_for, is_capturing_a_graph
+from ..params.offloader import LayeredModel
+from ..params.saved_weights import PassWeights
+from ..platform.device import is_capturing_a_graph
 from ..platform.notices import Notices, Topic
 from ..platform.settings import Settings
-from ..platform.views import has_plain_storage, inner_tensors
 from ..platform.weak import WeakList
-from ..policy.base import PolicyMaker, Surroundings
-from ..policy.budget import Budget
-from ..report.report import OffloadReport, make_report, warn_if_nothing_freed
+from ..policy.base import PolicyMaker
+from ..report.report import OffloadReport, warn_if_nothing_freed
 from ..tensors.log import PassLog
 from ..tensors.packed import PackedActivation, PackedInPlace
-from ..tensors.resources import DeviceResources, warn_if_in_memory
+from ..tensors.resources import warn_if_in_memory
 from ..tensors.trace import Activity, Trace
 from .backward import Backward
-from .caches import Caches
+from .binding import DeviceBinding
 from .checkpoints import CheckpointRule
-from .failures import Failures
-from .manager import DeviceManager
 from .names import ModulePaths, Names, Site, Titles
 from .observer import Observer
 from .other_holders import HolderSearch
@@ -66,12 +60,11 @@ def _nothing() -> None:
 
 
 class Engine:
-    """Serves one device: the first GPU that it sees a tensor on, and until then the CPU.
+    """Owns which pass and layer are open, on the device of its ``DeviceBinding``.
 
-    It owns its ledger, the policy, what is known of the weights, and which pass and
-    layer are open. A frontend calls ``begin_layer`` and ``end_layer`` around each layer, and
-    ``end_pass`` if anything fails. Around the layer's own code it calls ``observe`` and
-    ``stop_observing``. Autograd calls ``pack`` and ``unpack``.
+    A frontend calls ``begin_layer`` and ``end_layer`` around each layer, and ``end_pass`` if
+    anything fails. Around the layer's own code it calls ``observe`` and ``stop_observing``.
+    Autograd calls ``pack`` and ``unpack``.
     """
 
     def __init__(
@@ -91,7 +84,6 @@ class Engine:
         self._checkpoints = None if model is None else CheckpointRule(model)
         self._paths = ModulePaths()
         self._titles: defaultdict[int, Titles] = defaultdict(dict)  # by layer
-        self._latest: PassLog | None = None  # of the last pass that saved something
         self._unchecked: tuple[PassLog, int] | None = None  # the last layer's pass and first node
         self._passes: WeakList[Pass] = WeakList()
         self._reassignments = Reassignments(self._passes.alive)
@@ -102,101 +94,52 @@ class Engine:
         self._first_node_outside = 0  # the number of the first that was made after the latest layer
         if settings.offload_dir is not None:
             warn_if_in_memory(settings.offload_dir, self.notices)
-        self._serve(_CPU)
+        self._bind(_CPU)
 
     # The device
 
-    def _serve(self, where: torch.device) -> None:
-        manager = DeviceManager.of(where)
-        resources = DeviceResources(manager.device, manager.stores, self.settings, self.notices)
-        offloader = self.model and ParamOffloader(self.model, manager.queue, resources)
-        policy = self._make_policy(
-            Surroundings(resources, manager.memory, manager.optimizers, offloader)
-        )
-        if policy.recompute:
-            checks.RECOMPUTATION.require()
+    def _bind(self, where: torch.device) -> None:
+        """Keeps the binding's parts at hand too, since they are needed for every tensor."""
+        bound = DeviceBinding(where, self.settings, self._make_policy, self.model, self.notices)
+        self.binding, self.manager, self.resources = bound, bound.manager, bound.resources
+        self.policy, self.fitting = bound.policy, bound.fitting
+        self.offloader, self.weights = bound.offloader, bound.weights
+        self._failures, self._caches, self._narrator = bound.failures, bound.caches, bound.narrator
+        if self.policy.recompute:
             plain_routines.keep(self, where.type)
-        if policy.has_memory_budget:
-            checks.OFFLOADED_OPTIMIZERS.require()
-        if self.settings.offload_weights or policy.has_memory_budget:
-            checks.OFFLOADED_WEIGHTS.require()
-        index = WeightIndex(resources, manager.queue) if self.settings.offload_weights else None
-        fitting = policy.fitting if isinstance(policy, Budget) else None
-        weights = KnownWeights(index, offloader)
-        resources.checks.follow(weights.parameters)
-        failures = Failures(resources, policy)
-        self.manager, self.resources, self.policy = manager, resources, policy
-        self.offloader, self.fitting = offloader, fitting
-        self.weights, self._failures = weights, failures
-        self._caches = Caches(resources)
-        manager.join(self)
-        if policy.has_memory_budget and policy.recompute and self._checkpoints is not None:
-            checkpoint_bypass.watch(self._checkpoints)
-
-    def release_weights(self) -> None:
-        """Makes the weights, gradients and optimizer state ordinary tensors again."""
-        if self.weights.index is not None:
-            self.weights.index.release_all()
-        if self.offloader is not None:
-            self.manager.planner.release(self.offloader)
-            self.offloader.forget_origins()
-
-    def close(self) -> None:
-        """Leaves the device's manager. Graphs that are already built still work."""
-        self.manager.leave(self)
-        self._caches.close()
-        for user in (self, self._reassignments, self.resources.checks, self._checkpoints):
-            patches.release(user)
-
-    def offloaded_bytes(self) -> int:
-        storages = [] if self._latest is None else self._latest.storages()
-        own = [h for h in self.manager.queue.handles() if h.resources is self.resources]
-        saved = sum(each.nbytes for each in storages if each.action is Action.OFFLOAD)
-        return saved + sum(handle.nbytes for handle in own if not handle.stays)
+            if self.policy.has_memory_budget and self._checkpoints is not None:
+                checkpoint_bypass.watch(self._checkpoints)
 
     def notice_device(self, tensor: Tensor) -> None:
-        """Moves over to the tensor's GPU, carrying on with the layer that is open."""
-        where = tensor.device
-        served = self.resources.device
-        if where == served.where or where.type == "cpu":
-            return
-        is_real = has_plain_storage(tensor) or inner_tensors(tensor) is not None
-        if not is_real or device_for(where) is None:
-            return
-        if served.is_accelerator:
-            self.notices.warn(
-                Topic.OTHER_DEVICE,
-                f"Tensors on {where} are not offloaded, since this context serves {served.where}. "
-                "Use one context for each GPU.",
-            )
+        """Moves over to the tensor's GPU if the binding says so, and reopens the open layer."""
+        if not self.binding.gives_way_to(tensor):
             return
         layers_so_far = [] if self.recorder is None else self.recorder.pass_.log.layers
         site = Site() if self.recorder is None else self.recorder.site
         self.end_pass()
         self._passes.clear()
         self._layers_met = 0
-        self.release_weights()
-        self.manager.leave(self)
-        self._serve(where)
+        self.binding.release_weights()
+        self.manager.leave(self.binding)
+        self._bind(tensor.device)
         for layer in layers_so_far:
             self.end_layer()
             self._begin_layer(layer.module, site)
 
+    def close(self) -> None:
+        """Leaves the device. Graphs that are already built still work."""
+        self.binding.close()
+        for user in (self, self._reassignments, self._checkpoints):
+            patches.release(user)
+
     @property
     def largest_layer_bytes(self) -> int:
         """Returns the most that one layer of the latest pass has saved."""
-        return max((each.nbytes for each in self._latest.layers), default=0) if self._latest else 0
+        latest = self.binding.latest
+        return max((each.nbytes for each in latest.layers), default=0) if latest else 0
 
     def report(self) -> OffloadReport:
-        is_exact = self.fitting is None or self.fitting.trials.are_exact
-        if self._latest is None:
-            return OffloadReport(_layers=self.layer_names, _is_exact=is_exact, _disk=(0, 0))
-        for log in self._latest.with_derived():
-            audit(log, is_final=False)
-        share, shared = self.manager.share_of(self), self.manager.notices
-        return make_report(
-            self._latest, self.resources, self.offloader, self.layer_names, share, shared, is_exact
-        )
+        return self.binding.report(self.layer_names)
 
     # Forward
 
@@ -258,6 +201,7 @@ class Engine:
         self._layers_met = max(self._layers_met, index + 1)
         self._unchecked = log, site.first_node
         self.recorder = recorder
+        self._narrator.begin_layer(index, pass_.policy.is_measuring)
         if self._checkpoints is not None:
             self._checkpoints.enter_layer()
 
@@ -307,7 +251,7 @@ class Engine:
             self._unchecked = None
             self._holder_search.check(log, (outputs, module), first_node, self.unpack)
             if log.other_holders:
-                self._latest = log
+                self.binding.latest = log
 
     @unobserved
     def end_layer(self, may_be_last: bool = False) -> None:
@@ -353,12 +297,14 @@ class Engine:
         """Takes an error on its way out of a forward, whose pass has yet to be ended."""
         layer = None if self.recorder is None else self.recorder.layer.index
         where = "in forward" if layer is None else f"in the forward of layer {layer}"
-        self._failures.record(error, where, layer is not None, trains)
+        is_in_the_loss = layer is None and self._open() is not None
+        self._failures.record(error, where, is_in_the_loss, trains)
 
     def end_pass(self) -> None:
         """Has the next layer begin a new pass. The tensors of an open layer stay as they are."""
         self.recorder, self._open, self._unchecked = None, _nothing, None
         self._caches.forget_layer()
+        self._narrator.pause()
         if self._checkpoints is not None:
             self._checkpoints.leave_layer()
 
@@ -373,6 +319,7 @@ class Engine:
         if not self._in_flight():
             resources.ledger.begin_step()
             self.manager.meter.begin_pass()
+        self._narrator.begin_pass(self.binding.latest)
         log = PassLog(Trace(resources.device, resources.ledger))
         self._failures.begin_pass()
         self._caches.begin_pass()
@@ -402,7 +349,7 @@ class Engine:
                 self.weights.learn(module)
         recorder = self.recorder
         pass_ = recorder.pass_
-        log = self._latest = pass_.log
+        log = self.binding.latest = pass_.log
         return pass_.tickets.issue(
             tensor, recorder.pack(tensor), pass_, recorder.layer, log.position
         )
@@ -431,13 +378,14 @@ class Engine:
 
     def backward_call_failed(self, error: BaseException) -> None:
         """Takes the error of a backward, which may have been some other model's."""
+        self._narrator.pause()
         layer = None
         if (running := self._running()) is not None and not running.has_failed:
             layer, running.has_failed = running.layer_index, True
         elif not self._in_flight():
             return
         where = "in backward" if layer is None else f"in the backward of layer {layer}"
-        self._failures.record(error, where, layer is not None, trains=True)
+        self._failures.record(error, where, is_in_the_loss=layer is None, trains=True)
         if self.weights.prefetcher is not None and self.recorder is None:
             self.weights.prefetcher.finish()  # or the model could never be collected
 
@@ -474,6 +422,8 @@ class Engine:
             backward = self._begin_backward(pass_, task)
         if self._running() is not backward:
             self._switch_to(backward, pass_.log.trace)
+        if self._narrator.shows_layers and not backward.is_nested:
+            self._narrator.reach_in_backward(layer.index, len(pass_.log.layers))
         return backward.load(packed, layer, position, self.unpack)
 
     def _begin_backward(self, pass_: Pass, task: int) -> Backward:
@@ -508,6 +458,8 @@ class Engine:
         self._switch_to(backward, pass_.log.trace)
         backward.end()
         self._running = _nothing
+        if not backward.is_nested:
+            self._narrator.end_backward()
         self.finished_steps += not (backward.is_nested or self._in_flight())
         if self.recorder is not None:  # a layer's forward called it
             log = self.recorder.pass_.log

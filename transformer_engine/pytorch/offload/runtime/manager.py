@@ -27,7 +27,7 @@ from .step_planner import StepPlanner
 
 
 class DeviceUser(Protocol):
-    """An engine, as its device's manager sees it."""
+    """An engine's binding, as its device's manager sees it."""
 
     settings: Settings
     fitting: Fitting | None

@@ -47,7 +47,7 @@ def audit(log: PassLog, is_final: bool) -> None:
             saved.stayed_because = saved.stayed_because or handle.stays_because
             saved.is_held = handle.is_postponed and not handle.resident_bytes
             if handle.storage is None:
-                saved.is_freed = handle.is_freed
+                saved.is_freed, saved.is_spilled = handle.is_freed, handle.is_spilled
                 saved.action = Action.RECOMPUTE if handle.replay else Action.OFFLOAD
     log.is_audited = is_final
 

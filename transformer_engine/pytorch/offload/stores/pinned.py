@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....common import system
 from ....common.sizes import Share, format_bytes
+from ..platform import terminal
 from ..platform.device import CudaDevice, Pin
 from ..platform.notices import Notices, Topic
 from .ranges import Allowance
@@ -104,6 +105,7 @@ class PinnedMemory:
         if pinned is not None:
             ref, total = weakref.ref(pinned, self._ended.append), self._pinned_bytes + pinned.nbytes
             self._pins[ref], self._pinned_bytes = pinned.nbytes, total
+            terminal.record_pinned(self.pinned_bytes, self.claimed)
         elif pin:
             self._notices.warn(
                 Topic.PINNING_FAILED,

@@ -27,6 +27,7 @@ from ..platform import reach
 from ..platform.device import OffloadedBytes, StoredBytes, Stream, Transfer
 from ..platform.notices import Topic
 from ..platform.views import View, bytes_of
+from ..stores.mover import DiskTransfer
 from .ledger import Kind
 from .resources import DeviceResources
 
@@ -125,6 +126,11 @@ class Handle:
     def is_freed(self) -> bool:
         """Returns whether the memory is really gone, and not held by someone else."""
         return self.storage is None and (self._released is None or self._released() is None)
+
+    @property
+    def is_spilled(self) -> bool:
+        """Returns whether its latest values have been written to the disk."""
+        return type(getattr(self.stored, "offloaded", None)) is DiskTransfer
 
     @property
     def tensor_count(self) -> int:

@@ -40,7 +40,7 @@ class SavedStorage:
     is_duplicate = False  # another record accounts for the same bytes
     # Where it was between forward and backward:
     action = Action.KEEP
-    is_freed = False
+    is_freed = is_spilled = False
     is_held = False  # it was to leave, but the program could still reach it
     stayed_because: Stay | None = None
 

@@ -1,0 +1,133 @@
+"""Sums a job up: what is where, what a step costs, and what would help."""
+
+from typing import NamedTuple
+
+from ....common import system
+from ....common.sizes import format_bytes
+from ..params.transfer_queue import TransferQueue
+from ..policy.base import Policy
+from ..policy.budget import Budget
+from ..policy.fitting import Fitting
+from ..policy.step_clock import TimedStep
+from ..stores.disk_meter import Traffic
+from ..tensors.log import PassLog
+from ..tensors.resources import DeviceResources
+from ..tensors.trace import Activity, seconds_in
+from . import whereabouts
+from .advice import JobFacts, advise
+from .whereabouts import Whereabouts, listed
+
+_UNSETTLED = "This is one of the first steps, which measure the model. Later ones are faster."
+
+
+class Summary(NamedTuple):
+    """The top of a report."""
+
+    lines: tuple[str, ...]
+    advice: tuple[str, ...]
+    step_seconds: float | None  # once a whole step has been timed
+
+
+def one_line(where: Whereabouts, step: TimedStep, seconds: float, disk: Traffic) -> str:
+    """Returns what is said once the plan has settled."""
+    costs = [_speed(step, seconds)]
+    costs += [f"recomputes {_recomputed_share(where):.0%} of the activations"] * (
+        _recomputed_share(where) >= 0.005
+    )
+    return f"{where.sentence()} A step {listed(costs + _traffic(disk))}."
+
+
+def summarise(
+    log: PassLog, resources: DeviceResources, policy: Policy, queue: TransferQueue
+) -> Summary:
+    """Reads an audited log and the latest step's marks, which waits for the device."""
+    fitting = policy.fitting if isinstance(policy, Budget) else None
+    step = None if fitting is None else fitting.clock.latest
+    spans, disk = log.trace.spans(), resources.stores.meter.in_a_step
+    seconds = in_a_pass = spans[-1].end if spans else 0.0
+    stepping = 0.0
+    if step is None:
+        first = f"The latest forward and backward took {_duration(seconds)}."
+    else:
+        seconds = resources.device.seconds(step.began, step.ended)
+        stepping = resources.device.seconds(step.backward_ended, step.ended) / max(seconds, 1e-9)
+        first = f"A step {listed([_speed(step, seconds), *_traffic(disk)])}."
+    waiting, recomputing = (
+        (1 - stepping) * seconds_in(spans, activity) / max(in_a_pass, 1e-9)
+        for activity in (Activity.STALL, Activity.REPLAY)
+    )
+    has_measured = isinstance(policy, Budget) and log.budget_bytes is None
+    job = JobFacts(
+        whereabouts.count(log, fitting, queue),
+        waiting,
+        recomputing,
+        stepping,
+        microbatches=1 if step is None else step.microbatches,
+        is_settled=not has_measured and (step is None or step.is_settled),
+        disk_written=disk.written,
+        unused_ram=_unused_ram(resources),
+        may_recompute=policy.recompute or not isinstance(policy, Budget),
+        loosening=policy.loosening,
+    )
+    job = job if fitting is None else _with_the_plan(job, fitting, log, resources)
+    lines = [first, *_shares(job), *_tiles(log), *[_UNSETTLED] * (not job.is_settled)]
+    lines += [*[""] * bool(job.where.kinds), *job.where.table()]
+    return Summary(tuple(lines), tuple(advise(job)), None if step is None else seconds)
+
+
+def _with_the_plan(
+    job: JobFacts, fitting: Fitting, log: PassLog, resources: DeviceResources
+) -> JobFacts:
+    in_tiles = log.step is not None and log.step.tiles_layers
+    unused = 1 - fitting.limit / resources.device.capacity() if job.where.has_gpu else 0
+    return job._replace(
+        is_settled=job.is_settled or fitting.plan.keeps_everything,
+        is_one_sequence=fitting.input.is_one_sequence,
+        in_tiles=in_tiles,
+        has_exact_sums=in_tiles and fitting.is_exact and fitting.trains_large_weights,
+        unused_device=max(0, unused),
+    )
+
+
+def _unused_ram(resources: DeviceResources) -> int:
+    is_named = resources.settings.host_budget not in (None, system.AUTO_HOST_BUDGET)
+    return system.pinnable_bytes() if is_named and resources.stores.uses_ram else 0
+
+
+def _speed(step: TimedStep, seconds: float) -> str:
+    details = [f"{step.microbatches} microbatches"] * (step.microbatches > 1)
+    details += [f"{step.tokens / seconds:,.0f} tokens/s"] if step.tokens and seconds > 0 else []
+    return f"takes {_duration(seconds)}" + f" ({', '.join(details)})" * bool(details)
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
+def _traffic(disk: Traffic) -> list[str]:
+    parts = [f"reads {format_bytes(disk.read)} from the disk"] * bool(disk.read)
+    target = "it" if disk.read else "the disk"
+    return parts + [f"writes {format_bytes(disk.written)} to {target}"] * bool(disk.written)
+
+
+def _recomputed_share(where: Whereabouts) -> float:
+    return where.recomputed / max(1, where.recomputed + sum(where.activations))
+
+
+def _shares(job: JobFacts) -> list[str]:
+    shares = {
+        "waiting for copies": job.waiting,
+        "recomputing activations": job.recomputing,
+        "the optimizer's step": job.stepping,
+    }
+    parts = [f"{share:.0%} to {what}" for what, share in shares.items() if share >= 0.005]
+    return [f"The time goes {listed([*parts, 'the rest to forward and backward'])}."] * bool(parts)
+
+
+def _tiles(log: PassLog) -> list[str]:
+    step = log.step
+    if step is None or not (step.tiles_layers or step.tiles_loss):
+        return []
+    parts = ["the layers"] * step.tiles_layers + ["the loss"] * step.tiles_loss
+    verb = "run" if step.tiles_layers else "runs"
+    return [f"To fit, {listed(parts)} {verb} in tiles, which take a part of the tokens at a time."]
