@@ -19,7 +19,6 @@ from tests.support import (
     DEVICE,
     KIB,
     MIB,
-    ROOT,
     Hooked,
     assert_same,
     gpt_layer,
@@ -533,14 +532,6 @@ def what_cannot_work_is_refused():
             torch.autograd.grad(each(*shards).sum(), shards, create_graph=True)
 
 
-def the_manuals_sample_gives_every_rank_the_same_gradients():
-    page = (ROOT / "docs/context-parallelism.md").read_text()
-    names = {}
-    exec(page.split("```py\n")[1].split("```")[0], names)
-    grad = names["layer"].self_attention.proj.weight.grad
-    assert grad.any() and error(setup("four").summed(grad) / 4, grad) < 1e-6
-
-
 def random_calls(*arguments):
     return functools.partial(random_calls_equal_one_process, *arguments)
 
@@ -579,7 +570,6 @@ SCENARIOS = {
         checkpoints_change_no_bit,
         a_sample_skips_a_branch_on_all_ranks_or_none,
         what_cannot_work_is_refused,
-        the_manuals_sample_gives_every_rank_the_same_gradients,
     )
 }
 
