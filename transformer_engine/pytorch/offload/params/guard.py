@@ -14,8 +14,9 @@ from ..._torch.compiler import never_compiled
 from ..platform.threads import LOCK, exclusive
 from ..platform.views import function_name, has_plain_storage, tensors_in
 from . import offloaded_param
+from .offloaded_operators import ON_LISTS, READ_NO_VALUES, by_queue, offload_results
 from .offloaded_param import OWNER, Guarded, OffloadedParam, own_class, param_of
-from .offloaded_tensor import ON_LISTS, READ_NO_VALUES, OffloadedTensor, by_queue, offload_results
+from .offloaded_tensor import OffloadedTensor
 from .persistent import PersistentHandle, handle_in
 
 _VALUE_PROPERTIES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
