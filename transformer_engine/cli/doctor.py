@@ -3,8 +3,6 @@
 It then says how much offloading can hide at that speed.
 """
 
-import os
-import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -93,24 +91,36 @@ def _gemm_flops(device: str, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds)
 
 
-def _examine_link() -> tuple[list[str], float]:
-    """Offloads one tensor a few times, as a training step would, and reads the reports."""
-    context, _ = get_cpu_offload_context(True, 1, 1, host_budget=2 * _SAMPLE_BYTES)
-    x = torch.zeros(_SAMPLE_BYTES // 4, device="cuda", requires_grad=True)
+def _offload_sample(device: str, **options: Any) -> tuple[list[dict[str, Any]], list[float]]:
+    """Offloads one tensor a few times, as training would. Returns the reports and forward times."""
+    context, _ = get_cpu_offload_context(True, 1, 1, **options)
+    # Random values, which a file system cannot compress.
+    x = torch.rand(_SAMPLE_BYTES // 4, device=device, requires_grad=True)
     (x + 1).sin().sum().item()  # loading these kernels must not count as pinning
     reports, seconds = [], []
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Could not pin")  # it is told below
+        warnings.simplefilter("ignore")  # the reports show what failed, and the callers tell of it
         for _ in range(3):
-            start = _now("cuda")
+            start = _now(device)
             with context:
                 y = (x + 1).sin().sum()
-            seconds.append(_seconds_since(start, "cuda"))
+            seconds.append(_seconds_since(start, device))
             y.backward()
             reports.append(context.report().to_dict())
-    out, back = (max(r[f"{way}_bytes_per_second"] for r in reports) for way in ("send", "fetch"))
+    return reports, seconds
+
+
+def _best_speeds(reports: list[dict[str, Any]]) -> list[float]:
+    """Returns the bytes per second out and back, which are 0 if no copy succeeded."""
+    return [max(r[f"{way}_bytes_per_second"] or 0 for r in reports) for way in ("send", "fetch")]
+
+
+def _examine_link() -> tuple[list[str], float]:
+    """Returns the report's lines on the link, and its speed to the host."""
+    reports, seconds = _offload_sample("cuda", host_budget=2 * _SAMPLE_BYTES)
+    out, back = _best_speeds(reports)
     pinning = _SAMPLE_BYTES / max(seconds[0] - min(seconds), 1e-6)  # only the first step pins
-    node = system.numa_node(torch.cuda.get_device_properties(x.device))
+    node = system.numa_node(torch.cuda.get_device_properties())
     where = "" if node is None else f", on NUMA node {node}"
     most = format_bytes(system.pinnable_bytes())
     pinned = f"{_rate(pinning)}, paid once{where}; by default up to {most}"
@@ -124,26 +134,14 @@ def _examine_link() -> tuple[list[str], float]:
 def _examine_disk(directory: Path) -> tuple[list[str], float]:
     """Returns the report's lines on the disk, and its writing speed.
 
-    It goes past the page cache, which would hide the disk only while there is memory to spare.
+    A tensor on the CPU goes straight to the disk, by the same threads and direct I/O as a GPU's.
     """
-    data = bytearray(os.urandom(MIB)) * (_SAMPLE_BYTES // MIB)
-    try:
-        with tempfile.TemporaryFile(dir=directory) as file:
-            start = time.perf_counter()
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-            writing = _SAMPLE_BYTES / (time.perf_counter() - start)
-            if hasattr(os, "posix_fadvise"):
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            file.seek(0)
-            start = time.perf_counter()
-            file.readinto(data)
-            reading = _SAMPLE_BYTES / (time.perf_counter() - start)
-    except OSError as error:
+    writing, reading = _best_speeds(_offload_sample("cpu", offload_dir=directory)[0])
+    if not (writing and reading):
         raise OSError(
-            f"cannot use {directory}: {error.strerror}. Try another --offload-dir."
-        ) from None
+            f"cannot write {format_bytes(_SAMPLE_BYTES)} to {directory}. Free some space, or try "
+            "another --offload-dir."
+        )
     lines = [f"disk      {_rate(writing)} writing, {_rate(reading)} reading, in {directory}"]
     if system.is_in_memory(directory):
         lines.append(
