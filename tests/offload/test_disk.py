@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import fcntl
+import itertools
 import mmap
 import os
 import signal
@@ -15,6 +16,7 @@ import pytest
 import torch
 
 import transformer_engine.pytorch as te
+from tests.offload.state import Deep, check_state, train
 from tests.support import (
     Offloaded,
     check_offloading,
@@ -27,6 +29,7 @@ from tests.support import (
     stack,
     write_script,
 )
+from transformer_engine.cli.main import main
 from transformer_engine.common import system
 from transformer_engine.pytorch.offload.stores import files
 
@@ -270,3 +273,75 @@ def test_several_requests_are_in_flight_at_once(monkeypatch):
     monkeypatch.setattr(os, "preadv", read)
     check_offloading(stack(), randn(), **TO_DISK)
     assert next(waits, None) is None
+
+
+# Failures in the middle of training
+
+
+def tear_a_write(monkeypatch, after):
+    """One write lands only in part, and the call for its rest fails. The drive then recovers."""
+    calls, pwrite, torn = itertools.count(), os.pwrite, {}
+
+    def write(file, data, offset):
+        if torn.pop((file, offset), False):
+            raise OSError(errno.EIO, "Input/output error")
+        if len(data) > 4096 and next(calls) == after:
+            torn[file, offset + 4096] = True
+            data = data[:4096]
+        return pwrite(file, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", write)
+
+
+def lose_a_cached_write(monkeypatch, after):
+    """Direct writes are refused from then on. A cached one is lost, which only a sync tells."""
+    calls, cached, lost = itertools.count(), itertools.count(), set()
+    pwrite, fdatasync = os.pwrite, os.fdatasync
+
+    def write(file, data, offset):
+        if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT:
+            if next(calls) >= after:
+                raise OSError(errno.EINVAL, "Invalid argument")
+        elif next(cached) == 16:  # by when each worker has heard of the refusal
+            lost.add(file)
+            return len(data)
+        return pwrite(file, data, offset)
+
+    def sync(file):
+        if file in lost:
+            lost.remove(file)
+            raise OSError(errno.EIO, "Input/output error")
+        fdatasync(file)
+
+    monkeypatch.setattr(os, "pwrite", write)
+    monkeypatch.setattr(os, "fdatasync", sync)
+
+
+@pytest.mark.parametrize("after", [0, 20])
+@pytest.mark.parametrize("failure", [tear_a_write, lose_a_cached_write])
+def test_a_write_that_fails_over_the_last_steps_values_loses_nothing(failure, after, monkeypatch):
+    def program(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        train(model, optimizer, steps=1)
+        with monkeypatch.context() as patch:
+            failure(patch, after)
+            return train(model, optimizer)
+
+    with pytest.warns(UserWarning, match="Input/output error"):
+        check_state(program, Deep(depth=3), host_budget=0)
+
+
+# The doctor
+
+
+@pytest.mark.anywhere
+def test_the_doctor_writes_as_the_engine_does_and_tells_of_a_full_disk(
+    monkeypatch, tmp_path, capsys
+):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(files.SpillFile, "write", full)
+    assert main(["doctor", "--offload-dir", str(tmp_path)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"cannot write 128.0 MiB to {tmp_path}" in line
