@@ -39,7 +39,8 @@ class Driver:
     def __init__(self, engine: Engine, model: LayeredModel) -> None:
         self.engine, self.placer = engine, Placer(engine, model)
         self._model, self._layers = model.module, model.layers
-        self._tiles = None if engine.fitting is None else TileHooks(engine, model)
+        self._outside = list(discovery.outside(model.module, model.layers))
+        self._tiles = None if engine.fitting is None else TileHooks(engine, self._outside)
         self._context_tensors = ContextTensors()
         self._removables: list[RemovableHandle] = []
         self._watched: list[nn.Module] = []
@@ -91,7 +92,7 @@ class Driver:
             self.after_compiling(wrapper)
 
     def _watch_outside(self) -> None:
-        for module in discovery.outside(self._model, self._layers):
+        for module in self._outside:
             self._watched.append(module)
             hook = PartHook(self._enter_outside)
             self._removables.append(module.register_forward_pre_hook(hook, prepend=True))

@@ -1,7 +1,7 @@
 """Joins tiling to the engine: hooks open and close its scopes, and a host gives them memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch.utils.hooks import RemovableHandle
 from ..._torch import autograd_state, function_calls, module_calls, patches
 from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
-from ..params.offloader import LayeredModel
 from ..platform.views import first_hidden_state
 from ..policy.fitting import Fitting
 from ..runtime.engine import Engine
@@ -18,7 +17,6 @@ from ..tiling import boundaries, edits
 from ..tiling.kept import KeptTensors
 from ..tiling.lazy import mark, record_opaque
 from ..tiling.scope import Scope
-from . import discovery
 from .module_hooks import PartHook
 from .tile_host import TileHost
 
@@ -32,9 +30,9 @@ class TileHooks:
     the end of the model's forward. The ``Driver`` calls it around each layer and each pass.
     """
 
-    def __init__(self, engine: Engine, model: LayeredModel) -> None:
+    def __init__(self, engine: Engine, outside: Sequence[nn.Module]) -> None:
         self._engine = engine
-        self._outside = list(discovery.outside(model.module, model.layers))
+        self._outside = outside  # the modules that have weights and are in no layer
         self._scope: Scope | None = None
         self._kept = KeptTensors()
         self._marking: list[RemovableHandle] = []  # the hooks inside the layer that has the scope

@@ -17,7 +17,7 @@ class RamShares:
     """
 
     def __init__(self, handles: Callable[[], list[PersistentHandle]]) -> None:
-        self.limits: Mapping[str, float] = {}  # a kind that is left out has none
+        self.limits: Mapping[str, float] = {}  # in bytes: a kind that is left out is unlimited
         self._handles = handles
 
     def admits(self, handle: PersistentHandle) -> bool:

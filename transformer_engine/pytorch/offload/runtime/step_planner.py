@@ -14,19 +14,9 @@ from ..params import host_room
 from ..params.offloader import ParamOffloader
 from ..params.optimizers import OptimizerState
 from ..params.transfer_queue import TransferQueue
-from ..params.weights import nbytes_of
-from ..plan.placement import (
-    ByKind,
-    Placement,
-    leaving,
-    place,
-    prefetched_bytes,
-    spread,
-)
+from ..plan.placement import ByKind, Placement, leaving, place, prefetched_bytes, spread
 from ..plan.step import forward_need, plan_step
-from ..plan.step_records import (
-    StepPlan,
-)
+from ..plan.step_records import StepPlan
 from ..platform.threads import exclusive
 from ..policy.fitting import Fitting
 from ..policy.inventory import Inventory
@@ -74,7 +64,7 @@ class StepPlanner:
         if start > for_weights and has_ranks:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
         placement = place(sizes, max(lacking, self._lacking))[0]
-        resources, moving = model.offloader.resources, _leaving(models, placement)[0]
+        resources, moving = model.offloader.resources, _offloaded_weights(models, placement)
         host_room.check(resources, moving)
         away = leaving(sizes, placement)
         in_ram = away.within(host_room.ram_for(resources, moving)) if any(away) else away
@@ -203,7 +193,9 @@ class StepPlanner:
             self._queue.device.synchronize()  # any stream may be using what is about to be freed
         buffers = next(iter(models)).offloader.resources.stores.host_buffers
         nbytes = sum(in_ram._replace(gradients=0, saved=0))  # which use the pool
-        buffers.reserve(nbytes)  # state comes late, when saved tensors could have all
+        # State comes late, when saved tensors could have all the RAM, so its part is reserved. That
+        # takes only what is spare, and is repeated after each move that may have freed more.
+        buffers.reserve(nbytes)
         self._queue.ram.limits = limits
         self._optimizers.offload(placement.kept_state)
         for offloader, part in parts.items():
@@ -227,15 +219,12 @@ def _parts(models: Models, placement: Placement) -> list[tuple[Fitting, Placemen
     ]
 
 
-def _leaving(models: Models, placement: Placement) -> tuple[list[Tensor], float]:
-    """Returns the weights that the placement offloads, and the bytes of all the rest."""
-    weights, others = list[Tensor](), placement.state
+def _offloaded_weights(models: Models, placement: Placement) -> list[Tensor]:
+    weights = list[Tensor]()
     for model, part in _parts(models, placement):
-        chosen, with_gradients = model.offloader.chosen(part)
-        weights += itertools.chain(*chosen.values(), model.offloader.outside * part.outside)
-        with_gradients[-1] = model.offloader.trained_outside * part.outside
-        others += sum(map(nbytes_of, itertools.chain(*with_gradients.values())))
-    return weights, others
+        by_layer, _ = model.offloader.chosen(part)
+        weights += itertools.chain(*by_layer.values(), model.offloader.outside * part.outside)
+    return weights
 
 
 def _check_job(models: Models, plan: StepPlan, saved: int) -> None:
@@ -245,6 +234,6 @@ def _check_job(models: Models, plan: StepPlan, saved: int) -> None:
         sure = sum(each.inventory.adam_state_bytes() for each in models)
         return int(min(plan.placement.state, max(0, unmade_state(models) - sure)))
 
-    weights, others = _leaving(models, plan.placement)
-    others += max(0, saved - max(0, plan.available))
+    weights, away = _offloaded_weights(models, plan.placement), plan.off_the_device
+    others = away.state + away.gradients + max(0, saved - max(0, plan.available))
     host_room.check(list(models)[-1].offloader.resources, weights, others, unsure_state)

@@ -1,4 +1,7 @@
-"""Reads and writes files past the page cache, which is as slow as it is large."""
+"""Reads and writes files with direct I/O, which bypasses the page cache.
+
+The cache would take the RAM that the disk is there to spare, and copy each byte once more.
+"""
 
 import contextlib
 import errno

@@ -40,22 +40,22 @@ class _Piece(NamedTuple):
     offset: int  # in the file
 
 
-class _Moved(NamedTuple):
-    stream: Stream
-    start: Mark
-    end: Mark
+_Record = Callable[[Stream, Mark, Mark], None]  # takes when a piece began and ended on a stream
 
 
 class DiskTransfer:
     """Implements ``Transfer`` for a list of moves, each of which a worker does in ``run_one``."""
 
-    def __init__(self, device: Device, moves: Sequence[Callable[[], _Moved]], what: str) -> None:
+    def __init__(
+        self, device: Device, moves: Sequence[Callable[[_Record], None]], what: str
+    ) -> None:
         self.failure: str | Exception | None = None  # after which the other moves are skipped
         self._device, self._what = device, what
         self._moves = deque(moves)
         self._left = itertools.count(len(moves) - 1, -1)
         self._start: Mark = None
         self._ends: dict[Stream, Mark] = {}  # the latest last
+        self._recording = threading.Lock()  # for those two, which are read once all moves are done
         self._process = os.getpid()
         # A future's lock is handled in Python, so Ctrl-C could leave it held. This one is bare.
         self._running = threading.Lock()
@@ -69,10 +69,7 @@ class DiskTransfer:
             return
         try:
             if self.failure is None:
-                stream, start, end = move()
-                self._start = self._start or start
-                self._ends.pop(stream, None)
-                self._ends[stream] = end
+                move(self._record)
         except OSError as error:  # as text, because its traceback would hold the tensor
             self.failure = error.strerror or str(error)
         except Exception as error:
@@ -81,6 +78,13 @@ class DiskTransfer:
             del move
             if next(self._left) == 0:
                 self._running.release()
+
+    def _record(self, stream: Stream, start: Mark, end: Mark) -> None:
+        """Notes a move's times. Its worker still has the stream, so no later move's are lost."""
+        with self._recording:
+            self._start = self._start or start
+            self._ends.pop(stream, None)
+            self._ends[stream] = end
 
     def _finish(self) -> str | None:
         """Waits for the moves, and returns why they failed, if they did."""
@@ -155,8 +159,14 @@ class Mover:
                 done, offset = done + size, offset + size
 
     def _move(
-        self, data: Tensor, extent: FileExtent, writes: bool, ready: Mark, piece: _Piece
-    ) -> _Moved:
+        self,
+        data: Tensor,
+        extent: FileExtent,
+        writes: bool,
+        ready: Mark,
+        piece: _Piece,
+        record: _Record,
+    ) -> None:
         if self._device.is_accelerator:
             # A new thread starts on GPU 0, where nearly any call makes a context of hundreds of MB.
             torch.accelerator.set_device_index(self._device.where)
@@ -173,7 +183,7 @@ class Mover:
             else:
                 extent.file.read(pages, piece.offset - skew, used)
                 self._copy(part, staged, stream, ready)
-            return _Moved(stream, start, self._device.mark(stream))
+            record(stream, start, self._device.mark(stream))
         finally:
             self._staging.put(staging)
 
