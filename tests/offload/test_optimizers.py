@@ -177,7 +177,7 @@ def test_the_optimizers_hooks_fire_once_and_in_order():
 @pytest.mark.long
 @pytest.mark.parametrize("set_to_none", [True, False])
 @pytest.mark.parametrize("owner", ["model", "optimizer"])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:Training writes")  # on the CPU, state is on the disk
 def test_a_scheduler_and_both_forms_of_zero_grad(set_to_none, owner):
     def program(model):
         optimizer = optim.AdamW(model.parameters(), foreach=True)
