@@ -325,6 +325,8 @@ def test_a_batch_whose_layers_inputs_fit_nowhere_is_refused(disk):
     with all_away(model, host_budget=0):
         with pytest.raises(torch.OutOfMemoryError, match="fewer tokens") as caught:
             model(randn(4096, 64))
+        assert "raise memory_budget" in str(caught.value)
+        assert "offload_weights" not in str(caught.value)
         assert 7 * MIB <= figures_in(caught.value)[0] <= 8 * MIB
         loss_of(model(randn(64, 64))).backward()
 

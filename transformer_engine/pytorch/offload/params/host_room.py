@@ -1,7 +1,8 @@
 """Sets what has to leave the device against the host's RAM and disk, before any of it moves."""
 
+import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -63,6 +64,7 @@ def check(
     weights: Sequence[Tensor],
     other_bytes: float = 0,
     unsure_bytes: Callable[[], int] = int,
+    limit: float = math.inf,
 ) -> None:
     """Raises unless RAM and the disk can hold these weights and ``other_bytes`` besides.
 
@@ -82,25 +84,47 @@ def check(
         ours = stores.pinned_bytes + stores.disk_bytes() + HostWeights(weights).nbytes
         on_disk = min(on_disk, max(0, system.available_bytes() + ours - in_ram))
     if nbytes > in_ram + on_disk and (nbytes := nbytes - unsure_bytes()) > in_ram + on_disk:
-        raise _too_large(resources, nbytes, in_ram, on_disk)
+        fixes = _fixes(resources, weights, other_bytes, limit)
+        raise _too_large(resources, nbytes, in_ram, on_disk, fixes)
 
 
 def _too_large(
-    resources: DeviceResources, nbytes: float, in_ram: int, on_disk: int
+    resources: DeviceResources, nbytes: float, in_ram: int, on_disk: int, fixes: Iterable[str]
 ) -> JobTooLargeError:
     free = f"{format_bytes(system.available_bytes())} is free"
     if (ranks := system.ranks_on_host()) > 1:
         free += f" for each of {ranks} ranks (LOCAL_WORLD_SIZE gives their number)"
-    fixes = "free some of either, give an offload_dir on a larger disk"
     if resources.stores.uses_ram:
         ram = f"{format_bytes(in_ram)} in RAM, of which {free}"
-        fixes += ", raise host_budget"
     else:
         ram = f"none in RAM, which is the device's own memory and of which {free}"
     return JobTooLargeError(
         f"This job does not fit on this machine. At least {format_bytes(nbytes)} is to leave the "
         f"device. There is room for {ram}, and for {format_bytes(on_disk)} on the disk of "
-        f"{resources.directory}. The model is as it was. To make the job fit, {fixes}, or "
-        "make it smaller: weights in fewer bits, adapters, or fewer tokens in a batch. If the "
-        "device has room for more, give memory_budget='auto' and no offload_weights."
+        f"{resources.directory}. The model is as it was. To make the job fit:"
+        + "".join(f"\n  - {fix}" for fix in fixes)
     )
+
+
+def _fixes(
+    resources: DeviceResources, weights: Sequence[Tensor], others: float, limit: float
+) -> Iterator[str]:
+    """Yields what could help. The ``others`` are the bytes of gradients, state and activations."""
+    settings = resources.settings
+    yield "free some RAM or disk, or give an offload_dir on a larger disk"
+    if resources.stores.uses_ram and settings.host_budget not in (None, system.AUTO_HOST_BUDGET):
+        yield "raise host_budget"
+    if settings.offload_weights:
+        yield "give memory_budget='auto' and no offload_weights, if the device has room for more"
+    elif limit < resources.device.capacity():
+        yield "raise memory_budget"
+    with private.no_torch_function():
+        total = sum(map(nbytes_of, weights))
+        wide = sum(nbytes_of(each) for each in weights if _least_bytes(each) > each.numel())
+        trained = sum(nbytes_of(each) for each in weights if each.requires_grad)
+    if 2 * wide > total:
+        yield "load the weights in fewer bits"
+    if 2 * trained > total:
+        yield "train adapters, as LoRA does"
+    if others:
+        yield "use fewer tokens in a batch"

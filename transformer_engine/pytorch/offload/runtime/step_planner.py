@@ -65,7 +65,7 @@ class StepPlanner:
             lacking = math.inf  # DDP compares the ranks' strides, and so their placeholders
         placement = place(sizes, max(lacking, self._lacking))[0]
         resources, moving = model.offloader.resources, _offloaded_weights(models, placement)
-        host_room.check(resources, moving)
+        host_room.check(resources, moving, limit=model.limit)
         away = leaving(sizes, placement)
         in_ram = away.within(host_room.ram_for(resources, moving)) if any(away) else away
         self._place(models, placement, away, away.less(in_ram))
@@ -236,4 +236,5 @@ def _check_job(models: Models, plan: StepPlan, saved: int) -> None:
 
     weights, away = _offloaded_weights(models, plan.placement), plan.off_the_device
     others = away.state + away.gradients + max(0, saved - max(0, plan.available))
-    host_room.check(list(models)[-1].offloader.resources, weights, others, unsure_state)
+    resources, limit = list(models)[-1].offloader.resources, min(each.limit for each in models)
+    host_room.check(resources, weights, others, unsure_state, limit)
