@@ -19,7 +19,7 @@ def backward_id() -> int | None:
 
 
 def backward_builds_graph() -> bool:
-    """Whether the running backward has ``create_graph=True``, as far as one of its nodes can tell.
+    """Tells whether the running backward has ``create_graph=True``, as far as a node can tell.
 
     A Function written in Python may have turned gradients on by itself, to recompute something.
     """
@@ -29,7 +29,7 @@ def backward_builds_graph() -> bool:
 
 
 def may_run_foreign_code() -> bool:
-    """Whether what is unpacked now goes to anything but a formula of torch's or of ours."""
+    """Tells whether what is unpacked now goes to anything but a formula of torch's or of ours."""
     node = private.current_node()
     if isinstance(node, BackwardCFunction):
         return not node._forward_cls.__module__.startswith(_OURS)  # type: ignore[attr-defined]
@@ -67,12 +67,12 @@ def pull_back(output: Any, given: Tensor, input: Any) -> Tensor:
 
 
 def inside_autograd_function() -> bool:
-    """Whether the forward of one is running, which unlike ``no_grad`` turns both modes off."""
+    """Tells whether a Function's forward is running, which turns both modes of autograd off."""
     return not (private.is_forward_grad_on() or torch.is_inference_mode_enabled())
 
 
 def is_recording(ctx: Any) -> bool:
-    """Whether the autograd Function that owns ``ctx`` is becoming part of a graph."""
+    """Tells whether the autograd Function that owns ``ctx`` is becoming part of a graph."""
     checks.MODULES.require()
     return bool(ctx.next_functions)
 
@@ -85,7 +85,7 @@ def take_saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
 
 
 def node_number(node: Any) -> int:
-    """What ``private.node_count`` was before the node was made. A leaf's is larger than any."""
+    """Returns what ``private.node_count`` was before the node was made. A leaf's is largest."""
     return node._sequence_nr()
 
 
@@ -99,7 +99,7 @@ def parameter_cast_into(tensor: Tensor) -> Tensor | None:
 
 
 def is_stepped_in_backward(parameter: Tensor) -> bool:
-    """Whether something is called as soon as its gradient is complete, as such an optimizer is."""
+    """Tells whether a hook, such as an optimizer's, runs as soon as its gradient is complete."""
     tables = parameter._post_accumulate_grad_hooks, parameter._backward_hooks
     hooks = [hook for table in tables if table for hook in table.values()]
     has_foreign_hook = any(not type(each).__module__.startswith(_OURS) for each in hooks)

@@ -28,7 +28,7 @@ class Roots(tuple[Any, ...]):
 class BackwardWatcher(Protocol):
     @property
     def is_in_backward(self) -> bool:
-        """Whether the call has reached it. If so, it is the first to hear of a failure."""
+        """Tells whether the call has reached it. If so, it is the first to hear of a failure."""
 
     def before_backward_call(self, roots: Roots) -> list[RemovableHandle]:
         """Returns the hooks that it has added for this call alone."""

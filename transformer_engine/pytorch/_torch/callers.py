@@ -74,7 +74,7 @@ KNOWN = (*_REMAKERS, *_LOADERS, _SCATTERER, _DDP_SINK)
 
 
 def is_remaking_weights() -> bool:
-    """Whether torch is making tensors to stand for a model's weights.
+    """Tells whether torch is making tensors to stand for a model's weights.
 
     ``Module.to``, ``to_empty``, FSDP2 and the checkpointer use the same operators for that as
     anyone does for a scratch tensor, so only the caller tells the two apart.
@@ -88,27 +88,27 @@ def remade(weight: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def is_loading_weights() -> bool:
-    """Whether a parameter is being assigned for its values, and not to tie it to another."""
+    """Tells whether a parameter is being assigned for its values, and not to tie it to another."""
     return _frame_of(_LOADERS) is not None
 
 
 def is_filling_gaps() -> bool:
-    """Whether transformers is assigning uninitialised memory to what a checkpoint lacked."""
+    """Tells whether transformers is assigning uninitialised memory to what a checkpoint lacked."""
     return _frame_of([_FILLER]) is not None
 
 
 def is_scattering() -> bool:
-    """Whether ``distribute_tensor`` is cutting a tensor into a list of shards to send."""
+    """Tells whether ``distribute_tensor`` is cutting a tensor into a list of shards to send."""
     return _frame_of([_SCATTERER]) is not None
 
 
 def inside_ddp_sink() -> bool:
-    """Whether DDP is passing a model's outputs through its own Function."""
+    """Tells whether DDP is passing a model's outputs through its own Function."""
     return autograd_state.inside_autograd_function() and _frame_of([_DDP_SINK]) is not None
 
 
 def reshards_to_fewer_ranks() -> bool:
-    """Whether FSDP2 is sharding a parameter with a number for ``reshard_after_forward``."""
+    """Tells whether FSDP2 is sharding a parameter with a number for ``reshard_after_forward``."""
     if (frame := _frame_of([_SHARDER])) is None:
         return False
     parameter = frame.f_locals["self"]
@@ -118,7 +118,7 @@ def reshards_to_fewer_ranks() -> bool:
 
 @never_compiled
 def inside_optimizer_step() -> bool:
-    """Whether this thread is between the hooks around a step."""
+    """Tells whether this thread is between the hooks around a step."""
     wrapper = Optimizer.profile_hook_step(id).__code__
     return any(frame.f_code is wrapper for frame in _stack())
 

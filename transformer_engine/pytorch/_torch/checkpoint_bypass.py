@@ -30,7 +30,7 @@ _NO_GRADIENTS = (
 
 
 class Call(NamedTuple):
-    """What can be told of a checkpoint's function before it runs."""
+    """Holds what can be told of a checkpoint's function before it runs."""
 
     modules: list[nn.Module]  # that it is given, is bound to, or closes over
     code: list[types.CodeType]  # its own, and that of the functions that it holds

@@ -61,7 +61,7 @@ def enclosing() -> Enclosing:
 
 
 def may_be_differentiated() -> bool:
-    """Whether gradients are on, or are off only until a reentrant checkpoint's second run."""
+    """Tells whether gradients are on, or are off only until a reentrant checkpoint's second run."""
     if torch.is_grad_enabled() or not autograd_state.inside_autograd_function():
         return torch.is_grad_enabled()
     return any(map(autograd_state.is_recording, enclosing().functions()))
@@ -111,7 +111,7 @@ def _check_functions() -> bool:
 
 
 def _runs_of_nested_checkpoints(is_reentrant: bool) -> list[Enclosing]:
-    """What encloses the body of a checkpoint inside another, each time that it runs."""
+    """Returns what encloses the body of a checkpoint inside another, each time that it runs."""
     seen = []
 
     def body(x: torch.Tensor) -> torch.Tensor:

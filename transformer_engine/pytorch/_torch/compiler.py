@@ -57,12 +57,12 @@ def _disabled_in_the_public_way(function: _Function) -> _Function:
 
 
 def is_tracing() -> bool:
-    """Whether fake tensors stand in for real ones, as while ``torch.cond`` traces its branches."""
+    """Tells whether fake tensors stand in for real ones, as while ``torch.cond`` traces."""
     return private.mode_for(private.FAKE_MODE) is not None
 
 
 def inside_compiled_code() -> bool:
-    """Whether this thread is running a graph that went through AOTAutograd."""
+    """Tells whether this thread is running a graph that went through AOTAutograd."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         if frame.f_globals.get("__name__") == AOT_WRAPPERS:

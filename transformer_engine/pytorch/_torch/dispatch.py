@@ -97,7 +97,7 @@ class Schema(NamedTuple):
 
 
 def schema_of(overload: Any) -> Schema | None:
-    """None for a higher-order operator."""
+    """Describes an overload, or returns None for a higher-order operator."""
     if not isinstance(overload, private.Overload):
         return None
     schema = overload._schema
@@ -113,7 +113,7 @@ def schema_of(overload: Any) -> Schema | None:
 
 
 def is_custom_operator(function: Any) -> bool:
-    """Whether it is an operator, or one of its overloads, from a library other than torch's."""
+    """Tells whether it is an operator, or an overload, from a library other than torch's."""
     is_an_operator = type(function).__module__ == private.Overload.__module__
     return is_an_operator and str(function).partition(".")[0] not in ("aten", "prim", "prims")
 
@@ -183,7 +183,7 @@ def decomposed(overload: Any, device_type: str, args: Sequence[Any], kwargs: dic
 
 
 def is_autocast(operator: str, device_type: str) -> bool:
-    """Whether autocast is on, and has a rule of its own for this operator."""
+    """Tells whether autocast is on, and has a rule of its own for this operator."""
     key = f"Autocast{device_type.upper()}"
     has_rule = private.has_kernel(f"aten::{operator}", key)
     return has_rule and torch.is_autocast_enabled(device_type)

@@ -24,7 +24,7 @@ def scaled_mm(
 
 @functools.cache
 def is_one_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether ``grouped_mm`` is. Otherwise it reads its offsets on the host, and loops."""
+    """Tells whether ``grouped_mm`` is. Otherwise it reads its offsets on the host, and loops."""
     is_built = device.type == "cuda" and torch.version.hip is None and sys.platform != "win32"
     return (
         is_built

@@ -38,7 +38,7 @@ def remove_global_pre_hook(hook: Callable[..., Any]) -> None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether ``torch.compile`` has made it or its forward, or is in charge of its call."""
+    """Tells whether ``torch.compile`` has made it or its forward, or is in charge of its call."""
     return (
         compiles_its_call(module)
         or hasattr(module.forward, "get_compiler_config")
@@ -47,12 +47,12 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def compiles_its_call(module: nn.Module) -> bool:
-    """Whether it came from ``torch.compile``, or has had its ``compile()`` called."""
+    """Tells whether it came from ``torch.compile``, or has had its ``compile()`` called."""
     return WRAPPED in module._modules or compiles_its_hooks(module)
 
 
 def compiles_its_hooks(module: nn.Module) -> bool:
-    """Whether it has had its ``compile()`` called. A wrapper's own hooks run outside."""
+    """Tells whether it has had its ``compile()`` called. A wrapper's own hooks run outside."""
     return module._compiled_call_impl is not None
 
 
@@ -62,7 +62,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def is_fully_sharded(module: nn.Module) -> bool:
-    """Whether either FSDP has taken over its parameters."""
+    """Tells whether either FSDP has taken over its parameters."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
 
@@ -166,7 +166,7 @@ class FailureWatch:
 
 
 class CompileListener(Protocol):
-    """What hears that a module's calls are to be compiled."""
+    """Hears that a module's calls are to be compiled."""
 
     def before_compiling(self, module: nn.Module) -> None:
         """Takes a module whose ``compile()`` is about to take the method behind its call."""

@@ -16,7 +16,7 @@ class Reader(Protocol):
 
 
 def watch(storage: torch.UntypedStorage, reader: Reader) -> None:
-    """For as long as the reader lives."""
+    """Tells ``reader`` before the storage is resized, for as long as the reader lives."""
     attributes = storage.__dict__
     if "resize_" in attributes:
         attributes["resize_"].add(reader)

@@ -64,7 +64,7 @@ def unpack_hooks_of(node: Any) -> list[Any]:
 
 
 def packed_by(node: Any) -> list[Any]:
-    """What the pack hooks returned for those tensors."""
+    """Returns what the pack hooks returned for those tensors."""
     return [each.data for each in _saved_through_hooks(node)]
 
 
@@ -86,7 +86,7 @@ def _saved_attributes(kind: type) -> list[str]:
 
 
 def is_checkpoint_hook(hook: Any) -> bool:
-    """Whether this pack or unpack hook is a non-reentrant checkpoint's."""
+    """Tells whether this pack or unpack hook is a non-reentrant checkpoint's."""
     module = getattr(hook, "__module__", None) or ""
     if module.startswith("torch."):  # which finds out if the checkpoint's hooks have moved
         checks.OFFLOADED_CHECKPOINTS.require()
@@ -94,7 +94,7 @@ def is_checkpoint_hook(hook: Any) -> bool:
 
 
 def inside_checkpoint() -> bool:
-    """Whether a non-reentrant checkpoint is collecting the saved tensors."""
+    """Tells whether a non-reentrant checkpoint is collecting the saved tensors."""
     return is_checkpoint_hook(active_pack_hook())
 
 
@@ -105,7 +105,7 @@ class CheckpointContents(NamedTuple):
 
 
 def checkpoint_contents(unpack_hook: Any) -> CheckpointContents:
-    """What the checkpoint with this hook holds."""
+    """Returns what the checkpoint with this hook holds."""
     frame = closed_over(unpack_hook, "frame")
     context = closed_over(frame.recompute_fn, "recompute_context")
     if hasattr(frame, "saved_args"):

@@ -34,7 +34,7 @@ def make_hollow(
 
 
 class Offloading(Protocol):
-    """What torch has to ask of the engine's tensor classes, at calls that offer no hook."""
+    """Answers what torch has to ask of the engine's tensor classes, at calls that offer no hook."""
 
     def before_data_assignment(self, tensor: Tensor, source: Tensor) -> None:
         """Gives ``source`` memory if it needs some, since ``tensor`` is about to share that."""

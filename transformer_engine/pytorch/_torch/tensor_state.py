@@ -34,12 +34,12 @@ def view_base(tensor: Tensor) -> Tensor:
 
 
 def tensors_sharing(storage: torch.UntypedStorage) -> int:
-    """How many tensors use this storage."""
+    """Returns how many tensors use this storage."""
     return private.storage_use_count(storage._cdata) - 1  # one is the storage's Python object
 
 
 def references_to(tensor: Any) -> int:
-    """How many holders it has besides its Python object."""
+    """Returns how many holders it has besides its Python object."""
     return tensor._use_count() - 1
 
 

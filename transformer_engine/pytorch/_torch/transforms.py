@@ -36,7 +36,7 @@ def _batched_gradients() -> Any:
 
 
 def is_transformed() -> bool:
-    """Whether a transform of ``torch.func`` is running, or a backward with ``is_grads_batched``."""
+    """Tells whether a ``torch.func`` transform, or a backward with ``is_grads_batched``, runs."""
     return private.has_transforms() or private.is_key_included(_batched_gradients())
 
 
@@ -54,12 +54,12 @@ def outside_transforms() -> Iterator[None]:
 
 
 def has_dual_tensors() -> bool:
-    """Whether forward-mode differentiation is on."""
+    """Tells whether forward-mode differentiation is on."""
     return torch.autograd.forward_ad._current_level >= 0
 
 
 def runs_functions_plainly() -> bool:
-    """Whether an autograd Function needs no more than its forward and its backward."""
+    """Tells whether an autograd Function needs no more than its forward and its backward."""
     return not (is_transformed() or has_dual_tensors() or private.is_jit_tracing())
 
 

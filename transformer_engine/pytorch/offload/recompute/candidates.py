@@ -1,4 +1,4 @@
-"""Which of a finished layer's steps can be replayed, and what each would free and need."""
+"""Finds which of a finished layer's steps can be replayed, and what each would free and need."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
