@@ -28,7 +28,7 @@ def test_a_report_has_the_summary_first_and_the_tensors_last():
     runner(randn()).sum().backward()
     report = runner.context.report()
     cost, where, advice, details, tensors = str(report).split("\n\n")
-    assert cost.startswith("The latest forward and backward took") and "saved  " in details
+    assert cost.startswith("The latest forward and backward pass takes") and "saved  " in details
     assert format_bytes(report.to_dict()["offloaded_bytes"]) in where
     assert advice.startswith("Advice:") and report.to_dict()["advice"][0] in advice
     assert "kept in layers" in tensors and str(pickle.loads(pickle.dumps(report))) == str(report)
@@ -118,6 +118,7 @@ DROPPED = Whereabouts(activations=Places(GIB, GIB, 0), recomputed=50 * GIB)
     ("job", "beginnings"),
     [
         (JobFacts(STREAMED, waiting=0.01, microbatches=8), ["Nothing to do"]),
+        (JobFacts(STREAMED, has_warnings=True), ["See the warnings"]),
         (JobFacts(STREAMED, is_settled=False), ["Run a few more steps"]),
         (JobFacts(STREAMED, waiting=0.4, microbatches=8), ["Use a larger batch with fewer"]),
         (JobFacts(ON_DISK, waiting=0.01), ["Nothing to do"]),

@@ -145,6 +145,7 @@ def _train_in_fresh_process(
 
 def _work(outbox: Any, job: Job, size: gpt.Size, device: str, way: dict[str, Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process, with no traceback
+    os.environ["NVTE_OFFLOAD_PROGRESS"] = "0"  # it would draw over the parent's bar
     try:
         outbox.send(_train(job, size, device, way, lambda: outbox.send(None)))
     except OSError as error:

@@ -28,6 +28,7 @@ class JobFacts(NamedTuple):
     unused_device: float = 0  # the share that a memory_budget rules out
     may_recompute: bool = True
     loosening: str = ""  # how to keep more activations, if the user has limited them
+    has_warnings: bool = False
 
 
 def advise(job: JobFacts) -> list[str]:
@@ -37,11 +38,13 @@ def advise(job: JobFacts) -> list[str]:
     where = job.where
     if not job.is_settled:
         return ["Run a few more steps, and ask again."]
+    if job.has_warnings and job.waiting < _WORTH_SAYING:
+        return ["See the warnings. Apart from those, there is nothing to do."]
     if not (where.total.offloaded or where.recomputed or job.in_tiles):
         return ["Nothing to do: no tensor of the layers is offloaded or recomputed."]
     if job.waiting < _WORTH_SAYING:
-        return ["Nothing to do: the copies hide behind the computation."]
-    return ["No setting is likely to help. A faster link to where the tensors go would."]
+        return ["Nothing to do: a step spends almost no time waiting for copies."]
+    return ["No setting is likely to help: the speed of the copies is the limit."]
 
 
 def _on_the_disk(job: JobFacts) -> Iterator[str]:

@@ -15,8 +15,10 @@ from ..tensors.resources import DeviceResources
 from ..tensors.trace import Activity, seconds_in
 from . import whereabouts
 from .advice import JobFacts, advise
+from .table import duration
 from .whereabouts import Whereabouts, listed
 
+_SHOWN = 0.005  # the least share that does not round to 0%
 _UNSETTLED = "This is one of the first steps, which measure the model. Later ones are faster."
 
 
@@ -31,9 +33,8 @@ class Summary(NamedTuple):
 def one_line(where: Whereabouts, step: TimedStep, seconds: float, disk: Traffic) -> str:
     """Returns what is said once the plan has settled."""
     costs = [_speed(step, seconds)]
-    costs += [f"recomputes {_recomputed_share(where):.0%} of the activations"] * (
-        _recomputed_share(where) >= 0.005
-    )
+    if (share := where.recomputed / max(1, where.recomputed + sum(where.activations))) >= _SHOWN:
+        costs.append(f"recomputes {share:.0%} of the activations")
     return f"{where.sentence()} A step {listed(costs + _traffic(disk))}."
 
 
@@ -47,7 +48,7 @@ def summarise(
     seconds = in_a_pass = spans[-1].end if spans else 0.0
     stepping = 0.0
     if step is None:
-        first = f"The latest forward and backward took {_duration(seconds)}."
+        first = f"The latest forward and backward pass takes {duration(seconds)}."
     else:
         seconds = resources.device.seconds(step.began, step.ended)
         stepping = resources.device.seconds(step.backward_ended, step.ended) / max(seconds, 1e-9)
@@ -68,6 +69,7 @@ def summarise(
         unused_ram=_unused_ram(resources),
         may_recompute=policy.recompute or not isinstance(policy, Budget),
         loosening=policy.loosening,
+        has_warnings=bool(resources.notices.messages),
     )
     job = job if fitting is None else _with_the_plan(job, fitting, log, resources)
     lines = [first, *_shares(job), *_tiles(log), *[_UNSETTLED] * (not job.is_settled)]
@@ -97,11 +99,7 @@ def _unused_ram(resources: DeviceResources) -> int:
 def _speed(step: TimedStep, seconds: float) -> str:
     details = [f"{step.microbatches} microbatches"] * (step.microbatches > 1)
     details += [f"{step.tokens / seconds:,.0f} tokens/s"] if step.tokens and seconds > 0 else []
-    return f"takes {_duration(seconds)}" + f" ({', '.join(details)})" * bool(details)
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+    return f"takes {duration(seconds)}" + f" ({', '.join(details)})" * bool(details)
 
 
 def _traffic(disk: Traffic) -> list[str]:
@@ -110,18 +108,14 @@ def _traffic(disk: Traffic) -> list[str]:
     return parts + [f"writes {format_bytes(disk.written)} to {target}"] * bool(disk.written)
 
 
-def _recomputed_share(where: Whereabouts) -> float:
-    return where.recomputed / max(1, where.recomputed + sum(where.activations))
-
-
 def _shares(job: JobFacts) -> list[str]:
     shares = {
         "waiting for copies": job.waiting,
         "recomputing activations": job.recomputing,
-        "the optimizer's step": job.stepping,
+        "in the optimizer": job.stepping,
     }
-    parts = [f"{share:.0%} to {what}" for what, share in shares.items() if share >= 0.005]
-    return [f"The time goes {listed([*parts, 'the rest to forward and backward'])}."] * bool(parts)
+    parts = [f"{share:.0%} {what}" for what, share in shares.items() if share >= _SHOWN]
+    return [f"It spends {listed(parts)}."] * bool(parts)
 
 
 def _tiles(log: PassLog) -> list[str]:
@@ -130,4 +124,4 @@ def _tiles(log: PassLog) -> list[str]:
         return []
     parts = ["the layers"] * step.tiles_layers + ["the loss"] * step.tiles_loss
     verb = "run" if step.tiles_layers else "runs"
-    return [f"To fit, {listed(parts)} {verb} in tiles, which take a part of the tokens at a time."]
+    return [f"To fit, {listed(parts)} {verb} in tiles: a part of the tokens at a time."]

@@ -8,6 +8,10 @@ from ..plan.records import Action
 from .figures import Memory, Row, Totals
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1e3:.1f} ms"
+
+
 def bulleted(heading: str, items: Sequence[str]) -> list[str]:
     return [heading, *(f"  - {item}" for item in items)] if items else []
 
@@ -47,7 +51,7 @@ def detail_lines(
     totals: Totals, other_holders: Sequence[str], visiting_bytes: int, memory: Memory | None
 ) -> list[str]:
     def rate(value: float | None) -> str:
-        return "unused" if value is None else f"{value / 1e9:.1f} GB/s"
+        return "none" if value is None else f"{value / 1e9:.1f} GB/s"
 
     size = format_bytes
     remark = f", not counting what is kept by {' and '.join(other_holders)}" * bool(other_holders)
@@ -58,16 +62,16 @@ def detail_lines(
         else:  # "within" is true only if no other holder hides bytes
             remark = f" against a budget of {limit}{remark}" if remark else f", within {limit}"
     lines = [
-        f"saved     {size(totals.saved_bytes)}: {size(totals.kept_bytes)} kept, "
+        f"saved     {size(totals.saved_bytes)} of activations: {size(totals.kept_bytes)} kept, "
         f"{size(totals.offloaded_bytes)} offloaded, {size(totals.recomputed_bytes)} recomputed",
-        f"device    {size(totals.freed_bytes)} freed; at most {size(totals.peak_resident_bytes)} "
-        f"resident{remark}",
-        f"link      out {rate(totals.send_bytes_per_second)}, "
-        f"back {rate(totals.fetch_bytes_per_second)}",
-        f"time      {totals.stall_seconds * 1e3:.1f} ms stalled, "
-        f"{totals.recompute_seconds * 1e3:.1f} ms recomputing",
-        f"host      {size(totals.host_bytes)} in the pool, {size(totals.pinned_bytes)} pinned, "
-        f"{size(totals.disk_bytes)} on disk",
+        f"device    {size(totals.freed_bytes)} of them freed; at most "
+        f"{size(totals.peak_resident_bytes)} there at once{remark}",
+        f"copies    {rate(totals.send_bytes_per_second)} off the device, "
+        f"{rate(totals.fetch_bytes_per_second)} back",
+        f"time      {duration(totals.stall_seconds)} waiting for copies, "
+        f"{duration(totals.recompute_seconds)} recomputing",
+        f"host      {size(totals.pinned_bytes)} of pinned RAM ({size(totals.host_bytes)} for "
+        f"activations and gradients), {size(totals.disk_bytes)} of temporary files",
     ]
     if totals.streamed_weight_bytes:
         lines.append(
@@ -84,11 +88,12 @@ def detail_lines(
     tiled = ["the layers"] * memory.tiles_layers + ["the loss"] * memory.tiles_loss
     return [
         *lines,
-        f"step      a budget of {size(memory.budget_bytes)}; in tiles: "
+        f"step      a budget of {size(memory.budget_bytes)} on the device; in tiles: "
         f"{' and '.join(tiled) or 'nothing'}",
-        f"  static  {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
+        f"  lasting {size(memory.weights_bytes)} weights, {size(memory.gradients_bytes)} "
         f"gradients, {size(memory.optimizer_bytes)} optimizer state, "
         f"{size(memory.other_bytes)} other",
-        f"  at most {size(memory.saved_bytes)} saved, {size(memory.working_bytes)} working, "
-        f"{size(memory.loss_bytes)} loss",
+        f"  at most {size(memory.saved_bytes)} saved activations, "
+        f"{size(memory.working_bytes)} working memory in a layer, "
+        f"{size(memory.loss_bytes)} loss and logits",
     ]
