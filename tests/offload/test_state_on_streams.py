@@ -87,7 +87,9 @@ def test_a_storage_on_the_host_that_is_held_shows_each_step_at_once():
     with all_away(model := Deep()):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         model(batch()).backward()
+        ballast = torch.empty(MIB, dtype=torch.uint8, device=DEVICE)  # or the weight would fit
         held = torch.empty(0, device="cpu").set_(model.weight().detach().untyped_storage())
+        del ballast
         before = held.clone()
         optimizer.step()
         assert_same(held.clone(), model.weight().detach().cpu().flatten())
