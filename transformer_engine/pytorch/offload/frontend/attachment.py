@@ -59,9 +59,9 @@ class OffloadHandle:
         if self._driver is not None:
             self._driver.detach()
             engine = self._driver.engine
-            summary = engine.binding.summary()  # of where things were while it was on
+            where = engine.binding.whereabouts()  # while offloading was on
             engine.binding.release_weights()
-            self._last_report = engine.binding.report(engine.layer_names, summary)
+            self._last_report = engine.binding.report(engine.layer_names, where)
             engine.close()
             self._driver = None
 

@@ -109,7 +109,7 @@ def make_report(
     share: float,
     shared: Notices,
     is_exact: bool,
-    summary: Summary,
+    summarise: Callable[[Sequence[Span]], Summary],
 ) -> OffloadReport:
     """Reads an audited log, which waits for the device. Its ``share`` is of the device's stores."""
     logs, stores = log.with_derived(), resources.stores
@@ -155,7 +155,7 @@ def make_report(
         () if offloader is None else offloader.other_owners(),
         is_exact,
         (stores.meter.in_a_step.read, stores.meter.in_a_step.written),
-        *summary,
+        *summarise(spans),
     )
 
 

@@ -1,10 +1,10 @@
 """Sums a job up: what is where, what a step costs, and what would help."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....common import system
 from ....common.sizes import format_bytes
-from ..params.transfer_queue import TransferQueue
 from ..policy.base import Policy
 from ..policy.budget import Budget
 from ..policy.fitting import Fitting
@@ -12,8 +12,7 @@ from ..policy.step_clock import TimedStep
 from ..stores.disk_meter import Traffic
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
-from ..tensors.trace import Activity, seconds_in
-from . import whereabouts
+from ..tensors.trace import Activity, Span, seconds_in
 from .advice import JobFacts, advise
 from .table import duration
 from .whereabouts import Whereabouts, listed
@@ -39,12 +38,16 @@ def one_line(where: Whereabouts, step: TimedStep, seconds: float, disk: Traffic)
 
 
 def summarise(
-    log: PassLog, resources: DeviceResources, policy: Policy, queue: TransferQueue
+    where: Whereabouts,
+    log: PassLog,
+    resources: DeviceResources,
+    policy: Policy,
+    spans: Sequence[Span],
 ) -> Summary:
-    """Reads an audited log and the latest step's marks, which waits for the device."""
+    """Takes a pass with its ``spans``, and waits for the latest step's marks."""
     fitting = policy.fitting if isinstance(policy, Budget) else None
     step = None if fitting is None else fitting.clock.latest
-    spans, disk = log.trace.spans(), resources.stores.meter.in_a_step
+    disk = resources.stores.meter.in_a_step
     seconds = in_a_pass = spans[-1].end if spans else 0.0
     stepping = 0.0
     if step is None:
@@ -59,7 +62,7 @@ def summarise(
     )
     has_measured = isinstance(policy, Budget) and log.budget_bytes is None
     job = JobFacts(
-        whereabouts.count(log, fitting, queue),
+        where,
         waiting,
         recomputing,
         stepping,

@@ -1,5 +1,7 @@
 """Chooses the device that an engine serves, and builds all that the engine has for that device."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,8 @@ from ..platform.views import has_plain_storage, inner_tensors
 from ..policy.base import PolicyMaker, Surroundings
 from ..policy.budget import Budget
 from ..report.report import OffloadReport, make_report
-from ..report.summary import Summary, summarise
+from ..report.summary import summarise
+from ..report.whereabouts import Whereabouts, count
 from ..tensors.log import PassLog
 from ..tensors.resources import DeviceResources
 from .caches import Caches
@@ -97,22 +100,21 @@ class DeviceBinding:
         saved = sum(each.nbytes for each in storages if each.action is Action.OFFLOAD)
         return saved + sum(handle.nbytes for handle in own if not handle.stays)
 
-    def summary(self) -> Summary | None:
-        """Returns what is where and what a step costs, if a pass has run, and waits for that."""
+    def whereabouts(self) -> Whereabouts:
+        """Returns what is on the device, in RAM and on the disk, once a pass has run."""
         if self.latest is None:
-            return None
+            return Whereabouts()
         for log in self.latest.with_derived():
             audit(log, is_final=False)
-        return summarise(self.latest, self.resources, self.policy, self.manager.queue)
+        return count(self.latest, self.fitting, self.manager.queue)
 
-    def report(self, layer_names: tuple[str, ...], summary: Summary | None = None) -> OffloadReport:
-        """Takes a ``summary`` from before the weights were released, if they have been."""
+    def report(self, layer_names: tuple[str, ...], where: Whereabouts) -> OffloadReport:
+        """Takes ``whereabouts``, which may be from before the weights were released."""
         is_exact = self.fitting is None or self.fitting.trials.are_exact
-        summary = summary or self.summary()
-        if self.latest is None or summary is None:
+        if (log := self.latest) is None:
             return OffloadReport(_layers=layer_names, _is_exact=is_exact, _disk=(0, 0))
         share, shared = self.manager.share_of(self), self.manager.notices
-        log, resources = self.latest, self.resources
+        summary = functools.partial(summarise, where, log, self.resources, self.policy)
         return make_report(
-            log, resources, self.offloader, layer_names, share, shared, is_exact, summary
+            log, self.resources, self.offloader, layer_names, share, shared, is_exact, summary
         )

@@ -139,7 +139,7 @@ class Engine:
         return max((each.nbytes for each in latest.layers), default=0) if latest else 0
 
     def report(self) -> OffloadReport:
-        return self.binding.report(self.layer_names)
+        return self.binding.report(self.layer_names, self.binding.whereabouts())
 
     # Forward
 
