@@ -42,7 +42,7 @@ def summarize(seconds: list[float], ideal: float, handle) -> None:
     print("steps:", ", ".join(f"{step:.2f} s" for step in seconds))
     print(f"last step: {seconds[-1] / ideal - 1:+.1%} against {ideal:.2f} s with unlimited memory")
     print(f"peak reserved: {torch.cuda.max_memory_reserved() / GIB:.1f} GiB")
-    print("\n".join(str(handle.report()).split("\n\n")[1:]))
+    print("\n".join(str(handle.report()).split("\n\n")[:-1]))
 
 
 def long_context() -> None:

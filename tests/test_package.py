@@ -158,8 +158,8 @@ LAYERS = """apex_substitute cross_entropy router permutation optimizers transfor
 cpu_offload offload float8_tensor quantized_tensor tensor compute distributed fp8 quantization
 kernels ops utils options uploads host_reads call_tape constants common_types _torch"""
 ENGINE = (
-    "frontend runtime report policy profiling tiling recompute opaque params tensors plan stores "
-    "platform"
+    "estimate frontend runtime report policy profiling tiling recompute opaque params tensors plan "
+    "stores platform"
 )
 OFFLOAD = "pytorch", "offload"
 

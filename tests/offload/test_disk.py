@@ -1,5 +1,6 @@
 """A disk that is slow, full, cut short or shared."""
 
+import copy
 import ctypes
 import errno
 import fcntl
@@ -18,6 +19,7 @@ import torch
 import transformer_engine.pytorch as te
 from tests.offload.state import Deep, check_state, train
 from tests.support import (
+    DEVICE,
     Offloaded,
     check_offloading,
     check_program,
@@ -345,3 +347,19 @@ def test_the_doctor_writes_as_the_engine_does_and_tells_of_a_full_disk(
     assert main(["doctor", "--offload-dir", str(tmp_path)]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert f"cannot write 128.0 MiB to {tmp_path}" in line
+
+
+# Nothing to write
+
+
+@pytest.mark.parametrize("host_budget", [None, 0])
+def test_a_copy_of_state_that_was_emptied_needs_no_place(host_budget):
+    def program(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        train(model, optimizer, steps=1)
+        moment = optimizer.state.pop(model.weight())["exp_avg"]
+        moment.data = torch.empty(0, device=DEVICE)
+        empty = copy.deepcopy(moment)
+        return train(model, optimizer, steps=1), empty
+
+    check_state(program, Deep(depth=3), host_budget=host_budget)

@@ -9,13 +9,7 @@ from pathlib import Path
 
 from .._version import __version__
 from ..pytorch import get_cpu_offload_context
-from . import demo, doctor, text
-
-
-def _positive(value: str) -> int:
-    if not value.strip().isdecimal() or int(value) < 1:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a whole number of 1 or more")
-    return int(value)
+from . import demo, doctor, estimate, text
 
 
 def _path(value: str) -> Path:
@@ -23,12 +17,15 @@ def _path(value: str) -> Path:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("te-offload", description="Try offloading on this machine.")
+    parser = argparse.ArgumentParser("te-offload", description="Plan and try offloading.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
+    estimate.add_arguments(
+        commands.add_parser("estimate", help="say whether a job fits, and how fast it runs")
+    )
     train = commands.add_parser("demo", help="train a small GPT with offloading off and on")
     train.add_argument("--text", type=_path, metavar="FILE", help="default: Python's own help")
-    train.add_argument("--steps", type=_positive, default=10, help="default: %(default)s")
+    train.add_argument("--steps", type=estimate.count, default=10, help="default: %(default)s")
     train.add_argument("--budget", default="25%", help="activation_budget; default: %(default)s")
     train.add_argument("--fp8", action="store_true", help="train in FP8")
     train.add_argument(
@@ -50,6 +47,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.command == "estimate":
+        print(estimate.run(args))
+        return 0
     # Making a context checks the budget and the directory before any work is done.
     budget = getattr(args, "budget", None)
     with warnings.catch_warnings():

@@ -27,7 +27,7 @@ from .attention import (
     RotaryPositionEmbedding,
 )
 from .constants import DType
-from .cpu_offload import enable_offload, get_cpu_offload_context, mark_not_offload
+from .cpu_offload import enable_offload, estimate_offload, get_cpu_offload_context, mark_not_offload
 from .cross_entropy import parallel_cross_entropy
 from .distributed import CudaRNGStatesTracker, checkpoint
 from .module import (
@@ -98,6 +98,7 @@ __all__ = [
     "destroy_ub",
     "distributed",
     "enable_offload",
+    "estimate_offload",
     "float8_tensor",
     "fp8",
     "fp8_autocast",

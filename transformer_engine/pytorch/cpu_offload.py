@@ -8,6 +8,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from .offload.estimate.answer import OffloadEstimate
+from .offload.estimate.entry import check_estimate as check_estimate
+from .offload.estimate.entry import estimate_offload
 from .offload.frontend import arguments, attachment, discovery, former_names
 from .offload.frontend.attachment import OffloadHandle
 from .offload.frontend.context import ManualOffloadController, OffloadContext
@@ -29,9 +32,11 @@ from .offload.tiling.tracing import by_rows as by_rows
 __all__ = [
     "ManualOffloadController",
     "OffloadContext",
+    "OffloadEstimate",
     "OffloadHandle",
     "OffloadReport",
     "enable_offload",
+    "estimate_offload",
     "get_cpu_offload_context",
     "is_cpu_offload_enabled",
     "mark_activation_offload",

@@ -131,6 +131,27 @@ def as_inside(layer: nn.Module) -> contextlib.AbstractContextManager[None]:
     return _judged_by([LayerJudge()] if any(each.has_layer(layer) for each in _watchers) else [])
 
 
+class _Bystander:
+    """Keeps the wrappers in place, and has no say in any other thread's checkpoints."""
+
+    def bypasses(self, call: Call) -> bool:
+        return False
+
+    def has_layer(self, module: nn.Module) -> bool:
+        return False
+
+
+@contextlib.contextmanager
+def as_if_offloaded() -> Iterator[None]:
+    """Does the same for a call of a layer whose model has not been given to the engine."""
+    watch(bystander := _Bystander())
+    try:
+        with _judged_by([LayerJudge()]):
+            yield
+    finally:
+        patches.release(bystander)
+
+
 def watch(watcher: Watcher) -> None:
     """Asks ``watcher`` about each checkpoint, until it dies or is given to ``patches.release``."""
     _generator_wrapper.add_user(watcher)

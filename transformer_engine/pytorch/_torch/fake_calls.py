@@ -16,9 +16,12 @@ from .module_calls import unwrapped
 
 
 @contextlib.contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Makes every new tensor a fake one. A kernel that asks for one's address gets an error."""
-    mode = private.FakeMode(allow_non_fake_inputs=True)
+def fake_tensors(like: Any = None) -> Iterator[None]:
+    """Makes every new tensor a fake one. A kernel that asks for one's address gets an error.
+
+    Fakes from two calls mix only if the second is given one that is ``like`` the first's.
+    """
+    mode = private.FakeMode(allow_non_fake_inputs=True) if like is None else like.fake_mode
     mode._allow_unsafe_data_ptr_access = False
     logger, thread = logging.getLogger(private.FakeMode.__module__), threading.get_ident()
 
@@ -52,6 +55,15 @@ def bare_twin(module: nn.Module, fake: Callable[[Tensor], Tensor]) -> nn.Module:
         vars(twin)["forward"] = MethodType(getattr(forward, "__func__", forward), twin)
     vars(twin).update(_compiled_call_impl=None, _call_impl=twin.forward)
     return twin
+
+
+def with_twins(module: nn.Module, twin: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yields each of a module's parts with its copy in a ``bare_twin``, at each of its places."""
+    module = unwrapped(module)
+    yield module, twin
+    for child, its_twin in zip(module._modules.values(), twin._modules.values()):
+        if child is not None and its_twin is not None:
+            yield from with_twins(child, its_twin)
 
 
 def attribute_tables(value: object) -> list[Any]:

@@ -246,7 +246,7 @@ class PersistentHandle(Handle):
 
     def let_go(self) -> bool:
         """Has our own tensors give up its memory, if it may be evicted. Returns whether it may."""
-        if self.stays or self.stays_because or self.storage is None:
+        if self.stays or self.stays_because or self.storage is None or not self.nbytes:
             return self.storage is None
         users = self.users.alive()
         own = sum(user.hold_on(self.storage) for user in users)

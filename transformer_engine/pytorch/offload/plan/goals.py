@@ -90,8 +90,7 @@ AUTO = Goal(
     follows_the_device=True,
     argument="The room on the device",
     remedy="Run the step again in this process: the next one holds as little as it can, and "
-    "measures afresh. If a trainer ends at the error, give the budget as a size that leaves more "
-    "room.",
+    "measures afresh.",
 )
 
 

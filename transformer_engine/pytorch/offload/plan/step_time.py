@@ -3,7 +3,6 @@
 It is much coarser than ``cost_model``, since it has to answer before any layer has run.
 """
 
-from itertools import accumulate
 from typing import NamedTuple
 
 from .placement import ByKind
@@ -46,6 +45,7 @@ class StepLayout(NamedTuple):
     room: float  # on the device, for the tensors that other layers than the running one have saved
     spare_ram: float  # for more of those
     outside: float  # the offloaded bytes that are in no layer, and so have none to hide behind
+    reading_share: float = 1  # of the offloaded layers, that have a weight on the disk
 
 
 class Work(NamedTuple):
@@ -78,7 +78,8 @@ def step_time(
     away, on_disk, link = layout.off_the_device, layout.on_disk, speeds.link
     weights, read = away.frozen + away.trained, on_disk.frozen + on_disk.trained
     tiles = _TILES * work.layers * _TILE_SECONDS * layout.in_tiles
-    forward = _overlapped(speeds.forward, tiles / 2, weights / link, read / speeds.disk_read)
+    forward = _overlapped(speeds.forward, tiles / 2, weights / link)
+    forward = _with_reads(forward, read / speeds.disk_read, layout.reading_share)
     if not work.trains:
         return forward
     fetched = weights + away.gradients * (1 - 1 / work.passes)
@@ -89,8 +90,8 @@ def step_time(
         speeds.backward,
         max(speeds.backward + recomputing, tiles / 2),
         max(fetched + away.saved, away.gradients) / link,
-        (read + written) / speeds.disk_read,
     )
+    backward = _with_reads(backward, (read + written) / speeds.disk_read, layout.reading_share)
     unhidden = 2 * (layout.outside + _UNHIDDEN * fetched)
     waits = StepTime(0, 0, unhidden / link, written / speeds.disk_write)
     stepped = on_disk.trained + on_disk.state
@@ -100,10 +101,15 @@ def step_time(
     return StepTime(*(once + work.passes * sum(in_a_pass) for once, *in_a_pass in parts))
 
 
-def _overlapped(*seconds: float) -> StepTime:
+def _overlapped(computing: float, with_recomputing: float, link: float) -> StepTime:
     """Takes the lengths of work that runs side by side, and charges each for what it adds."""
-    ends = list(accumulate(seconds, max))
-    return StepTime(*(end - start for start, end in zip([0, *ends], ends)))
+    busy = max(computing, with_recomputing)
+    return StepTime(computing, busy - computing, max(0, link - busy), 0)
+
+
+def _with_reads(time: StepTime, reading: float, share: float) -> StepTime:
+    """Only one layer is prefetched, so reads hide behind just the ``share`` that has any."""
+    return time._replace(disk=max(0, reading - share * sum(time)))
 
 
 def _recomputing(

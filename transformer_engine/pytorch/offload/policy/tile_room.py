@@ -5,7 +5,7 @@ from ..tiling.host import TileRequest
 from .base import Surroundings
 from .overruns import Overruns
 
-_GATHER_SHARE = 1 / 2  # of the plan's tile budget
+GATHER_SHARE = 1 / 2  # of the plan's tile budget
 _FITTING_SHARE = 0.9  # of what is available at that moment
 _SLIGHT_TRIAL = 32 * MIB  # which is made even if the limit cannot be met
 
@@ -33,7 +33,7 @@ class TileRoom:
         other = self._other()
         available = self._memory.usable() - other - request.whole_bytes
         left = _FITTING_SHARE * (available - staying) - request.tile_bytes
-        gathered = int(min(request.gathered_bytes, _GATHER_SHARE * budget, left))
+        gathered = int(min(request.gathered_bytes, GATHER_SHARE * budget, left))
         gathered = max(gathered, request.least_gathered_bytes)
         nbytes = request.tile_bytes + gathered
         shared = min(request.tile_bytes, request.late_bytes)

@@ -36,14 +36,14 @@ class Allocations(dispatch.OperatorMode):
         self.timeline: list[list[int]] = []
         self.saved: dict[int, list[int]] = {}  # with the length of the timeline at each save
         self.forward_length = 0  # of the timeline
-        self._storages = [weakref.ref(tensor.untyped_storage()) for tensor in known]
+        self._storages = dict(enumerate(weakref.ref(each.untyped_storage()) for each in known))
 
     def number_of(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
-        for number, ref in enumerate(self._storages):
+        for number, ref in self._storages.items():
             if ref() is storage:
                 return number
-        self._storages.append(weakref.ref(storage))
+        self._storages[len(self.sizes)] = weakref.ref(storage)
         self.sizes.append(storage.nbytes())
         return len(self.sizes) - 1
 
@@ -52,9 +52,12 @@ class Allocations(dispatch.OperatorMode):
         self, overload: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = self.call(overload, args, kwargs or {})
+        if overload.namespace == "prim":  # a fake tensor's own questions
+            return result
         for tensor in tensors_in(result):
             self.number_of(tensor)
-        self.timeline.append([n for n, ref in enumerate(self._storages) if ref() is not None])
+        self._storages = {n: ref for n, ref in self._storages.items() if ref() is not None}
+        self.timeline.append(list(self._storages))
         return result
 
     def call(self, overload: Any, args: Any, kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from .trials import RandomTensor, Trial
 
 MOST_ROUNDS = 16  # give or take: more rounds would save memory, but take far too long
 # Running an operation again under autograd also makes its result, and one product of that size.
-_COPIES_TO_RUN_AGAIN = 3
+COPIES_TO_RUN_AGAIN = 3
 
 
 class SumPart(NamedTuple):
@@ -45,7 +45,7 @@ def bytes_of(parts: Sequence[SumPart]) -> int:
     sizes: dict[tuple[object, ...], int] = {}
     for part in parts:
         op, rows = part.op, part.op.rows.count
-        copies = 1 if op.form is Form.GEMM else _COPIES_TO_RUN_AGAIN
+        copies = 1 if op.form is Form.GEMM else COPIES_TO_RUN_AGAIN
         sizes[op, part.columns] = rows * copies * len(part.columns) * op.results[0][1].itemsize
         for inp in op.inputs:
             if inp.value is not None:
