@@ -45,6 +45,15 @@ desktop.MODELS |= {
         num_attention_heads=32,
         use_cache=False,
     ),
+    "mistral-24b": lambda: stock._config(
+        transformers.MistralForCausalLM, 40, 5120, 32768, 32, 131072, sliding_window=None
+    ),
+    "gemma2-27b": lambda: stock._config(
+        transformers.Gemma2ForCausalLM, 46, 4608, 36864, 32, 256000, num_key_value_heads=16
+    ),
+    "granite-3b": lambda: stock._config(
+        transformers.GraniteForCausalLM, 40, 2560, 8192, 20, 49152, num_key_value_heads=4
+    ),
     "olmo2-7b": lambda: transformers.Olmo2Config(vocab_size=100352, use_cache=False),
 }
 JOBS = desktop.JOBS | {
@@ -53,6 +62,9 @@ JOBS = desktop.JOBS | {
     "lora-qwen3-30b-a3b": Job("lora", "qwen3-30b-a3b", 64, 4, 2048),
     "full-neox-7b": Job("full", "neox-7b", 64, 4, 2048),
     "full-olmo2-7b": Job("full", "olmo2-7b", 64, 1, 49152),
+    "lora-mistral-24b": Job("lora", "mistral-24b", 64, 2, 4096, 2),
+    "qlora-gemma2-27b": Job("qlora", "gemma2-27b", 32, 2, 2048),
+    "full-granite-3b": Job("full", "granite-3b", 32, 2, 4096, 4),
     "lora-14b-short": Job("lora", "14b", 32, 1, 2048),
     "lora-32b-short": Job("lora", "32b", 32, 1, 2048, 2),
     "full-8b-short": Job("full", "8b", 64, 1, 2048, 2),

@@ -81,7 +81,7 @@ def train(model, batch, tokens, microbatches=1, steps=4, **options):
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(
-    ("family", "lora", "gib", "microbatches"), [("llama", True, 2.5, 1), ("qwen3", False, 3.5, 2)]
+    ("family", "lora", "gib", "microbatches"), [("llama", True, 2.25, 1), ("qwen3", False, 3.5, 2)]
 )
 def test_it_foresees_the_time_and_the_ram_of_a_step(family, lora, gib, microbatches, card):
     card(gib * GIB)

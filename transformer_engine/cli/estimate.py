@@ -26,7 +26,7 @@ _MACHINE = {  # estimate_offload's arguments, each with its type and its help
     "disk_read_speed": (float, "GB/S", "default: 6.5"),
     "disk_write_speed": (float, "GB/S", "sustained; default: 1.5"),
 }
-_NAMES = re.compile(rf"\b({'|'.join(_MACHINE)})\b")
+_NAMES = re.compile(rf"(?<![\w'])({'|'.join(_MACHINE)})\b")
 
 
 def count(value: str) -> int:

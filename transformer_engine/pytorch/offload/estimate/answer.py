@@ -21,9 +21,8 @@ _SLIGHT = 0.005  # of a step
 _SHORT_LAYER_SECONDS = 0.01  # forward and backward, for which Python's own time shows
 _WIDTH, _INDENT = 100, 10
 _TRUST = (
-    "This is the training planner's own forecast for AdamW, made from shapes. It has been checked "
-    "against a simulator, and not against offloading on a real GPU. Expect memory within about "
-    "10%, and a real step up to a third longer."
+    "These are the training planner's figures for AdamW, within about 10% of a simulated GPU's. "
+    "Real GPUs took up to 20% longer on jobs that fit, and none has timed offloading."
 )
 _HOST_BOUND = " These layers are so short that Python's time, which is left out, may be the limit."
 
@@ -101,6 +100,7 @@ def _refusal(needs: Needs, machine: Machine, batch: Batch, longest: int) -> Offl
     if needs.elsewhere > needs.room:
         there = f"{format_bytes(machine.ram)} of RAM and {format_bytes(machine.disk)} of disk"
         lines.append(("RAM", f"{format_bytes(needs.elsewhere)} has to leave the GPU, for {there}."))
+    if needs.device <= needs.usable:
         advice.append(f"It lacks {format_bytes(needs.elsewhere - needs.room)} of RAM or disk.")
     lines += [("To fit", " ".join(advice)), ("Trust", _TRUST)]
     text = _laid_out(f"It does not fit: {batch}, on {machine.gpu.name}.", lines)

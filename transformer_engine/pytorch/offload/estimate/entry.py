@@ -15,8 +15,8 @@ from ..platform.notices import add_note
 from ..stores.disk import DiskSpace
 from . import gpus
 from .answer import OffloadEstimate, answer
-from .fake_model import Inputs
-from .jobs import Batch, Estimator
+from .fake_model import FakeModel, Inputs
+from .jobs import Batch, Estimator, weights_of
 from .prediction import Machine
 
 _MOST_TOKENS = 2**26  # in a microbatch: its hidden state alone would take hundreds of GiB
@@ -30,8 +30,8 @@ _ON_FAKES = (
 
 def estimate_offload(
     model: nn.Module,
-    layers: Any = None,
     *,
+    layers: Any = None,
     batch: int = 1,
     tokens: int = 2048,
     microbatches: int = 1,
@@ -90,8 +90,10 @@ def estimate_offload(
     found = (
         discovery.find_layers(model) if layers is None else discovery.checked_layers(model, layers)
     )
+    weights = weights_of(model, found)
     try:
-        return answer(Estimator(model, found, inputs or _token_ids(model), autocast, machine), job)
+        fake = FakeModel(model, found, inputs or _token_ids(model), autocast, machine.gpu)
+        return answer(Estimator(fake, weights, machine), job)
     except (RuntimeError, TypeError) as error:
         add_note(error, _ON_FAKES)
         raise

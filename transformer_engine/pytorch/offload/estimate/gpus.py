@@ -14,7 +14,9 @@ from ..platform.device import Device, device_for, has_gpu
 _FP32_SHARE, _ATTENTION_SHARE, _FLOPS_FOR_A_BYTE, _PCIE_4 = 1 / 3, 0.85, 140, 24e9
 _MOST_TFLOPS, _MOST_GB_PER_SECOND = 1e5, 1e5
 _BRANDS = re.compile(r"nvidia|geforce|rtx|[\W_]")
-_TRIAL_WIDTH, _TRIAL_BYTES, _TRIALS = 4096, 128 * MIB, 8
+_TRIAL_WIDTH, _TRIALS = 4096, 8
+_COPIED_BYTES, _UPLOADED_BYTES = 256 * MIB, 32 * MIB  # the first is more than any cache holds
+_ROOM_FOR_TRIALS = GIB
 
 
 class Gpu(NamedTuple):
@@ -117,10 +119,15 @@ def _measured() -> Gpu:
     """Times this machine's own, since its slot and its power limit matter as much as its name."""
     device = device_for(torch.device("cuda"))
     assert device is not None
-    half = torch.ones(_TRIAL_WIDTH, _TRIAL_WIDTH, dtype=torch.float16, device=device.where)
-    full, products = half.float(), 2 * _TRIAL_WIDTH**3
-    data = torch.zeros(_TRIAL_BYTES, dtype=torch.uint8, device=device.where)
-    pinned = torch.zeros(_TRIAL_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+    if device.capacity() - device.usage().used < _ROOM_FOR_TRIALS:
+        raise ValueError(
+            "This machine's GPU is too full to be measured. Free it, or give gpu a name."
+        )
+    # A GPU multiplies equal numbers faster, and random ones would advance the user's generator.
+    full = torch.arange(_TRIAL_WIDTH**2, device=device.where).sin().view(_TRIAL_WIDTH, -1).float()
+    half, products = full.half(), 2 * _TRIAL_WIDTH**3
+    data = torch.zeros(_COPIED_BYTES, dtype=torch.uint8, device=device.where)
+    pinned = torch.zeros(_UPLOADED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
     heads = half.view(1, 32, -1, 128)
     attend = torch.nn.functional.scaled_dot_product_attention
     return Gpu(
@@ -129,8 +136,8 @@ def _measured() -> Gpu:
         products / _seconds(device, lambda: half @ half),
         products / _seconds(device, lambda: full @ full),
         products / _seconds(device, lambda: attend(heads, heads, heads, is_causal=True)),
-        2 * _TRIAL_BYTES / _seconds(device, data.clone),
-        _TRIAL_BYTES / _seconds(device, lambda: data.copy_(pinned, non_blocking=True)),
+        2 * data.nbytes / _seconds(device, data.clone),
+        pinned.nbytes / _seconds(device, lambda: pinned.to(device.where, non_blocking=True)),
     )
 
 

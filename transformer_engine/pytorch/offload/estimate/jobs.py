@@ -2,13 +2,13 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
-from ....common.sizes import GIB, format_bytes
+from ....common.sizes import GIB
 from ..._torch import private
 from ..params import offloadable
 from ..params.sliced_steps import MOMENTS
@@ -16,13 +16,14 @@ from ..params.weights import large_parts, nbytes_of
 from ..plan.step_records import MemoryEstimate
 from ..platform.views import tensors_of
 from ..profiling.layer_memory import LayerMemory
-from .fake_model import FakeModel, Inputs
+from .fake_model import FakeModel
 from .prediction import Machine, Planning, Prediction, Weights
 from .stand_ins import CPU, TooLong
 
 _LENGTH_STEPS = 16  # between one power of two and the next, in the search for the longest
 _SHORTEST = 16
 _WORTH_SAYING = 0.05  # more tokens a second
+_SPARE_RAM = 1.125  # times all that is offloaded, so that none of it is left for the disk
 _MORE_MICROBATCHES = 4
 
 
@@ -50,22 +51,15 @@ class Change(NamedTuple):
 
 
 class Estimator:
-    """Owns a model's fake twin, and the passes that have been traced on it."""
+    """Owns the passes that have been traced on one model, by the size of their batch."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        layers: Sequence[nn.Module],
-        inputs: Inputs,
-        autocast: torch.dtype | None,
-        machine: Machine,
-    ) -> None:
-        self.machine, self.weights = machine, _weights_of(model, layers)
-        self._trace = functools.cache(FakeModel(model, layers, inputs, autocast, machine.gpu).trace)
+    def __init__(self, fake: FakeModel, weights: Weights, machine: Machine) -> None:
+        self.machine, self._weights = machine, weights
+        self._trace = functools.cache(fake.trace)
 
     def plan(self, batch: Batch, ram: int | None = None) -> Planning:
         machine = self.machine if ram is None else self.machine._replace(ram=ram)
-        return Planning(self.weights, self._trace(*batch[:2]), machine, batch.microbatches)
+        return Planning(self._weights, self._trace(*batch[:2]), machine, batch.microbatches)
 
     def longest(self, batch: Batch) -> int:
         """Returns the most tokens in a sequence that fit, given that this batch's do not, or 0."""
@@ -87,18 +81,17 @@ class Estimator:
         rate, found = batch.total_tokens / sum(now.time), []
         for what, other, ram in self._alternatives(batch, now):
             if (planning := self._fitting(other, ram)) is not None:
-                gain = other.total_tokens / sum(planning.predict().time) / rate - 1
+                step = planning.predict()
+                gain = other.total_tokens / sum(step.time) / rate - 1
+                what = what.format(gib=math.ceil(step.host_bytes / GIB))
                 found += [Change(gain, what)] * (gain >= _WORTH_SAYING)
         return sorted(found, reverse=True)
 
     def _alternatives(self, batch: Batch, now: Prediction) -> Iterator[tuple[str, Batch, int]]:
         """Yields each change in words, with its batch and its host budget."""
         (rows, _, passes), ram = batch, self.machine.ram
-        if now.time.computing * (1 + _WORTH_SAYING) > sum(now.time):
-            return
-        enough = GIB * -(-int(sum(now.in_ram) + sum(now.on_disk)) // GIB)
-        more = max(2 * ram, enough + enough // 8)
-        yield f"more RAM, for a host budget of {format_bytes(more)}", batch, more
+        more = max(2 * ram, _SPARE_RAM * (sum(now.in_ram) + sum(now.on_disk)))
+        yield "more RAM, for a host budget of {gib} GiB", batch, int(more)
         if passes % 2 == 0:
             larger = batch._replace(rows=2 * rows, microbatches=passes // 2)
             yield f"a larger batch in place of accumulation, {larger}", larger, ram
@@ -107,7 +100,7 @@ class Estimator:
             yield f"a smaller batch with more accumulation, {smaller}", smaller, ram
         if now.in_ram.state + now.on_disk.state:
             longer = batch._replace(microbatches=_MORE_MICROBATCHES * passes)
-            yield f"fewer optimizer steps, with {longer.microbatches} microbatches", longer, ram
+            yield f"a larger effective batch, of {longer.microbatches} microbatches", longer, ram
         elif passes % 2:
             yield f"a batch of {2 * rows} sequences", batch._replace(rows=2 * rows), ram
 
@@ -119,7 +112,7 @@ class Estimator:
         return planning if planning.needs().are_met else None
 
 
-def _weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
+def weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
     """Takes them as they will be once the model is loaded, and its optimizer has stepped."""
     parameters = list(model.parameters())
     with private.no_torch_function():

@@ -16,7 +16,6 @@ from ..plan.step_records import (
     StepProfile,
 )
 from ..plan.step_time import Speeds, StepLayout, StepTime, step_time
-from ..policy.loss_room import LossRoom
 from ..policy.tile_room import GATHER_SHARE
 from ..profiling.layer_memory import MEASURING_ALLOWANCE
 from ..tiling.sizes import TILE_SHARE
@@ -27,6 +26,7 @@ from .layers import least_saved
 
 _ADDING_PASSES = 3  # over the gradients, to accumulate a microbatch's
 _A_LATER_ROUND = 1.5  # forwards: its own, and a backward that goes about half of the way
+_LOSS_COPIES = 3  # of the hidden state, that a loss has beside its tile
 _BYTES_OF_A_LOGIT = 2  # whose gradient a trained head's sum gathers
 _STEPPING_PASSES = 10  # over as many bytes, to clip them and for AdamW's reads and writes
 
@@ -89,9 +89,6 @@ class Planning:
         self._limits = StepLimits(True, True, machine.ram)
         self._profile = self._first_profile()
         self._plan = step.plan_step(self._memory, self._profile, self._limits)
-        if not self._plan.tiles_layers:  # so the first pass measures them
-            peak = max(each.whole.saved_bytes + each.working for each in traced.layers)
-            self._replan(layer_peak=peak)
         leanest = {
             id(each): least_saved(each) for each in {id(r): r for r in self._records}.values()
         }
@@ -143,7 +140,8 @@ class Planning:
 
     def _first_profile(self) -> StepProfile:
         weights, traced, machine = self._weights, self._traced, self._machine
-        whole, logits = [each.whole for each in traced.layers], traced.tokens * weights.vocabulary
+        whole = [each.whole for each in traced.layers]
+        in_tiles = TILE_SHARE * machine.gpu.memory + _LOSS_COPIES * traced.input_bytes
         forward = sum(each.forward_seconds for each in whole)
         backward = sum(each.backward_seconds for each in whole)
         return StepProfile(
@@ -155,7 +153,7 @@ class Planning:
             largest_weight=weights.largest_trained,
             too_small=sum(each.fixed_bytes for each in whole),
             layers=len(whole),
-            least_loss=min(traced.outside_peak, LossRoom().at(traced.input_bytes, logits)),
+            least_loss=min(traced.outside_peak, in_tiles),
             least_saved=len(whole) * traced.input_bytes,
             tokens=traced.tokens,
             flops=2 * traced.tokens * weights.matrix_elements,
