@@ -69,6 +69,7 @@ JOBS = desktop.JOBS | {
     "lora-32b-short": Job("lora", "32b", 32, 1, 2048, 2),
     "full-8b-short": Job("full", "8b", 64, 1, 2048, 2),
     "qlora-8b-short": Job("qlora", "8b", 32, 1, 1024, 4),
+    "qlora-14b-long": Job("qlora", "14b", 64, 1, 131072),
     "qlora-8b-too-long": Job("qlora", "8b", 64, 1, 327680),
 }
 

@@ -45,7 +45,7 @@ def estimate(tmp_path, capsys):
     [
         (["--method", "full"], {}, 8),
         (["--method", "full"], {"torch_dtype": "float32"}, 16),
-        (["--method", "full", "--dtype", "bfloat16"], {"dtype": "float32"}, 8),
+        (["--method", "full", "--dtype", "bf16"], {"dtype": "float32"}, 8),
         (["--method", "LoRA", "--rank", "1"], {}, 2),
         (["--method", "qlora", "--rank", "1"], {}, 0.5 + 4 / 64),
         (["--rank", "1"], IN_4_BITS, 0.5 + 4 / 64),
@@ -70,7 +70,8 @@ def test_it_answers_in_a_few_lines(estimate):
 
 def test_adapters_go_where_they_are_asked_for(estimate):
     assert "with 1.05M in LoRA of rank 16" in estimate("--targets", "q_proj, v_proj")
-    assert "no_such" in estimate("--targets", "no_such")
+    assert "no 'v_prj'. It has down_proj" in estimate("--targets", "q_proj", "v_prj")
+    assert estimate("--targets", "all-linear") == estimate()
 
 
 def test_a_models_own_code_runs_only_if_the_user_asks(estimate, tmp_path, monkeypatch):
@@ -90,7 +91,9 @@ def test_a_models_own_code_runs_only_if_the_user_asks(estimate, tmp_path, monkey
     ("flags", "changes", "message"),
     [
         ([], {"text": "{"}, "cannot read the config"),
-        ([], {"text": "[]"}, "cannot read the config"),
+        ([], {"text": "\ufeff{}"}, "no BOM"),
+        ([], {"text": '{"_class_name": "Flux"}'}, "te.estimate_offload"),
+        ([], {"text": "[]"}, "has no model_type"),
         ([], {"model_type": "lama"}, "no model_type 'lama'"),
         ([], {"hidden_size": "wide"}, "hidden_size"),
         ([], {"hidden_size": 2**40}, "no model can be built"),

@@ -109,10 +109,11 @@ def test_it_foresees_the_peak_of_a_job_that_needs_no_offloading(lora, card):
 
 @pytest.mark.simulated
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_longest_length_trains_and_twice_that_does_not(card):
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_longest_length_trains_and_twice_that_does_not(family, card):
     card(GIB)
     machine = DESKTOP | {"gpu_memory": "1GiB"}
-    small = {"lora": True, "num_hidden_layers": 3, "vocab_size": 1024}
+    small = {"family": family, "lora": True, "num_hidden_layers": 3, "vocab_size": 1024}
     said = te.estimate_offload(language_model(**small), tokens=2**17, **machine)
     assert not said.fits and said.step_seconds is None
     assert f"{said.longest_tokens:,} tokens" in str(said)
@@ -160,6 +161,16 @@ def test_streamed_weights_call_for_a_larger_batch_and_need_no_disk_space():
     assert said.fits and said.disk_read_bytes > GIB and said.disk_bytes == 0
     assert any("larger batch in place of accumulation" in line for line in said.advice)
     assert json.loads(json.dumps(said.to_dict()))["advice"] == list(said.advice)
+
+
+@pytest.mark.anywhere
+def test_a_head_or_a_mask_that_the_gpu_cannot_hold_does_not_fit():
+    job = DESKTOP | {"gpu_memory": "3GiB", "tokens": 24576}
+    assert te.estimate_offload(language_model("mistral", True, sliding_window=None), **job).fits
+    assert not te.estimate_offload(language_model("mistral", True, sliding_window=64), **job).fits
+    assert (
+        te.estimate_offload(language_model(lora=True, vocab_size=2**20), **job).longest_tokens == 0
+    )
 
 
 # Any model
@@ -257,7 +268,9 @@ def test_the_model_and_the_program_are_left_as_they_were():
         ({"tokens": 10**12}, "No GPU trains on"),
         ({"gpu": "RTX 4080"}, "'RTX 4080' is not known.*gpu_memory"),
         ({"gpu": None}, "has no GPU.*RTX 4090"),
-        ({"gpu_memory": 24}, "under 1 MiB"),
+        ({"gpu_memory": 24}, "must be a size"),
+        ({"gpu": "RTX 4090 Laptop GPU"}, "is not known"),
+        ({"gpu": None, "tflops": 90}, "only one of its two figures"),
         ({"gpu_memory": "80%"}, "must be a size"),
         ({"tflops": 160e12}, "is in TFLOP/s"),
         ({"link_speed": float("nan")}, "is in GB/s"),
@@ -294,9 +307,19 @@ def test_a_loop_over_the_tokens_is_given_up_on(monkeypatch):
 
 
 @pytest.mark.anywhere
-@pytest.mark.parametrize("name", ["rtx4090", "NVIDIA GeForce RTX 4090", " 4090", "rtx-4090"])
-def test_a_gpu_is_known_however_it_is_written(name):
-    assert gpus.choose(name, *[None] * 4).name == "RTX 4090"
+@pytest.mark.parametrize(
+    ("name", "known", "gib"),
+    [
+        ("rtx4090", "RTX 4090", 23),
+        ("NVIDIA GeForce RTX 4090", "RTX 4090", 23),
+        (" 3090", "RTX 3090", 23),
+        ("RTX 5060 Ti (8 GB)", "RTX 5060 Ti", 7),
+        ("NVIDIA H100 80GB HBM3", "H100", 78),
+        ("NVIDIA A100-SXM4-40GB", "A100", 39),
+    ],
+)
+def test_a_gpu_is_known_however_it_is_written(name, known, gib):
+    assert gpus.choose(name, *[None] * 4)[:2] == (known, gib * GIB)
 
 
 @pytest.mark.anywhere

@@ -13,7 +13,9 @@ from typing import Any
 from ..pytorch.cpu_offload import check_estimate, estimate_offload
 from . import stock_models
 
-_COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,30})\s*(k?)", re.ASCII | re.IGNORECASE)
+_COUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,30})\s*([km]?)", re.ASCII | re.IGNORECASE)
+_SCALES = {"": 1, "k": 2**10, "m": 2**20}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MOST_RANK = 2**14
 _MACHINE = {  # estimate_offload's arguments, each with its type and its help
     "gpu": (str, "NAME", "such as 'RTX 4090'; default: this machine's, measured"),
@@ -34,7 +36,11 @@ def count(value: str) -> int:
     match = _COUNT.fullmatch(value.strip())
     if match is None or not (number := int(re.sub("[,_]", "", match[1]))):
         raise argparse.ArgumentTypeError(f"{value!r} is not a whole number of 1 or more")
-    return number * 1024 if match[2] else number
+    return number * _SCALES[match[2].lower()]
+
+
+def _dtype(value: str) -> str:
+    return _DTYPES.get(value.lower(), value.lower())
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=count, default=1, metavar="N", help=f"in a step; {usual}")
     add("--rank", type=count, default=16, metavar="N", help=f"of the adapters; {usual}")
     add("--targets", nargs="+", default=[], metavar="NAME", help="default: all linear layers")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the config's")
+    add("--dtype", type=_dtype, choices=list(_DTYPES.values()), help="default: the config's")
     add("--trust-remote-code", action="store_true", help="run the code that the model comes with")
     add("--json", action="store_true", help="print the figures as JSON")
     machine = parser.add_argument_group("the machine")

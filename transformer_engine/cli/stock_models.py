@@ -42,11 +42,25 @@ def build(
         _quantise(model, kind)
         what = "4 bits"
     peft = _imported("peft")
-    lora = peft.LoraConfig(r=rank, target_modules=targets or "all-linear")
+    lora = peft.LoraConfig(r=rank, target_modules=_checked_targets(targets, model))
     with torch.device("meta"):
         model = peft.get_peft_model(model, lora, low_cpu_mem_usage=True)
     trained = _count_text(each for each in model.parameters() if each.requires_grad)
     return model, f"{name}: {count} parameters in {what}, with {trained} in LoRA of rank {rank}"
+
+
+def _checked_targets(targets: list[str], model: nn.Module) -> list[str] | str:
+    """Refuses a name that no layer has, which peft would pass over if another is right."""
+    if targets in ([], ["all-linear"]):
+        return "all-linear"
+    names = {f".{name}": module for name, module in model.named_modules()}
+    for target in targets:
+        if not any(name.endswith(f".{target}") for name in names):
+            linear = {
+                name.rpartition(".")[2] for name, m in names.items() if isinstance(m, nn.Linear)
+            }
+            raise ValueError(f"the model has no {target!r}. It has {', '.join(sorted(linear))}.")
+    return targets
 
 
 def _imported(name: str) -> Any:
@@ -64,7 +78,8 @@ def _config(transformers: Any, name: str, trusts_code: bool) -> tuple[Any, bool]
         raise ValueError(f"{name} has no config.json, so it is not a model's folder.{hint}")
     if not place.exists() and (name.startswith((".", "/", "~")) or not name):
         raise ValueError(f"there is no folder {name!r}. Give a model's folder, or its hub name.")
-    source = str(place) if place.exists() else name
+    page = _imported("huggingface_hub").constants.ENDPOINT + "/"  # as in a pasted address
+    source = str(place) if place.exists() else name.removeprefix(page).rstrip("/")
     try:
         raw = transformers.PretrainedConfig.get_config_dict(source)[0]
         _check(raw, name, transformers.CONFIG_MAPPING, trusts_code)
@@ -72,7 +87,11 @@ def _config(transformers: Any, name: str, trusts_code: bool) -> tuple[Any, bool]
     except _Refused:
         raise
     except Exception as error:  # as huggingface_hub's and the config's own checks have many kinds
-        fix = "Mend the file" if place.exists() else "Check the name, or give the model's folder"
+        fix = (
+            "Mend the file, and save it as UTF-8 with no BOM"
+            if place.exists()
+            else "Check the name, or give the model's folder"
+        )
         raise ValueError(f"cannot read the config of {name}: {brief(error)} {fix}.") from None
     return config, bool(vars(config).pop("quantization_config", None))
 
@@ -82,6 +101,11 @@ class _Refused(ValueError):
 
 
 def _check(raw: dict[str, Any], name: str, known: Any, trusts_code: bool) -> None:
+    if "model_type" not in raw:
+        raise _Refused(
+            f"{name}'s config has no model_type, so it is no transformers model. For any other, "
+            "build it on the meta device and call te.estimate_offload."
+        )
     if raw.get("model_type") not in known and not (trusts_code and "auto_map" in raw):
         if "auto_map" in raw:
             raise _Refused(

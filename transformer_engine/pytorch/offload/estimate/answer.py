@@ -7,7 +7,7 @@ from typing import Any
 
 from ....common.sizes import format_bytes
 from ..plan.placement import ByKind
-from .jobs import Batch, Change, Estimator
+from .jobs import Change, Estimator, StepBatch
 from .prediction import Machine, Needs, Prediction
 
 _LIMITS = {  # by the fields of StepTime
@@ -56,7 +56,7 @@ class OffloadEstimate:
         return fields | {"advice": list(self.advice)}
 
 
-def answer(estimator: Estimator, batch: Batch) -> OffloadEstimate:
+def answer(estimator: Estimator, batch: StepBatch) -> OffloadEstimate:
     planning, machine = estimator.plan(batch), estimator.machine
     if not (needs := planning.needs()).are_met:
         return _refusal(needs, machine, batch, estimator.longest(batch))
@@ -66,7 +66,10 @@ def answer(estimator: Estimator, batch: Batch) -> OffloadEstimate:
     lines = [
         *_memory_lines(step, machine),
         ("Speed", _speed_text(step, batch)),
-        ("Faster", " ".join(advice) or "Neither more RAM nor another batch would gain 5%."),
+        (
+            "Faster",
+            " ".join(advice) or "More RAM gains under 5%, and so does twice or half the batch.",
+        ),
         ("Trust", _TRUST + _HOST_BOUND * is_short),
     ]
     return OffloadEstimate(
@@ -84,7 +87,7 @@ def answer(estimator: Estimator, batch: Batch) -> OffloadEstimate:
     )
 
 
-def _refusal(needs: Needs, machine: Machine, batch: Batch, longest: int) -> OffloadEstimate:
+def _refusal(needs: Needs, machine: Machine, batch: StepBatch, longest: int) -> OffloadEstimate:
     lines, advice = [], []
     if longest:
         advice.append(
@@ -117,7 +120,10 @@ def _memory_lines(step: Prediction, machine: Machine) -> Iterator[tuple[str, str
         yield "RAM", "Nothing is offloaded."
         return
     budget = f"{format_bytes(step.host_bytes)} of a host budget of {format_bytes(machine.ram)}"
-    yield "RAM", budget + f", for {_listed(step.in_ram)}" * any(step.in_ram)
+    in_turns = ". Gradients and activations take turns in it." * (
+        sum(step.in_ram) > (1 + _SLIGHT) * step.host_bytes
+    )
+    yield "RAM", budget + f", for {_listed(step.in_ram)}{in_turns}" * any(step.in_ram)
     if any(step.on_disk):
         read, written = map(format_bytes, (step.disk_read_bytes, step.disk_written_bytes))
         text = f"{_listed(step.on_disk)}. A step reads {read} and writes "
@@ -134,13 +140,13 @@ def _listed(sizes: ByKind) -> str:
     )
 
 
-def _speed_text(step: Prediction, batch: Batch) -> str:
+def _speed_text(step: Prediction, batch: StepBatch) -> str:
     seconds = sum(step.time)
     parts = sorted(zip(step.time, step.time._fields), reverse=True)
     shares = [
         f"{part / seconds:.0%} {_LIMITS[name]}" for part, name in parts if part > _SLIGHT * seconds
     ]
-    rate = f"{batch.total_tokens / seconds:,.0f} tokens/s, or {seconds:.3g} s a step"
+    rate = f"{batch.total_tokens / seconds:,.0f} tokens/s, or {float(f'{seconds:.3g}'):,g} s a step"
     return f"{rate}: {', '.join(shares)}"
 
 

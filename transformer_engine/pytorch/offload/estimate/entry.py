@@ -16,7 +16,7 @@ from ..stores.disk import DiskSpace
 from . import gpus
 from .answer import OffloadEstimate, answer
 from .fake_model import FakeModel, Inputs
-from .jobs import Batch, Estimator, weights_of
+from .jobs import Estimator, StepBatch, weights_of
 from .prediction import Machine
 
 _MOST_TOKENS = 2**26  # in a microbatch: its hidden state alone would take hundreds of GiB
@@ -112,7 +112,7 @@ def check_estimate(
     disk_space: Any,
     disk_read_speed: Any,
     disk_write_speed: Any,
-) -> tuple[Batch, Machine]:
+) -> tuple[StepBatch, Machine]:
     """Checks the arguments of ``estimate_offload`` that say nothing of the model."""
     job = _checked_batch(batch, tokens, microbatches)
     if disk_space is not None:
@@ -132,13 +132,13 @@ def check_estimate(
     )
 
 
-def _checked_batch(batch: Any, tokens: Any, microbatches: Any) -> Batch:
+def _checked_batch(batch: Any, tokens: Any, microbatches: Any) -> StepBatch:
     for name, value in {"batch": batch, "tokens": tokens, "microbatches": microbatches}.items():
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise TypeError(f"{name} must be a whole number: got {value!r}.")
         if int(value) < 1:
             raise ValueError(f"{name} must be 1 or more: got {value}.")
-    job = Batch(int(batch), int(tokens), int(microbatches))
+    job = StepBatch(int(batch), int(tokens), int(microbatches))
     if job.rows * job.tokens > _MOST_TOKENS or job.microbatches > _MOST_MICROBATCHES:
         raise ValueError(
             f"No GPU trains on {job}. Give at most {_MOST_TOKENS:,} tokens in a batch, and "

@@ -25,6 +25,7 @@ class TracedPass(NamedTuple):
     layers: Sequence[TracedLayer]  # one for each call
     input_bytes: int  # of the first layer
     tokens: int  # likewise
+    shared_bytes: int  # of the layers' other arguments, such as masks
     # What is outside the layers, which is mostly the head and the loss:
     outside_peak: float
     outside_forward: float  # in seconds
@@ -46,6 +47,7 @@ class FakeModel:
         self._kinds: dict[object, tuple[TracedLayer, Any]] = {}  # each with what it returns
         self._calls: list[tuple[TracedLayer, Tensor]] = []  # each with its hidden state
         self._outputs: dict[nn.Module, Any] = {}  # of each layer's latest call
+        self._shared: dict[int, torch.UntypedStorage] = {}
         self._is_stubbed = False  # every layer is, and none is traced
         with torch.inference_mode(False), fake_calls.fake_tensors():
             self._twin = fake_calls.bare_twin(model, Fakes(CPU))
@@ -60,19 +62,27 @@ class FakeModel:
 
     def trace(self, batch: int, tokens: int) -> TracedPass:
         """Traces each kind of layer as it comes to it, and then all else with those left out."""
+        self._kinds, self._calls, self._shared, self._is_stubbed = {}, [], {}, False
         with as_on_a_gpu(self._autocast, self._anchor):
-            inputs = self._inputs(batch, tokens)
-            self._kinds, self._calls, self._is_stubbed = {}, [], False
-            self._loss(inputs)
-            if not self._calls:
-                raise ValueError("The model ran none of its layers. Name them with layers=[...].")
-            self._is_stubbed = True
-            outside = Operations(self._outside, self._gpu)
-            weights = [each for each in self._outside if each.requires_grad]
-            peak = outside.follow(lambda: self._loss(inputs), [], [self._anchor, *weights]).peak
-        first, times = self._calls[0][1], map(seconds_of, (outside.forward, outside.backward))
-        tokens = first.numel() // first.size(-1)
-        return TracedPass([layer for layer, _ in self._calls], first.nbytes, tokens, peak, *times)
+            self._loss(self._inputs(batch, tokens))
+        if not self._calls:
+            raise ValueError("The model ran none of its layers. Name them with layers=[...].")
+        self._is_stubbed = True
+        outside = Operations(self._outside, self._gpu)
+        weights = [self._anchor, *(each for each in self._outside if each.requires_grad)]
+        with as_on_a_gpu(self._autocast, self._anchor):  # afresh, so it skips the same layers
+            forward = functools.partial(self._loss, self._inputs(batch, tokens))
+            peak = outside.follow(forward, [], weights).peak
+        first = self._calls[0][1]
+        return TracedPass(
+            layers=[layer for layer, _ in self._calls],
+            input_bytes=first.nbytes,
+            tokens=first.numel() // first.size(-1),
+            shared_bytes=sum(storage.nbytes() for storage in self._shared.values()),
+            outside_peak=peak,
+            outside_forward=seconds_of(outside.forward),
+            outside_backward=seconds_of(outside.backward),
+        )
 
     def _loss(self, inputs: Any) -> list[Tensor]:
         if isinstance(inputs, Mapping):
@@ -105,6 +115,7 @@ class FakeModel:
         args = [hidden if each is given else each for each in args]
         kwargs = {name: hidden if each is given else each for name, each in kwargs.items()}
         shared = [each for each in tensors_in((args, kwargs)) if each is not hidden]  # as masks are
+        self._shared |= {id(each.untyped_storage()): each.untyped_storage() for each in shared}
         operations, outputs = Operations([*tensors_of(layer), *shared], self._gpu), []
 
         def forward() -> Any:

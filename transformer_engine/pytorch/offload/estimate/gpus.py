@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ....common.sizes import GIB, MIB, Share, format_bytes, parse_amount
+from ....common.sizes import GIB, MIB, format_bytes, parse_amount, split_amount
 from ..platform.device import Device, device_for, has_gpu
 
 # For a GPU that is known only by its bfloat16 rate. The table's GeForce cards are near these.
 _FP32_SHARE, _ATTENTION_SHARE, _FLOPS_FOR_A_BYTE, _PCIE_4 = 1 / 3, 0.85, 140, 24e9
 _MOST_TFLOPS, _MOST_GB_PER_SECOND = 1e5, 1e5
-_BRANDS = re.compile(r"nvidia|geforce|rtx|[\W_]")
+_BRANDS = re.compile(r"nvidia|geforce|rtx|hbm\de?|sxm\d?|[\W_]")
+_SIZE = re.compile(r"\b(\d{1,3}) ?gi?b\b")  # in a card's name
 _TRIAL_WIDTH, _TRIALS = 4096, 8
 _COPIED_BYTES, _UPLOADED_BYTES = 256 * MIB, 32 * MIB  # the first is more than any cache holds
 _ROOM_FOR_TRIALS = GIB
@@ -58,13 +59,14 @@ def choose(name: Any, memory: Any, tflops: Any, memory_speed: Any, link_speed: A
         "memory_speed": checked_speed("memory_speed", memory_speed),
         "link_speed": checked_speed("link_speed", link_speed),
     }
-    gpu = next((each for each in KNOWN if name and _bare(each.name) == _bare(name)), None)
+    gpu = None if name is None else _named(name)
     if gpu is None and flops and given["memory"]:
         gpu = _like_a_geforce(name or "the GPU given", 0, flops)
     elif gpu is None and name is None and has_gpu():
         gpu = _measured()
     elif gpu is None:
         fault = "This machine has no GPU" if name is None else f"The GPU {name!r} is not known"
+        fault += ", and only one of its two figures is given" * bool(flops or given["memory"])
         raise ValueError(
             f"{fault}. Give gpu as one of {', '.join(each.name for each in KNOWN)}, or give any "
             "other by its figures: gpu_memory, such as 16GiB, and its bfloat16 tflops, such as 90."
@@ -93,10 +95,12 @@ def checked_speed(name: str, value: Any) -> float:
 
 def checked_size(name: str, value: Any) -> int:
     """Returns a size that cannot be a share, since it describes another machine."""
-    nbytes = parse_amount(name, value, "a whole, which it cannot be here")
-    if nbytes is None or isinstance(nbytes, Share):
+    number, unit = split_amount(name, value, "'24GiB'")
+    is_a_size = unit != "%" and (unit or number == 0 or number >= MIB)
+    nbytes = parse_amount(name, value, "a whole") if is_a_size else None
+    if nbytes is None:
         raise ValueError(f"{name}={value!r} must be a size with its unit, such as '24GiB'.")
-    return nbytes
+    return int(nbytes)
 
 
 def _checked_memory(value: Any) -> int:
@@ -106,8 +110,13 @@ def _checked_memory(value: Any) -> int:
     return nbytes
 
 
-def _bare(name: str) -> str:
-    return _BRANDS.sub("", name.lower())
+def _named(name: str) -> Gpu | None:
+    """Takes a name as nvidia-smi or a shop writes it. A size in it may be a smaller model's."""
+    size, bare = _SIZE.search(name.lower()), _BRANDS.sub("", _SIZE.sub("", name.lower()))
+    gpu = next((each for each in KNOWN if _BRANDS.sub("", each.name.lower()) == bare), None)
+    if gpu is None or size is None:
+        return gpu
+    return gpu._replace(memory=min(gpu.memory, max(1, int(size[1]) - 1) * GIB))
 
 
 def _like_a_geforce(name: str, memory: int, flops: float) -> Gpu:

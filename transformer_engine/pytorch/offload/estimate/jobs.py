@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,11 +22,11 @@ from .stand_ins import CPU, TooLong
 _LENGTH_STEPS = 16  # between one power of two and the next, in the search for the longest
 _SHORTEST = 16
 _WORTH_SAYING = 0.05  # more tokens a second
-_SPARE_RAM = 1.125  # times all that is offloaded, so that none of it is left for the disk
+_HOST_BUDGETS = [gib * GIB for gib in (24, 52, 84, 116, 244)]  # of 32, 64, 96, 128 and 256
 _MORE_MICROBATCHES = 4
 
 
-class Batch(NamedTuple):
+class StepBatch(NamedTuple):
     """What one step of the optimizer trains on."""
 
     rows: int  # sequences in a microbatch
@@ -57,11 +56,11 @@ class Estimator:
         self.machine, self._weights = machine, weights
         self._trace = functools.cache(fake.trace)
 
-    def plan(self, batch: Batch, ram: int | None = None) -> Planning:
+    def plan(self, batch: StepBatch, ram: int | None = None) -> Planning:
         machine = self.machine if ram is None else self.machine._replace(ram=ram)
         return Planning(self._weights, self._trace(*batch[:2]), machine, batch.microbatches)
 
-    def longest(self, batch: Batch) -> int:
+    def longest(self, batch: StepBatch) -> int:
         """Returns the most tokens in a sequence that fit, given that this batch's do not, or 0."""
 
         def fits(tokens: int) -> bool:
@@ -76,40 +75,43 @@ class Estimator:
         lengths = [length for length in lengths if length < batch.tokens]
         return lengths[bisect.bisect(lengths, False, lo=1, key=lambda n: not fits(n)) - 1]
 
-    def changes(self, batch: Batch, now: Prediction) -> list[Change]:
-        """Returns those that are worth making, the best first."""
-        rate, found = batch.total_tokens / sum(now.time), []
-        for what, other, ram in self._alternatives(batch, now):
-            if (planning := self._fitting(other, ram)) is not None:
-                step = planning.predict()
-                gain = other.total_tokens / sum(step.time) / rate - 1
-                what = what.format(gib=math.ceil(step.host_bytes / GIB))
-                found += [Change(gain, what)] * (gain >= _WORTH_SAYING)
-        return sorted(found, reverse=True)
+    def changes(self, batch: StepBatch, now: Prediction) -> list[Change]:
+        """Returns those that are worth making, the best first. Of RAM, that is the least amount."""
+        rate = batch.total_tokens / sum(now.time)
 
-    def _alternatives(self, batch: Batch, now: Prediction) -> Iterator[tuple[str, Batch, int]]:
-        """Yields each change in words, with its batch and its host budget."""
-        (rows, _, passes), ram = batch, self.machine.ram
-        more = max(2 * ram, _SPARE_RAM * (sum(now.in_ram) + sum(now.on_disk)))
-        yield "more RAM, for a host budget of {gib} GiB", batch, int(more)
-        if passes % 2 == 0:
-            larger = batch._replace(rows=2 * rows, microbatches=passes // 2)
-            yield f"a larger batch in place of accumulation, {larger}", larger, ram
-        if rows % 2 == 0:
-            smaller = batch._replace(rows=rows // 2, microbatches=2 * passes)
-            yield f"a smaller batch with more accumulation, {smaller}", smaller, ram
-        if now.in_ram.state + now.on_disk.state:
-            longer = batch._replace(microbatches=_MORE_MICROBATCHES * passes)
-            yield f"a larger effective batch, of {longer.microbatches} microbatches", longer, ram
-        elif passes % 2:
-            yield f"a batch of {2 * rows} sequences", batch._replace(rows=2 * rows), ram
+        def gain(other: StepBatch, ram: int | None = None) -> float:
+            planning = self._fitting(other, ram)
+            return other.total_tokens / sum(planning.predict().time) / rate - 1 if planning else 0
 
-    def _fitting(self, batch: Batch, ram: int | None = None) -> Planning | None:
+        found = [Change(gain(other), what) for what, other in _other_batches(batch)]
+        budgets = [each for each in _HOST_BUDGETS if each > self.machine.ram]
+        for ram in budgets or [2 * self.machine.ram]:
+            what = f"more RAM, for a host budget of {ram // GIB} GiB"
+            found.append(Change(gain(batch, ram), what))
+            if found[-1].gain >= _WORTH_SAYING:
+                break
+        return sorted((each for each in found if each.gain >= _WORTH_SAYING), reverse=True)
+
+    def _fitting(self, batch: StepBatch, ram: int | None = None) -> Planning | None:
         try:
             planning = self.plan(batch, ram)
         except TooLong:
             return None
         return planning if planning.needs().are_met else None
+
+
+def _other_batches(batch: StepBatch) -> Iterator[tuple[str, StepBatch]]:
+    rows, _, passes = batch
+    if passes % 2 == 0:
+        larger = batch._replace(rows=2 * rows, microbatches=passes // 2)
+        yield f"a larger batch in place of accumulation, {larger}", larger
+    else:
+        yield f"a batch of {2 * rows} sequences", batch._replace(rows=2 * rows)
+    if rows % 2 == 0:
+        smaller = batch._replace(rows=rows // 2, microbatches=2 * passes)
+        yield f"a smaller batch with more accumulation, {smaller}", smaller
+    longer = batch._replace(microbatches=_MORE_MICROBATCHES * passes)
+    yield f"a larger effective batch, of {longer.microbatches} microbatches", longer
 
 
 def weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
@@ -128,6 +130,7 @@ def weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
         offloadable=sizes._replace(state=MOMENTS * sizes.stepped, forward_only=[0] * len(layers)),
         largest_trained=max(trained),
         largest_inside=max(nbytes_of(each) for layer in layers for each in layer.parameters()),
+        largest_outside=max(map(nbytes_of, outside), default=0),
         vocabulary=max((size for each in outside for size in each.shape), default=0),
         matrix_elements=LayerMemory(layers, CPU).matrix_elements,
         is_quantised=any(map(large_parts, parameters)),

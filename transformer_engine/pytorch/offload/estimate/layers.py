@@ -13,6 +13,7 @@ from ..platform.settings import SMALLEST_MOVED
 from ..tiling.sums import COPIES_TO_RUN_AGAIN
 from .operations import Operation, Operations, seconds_of
 
+_WHOLE_NORM_COPIES = 4  # a norm over heads gets a transposed gradient, and so has no tiles there
 _CHECK_READS = 2  # of a recomputed tensor: its checksum is taken in forward, and again after it
 
 
@@ -32,7 +33,7 @@ class TracedLayer(NamedTuple):
     tiled: LayerRecord
     tiled_peak: float  # apart from what it gathers
     parts: Sequence[TiledPart]
-    least_gathered: int  # at once, for the widest sum
+    least_gathered: int  # at once, for the widest sum or for what cannot run in tiles
 
     def record(self, in_tiles: bool) -> LayerRecord:
         return self.tiled if in_tiles else self.whole
@@ -49,6 +50,8 @@ def traced_layer(operations: Operations, input: Tensor, peak: float) -> TracedLa
     tiled = [each for each in forward if not each.mixes_tokens]
     entering = {number for each in tiled for number in each.reads if number in made}
     held = {hidden, *entering, *around.intersection(operations.saved)}
+    by_heads = [each for each in forward if each.normed_rows > tokens]
+    held |= {_source(norm, forward) for norm in by_heads}
     kept = {names[number] for number in held if number in names}
     tensors = tuple(replace(each, saved=each.name in kept) for each in whole.tensors)
     in_tiles = replace(whole, tensors=tensors)
@@ -67,6 +70,7 @@ def traced_layer(operations: Operations, input: Tensor, peak: float) -> TracedLa
         for is_after in (False, True)
     ]
     least = max((sizes[each.writes[0]] for each in forward if each.depth), default=0)
+    least = max([least, *(_WHOLE_NORM_COPIES * sizes[norm.reads[0]] for norm in by_heads)])
     unsaved = (set(alive).difference(operations.saved) for alive in operations.timeline)
     working = max(sum(sizes[number] for number in alive) for alive in unsaved)
     return TracedLayer(whole, peak, working, in_tiles, tiled_peak, parts, least)
@@ -117,6 +121,15 @@ def _record(operations: Operations, hidden: int) -> tuple[LayerRecord, dict[int,
     lengths = seconds_of(forward), seconds_of(operations.backward)
     fixed = small - sizes[hidden] * (hidden in saves and sizes[hidden] < SMALLEST_MOVED)
     return LayerRecord(tuple(tensors.values()), tuple(replays), *lengths, fixed), names
+
+
+def _source(operation: Operation, earlier: list[Operation]) -> int:
+    """Returns the tensor that it reads, as that was before any casts and powers."""
+    number = operation.reads[0]
+    for maker in reversed(earlier):
+        if number in maker.writes and len(maker.reads) == 1:
+            number = maker.reads[0]
+    return number
 
 
 def _gathered(sums: list[Operation], sizes: list[int]) -> int:

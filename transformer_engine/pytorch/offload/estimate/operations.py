@@ -18,6 +18,7 @@ _LAUNCH_SECONDS = 8e-6  # on the host
 _PRODUCTS = {"mm": 0, "bmm": 0, "grouped_mm": 0, "scaled_mm": 0, "addmm": 1, "baddbmm": 1}
 _ATTENTION_BACKWARD = 2.5  # times its forward
 _GATHERS = {"embedding", "index", "index_select", "gather"}  # which read no more than they write
+_NORMS = {"mean", "native_layer_norm", "fused_rms_norm"}
 _MIXING = "attention", "grouped_mm", "bmm", "convolution", "index", "scatter", "cumsum", "sort"
 
 
@@ -31,6 +32,7 @@ class Operation(NamedTuple):
     seconds: float
     is_repeatable: bool
     depth: int  # the length of its sums, if it is a product or a sum
+    normed_rows: int  # if it is a norm, or takes the mean for one
 
     @property
     def mixes_tokens(self) -> bool:
@@ -82,8 +84,9 @@ class Operations(Allocations):
             seconds = max(seconds, _convolution_flops(args, outputs) / self._rate(args[0]))
         elif "flash_attention" in operator.name:
             seconds = max(seconds, self._attention_seconds(operator.name, args, kwargs))
+        rows = math.prod(args[0].shape[:-1]) if operator.name in _NORMS else 0
         read, written = (tuple(map(self.number_of, tensors)) for tensors in (reads, outputs))
-        facts = seconds + _KERNEL_SECONDS, operator.can_repeat(args) or is_fill, depth
+        facts = seconds + _KERNEL_SECONDS, operator.can_repeat(args) or is_fill, depth, rows
         self._all.append(Operation(operator.name, len(self.timeline), read, written, *facts))
         return result
 

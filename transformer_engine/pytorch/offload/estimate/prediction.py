@@ -12,7 +12,6 @@ from ..plan.step_records import (
     LEAST_MARGIN,
     MemoryEstimate,
     StepLimits,
-    StepPlan,
     StepProfile,
 )
 from ..plan.step_time import Speeds, StepLayout, StepTime, step_time
@@ -46,6 +45,7 @@ class Weights(NamedTuple):
     offloadable: OffloadableBytes
     largest_trained: int
     largest_inside: int  # the layers
+    largest_outside: int
     vocabulary: int
     matrix_elements: int  # in the layers
     is_quantised: bool  # so that frozen weights cannot be read from their checkpoint
@@ -84,32 +84,29 @@ class Planning:
     def __init__(self, weights: Weights, traced: TracedPass, machine: Machine, passes: int) -> None:
         self._weights, self._traced, self._machine, self._passes = weights, traced, machine, passes
         usable = int((1 - LEAST_MARGIN) * machine.gpu.memory)
-        self._memory = weights.memory._replace(usable=usable, other=traced.input_bytes)
+        other = traced.input_bytes + traced.shared_bytes
+        self._memory = weights.memory._replace(usable=usable, other=other)
         self._stretch = int(saved_tensors.STRETCH_SHARE * machine.gpu.memory)  # into the margin
         self._limits = StepLimits(True, True, machine.ram)
         self._profile = self._first_profile()
         self._plan = step.plan_step(self._memory, self._profile, self._limits)
-        leanest = {
-            id(each): least_saved(each) for each in {id(r): r for r in self._records}.values()
-        }
+        kinds = {id(each): each for each in self._records}
+        leanest = {key: least_saved(each) for key, each in kinds.items()}
         self._replan(least_saved=sum(leanest[id(each)] for each in self._records))
 
     def needs(self) -> Needs:
-        profile, plan, layers = self._profile, self._plan, self._traced.layers
-        in_a_layer = max(min(each.peak, each.tiled_peak + each.least_gathered) for each in layers)
-        fixed = sum(each.fixed_bytes for each in self._records)
-        room = max(in_a_layer + fixed, profile.least_room_in_layers)
-        most = self._memory.available + profile.offloadable.most_freed
-        device = (
-            0 if plan.keeps_everything else self._memory.usable - most - self._memory.other + room
-        )
-        away = plan.off_the_device
-        elsewhere = sum(away) - away.frozen * (not self._weights.is_quantised)
+        profile, plan, traced = self._profile, self._plan, self._traced
+        layer = max(min(each.peak, each.tiled_peak + each.least_gathered) for each in traced.layers)
+        layer += sum(each.fixed_bytes for each in self._records)
+        head = self._weights.largest_outside + _LOSS_COPIES * traced.input_bytes
+        room = max(layer, head, profile.least_room_in_layers)
+        static = self._static_bytes(self._memory.available + profile.offloadable.most_freed)
+        away, machine = plan.off_the_device, self._machine
         return Needs(
-            device,
-            self._memory.usable + self._stretch,
-            elsewhere,
-            self._machine.ram + self._machine.disk,
+            device=0 if plan.keeps_everything else static + room,
+            usable=self._memory.usable + self._stretch,
+            elsewhere=sum(away) - away.frozen * (not self._weights.is_quantised),
+            room=machine.ram + machine.disk,
         )
 
     def predict(self) -> Prediction:
@@ -175,9 +172,8 @@ class Planning:
         layout = step.step_layout(self._memory.available, profile, self._limits, *placed)
         # The disk gets whole tensors, so a mixture's few large ones leave most layers with none.
         read = layout.on_disk.frozen + layout.on_disk.trained
-        one_each = (
-            len(plan.placement.frozen | plan.placement.trained) * self._weights.largest_inside
-        )
+        layers = plan.placement.frozen | plan.placement.trained
+        one_each = len(layers) * self._weights.largest_inside
         return layout._replace(reading_share=read / one_each) if 0 < read < one_each else layout
 
     def _tiles_loss(self) -> bool:
@@ -187,7 +183,7 @@ class Planning:
     # The saved tensors
 
     def _early_gradients(self) -> float:
-        plan: StepPlan = self._plan
+        plan = self._plan
         in_ram = plan.off_the_device.gradients - plan.on_disk.gradients
         if self._passes > 1:
             return in_ram
@@ -265,11 +261,15 @@ class Planning:
         room = max(1, min(room, GATHER_SHARE * self._plan.tile_budget))
         return 1 + _A_LATER_ROUND * (min(MOST_ROUNDS, math.ceil(gathered / room)) - 1)
 
+    def _static_bytes(self, available: float) -> float:
+        """Leaves out the first layer's input, which is also among the saved tensors."""
+        return self._memory.usable - available - self._traced.input_bytes
+
     def _device_bytes(self, saved: Plan) -> float:
         """A step's first backward makes the gradients as it frees the saved tensors."""
         memory, plan, (working, loss) = self._memory, self._plan, self._working()
         gradients = max(0, memory.gradients - plan.off_the_device.gradients)
-        static = memory.usable - plan.available - memory.other - gradients
+        static = self._static_bytes(plan.available) - gradients
         layer = max(each.saved_bytes for each in self._records)
         kept = saved.peak_bytes + gradients * (self._passes > 1)
         peak = static + max(kept + max(working, loss), gradients + layer + working)

@@ -84,10 +84,11 @@ class Overruns:
             self._warn(max(in_a_pass, in_the_step), in_the_step > _ALLOWANCE * in_a_pass)
 
     def _warn_of_a_step(self, peak: float, why: str) -> None:
+        limit = self._memory.limit
         self._notices.warn(
             Topic.STEP_OVER_BUDGET,
-            f"A step took {format_bytes(peak)}, which is more than memory_budget "
-            f"({format_bytes(self._memory.limit)}), because {why}.",
+            f"A step took {format_bytes(peak)}, which is {format_bytes(peak - limit)} more than "
+            f"memory_budget ({format_bytes(limit)}), because {why}.",
         )
 
     def _warn(self, least: float, is_the_optimizers: bool = False) -> None:
