@@ -95,11 +95,12 @@ def estimate_job(job: Job) -> dict:
 def describe(said: dict, run: desktop.Run | None) -> str:
     if not (said["fits"] and run):
         return f"fits: {said['fits']} for {run is not None}; longest {said['longest_tokens']}"
+    ram = f"{said['host_bytes'] / run.pinned - 1:+.1%}" if run.pinned > 2**20 else "none"
     return (
         f"{said['step_seconds']:.1f} s for {run.seconds:.1f} "
         f"({said['step_seconds'] / run.seconds - 1:+.1%}); "
         f"{said['host_bytes'] / GIB:.1f} GiB of RAM for {run.pinned / GIB:.1f} "
-        f"({said['host_bytes'] / max(1, run.pinned) - 1:+.1%}); "
+        f"({ram}); "
         f"writes {said['disk_written_bytes'] / GIB:.0f} GiB for {run.written / GIB:.0f}; "
         f"took {said['took']:.0f} s"
     )
