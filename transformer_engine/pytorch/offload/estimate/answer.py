@@ -22,7 +22,7 @@ _SHORT_LAYER_SECONDS = 0.01  # forward and backward, for which Python's own time
 _WIDTH, _INDENT = 100, 10
 _TRUST = (
     "These are the training planner's figures for AdamW, within about 10% of a simulated GPU's. "
-    "Real GPUs took up to 20% longer on jobs that fit, and none has timed offloading."
+    "Real GPUs took up to 20% longer on jobs that fit. Offloading has not been timed on one."
 )
 _HOST_BOUND = " These layers are so short that Python's time, which is left out, may be the limit."
 

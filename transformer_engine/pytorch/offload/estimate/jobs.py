@@ -119,9 +119,9 @@ def weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
     parameters = list(model.parameters())
     with private.no_torch_function():
         trained = [each.nbytes for each in parameters if each.requires_grad]
-        where = parameters[0].device
     if not trained:
         raise ValueError("None of the model's parameters requires a gradient, so it cannot train.")
+    where = parameters[0].device
     outside = offloadable.find_outside(model, layers, where, may_copy=True)
     sizes = offloadable.find(model, layers, where, may_copy=True).sizes(outside)
     whole = sum(map(nbytes_of, tensors_of(model))), sum(trained), MOMENTS * sum(trained)
@@ -129,7 +129,7 @@ def weights_of(model: nn.Module, layers: Sequence[nn.Module]) -> Weights:
         memory=MemoryEstimate(0, *whole, other=0),
         offloadable=sizes._replace(state=MOMENTS * sizes.stepped, forward_only=[0] * len(layers)),
         largest_trained=max(trained),
-        largest_inside=max(nbytes_of(each) for layer in layers for each in layer.parameters()),
+        largest_inside=max((nbytes_of(p) for each in layers for p in each.parameters()), default=0),
         largest_outside=max(map(nbytes_of, outside), default=0),
         vocabulary=max((size for each in outside for size in each.shape), default=0),
         matrix_elements=LayerMemory(layers, CPU).matrix_elements,

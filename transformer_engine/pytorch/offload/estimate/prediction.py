@@ -96,7 +96,7 @@ class Planning:
 
     def needs(self) -> Needs:
         profile, plan, traced = self._profile, self._plan, self._traced
-        layer = max(min(each.peak, each.tiled_peak + each.least_gathered) for each in traced.layers)
+        layer = max(each.least_peak for each in traced.layers)
         layer += sum(each.fixed_bytes for each in self._records)
         head = self._weights.largest_outside + _LOSS_COPIES * traced.input_bytes
         room = max(layer, head, profile.least_room_in_layers)
@@ -164,7 +164,9 @@ class Planning:
 
     @property
     def _records(self) -> list[LayerRecord]:
-        return [layer.record(self._plan.tiles_layers) for layer in self._traced.layers]
+        return [
+            each.tiled if self._plan.tiles_layers else each.whole for each in self._traced.layers
+        ]
 
     def _layout(self) -> StepLayout:
         plan, profile = self._plan, self._profile
