@@ -61,7 +61,10 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     demo.check_picture_path(args.picture)
     corpus = text.bundled() if args.text is None else text.read(args.text)
-    return demo.run(demo.Job(corpus, args.steps, args.fp8, args.budget, directory, args.picture))
+    job = demo.Job(corpus, args.steps, args.fp8, args.budget, directory, args.picture)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Training writes")  # its few steps wear no drive
+        return demo.run(job)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
