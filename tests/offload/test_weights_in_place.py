@@ -235,6 +235,12 @@ def through_a_mapping(model, path):
     numpy.memmap(path, mode="r+")[:] = 0
 
 
+def from_a_directory(model, path):
+    directory = os.open(path.parent, os.O_RDONLY)
+    os.close(os.open(path.name, os.O_WRONLY | os.O_TRUNC, dir_fd=directory))
+    os.close(directory)
+
+
 OVERWRITES = {
     "an open file": save_to_an_open_file,
     "the old format": lambda model, path: torch.save(
@@ -247,6 +253,7 @@ OVERWRITES = {
     "a thread": on_a_thread,
     "a mapping": through_a_mapping,
     "a descriptor": lambda model, path: os.close(os.open(bytes(path), os.O_WRONLY | os.O_TRUNC)),
+    "a directory": from_a_directory,
     "truncate": lambda model, path: os.truncate(path, 1000),
 }
 

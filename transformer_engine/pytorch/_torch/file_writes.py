@@ -36,6 +36,13 @@ def _announce(file: File) -> None:
         watcher.before_overwriting(file)
 
 
+def _announce_in_each_directory(path: str) -> None:
+    """The hook is not told of ``dir_fd``, so a relative path may start at any open directory."""
+    if _torch_save.users and not os.path.isabs(path):
+        for descriptor in os.listdir("/proc/self/fd"):
+            _announce(f"/proc/self/fd/{descriptor}/{path}")
+
+
 @functools.cache
 def _add_audit_hook() -> None:
     """Adds it once, since Python cannot remove one. With no watcher it does nothing."""
@@ -44,6 +51,8 @@ def _add_audit_hook() -> None:
     def hear(event: str, args: tuple[Any, ...]) -> None:
         if (event == "open" and args[2] & _WRITING) or event == "os.truncate":
             _announce(args[0])
+            if event == "open" and args[1] is None:  # as only os.open has it
+                _announce_in_each_directory(os.fsdecode(args[0]))
 
     sys.addaudithook(hear)
 
