@@ -204,9 +204,7 @@ def enable_offload(
             f"model must be a torch.nn.Module: got {type(model).__name__}. Put a list of layers in "
             "a torch.nn.ModuleList."
         )
-    found = (
-        discovery.find_layers(model) if layers is None else discovery.checked_layers(model, layers)
-    )
+    found = discovery.layers_of(model, layers)
     settings = arguments.make_settings(
         offload_activations=offload_activations,
         offload_weights=offload_weights,

@@ -87,9 +87,7 @@ def estimate_offload(
     figures = gpu, gpu_memory, tflops, memory_speed, link_speed
     disk = disk_space, disk_read_speed, disk_write_speed
     job, machine = check_estimate(batch, tokens, microbatches, *figures, host_budget, *disk)
-    found = (
-        discovery.find_layers(model) if layers is None else discovery.checked_layers(model, layers)
-    )
+    found = discovery.layers_of(model, layers)
     weights = weights_of(model, found)
     try:
         fake = FakeModel(model, found, inputs or _token_ids(model), autocast, machine.gpu)

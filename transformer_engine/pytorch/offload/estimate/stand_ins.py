@@ -15,7 +15,7 @@ from ..._torch import dispatch, fake_calls, private
 from ..._torch.compiler import never_compiled
 from ..platform.views import tensors_in
 from ..profiling.fake_pass import Fakes
-from ..recompute.operators import operator_for
+from ..recompute.operators import Operator, operator_for
 
 CPU = torch.device("cpu")
 _LARGEST_REAL_INDICES, _LARGEST_REAL_FLOATS = 64 * MIB, KIB
@@ -65,7 +65,7 @@ class _SmallValues(dispatch.OperatorMode):
         if overload.namespace == "prim":  # a fake tensor's own questions
             return overload(*args, **kwargs)
         if any(map(fake_calls.is_fake, tensors_in((args, kwargs)))):
-            return self._with_fakes(overload, args, kwargs)
+            return self._with_fakes(operator, args, kwargs)
         if not (operator.is_view or operator.writes or operator.is_shaped_by_values):
             with contextlib.suppress(RuntimeError):  # as for a mask among the indices
                 if not all(map(_may_be_real, tensors_in(result := overload(*args, **kwargs)))):
@@ -73,8 +73,8 @@ class _SmallValues(dispatch.OperatorMode):
         with private.no_dispatch_modes():
             return overload(*args, **kwargs)
 
-    def _with_fakes(self, overload: Any, args: Any, kwargs: Any) -> Any:
-        operator = operator_for(overload)
+    def _with_fakes(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        overload = operator.overload
         if operator.name == "local_scalar_dense":
             return 0.0 if args[0].is_floating_point() else 0
         if operator.is_in_place and not fake_calls.is_fake(args[0]):

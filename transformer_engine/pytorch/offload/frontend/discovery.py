@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ..platform.views import ancestors
+
 _LISTS = nn.ModuleList, nn.ModuleDict
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 _LAZY_SIZE = 256 * 256
@@ -31,7 +33,10 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return _with_their_like(model, main)
 
 
-def checked_layers(model: nn.Module, layers: Any) -> list[nn.Module]:
+def layers_of(model: nn.Module, layers: Any) -> list[nn.Module]:
+    """Returns the ``layers`` that the user has named, once checked, or else finds them."""
+    if layers is None:
+        return find_layers(model)
     if isinstance(layers, type) and issubclass(layers, nn.Module):
         found = [module for module in model.modules() if isinstance(module, layers)]
     elif isinstance(layers, Iterable) and not isinstance(layers, str):
@@ -45,16 +50,6 @@ def checked_layers(model: nn.Module, layers: Any) -> list[nn.Module]:
     if any(id(inner) in chosen for layer in found for inner in list(layer.modules())[1:]):
         raise ValueError("One of the layers contains another. Name only the outer ones.")
     return _distinct(found)
-
-
-def ancestors(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
-    """Returns the modules that contain ``layers``, whose forward may span several of them."""
-    chosen = {id(layer) for layer in layers}
-    return [
-        module
-        for module in model.modules()
-        if id(module) not in chosen and any(id(inner) in chosen for inner in module.modules())
-    ]
 
 
 def _stacks(module: nn.Module) -> list[list[nn.Module]]:
@@ -120,7 +115,7 @@ def _distinct(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def outside(model: nn.Module, layers: Sequence[nn.Module]) -> Iterator[nn.Module]:
     """Yields the outermost modules that have weights, and that neither are layers nor hold any."""
-    above = ancestors(model, list(layers))
+    above = ancestors(model, layers)
     seen = {id(each) for each in (*above, *layers)}
     pending = [child for each in above for child in each.children()]
     while pending:

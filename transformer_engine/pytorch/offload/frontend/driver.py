@@ -17,7 +17,7 @@ from ..._torch.compiler import never_compiled
 from ..._torch.transforms import unobserved
 from ..params.bare_weights import BareWeights
 from ..params.offloader import LayeredModel
-from ..platform.views import tensors_in
+from ..platform.views import ancestors, tensors_in
 from ..runtime.compiled import GraphRecorder
 from ..runtime.context_tensors import ContextTensors
 from ..runtime.engine import Engine
@@ -79,11 +79,11 @@ class Driver:
 
     def _watch_ancestors(self) -> None:
         """A compiled wrapper around one layer counts as that layer, and so does all in between."""
-        ancestors = discovery.ancestors(self._model, list(self._layers))
-        wrappers = [each for each in ancestors if module_calls.compiles_its_call(each)]
+        above = ancestors(self._model, self._layers)
+        wrappers = [each for each in above if module_calls.compiles_its_call(each)]
         wrappers = [each for each in wrappers if self._hooks_behind(each)]
         inside = {id(module) for wrapper in wrappers for module in wrapper.modules()}
-        for module in [each for each in ancestors if id(each) not in inside]:
+        for module in [each for each in above if id(each) not in inside]:
             self._watched.append(module)
             module_calls.watch_failures(module, self._fail)
             hooks = Hook(self._enter_ancestor), Hook(self._exit_ancestor)

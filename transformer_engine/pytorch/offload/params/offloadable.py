@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._torch import fsdp_shards, module_calls, private
 from ..plan.placement import OffloadableBytes
 from ..platform.settings import SMALLEST_MOVED
-from ..platform.views import has_plain_storage
+from ..platform.views import ancestors, has_plain_storage
 from .offloaded_param import own_class, param_of
 from .offloaded_tensor import can_be_offloaded, fills_its_storage
 from .weights import handles_of, large_parts, nbytes_of
@@ -24,7 +24,7 @@ class OffloadableParams(NamedTuple):
     with_gradients: list[list[nn.Parameter]]
     stepped: list[nn.Parameter]  # in or outside the layers, whose optimizer state may be offloaded
 
-    def sizes(self, outside: Sequence[nn.Parameter] = ()) -> OffloadableBytes:
+    def sizes(self, outside: Sequence[nn.Parameter]) -> OffloadableBytes:
         frozen, trained, gradients = (
             [sum(map(nbytes_of, layer)) for layer in kind] for kind in self[:3]
         )
@@ -59,9 +59,8 @@ def find_outside(
     model: nn.Module, layers: Sequence[nn.Module], where: torch.device, may_copy: bool
 ) -> list[nn.Parameter]:
     """Returns the weights that could leave, and belong to no layer or module that holds one."""
-    whole, chosen = find(model, [model], where, may_copy), set(layers)
+    whole, above = find(model, [model], where, may_copy), ancestors(model, layers)
     inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    above = (each for each in model.modules() if not chosen.isdisjoint(each.modules()))
     inside.update(id(parameter) for each in above for parameter in each.parameters(recurse=False))
     return [each for each in whole.frozen[0] + whole.trained[0] if id(each) not in inside]
 

@@ -1,6 +1,7 @@
 """Separates a tensor's geometry from its storage, and tells what kind of storage it has."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -146,6 +147,16 @@ def is_a_record(value: Any) -> bool:
 def tensors_of(module: nn.Module) -> list[Tensor]:
     """Returns the parameters and buffers, even where Megatron's DDP hides ``buffers()``."""
     return [*module.parameters(), *nn.Module.buffers(module)]
+
+
+def ancestors(model: nn.Module, layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Returns the modules that contain ``layers``, whose forward may span several of them."""
+    chosen = {id(layer) for layer in layers}
+    return [
+        module
+        for module in model.modules()
+        if id(module) not in chosen and any(id(inner) in chosen for inner in module.modules())
+    ]
 
 
 def first_hidden_state(structure: Any) -> Tensor | None:
